@@ -1,0 +1,35 @@
+# The entry points. CMake does the building; each target installs what it needs.
+
+BUILD ?= build
+# One architecture keeps a developer's build quick: this machine's GPU, or else the H100's.
+CUDA_ARCHS ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+	| grep -E '^[0-9]+\.[0-9]$$' | tr -d . | sort -u | paste -sd';'),90)
+VENV := .deps/venv/bin
+
+.PHONY: build build-tests configure test lint format clean
+
+build: configure
+	cmake --build $(BUILD)
+
+configure:
+	@tools/setup.sh build
+	@cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING \
+		-DCMAKE_CUDA_ARCHITECTURES='$(CUDA_ARCHS)' $(CMAKE_FLAGS)
+
+build-tests: configure
+	@tools/setup.sh test
+	cmake --build $(BUILD) --target all cohort_tests cohort_benchmarks
+
+test: build-tests
+	ctest --test-dir $(BUILD) --output-on-failure -j2
+	COHORT_BUILD=$(abspath $(BUILD)) $(VENV)/python -m pytest
+
+lint: build-tests
+	$(VENV)/python tools/lint.py --build $(BUILD)
+
+format:
+	@tools/setup.sh test
+	$(VENV)/python tools/lint.py --fix
+
+clean:
+	rm -rf $(BUILD) dist

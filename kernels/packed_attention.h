@@ -1,0 +1,47 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <span>
+
+#include "kernels/layer_ops.h"
+
+// Causal attention over sequences that are packed without padding, for prefill and training.
+namespace cohort::kernels {
+
+struct AttentionOptions {
+  float scale = 1;
+  float softcap = 0;  // Scores become softcap * tanh(score / softcap). 0 is none.
+  int window = 0;     // A query sees keys with query - key < window. 0 is unlimited.
+};
+
+// The rows [begin, begin + length) continue the sequence whose start is in the rows
+// [prefix_begin, prefix_begin + prefix_length). A prefix is always one whole earlier segment that
+// has no prefix itself, and its samples follow it directly. Segments are not empty, and cover all
+// rows in order.
+struct Segment {
+  int begin = 0;
+  int length = 0;
+  int prefix_begin = 0;
+  int prefix_length = 0;
+};
+
+// Made on the host once per batch, and used by every layer.
+struct PackedPlan;
+std::shared_ptr<const PackedPlan> PlanPackedAttention(std::span<const Segment> segments,
+                                                      at::Device device);
+
+struct AttentionOutput {
+  at::Tensor out;  // [tokens, heads, head_dim]
+  at::Tensor lse;  // For the backward pass alone.
+};
+
+AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
+                                const AttentionOptions& options);
+
+Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
+                            const AttentionOutput& output, const PackedPlan& plan,
+                            const AttentionOptions& options);
+
+}  // namespace cohort::kernels

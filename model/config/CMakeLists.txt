@@ -1,0 +1,1 @@
+cohort_library(cohort_model_config PUBLIC cohort_base)

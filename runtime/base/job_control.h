@@ -1,0 +1,22 @@
+#pragma once
+
+#include <functional>
+
+#include "runtime/base/path_policy.h"
+
+namespace cohort {
+
+namespace v1 {
+class JobEvent;
+}
+
+// Ties a running job to whoever started it. The functions are called on the job's thread.
+struct JobControl {
+  // Polled often. Once it is true, the job saves a checkpoint and ends with kCancelled.
+  std::function<bool()> stop_requested = [] { return false; };
+  std::function<void(const v1::JobEvent&)> report = [](const v1::JobEvent&) {};
+  // For the paths that only the dataset reveals: globbed files and images.
+  PathPolicy paths;
+};
+
+}  // namespace cohort

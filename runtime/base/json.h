@@ -1,0 +1,23 @@
+#pragma once
+
+#include <filesystem>
+#include <nlohmann/json.hpp>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "runtime/base/json_fwd.h"
+
+namespace cohort {
+
+// Deeper input is refused, because copying and printing JSON recurse.
+inline constexpr int kMaxJsonDepth = 100;
+
+absl::StatusOr<Json> ParseJson(absl::string_view text);
+
+// Errors name the file.
+absl::StatusOr<Json> ReadJsonFile(const std::filesystem::path& path);
+
+// Never throws: invalid UTF-8 becomes U+FFFD. A negative indent gives one line.
+std::string DumpJson(const Json& value, int indent = -1);
+
+}  // namespace cohort

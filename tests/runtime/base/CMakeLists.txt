@@ -1,0 +1,1 @@
+cohort_test(base_test)

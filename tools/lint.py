@@ -1,0 +1,65 @@
+"""Runs the formatters and linters on the given files, or on all that git does not ignore."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TOOLS = Path(sys.executable).parent
+GENERATED = ("_pb2.py", "_pb2_grpc.py")
+
+
+def project_files() -> list[str]:
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    names = subprocess.check_output(command, cwd=ROOT, text=True).split("\0")
+    return [name for name in names if (ROOT / name).is_file()]
+
+
+def run(tool: str, flags: list[str], files: list[str]) -> bool:
+    if not files:
+        return True
+    command = [str(TOOLS / tool), *flags, *files]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if result.returncode != 0:
+        print(f"{tool} failed:\n{result.stdout}{result.stderr}", flush=True)
+    return result.returncode == 0
+
+
+def tidy(build: Path, files: list[str]) -> bool:
+    """Checks each file that the host compiler builds, with the headers that it includes."""
+    entries = json.loads((build / "compile_commands.json").read_text())
+    compiled = {Path(entry["file"]).resolve() for entry in entries}
+    sources = [name for name in files if name.endswith(".cc") and ROOT / name in compiled]
+    flags = ["-p", str(build), "--quiet", "--extra-arg=-w"]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        passed = list(pool.map(lambda name: run("clang-tidy", flags, [name]), sources))
+    return all(passed)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*")
+    parser.add_argument("--build", type=Path, help="the build folder; turns clang-tidy on")
+    parser.add_argument("--fix", action="store_true", help="rewrite the files")
+    args = parser.parse_args()
+    files = args.files or project_files()
+    native = [name for name in files if name.endswith((".cc", ".h", ".cu", ".cuh", ".proto"))]
+    python = [name for name in files if name.endswith(".py") and not name.endswith(GENERATED)]
+    passed = [
+        run("clang-format", ["-i"] if args.fix else ["--dry-run", "--Werror"], native),
+        run("ruff", ["check", "--fix"] if args.fix else ["check"], python),
+        run("ruff", ["format"] if args.fix else ["format", "--check"], python),
+    ]
+    if not args.fix:
+        passed.append(run("mypy", [], [name for name in python if not name.startswith("tests/")]))
+    if args.build:
+        passed.append(tidy(args.build.resolve(), files))
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
