@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace cohort {
+
+// The byte-pair encoders of `tokenizer.json`, giving the ids that Hugging Face's tokenizers gives.
+// A file that needs any other component is refused by that component's name. Thread-safe.
+class Tokenizer {
+ public:
+  // Reads tokenizer.json, and the special tokens' names from tokenizer_config.json.
+  static absl::StatusOr<std::shared_ptr<const Tokenizer>> Load(const std::filesystem::path& folder);
+  // Takes the text of tokenizer.json alone, so the result has no begin or end id.
+  static absl::StatusOr<std::shared_ptr<const Tokenizer>> Parse(absl::string_view json);
+
+  ~Tokenizer();
+
+  // `add_special_tokens` adds what the file's post-processor adds, such as a begin token. A
+  // rendered chat template holds those already. Invalid UTF-8 is an input error.
+  absl::StatusOr<std::vector<int32_t>> Encode(absl::string_view text,
+                                              bool add_special_tokens) const;
+
+  // Always valid UTF-8: broken characters become U+FFFD, and ids without a token are left out.
+  std::string Decode(std::span<const int32_t> ids, bool skip_special_tokens) const;
+
+  // False for the spare rows of a model's embedding.
+  bool Has(int32_t id) const;
+  // One more than the largest id.
+  int32_t size() const;
+  // The id of a whole token as the file spells it, such as "<|image_pad|>".
+  std::optional<int32_t> Find(absl::string_view token) const;
+
+  std::optional<int32_t> bos_id() const { return bos_id_; }
+  std::optional<int32_t> eos_id() const { return eos_id_; }
+
+ private:
+  struct Pipeline;
+
+  explicit Tokenizer(std::unique_ptr<const Pipeline> pipeline);
+  static absl::StatusOr<std::shared_ptr<Tokenizer>> Build(absl::string_view json);
+
+  std::unique_ptr<const Pipeline> pipeline_;
+  std::optional<int32_t> bos_id_;
+  std::optional<int32_t> eos_id_;
+};
+
+}  // namespace cohort
