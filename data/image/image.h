@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace cohort {
+
+namespace v1 {
+class PromptImage;
+}
+
+// A 600 dpi scan of an A3 page has 70 million pixels.
+inline constexpr int64_t kMaxImagePixels = 200'000'000;
+
+struct ImageSize {
+  int width = 0;
+  int height = 0;
+
+  int64_t pixels() const { return int64_t{width} * height; }
+  bool operator==(const ImageSize&) const = default;
+};
+
+struct RgbImage {
+  int width = 0;
+  int height = 0;
+  std::vector<uint8_t> rgb;  // [height, width, 3]
+};
+
+// The functions below take a JPEG, PNG, WebP, TIFF, BMP or GIF file's bytes, and tell the format
+// by content. Every failure is an input error. They are thread-safe.
+
+// The upright picture's size, without decoding it. Refuses a file that is cut short, has several
+// pages or frames, or has over kMaxImagePixels.
+absl::StatusOr<ImageSize> MeasureImage(absl::string_view file);
+
+// Succeeds if DecodeImage would, and is quicker.
+absl::Status VerifyImage(absl::string_view file);
+
+// The upright picture, with any alpha blended onto white.
+absl::StatusOr<RgbImage> DecodeImage(absl::string_view file);
+
+// The picture as the model sees it: upright, and resized.
+absl::StatusOr<RgbImage> LoadPromptImage(const v1::PromptImage& image);
+
+absl::StatusOr<std::string> EncodePng(const RgbImage& image);
+
+}  // namespace cohort

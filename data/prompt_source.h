@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "cohort/v1/job.pb.h"
+#include "cohort/v1/prompt.pb.h"
+#include "runtime/base/path_policy.h"
+
+namespace cohort {
+
+// A job's training or held-out rows, as prompts for its model. Rows are read on demand, so memory
+// does not depend on their size. Thread-safe.
+class PromptSource {
+ public:
+  enum class Split { kTrain, kEval };
+
+  // Indexes the files, and loads the folder's config, tokenizer and chat template. A dataset
+  // without rows is an error. `policy` applies to every file that a glob, a folder or a row names.
+  static absl::StatusOr<std::unique_ptr<PromptSource>> Open(
+      const v1::JobSpec& spec, Split split, const std::filesystem::path& model_folder,
+      const PathPolicy& policy);
+  ~PromptSource();
+
+  // At least 1. Bad rows count, and eval.max_rows applies.
+  int64_t size() const;
+
+  // kInvalidArgument is a bad row, and its message names the file, the row and the reason. Any
+  // other error is a fault. Each image is decoded once, to be sure that a worker can decode it,
+  // which takes milliseconds: call this ahead of need.
+  absl::StatusOr<v1::Prompt> Get(int64_t row) const;
+
+  // As Get, but does not decode the images. It finds one that is cut short, though not every
+  // damage inside one.
+  absl::StatusOr<v1::Prompt> Peek(int64_t row) const;
+
+  // The row at a position of the job's order. Positions run on through the epochs, and each epoch
+  // has every row once. Held-out rows are never shuffled.
+  int64_t RowAt(int64_t position) const;
+
+  // Where a row is, for messages: "train.jsonl row 41 (line 42)".
+  std::string Locate(int64_t row) const;
+
+ private:
+  struct Parts;
+
+  explicit PromptSource(std::unique_ptr<const Parts> parts);
+
+  std::unique_ptr<const Parts> parts_;
+};
+
+}  // namespace cohort
