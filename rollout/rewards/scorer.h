@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "cohort/v1/job.pb.h"
+#include "cohort/v1/prompt.pb.h"
+#include "cohort/v1/scores.pb.h"
+
+namespace cohort {
+
+struct ScoredText {
+  std::string text;
+  std::vector<int32_t> token_ids;
+  bool truncated = false;
+};
+
+// Runs all of a job's rewards on groups of completions, on threads of its own. Thread-safe.
+class Scorer {
+ public:
+  // Gets one outcome for each reward, in the job's order.
+  using Done = std::function<void(std::vector<v1::RewardOutcome>)>;
+
+  // `job` is RewardServers::spec(), in which no Python reward is left.
+  static absl::StatusOr<std::unique_ptr<Scorer>> Create(const v1::JobSpec& job);
+
+  // Cancels the calls under way. Their `done` is not called, and none runs after this returns.
+  ~Scorer();
+
+  // Returns at once, and calls `done` on another thread. Every call to a server has a deadline, and
+  // what fails is marked so in its outcome. `step` is the number of steps before this group's.
+  void Score(std::shared_ptr<const v1::Prompt> prompt, std::vector<ScoredText> completions,
+             Done done, int32_t step = 0);
+
+ private:
+  class Lane;
+
+  Scorer();
+
+  std::vector<std::unique_ptr<Lane>> lanes_;
+};
+
+// Fails with kInvalidArgument if the row lacks a reference answer that a reward needs, or has one
+// that the reward cannot read.
+absl::Status CheckRewardColumns(const v1::JobSpec& job, const v1::Prompt& prompt);
+
+}  // namespace cohort
