@@ -1,0 +1,59 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+// Who may connect to what. These rules hold for gRPC and for HTTP.
+namespace cohort {
+
+struct Address {
+  // Reads HOST:PORT, or [IPV6]:PORT. `localhost` becomes 127.0.0.1, which needs no name server.
+  static absl::StatusOr<Address> Parse(absl::string_view text);
+
+  // Looks no name up, so that a name server cannot turn the access rules off.
+  bool IsLoopback() const;
+  std::string ToString() const;
+
+  std::string host;  // Without brackets.
+  int port = 0;      // For a server, 0 picks a free port.
+};
+
+struct ServerAccess {
+  // Fails unless it is safe to listen on `address` with these settings and the TLS files are
+  // usable.
+  absl::Status Check(const Address& address) const;
+
+  // Whether a request with this Authorization header is let in. Takes constant time.
+  bool Admits(absl::string_view authorization) const;
+
+  bool tls() const { return !tls_cert.empty(); }
+
+  std::filesystem::path tls_cert;  // All three are PEM files.
+  std::filesystem::path tls_key;
+  std::filesystem::path tls_client_ca;  // If set, a client needs a certificate that it signed.
+  std::string token;                    // If set, a client needs it, even on loopback.
+  bool insecure = false;                // Allows any address without TLS or authentication.
+};
+
+struct ClientAccess {
+  // Fails if the token would cross a network unencrypted, or a TLS file is not usable.
+  absl::Status Check(const Address& address) const;
+
+  bool tls = false;
+  std::filesystem::path tls_ca;  // Empty trusts the system's authorities.
+  std::filesystem::path tls_cert;
+  std::filesystem::path tls_key;
+  std::string tls_server_name;  // The name in the server's certificate, if it is not the host's.
+  std::string token;
+  bool insecure = false;  // Allows the token to be sent without TLS.
+};
+
+inline constexpr const char* kTokenVariable = "COHORT_TOKEN";
+
+// The token in `file`, or without a file the one in $COHORT_TOKEN. Empty if there is neither.
+absl::StatusOr<std::string> ReadToken(const std::filesystem::path& file);
+
+}  // namespace cohort

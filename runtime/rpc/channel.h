@@ -1,0 +1,19 @@
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "runtime/rpc/access.h"
+
+namespace grpc {
+class Channel;
+}
+
+namespace cohort {
+
+// A channel that sends the token with every call. It connects at the first call, directly whatever
+// the proxy variables say, and after a failure tries again at least once a second.
+absl::StatusOr<std::shared_ptr<grpc::Channel>> MakeChannel(absl::string_view address,
+                                                           const ClientAccess& access);
+
+}  // namespace cohort

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "runtime/rpc/access.h"
+#include "services/cli/command.h"
+
+namespace cohort {
+
+// The flags for TLS and the token. A command that both listens and connects adds both sets, and
+// uses one certificate and one token for the two.
+class AccessFlags {
+ public:
+  void AddServerFlags(Command& command);
+  void AddClientFlags(Command& command);
+
+  // These read the token from its file or from the environment.
+  absl::StatusOr<ServerAccess> Server() const;
+  absl::StatusOr<ClientAccess> Client() const;
+
+ private:
+  void AddSharedFlags(Command& command);
+
+  bool has_shared_flags_ = false;
+  std::filesystem::path token_file_;
+  std::filesystem::path client_ca_;
+  ClientAccess given_;
+};
+
+}  // namespace cohort

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace cohort {
+
+// The flags of one subcommand, and what it does. A command's file fills one in:
+//
+//   void DefineGreet(Command& command) {
+//     auto& flags = command.Keep<GreetFlags>();
+//     command.Argument("NAME", &flags.name, "Who to greet");
+//     command.Option("--times", &flags.times, "How often").Between(1, 10);
+//     command.Run([&flags] { return Greet(flags); });
+//   }
+class Command {
+ public:
+  // A variable's first value is the flag's default. A list of strings takes one value each time
+  // that its flag is given; a list of numbers is written 0,1,2. A bool takes no value.
+  using Variable =
+      std::variant<bool*, int*, int64_t*, double*, std::optional<int>*, std::string*,
+                   std::filesystem::path*, std::vector<std::string>*, std::vector<int>*>;
+
+  struct Parameter {
+    Parameter& Required();
+    Parameter& Optional();
+    // Leaves it out of --help.
+    Parameter& Hidden();
+    // What --help calls the value, such as HOST:PORT.
+    Parameter& ValueName(std::string text);
+    Parameter& OneOf(std::vector<std::string> values);
+    Parameter& Between(double low, double high);
+    // Takes the value from this environment variable if the flag is not given.
+    Parameter& Environment(std::string variable_name);
+
+    std::string name;
+    Variable variable;
+    std::string help;
+    bool required = false;
+    bool hidden = false;
+    std::string value_name;
+    std::vector<std::string> choices;
+    std::optional<std::pair<double, double>> range;
+    std::string environment;
+  };
+
+  // A new T that lives as long as the command.
+  template <typename T>
+  T& Keep() {
+    const auto value = std::make_shared<T>();
+    kept_.push_back(value);
+    return *value;
+  }
+
+  // The reference that these return holds until the next parameter is added.
+  Parameter& Option(std::string name, Variable variable, std::string help);
+  Parameter& Flag(std::string name, bool* variable, std::string help);
+  // A required positional argument.
+  Parameter& Argument(std::string name, Variable variable, std::string help);
+
+  // The body runs once the flags are read. Its error is logged and gives the exit code; one with
+  // an empty message gives only the exit code.
+  void Run(std::function<absl::Status()> body) { body_ = std::move(body); }
+
+  const std::vector<Parameter>& parameters() const { return parameters_; }
+  const std::function<absl::Status()>& body() const { return body_; }
+
+ private:
+  std::vector<std::shared_ptr<void>> kept_;
+  std::vector<Parameter> parameters_;
+  std::function<absl::Status()> body_;
+};
+
+struct CommandEntry {
+  const char* name;
+  void (*define)(Command&);
+  const char* summary;
+};
+
+// Runs the command that the arguments name, and returns the exit code.
+int RunCommandLine(std::span<const CommandEntry> entries, int argc, const char* const* argv);
+
+// Whether --log-json was given, for a command that calls ConfigureLog or starts other commands.
+bool LogJsonRequested();
+
+// Writes a line to standard output at once.
+void PrintLine(absl::string_view text);
+
+}  // namespace cohort

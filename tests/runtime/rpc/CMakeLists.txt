@@ -1,0 +1,1 @@
+cohort_test(rpc_test cohort_rpc cohort_proto)
