@@ -1,0 +1,1 @@
+cohort_library(cohort_lora PUBLIC cohort_model_config cohort_weights)

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "model/config/lora_config.h"
+
+namespace cohort {
+
+// Where each LoRA matrix lies in one flat float32 buffer. The weights, their gradient and the
+// optimizer's moments all have this layout, and travel between processes in it.
+class AdapterLayout {
+ public:
+  struct Module {
+    std::string name;  // PEFT's, as in "model.layers.0.self_attn.q_proj".
+    uint64_t id = 0;   // Tells the layer and the module, whatever else is targeted.
+    int inputs = 0;
+    int outputs = 0;
+    int first_output = 0;  // Its first column in the joined projection.
+    int64_t a_offset = 0;
+    int64_t b_offset = 0;
+  };
+
+  AdapterLayout(const ModelConfig& model, const LoraConfig& lora);
+
+  const LoraConfig& config() const { return config_; }
+  int64_t size() const { return size_; }
+  std::span<const Module> modules() const { return modules_; }
+  // The targeted modules of one projection.
+  std::span<const Module> modules(int layer, Projection projection) const;
+
+  // Views into a flat buffer: [rank, inputs] and [outputs, rank].
+  at::Tensor A(const at::Tensor& flat, const Module& module) const;
+  at::Tensor B(const at::Tensor& flat, const Module& module) const;
+  // The A of all of a projection's modules, one below the other.
+  at::Tensor StackedA(const at::Tensor& flat, std::span<const Module> modules) const;
+
+  // A fresh adapter on the CPU, drawn as PEFT draws it. B is zero, so it equals the base model.
+  at::Tensor Initial(uint64_t seed) const;
+
+ private:
+  LoraConfig config_;
+  std::vector<Module> modules_;
+  std::vector<size_t> starts_;  // Into modules_, by layer and projection.
+  int64_t size_ = 0;
+};
+
+// An adapter in the type and the shapes that the decoder multiplies with. It is never merged into
+// the base weights, where bfloat16 would round most updates away.
+class AdapterWeights {
+ public:
+  struct Factors {
+    at::Tensor a;  // [modules * rank, inputs]. Undefined where no module is targeted.
+    at::Tensor b;  // [all outputs, modules * rank]: block-diagonal, and already scaled.
+  };
+
+  AdapterWeights(const ModelConfig& model, const LoraConfig& lora, at::TensorOptions options);
+
+  // Copies in place, so that captured CUDA graphs see the new weights.
+  void Load(const at::Tensor& flat);
+
+  const AdapterLayout& layout() const { return layout_; }
+  const Factors& factors(int layer, Projection projection) const {
+    return factors_[layer * kProjections + projection];
+  }
+
+ private:
+  AdapterLayout layout_;
+  at::Tensor rounded_;  // The flat buffer in the model's type. Each `a` is a view of it.
+  std::vector<Factors> factors_;
+  std::vector<at::Tensor> blocks_;  // For each module, its block of a `b`.
+};
+
+// Tells two flat buffers apart, on any device. Waits for the device.
+uint64_t AdapterChecksum(const at::Tensor& flat);
+
+}  // namespace cohort

@@ -1,0 +1,67 @@
+#include "model/lora/peft.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "runtime/base/status.h"
+
+namespace cohort {
+
+std::map<std::string, at::Tensor> NamedFactors(const AdapterLayout& layout, const at::Tensor& flat,
+                                               const std::string& prefix) {
+  std::map<std::string, at::Tensor> named;
+  for (const AdapterLayout::Module& module : layout.modules()) {
+    named.emplace(prefix + module.name + ".lora_A.weight", layout.A(flat, module));
+    named.emplace(prefix + module.name + ".lora_B.weight", layout.B(flat, module));
+  }
+  return named;
+}
+
+absl::StatusOr<at::Tensor> ReadFactors(const AdapterLayout& layout, const SafetensorsFile& file,
+                                       const std::string& prefix) {
+  at::Tensor flat = at::empty({layout.size()}, at::kFloat);
+  for (const auto& [name, view] : NamedFactors(layout, flat, prefix)) {
+    ASSIGN_OR_RETURN(const at::Tensor stored, file.Read(name, view.sizes()));
+    view.copy_(stored);
+  }
+  return flat;
+}
+
+absl::StatusOr<LoraConfig> InspectPeftAdapter(const fs::path& folder, const ModelConfig& model) {
+  ASSIGN_OR_RETURN(LoraConfig config, ReadPeftConfig(folder));
+  ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::Open(folder / kPeftWeightsFile));
+  for (const LinearModule& module : LinearModules(model)) {
+    const std::string ending = absl::StrCat(".", module.name, ".lora_A.weight");
+    const auto matches = [&](const auto& entry) { return entry.first.ends_with(ending); };
+    if (std::ranges::any_of(file.header(), matches)) config.targets.emplace_back(module.name);
+  }
+  return config;
+}
+
+absl::StatusOr<at::Tensor> ReadPeftAdapter(const fs::path& folder, const AdapterLayout& layout) {
+  ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::Open(folder / kPeftWeightsFile));
+  const auto known = NamedFactors(layout, at::empty({layout.size()}, at::kFloat), kPeftPrefix);
+  for (const auto& [name, entry] : file.header()) {
+    if (known.contains(name)) continue;
+    return InputError(file.path().string(), ": the tensor ", name,
+                      " matches no linear layer of the model's decoder blocks");
+  }
+  ASSIGN_OR_RETURN(at::Tensor flat, ReadFactors(layout, file, kPeftPrefix));
+  if (!flat.isfinite().all().item<bool>()) {
+    return InputError(file.path().string(), " holds a NaN or an infinity");
+  }
+  return flat;
+}
+
+absl::Status WritePeftAdapter(const fs::path& folder, const AdapterLayout& layout,
+                              const at::Tensor& flat, const ModelConfig& model,
+                              const std::string& base_model) {
+  RETURN_IF_ERROR(CreateFolders(folder));
+  RETURN_IF_ERROR(
+      WriteSafetensors(folder / kPeftWeightsFile, NamedFactors(layout, flat.cpu(), kPeftPrefix)));
+  return WriteFileAtomically(folder / "adapter_config.json",
+                             PeftConfigJson(layout.config(), model, base_model));
+}
+
+}  // namespace cohort

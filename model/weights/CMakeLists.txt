@@ -1,0 +1,1 @@
+cohort_library(cohort_weights PUBLIC cohort_base wheel::torch)

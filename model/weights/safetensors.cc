@@ -1,0 +1,107 @@
+#include "model/weights/safetensors.h"
+
+#include <ATen/ops/empty.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_join.h"
+#include "runtime/base/json.h"
+#include "runtime/base/status.h"
+
+namespace cohort {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+
+struct StoredType {
+  const char* name;
+  at::ScalarType type;
+};
+constexpr StoredType kTypes[] = {
+    {"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf}, {"BF16", at::kBFloat16}};
+
+}  // namespace
+
+absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const fs::path& path) {
+  ASSIGN_OR_RETURN(File file, File::Open(path, O_RDONLY | O_NONBLOCK));
+  ASSIGN_OR_RETURN(const int64_t size, file.Size());
+  char start[8];
+  RETURN_IF_ERROR(file.ReadAt(0, start));
+  const auto length = std::bit_cast<uint64_t>(start);
+  if (absl::string_view(start, 8) == "version ") {
+    return InputError(path.string(), " is a Git LFS pointer, not the weights. Run git lfs pull.");
+  }
+  if (length > kMaxHeaderBytes || length + 8 > static_cast<uint64_t>(size)) {
+    return InputError(path.string(), " is not a safetensors file, or is incomplete");
+  }
+  std::string json(length, '\0');
+  RETURN_IF_ERROR(file.ReadAt(8, json));
+  const auto data_begin = static_cast<int64_t>(length) + 8;
+  absl::StatusOr<SafetensorsHeader> header = ParseSafetensorsHeader(json, size - data_begin);
+  RETURN_IF_ERROR(WithContext(header.status(), path.string()));
+  return SafetensorsFile(std::move(file), *std::move(header), data_begin);
+}
+
+absl::StatusOr<at::Tensor> SafetensorsFile::Read(const std::string& name) const {
+  const auto found = header_.find(name);
+  if (found == header_.end()) return InputError(path().string(), " lacks the tensor ", name);
+  const TensorEntry& entry = found->second;
+  const auto* const stored = std::ranges::find(kTypes, entry.dtype, &StoredType::name);
+  if (stored == std::end(kTypes)) {
+    return InputError(path().string(), ": tensor ", name, " has the type ", entry.dtype,
+                      ". Quantised checkpoints are not supported; use the original.");
+  }
+  at::Tensor tensor = at::empty(entry.shape, stored->type);
+  RETURN_IF_ERROR(file_.ReadAt(data_begin_ + entry.begin,
+                               {static_cast<char*>(tensor.data_ptr()), tensor.nbytes()}));
+  return tensor;
+}
+
+absl::StatusOr<at::Tensor> SafetensorsFile::Read(const std::string& name,
+                                                 at::IntArrayRef shape) const {
+  const auto found = header_.find(name);
+  if (found != header_.end() && !shape.equals(found->second.shape)) {
+    return InputError(path().string(), ": tensor ", name, " has the shape [",
+                      absl::StrJoin(found->second.shape, ", "), "], but the config implies [",
+                      absl::StrJoin(shape, ", "), "]");
+  }
+  return Read(name);
+}
+
+absl::Status WriteSafetensors(const fs::path& path,
+                              const std::map<std::string, at::Tensor>& tensors) {
+  Json header = {{"__metadata__", {{"format", "pt"}}}};
+  size_t offset = 0;
+  for (const auto& [name, tensor] : tensors) {
+    const auto* const stored = std::ranges::find(kTypes, tensor.scalar_type(), &StoredType::type);
+    COHORT_CHECK(stored != std::end(kTypes));
+    header[name] = {{"dtype", stored->name},
+                    {"shape", tensor.sizes().vec()},
+                    {"data_offsets", {offset, offset + tensor.nbytes()}}};
+    offset += tensor.nbytes();
+  }
+  std::string json = DumpJson(header);
+  json.resize((json.size() + 7) / 8 * 8, ' ');
+  const uint64_t length = json.size();
+
+  const fs::path partial = absl::StrCat(path.string(), ".partial");
+  ::unlink(partial.c_str());
+  ASSIGN_OR_RETURN(File file, File::Open(partial, O_WRONLY | O_CREAT | O_EXCL));
+  const absl::Cleanup remove_partial = [&] { ::unlink(partial.c_str()); };
+  RETURN_IF_ERROR(file.Write({reinterpret_cast<const char*>(&length), sizeof(length)}));
+  RETURN_IF_ERROR(file.Write(json));
+  for (const auto& [name, tensor] : tensors) {
+    const at::Tensor host = tensor.cpu().contiguous();
+    RETURN_IF_ERROR(file.Write({static_cast<const char*>(host.const_data_ptr()), host.nbytes()}));
+  }
+  RETURN_IF_ERROR(file.Sync());
+  return RenameDurably(partial, path);
+}
+
+}  // namespace cohort

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <map>
+#include <string>
+
+#include "model/weights/safetensors_header.h"
+#include "runtime/base/files.h"
+
+namespace cohort {
+
+// Reads floating-point tensors one at a time, so that memory holds only those in use.
+class SafetensorsFile {
+ public:
+  static absl::StatusOr<SafetensorsFile> Open(const fs::path& path);
+
+  const SafetensorsHeader& header() const { return header_; }
+  const fs::path& path() const { return file_.path(); }
+
+  // A CPU tensor of the stored type.
+  absl::StatusOr<at::Tensor> Read(const std::string& name) const;
+  // Also checks the shape.
+  absl::StatusOr<at::Tensor> Read(const std::string& name, at::IntArrayRef shape) const;
+
+ private:
+  SafetensorsFile(File file, SafetensorsHeader header, int64_t data_begin)
+      : file_(std::move(file)), header_(std::move(header)), data_begin_(data_begin) {}
+
+  File file_;
+  SafetensorsHeader header_;
+  int64_t data_begin_;
+};
+
+// The tensors may be on any device. The file appears whole or not at all.
+absl::Status WriteSafetensors(const fs::path& path,
+                              const std::map<std::string, at::Tensor>& tensors);
+
+}  // namespace cohort

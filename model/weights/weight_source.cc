@@ -1,0 +1,76 @@
+#include "model/weights/weight_source.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/empty.h>
+
+#include <set>
+
+#include "runtime/base/hash.h"
+#include "runtime/base/json.h"
+#include "runtime/base/status.h"
+
+namespace cohort {
+
+absl::StatusOr<std::vector<fs::path>> WeightFiles(const fs::path& folder) {
+  if (const fs::path single = folder / "model.safetensors"; IsFile(single)) {
+    return std::vector{single};
+  }
+  const fs::path index_path = folder / "model.safetensors.index.json";
+  if (!IsFile(index_path)) {
+    return InputError(folder.string(),
+                      " has no model.safetensors and no model.safetensors.index.json. If its "
+                      "weights are in another format, save them again with transformers.");
+  }
+  ASSIGN_OR_RETURN(const Json index, ReadJsonFile(index_path));
+  if (!index.contains("weight_map") || index["weight_map"].empty()) {
+    return InputError(index_path.string(), " has no weight_map");
+  }
+  std::set<fs::path> shards;
+  for (const Json& shard : index["weight_map"]) {
+    const fs::path name = shard.is_string() ? shard.get<std::string>() : "";
+    if (name.empty() || name != name.filename()) {
+      return InputError(index_path.string(), ": ", DumpJson(shard), " is not a plain file name");
+    }
+    shards.insert(folder / name);
+  }
+  return std::vector(shards.begin(), shards.end());
+}
+
+absl::StatusOr<WeightSource> WeightSource::Open(const fs::path& folder, at::TensorOptions options) {
+  ASSIGN_OR_RETURN(const std::vector<fs::path> paths, WeightFiles(folder));
+  std::vector<SafetensorsFile> files;
+  for (const fs::path& path : paths) {
+    ASSIGN_OR_RETURN(SafetensorsFile file, SafetensorsFile::Open(path));
+    files.push_back(std::move(file));
+  }
+  return WeightSource(folder, std::move(files), options);
+}
+
+const SafetensorsFile* WeightSource::FileOf(const std::string& name) const {
+  for (const SafetensorsFile& file : files_) {
+    if (file.header().contains(name)) return &file;
+  }
+  return nullptr;
+}
+
+bool WeightSource::Has(const std::string& name) const { return FileOf(name) != nullptr; }
+
+at::Tensor WeightSource::Draw(const std::string& name, at::IntArrayRef shape) const {
+  at::Tensor tensor = at::empty(shape, options_);
+  if (shape.size() == 1) return tensor.fill_(name.ends_with("weight") ? 1 : 0);
+  at::Generator generator = at::globalContext().defaultGenerator(options_.device()).clone();
+  generator.set_current_seed(Checksum(name));
+  return tensor.normal_(0, 0.02, generator);
+}
+
+absl::StatusOr<at::Tensor> WeightSource::Get(const std::string& name, at::IntArrayRef shape) {
+  if (cancelled_ && cancelled_()) return absl::CancelledError("stopped while loading the model");
+  if (files_.empty()) return Draw(name, shape);
+  const SafetensorsFile* const file = FileOf(name);
+  if (file == nullptr) return InputError(folder_.string(), " lacks the tensor ", name);
+  ASSIGN_OR_RETURN(const at::Tensor stored, file->Read(name, shape));
+  fingerprint_ += Checksum(stored.const_data_ptr(), stored.nbytes(), Checksum(name));
+  return stored.to(options_);
+}
+
+}  // namespace cohort

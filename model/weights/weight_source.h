@@ -1,0 +1,46 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "model/weights/safetensors.h"
+
+namespace cohort {
+
+// The safetensors files of a checkpoint: one, or the shards that its index lists.
+absl::StatusOr<std::vector<fs::path>> WeightFiles(const fs::path& folder);
+
+// Hands out a checkpoint's tensors on one device and in one type.
+class WeightSource {
+ public:
+  static absl::StatusOr<WeightSource> Open(const fs::path& folder, at::TensorOptions options);
+  // Draws each tensor from its name, for benchmarks. Vectors named "weight" are ones.
+  static WeightSource Random(at::TensorOptions options) { return {{}, {}, options}; }
+
+  bool Has(const std::string& name) const;
+  absl::StatusOr<at::Tensor> Get(const std::string& name, at::IntArrayRef shape);
+
+  const at::TensorOptions& options() const { return options_; }
+  // A checksum of all the tensors handed out, as they are stored. Their order does not matter.
+  uint64_t fingerprint() const { return fingerprint_; }
+  // Once this returns true, Get fails with kCancelled.
+  void set_cancelled(std::function<bool()> cancelled) { cancelled_ = std::move(cancelled); }
+
+ private:
+  WeightSource(fs::path folder, std::vector<SafetensorsFile> files, at::TensorOptions options)
+      : folder_(std::move(folder)), files_(std::move(files)), options_(options) {}
+
+  const SafetensorsFile* FileOf(const std::string& name) const;
+  at::Tensor Draw(const std::string& name, at::IntArrayRef shape) const;
+
+  fs::path folder_;
+  std::vector<SafetensorsFile> files_;  // Empty for random weights.
+  at::TensorOptions options_;
+  std::function<bool()> cancelled_;
+  uint64_t fingerprint_ = 0;
+};
+
+}  // namespace cohort
