@@ -34,7 +34,7 @@ std::shared_ptr<const PackedPlan> PlanPackedAttention(std::span<const Segment> s
 
 struct AttentionOutput {
   at::Tensor out;  // [tokens, heads, head_dim]
-  at::Tensor lse;  // For the backward pass alone.
+  at::Tensor lse;  // [heads, tokens] float32, for the backward pass alone.
 };
 
 AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,

@@ -1,0 +1,177 @@
+#include <ATen/ops/mm.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "kernels/cpu/cpu_ops.h"
+#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/rows.h"
+#include "kernels/draws.h"
+#include "kernels/pointers.h"
+
+namespace cohort::kernels {
+namespace {
+
+std::span<float> Block(std::span<float> row, size_t block) {
+  const size_t first = block * kSampleBlock;
+  return row.subspan(first, std::min<size_t>(kSampleBlock, row.size() - first));
+}
+
+size_t BlockCount(std::span<float> row) { return (row.size() + kSampleBlock - 1) / kSampleBlock; }
+
+// Each block's log-sum-exp.
+std::vector<float> BlockMasses(std::span<float> scores) {
+  std::vector<float> masses(BlockCount(scores));
+  float unused[kSampleBlock];
+  for (size_t b = 0; b < masses.size(); ++b) {
+    const std::span<float> block = Block(scores, b);
+    const float top = cpu::Max(block.data(), block.size());
+    masses[b] = top == -INFINITY
+                    ? top
+                    : top + std::log(cpu::Exponentiate(block.data(), block.size(), top, unused));
+  }
+  return masses;
+}
+
+double LogSumExp(std::span<const float> x) {
+  const double top = *std::ranges::max_element(x);
+  double sum = 0;
+  for (const float value : x) sum += std::exp(value - top);
+  return top + std::log(sum);
+}
+
+float LowestOfTopK(std::span<const float> scores, int top_k) {
+  std::vector<float> top(top_k);
+  std::ranges::partial_sort_copy(scores, top, std::greater());
+  return top.back();
+}
+
+float LowestOfTopP(std::span<const float> scores, double total, double top_p) {
+  // All the ids under this score together weigh less than 1 - top_p, so they need no sorting.
+  const float floor = total + std::log((1 - top_p) / scores.size());
+  std::vector<float> candidates;
+  for (const float score : scores) {
+    if (score >= floor) candidates.push_back(score);
+  }
+  std::ranges::sort(candidates, std::greater());
+  double mass = 0;
+  for (const float score : candidates) {
+    mass += std::exp(score - total);
+    if (mass >= top_p) return score;
+  }
+  return floor;
+}
+
+// The counter, from `first` on, whose score plus noise is highest.
+int NoisyArgmax(std::span<const float> scores, uint64_t key, int first) {
+  int best = 0;
+  float top = -INFINITY;
+  for (int i = 0; i < scores.size(); ++i) {
+    const float noisy = scores[i] + Gumbel(key, first + i);
+    if (noisy > top) {
+      top = noisy;
+      best = i;
+    }
+  }
+  return first + best;
+}
+
+std::pair<int64_t, float> SampleRow(std::span<float> row, uint64_t key, const bool* banned,
+                                    const SamplingOptions& options) {
+  const int n = row.size();
+  const float temperature = options.logits.temperature;
+  if (!cpu::AllBelowInfinity(row.data(), n)) return {-1, NAN};
+  if (options.logits.softcap > 0) cpu::Softcap(row.data(), n, options.logits.softcap);
+  cpu::ScaleAndBan(row.data(), banned, n, temperature == 0 ? 1 : 1 / temperature);
+  std::vector<float> masses = BlockMasses(row);
+  const double total = LogSumExp(masses);
+  if (!std::isfinite(total)) return {-1, NAN};
+
+  int token = 0;
+  if (temperature == 0) {
+    token = std::ranges::find(row, cpu::Max(row.data(), n)) - row.begin();
+  } else {
+    const auto ban_below = [&](float lowest) {
+      cpu::BanBelow(row.data(), n, lowest);
+      masses = BlockMasses(row);
+    };
+    if (options.top_k > 0 && options.top_k < n) ban_below(LowestOfTopK(row, options.top_k));
+    if (options.top_p < 1) ban_below(LowestOfTopP(row, LogSumExp(masses), options.top_p));
+    const int block = NoisyArgmax(masses, Derive(key, kBlockNoise), 0);
+    token = NoisyArgmax(Block(row, block), Derive(key, kTokenNoise), block * kSampleBlock);
+  }
+  return {token, row[token] - total};
+}
+
+// Returns the log-prob and the entropy. `with_grad` leaves d logprob / d logits in the row.
+std::pair<float, float> ReduceRow(std::span<float> row, int64_t target, const bool* banned,
+                                  const LogitOptions& options, bool with_grad) {
+  const int n = row.size();
+  std::vector<float> slope(options.softcap > 0 ? n : 0);
+  if (options.softcap > 0) cpu::Softcap(row.data(), n, options.softcap, slope.data());
+  cpu::ScaleAndBan(row.data(), banned, n, 1 / options.temperature);
+  const float top = cpu::Max(row.data(), n);
+  const float target_score = row[target] - top;
+  double sum = 0;
+  double moment = 0;
+  for (size_t b = 0; b < BlockCount(row); ++b) {  // By block, so that no float32 sum grows long.
+    const std::span<float> block = Block(row, b);
+    sum += cpu::ExponentiateWithMoment(block.data(), block.size(), top, moment);
+  }
+  if (with_grad) {
+    row[target] -= sum;
+    cpu::Scale(row.data(), n, -1 / (sum * options.temperature));
+    if (options.softcap > 0) cpu::Multiply(row.data(), slope.data(), n);
+  }
+  return {target_score - std::log(sum), std::log(sum) - moment / sum};
+}
+
+}  // namespace
+
+Samples CpuOps::Sample(const at::Tensor& logits, const at::Tensor& keys,
+                       const SamplingOptions& options) const {
+  const size_t vocabulary = logits.size(1);
+  Samples result = {.tokens = EmptyLike(keys), .logprobs = logits.new_empty(keys.sizes())};
+  cpu::ParallelFor(logits.size(0), vocabulary, [&](int64_t r) {
+    std::tie(Data<int64_t>(result.tokens)[r], Data(result.logprobs)[r]) =
+        SampleRow({Data(logits) + r * vocabulary, vocabulary}, Data<uint64_t>(keys)[r],
+                  Data<bool>(options.logits.banned), options);
+  });
+  return result;
+}
+
+TokenLogProbs CpuOps::FusedLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
+                                    const at::Tensor& targets, const LogitOptions& options,
+                                    bool with_grad) const {
+  if (!IsFloat32(hidden)) return Ops::FusedLogProbs(hidden, weight, targets, options, with_grad);
+  const int64_t tokens = hidden.size(0);
+  const int64_t vocabulary = weight.size(0);
+  TokenLogProbs result = {.logprobs = hidden.new_empty({tokens}),
+                          .entropy = hidden.new_empty({tokens})};
+  if (with_grad) result.grad_hidden = EmptyLike(hidden);
+
+  const int64_t chunk = LogitChunkRows(vocabulary, sizeof(float), hidden.device());
+  const at::Tensor scratch = hidden.new_empty({std::min(chunk, tokens), vocabulary});
+  for (int64_t begin = 0; begin < tokens; begin += chunk) {
+    const int64_t rows = std::min(chunk, tokens - begin);
+    at::Tensor logits = scratch.narrow(0, 0, rows);
+    at::mm_out(logits, hidden.narrow(0, begin, rows), weight.t());
+    cpu::ParallelFor(rows, vocabulary, [&](int64_t r) {
+      const int64_t target = Data<int64_t>(targets)[begin + r];
+      TORCH_CHECK(target >= 0 && target < vocabulary, "Token ", target,
+                  " is not in the vocabulary");
+      std::tie(Data(result.logprobs)[begin + r], Data(result.entropy)[begin + r]) =
+          ReduceRow({Data(logits) + r * vocabulary, static_cast<size_t>(vocabulary)}, target,
+                    Data<bool>(options.banned), options, with_grad);
+    });
+    if (!with_grad) continue;
+    at::Tensor grad = result.grad_hidden.narrow(0, begin, rows);
+    at::mm_out(grad, logits, weight);
+  }
+  return result;
+}
+
+}  // namespace cohort::kernels

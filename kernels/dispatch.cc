@@ -1,0 +1,229 @@
+// The public ops. Each checks its arguments, because kernels trust raw pointers, and then calls the
+// implementation that the backend and the device select.
+
+#include <algorithm>
+#include <atomic>
+
+#include "kernels/backend.h"
+#include "kernels/cpu/cpu_ops.h"
+#include "kernels/ops.h"
+#include "kernels/packed_plan.h"
+
+namespace cohort::kernels {
+namespace {
+
+std::atomic<Backend> chosen_backend = Backend::kFused;
+
+// Checks an op's tensors against its first one, whose device and type the others share.
+class Call {
+ public:
+  Call(const char* op, const at::Tensor& first, int dims) : op_(op), first_(first) {
+    TORCH_CHECK(first.defined() && first.dim() == dims, op, " needs an input with ", dims,
+                " dimensions");
+    TORCH_CHECK(first.scalar_type() == at::kFloat || first.scalar_type() == at::kBFloat16, op,
+                " takes float32 or bfloat16, not ", first.scalar_type());
+    Check("the input", first, first.sizes());
+  }
+
+  void Check(const char* name, const at::Tensor& tensor, at::IntArrayRef sizes,
+             at::ScalarType type) const {
+    TORCH_CHECK(tensor.defined(), op_, " needs ", name);
+    TORCH_CHECK(tensor.sizes() == sizes && tensor.scalar_type() == type &&
+                    tensor.device() == first_.device(),
+                op_, ": ", name, " must be ", type, sizes, " on ", first_.device(), ", but is ",
+                tensor.scalar_type(), tensor.sizes(), " on ", tensor.device());
+    TORCH_CHECK(tensor.is_contiguous(), op_, ": ", name, " must be contiguous");
+  }
+
+  void Check(const char* name, const at::Tensor& tensor, at::IntArrayRef sizes) const {
+    Check(name, tensor, sizes, first_.scalar_type());
+  }
+
+  void CheckIfGiven(const char* name, const at::Tensor& tensor, at::IntArrayRef sizes) const {
+    if (tensor.defined()) Check(name, tensor, sizes);
+  }
+
+  void CheckHeads(const HeadLayout& layout, const Rotary& rotary) const {
+    TORCH_CHECK(layout.head_dim % 2 == 0, op_, " needs an even head_dim");
+    CheckIfGiven("q_norm", layout.q_norm.weight, {layout.head_dim});
+    CheckIfGiven("k_norm", layout.k_norm.weight, {layout.head_dim});
+    Check("cos", rotary.cos, {first_.size(0), layout.head_dim / 2}, at::kFloat);
+    Check("sin", rotary.sin, {first_.size(0), layout.head_dim / 2}, at::kFloat);
+  }
+
+  void CheckCache(const KvPages& cache, int64_t kv_heads, int64_t head_dim) const {
+    Check("the cached keys", cache.keys, {cache.keys.size(0), kv_heads, kPageTokens, head_dim});
+    Check("the cached values", cache.values, cache.keys.sizes());
+  }
+
+  void CheckPacked(const Qkv& qkv, const PackedPlan& plan) const {
+    Check("q", qkv.q, {plan.tokens, qkv.q.size(1), qkv.q.size(2)});
+    Check("k", qkv.k, {plan.tokens, qkv.k.size(1), qkv.q.size(2)});
+    Check("v", qkv.v, qkv.k.sizes());
+    TORCH_CHECK(qkv.q.size(1) % qkv.k.size(1) == 0, op_, ": kv_heads must divide heads");
+  }
+
+  void CheckBanned(const LogitOptions& options, int64_t vocabulary) const {
+    if (options.banned.defined()) Check("banned", options.banned, {vocabulary}, at::kBool);
+  }
+
+  const Ops& ops() const {
+    return GetBackend() == Backend::kFused ? FusedOps(first_.device()) : ReferenceOps();
+  }
+
+ private:
+  const char* op_;
+  const at::Tensor& first_;
+};
+
+int64_t JoinedWidth(const HeadLayout& layout) {
+  return int64_t{layout.heads + 2 * layout.kv_heads} * layout.head_dim;
+}
+
+}  // namespace
+
+void SetBackend(Backend backend) { chosen_backend = backend; }
+Backend GetBackend() { return chosen_backend; }
+
+const Ops& ReferenceOps() {
+  static const Ops ops;
+  return ops;
+}
+
+const Ops& FusedOps(at::Device device) {
+  static const CpuOps cpu;
+  if (device.is_cpu()) return cpu;
+  return ReferenceOps();
+}
+
+NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual, const Norm& norm) {
+  const Call call(__func__, x, 2);
+  call.CheckIfGiven("residual", residual, x.sizes());
+  call.Check("the weight", norm.weight, {x.size(1)});
+  return call.ops().AddRmsNorm(x, residual, norm);
+}
+
+at::Tensor AddRmsNormBackward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
+                              const at::Tensor& sum, const Norm& norm) {
+  const Call call(__func__, sum, 2);
+  call.Check("grad_normed", grad_normed, sum.sizes());
+  call.CheckIfGiven("grad_sum", grad_sum, sum.sizes());
+  call.Check("the weight", norm.weight, {sum.size(1)});
+  return call.ops().AddRmsNormBackward(grad_normed, grad_sum, sum, norm);
+}
+
+Qkv SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout, const Rotary& rotary,
+                   const KvPages* cache, const at::Tensor& slots) {
+  const Call call(__func__, joined, 2);
+  call.Check("joined", joined, {joined.size(0), JoinedWidth(layout)});
+  call.CheckHeads(layout, rotary);
+  if (cache != nullptr) {
+    call.CheckCache(*cache, layout.kv_heads, layout.head_dim);
+    call.Check("slots", slots, {joined.size(0)}, at::kLong);
+  }
+  return call.ops().SplitAndRotate(joined, layout, rotary, cache, slots);
+}
+
+at::Tensor SplitAndRotateBackward(const Qkv& grad, const at::Tensor& joined,
+                                  const HeadLayout& layout, const Rotary& rotary) {
+  const Call call(__func__, grad.q, 3);
+  const int64_t tokens = grad.q.size(0);
+  call.Check("q", grad.q, {tokens, layout.heads, layout.head_dim});
+  call.Check("k", grad.k, {tokens, layout.kv_heads, layout.head_dim});
+  call.Check("v", grad.v, grad.k.sizes());
+  if (layout.q_norm.weight.defined() || layout.k_norm.weight.defined()) {
+    call.Check("joined", joined, {tokens, JoinedWidth(layout)});
+  }
+  call.CheckHeads(layout, rotary);
+  return call.ops().SplitAndRotateBackward(grad, joined, layout, rotary);
+}
+
+at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation) {
+  const Call call(__func__, gate_up, 2);
+  TORCH_CHECK(gate_up.size(1) % 2 == 0, "gate_up must have two halves of one width");
+  return call.ops().GatedActivation(gate_up, activation);
+}
+
+at::Tensor GatedActivationBackward(const at::Tensor& grad, const at::Tensor& gate_up,
+                                   Activation activation) {
+  const Call call(__func__, grad, 2);
+  call.Check("gate_up", gate_up, {grad.size(0), 2 * grad.size(1)});
+  return call.ops().GatedActivationBackward(grad, gate_up, activation);
+}
+
+at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt, float probability) {
+  const Call call(__func__, x, 2);
+  call.Check("keys", keys, {x.size(0)}, at::kLong);
+  TORCH_CHECK(probability >= 0 && probability < 1, "Dropout needs a probability in [0, 1)");
+  return call.ops().Dropout(x, keys, salt, probability);
+}
+
+Samples Sample(const at::Tensor& logits, const at::Tensor& keys, const SamplingOptions& options) {
+  const Call call(__func__, logits, 2);
+  call.Check("logits", logits, logits.sizes(), at::kFloat);
+  call.Check("keys", keys, {logits.size(0)}, at::kLong);
+  call.CheckBanned(options.logits, logits.size(1));
+  TORCH_CHECK(options.logits.temperature >= 0 && options.top_k >= 0 && options.top_p > 0,
+              "Sample needs temperature >= 0, top_k >= 0 and top_p > 0");
+  return call.ops().Sample(logits, keys, options);
+}
+
+TokenLogProbs FusedLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
+                            const at::Tensor& targets, const LogitOptions& options,
+                            bool with_grad) {
+  const Call call(__func__, hidden, 2);
+  call.Check("the weight", weight, {weight.size(0), hidden.size(1)});
+  call.Check("targets", targets, {hidden.size(0)}, at::kLong);
+  call.CheckBanned(options, weight.size(0));
+  TORCH_CHECK(options.temperature > 0, "FusedLogProbs needs a temperature above 0");
+  return call.ops().FusedLogProbs(hidden, weight, targets, options, with_grad);
+}
+
+int64_t FusedLogProbsScratchBytes(int64_t vocabulary, at::Device device) {
+  constexpr int64_t kMiB = 1 << 20;
+  constexpr int64_t kMostBytesPerLogit = 32;  // One row always fits.
+  return std::max(device.is_cpu() ? 128 * kMiB : 1024 * kMiB, kMostBytesPerLogit * vocabulary);
+}
+
+int64_t LogitChunkRows(int64_t vocabulary, int bytes_per_logit, at::Device device) {
+  constexpr int64_t kTileRows = 256;   // Whole tiles keep the matrix products at full speed.
+  constexpr int64_t kMostRows = 4096;  // More gain nothing.
+  const int64_t rows =
+      FusedLogProbsScratchBytes(vocabulary, device) / (vocabulary * bytes_per_logit);
+  return std::min(rows < kTileRows ? rows : rows - rows % kTileRows, kMostRows);
+}
+
+at::Tensor DecodeAttention(const at::Tensor& q, const KvPages& cache, const DecodeLayout& layout,
+                           const AttentionOptions& options) {
+  const Call call(__func__, q, 3);
+  const int64_t rows = q.size(0);
+  call.CheckCache(cache, cache.keys.size(1), q.size(2));
+  TORCH_CHECK(q.size(1) % cache.keys.size(1) == 0, "kv_heads must divide heads");
+  TORCH_CHECK(layout.group_size > 0, "group_size must be at least 1");
+  call.Check("group_starts", layout.group_starts, {rows + 1}, at::kInt);
+  call.Check("prompt_lengths", layout.prompt_lengths, {rows}, at::kInt);
+  call.Check("prompt_pages", layout.prompt_pages, {rows, layout.prompt_pages.size(1)}, at::kInt);
+  call.Check("own_lengths", layout.own_lengths, {rows}, at::kInt);
+  call.Check("own_pages", layout.own_pages, {rows, layout.own_pages.size(1)}, at::kInt);
+  return call.ops().DecodeAttention(q, cache, layout, options);
+}
+
+AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
+                                const AttentionOptions& options) {
+  const Call call(__func__, qkv.q, 3);
+  call.CheckPacked(qkv, plan);
+  return call.ops().PackedAttention(qkv, plan, options);
+}
+
+Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
+                            const AttentionOutput& output, const PackedPlan& plan,
+                            const AttentionOptions& options) {
+  const Call call(__func__, qkv.q, 3);
+  call.CheckPacked(qkv, plan);
+  call.Check("grad_out", grad_out, qkv.q.sizes());
+  call.Check("out", output.out, qkv.q.sizes());
+  call.Check("lse", output.lse, {qkv.q.size(1), plan.tokens}, at::kFloat);
+  return call.ops().PackedAttentionBackward(grad_out, qkv, output, plan, options);
+}
+
+}  // namespace cohort::kernels

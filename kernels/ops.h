@@ -1,0 +1,56 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "kernels/decode_attention.h"
+#include "kernels/layer_ops.h"
+#include "kernels/logits.h"
+#include "kernels/packed_attention.h"
+
+namespace cohort::kernels {
+
+// One implementation of every op. This class holds the plain ATen twins, which run on any device.
+// A subclass overrides them with kernels, and leaves to the twin what its kernels do not cover.
+// The contracts are those of the free functions, which check the arguments and then come here.
+class Ops {
+ public:
+  virtual ~Ops() = default;
+
+  virtual NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual,
+                                const Norm& norm) const;
+  virtual at::Tensor AddRmsNormBackward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
+                                        const at::Tensor& sum, const Norm& norm) const;
+  virtual Qkv SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout,
+                             const Rotary& rotary, const KvPages* cache,
+                             const at::Tensor& slots) const;
+  virtual at::Tensor SplitAndRotateBackward(const Qkv& grad, const at::Tensor& joined,
+                                            const HeadLayout& layout, const Rotary& rotary) const;
+  virtual at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation) const;
+  virtual at::Tensor GatedActivationBackward(const at::Tensor& grad, const at::Tensor& gate_up,
+                                             Activation activation) const;
+  virtual at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt,
+                             float probability) const;
+
+  virtual Samples Sample(const at::Tensor& logits, const at::Tensor& keys,
+                         const SamplingOptions& options) const;
+  virtual TokenLogProbs FusedLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
+                                      const at::Tensor& targets, const LogitOptions& options,
+                                      bool with_grad) const;
+
+  virtual at::Tensor DecodeAttention(const at::Tensor& q, const KvPages& cache,
+                                     const DecodeLayout& layout,
+                                     const AttentionOptions& options) const;
+  virtual AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
+                                          const AttentionOptions& options) const;
+  virtual Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
+                                      const AttentionOutput& output, const PackedPlan& plan,
+                                      const AttentionOptions& options) const;
+};
+
+const Ops& ReferenceOps();
+const Ops& FusedOps(at::Device device);
+
+// How many rows FusedLogProbs takes at a time, if it needs `bytes_per_logit` of scratch memory.
+int64_t LogitChunkRows(int64_t vocabulary, int bytes_per_logit, at::Device device);
+
+}  // namespace cohort::kernels

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace cohort::kernels {
+
+// A tensor's elements, or null for an undefined tensor.
+template <typename T = float>
+T* Data(const at::Tensor& tensor) {
+  return tensor.defined() ? static_cast<T*>(tensor.data_ptr()) : nullptr;
+}
+
+inline bool IsFloat32(const at::Tensor& tensor) { return tensor.scalar_type() == at::kFloat; }
+
+inline at::Tensor EmptyLike(const at::Tensor& tensor) { return tensor.new_empty(tensor.sizes()); }
+
+}  // namespace cohort::kernels

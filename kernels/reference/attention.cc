@@ -1,0 +1,138 @@
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "kernels/ops.h"
+#include "kernels/packed_plan.h"
+
+namespace cohort::kernels {
+namespace {
+
+// Queries are taken in blocks, so that memory grows with a sequence's length and not its square.
+constexpr int kBlockQueries = 256;
+
+// [tokens, heads, head_dim] to float32 [kv_heads, heads / kv_heads, tokens, head_dim], and back.
+at::Tensor ByHead(const at::Tensor& x, int64_t kv_heads) {
+  return x.to(at::kFloat).transpose(0, 1).unflatten(0, {kv_heads, -1});
+}
+at::Tensor ByToken(const at::Tensor& x) { return x.flatten(0, 1).transpose(0, 1); }
+
+at::Tensor Scores(const at::Tensor& q, const at::Tensor& k, const AttentionOptions& options) {
+  const at::Tensor scores = q.matmul(k.mT()).mul_(options.scale);
+  return options.softcap > 0 ? scores.div_(options.softcap).tanh_().mul_(options.softcap) : scores;
+}
+
+// The queries are the last of the keys.
+at::Tensor Masked(const at::Tensor& scores, const AttentionOptions& options) {
+  const at::Tensor keys = at::arange(scores.size(-1), scores.options().dtype(at::kLong));
+  const at::Tensor distance = keys.slice(0, -scores.size(-2)).unsqueeze(1).sub(keys);
+  const at::Tensor hidden = distance.lt(0);
+  if (options.window > 0) hidden.logical_or_(distance.ge(options.window));
+  return scores.masked_fill(hidden, -INFINITY);
+}
+
+struct Block {
+  Segment segment;
+  int begin, end;  // Its queries' rows.
+
+  at::Tensor Queries(const at::Tensor& all) const { return all.slice(0, begin, end); }
+  at::Tensor Prefix(const at::Tensor& all) const {
+    return all.narrow(0, segment.prefix_begin, segment.prefix_length);
+  }
+  at::Tensor Own(const at::Tensor& all) const { return all.slice(0, segment.begin, end); }
+  at::Tensor Keys(const at::Tensor& all) const { return at::cat({Prefix(all), Own(all)}); }
+
+  void AddToKeys(const at::Tensor& all, const at::Tensor& addend) const {
+    Prefix(all).add_(addend.slice(0, 0, segment.prefix_length));
+    Own(all).add_(addend.slice(0, segment.prefix_length));
+  }
+};
+
+std::vector<Block> Blocks(const PackedPlan& plan) {
+  std::vector<Block> blocks;
+  for (const Segment& segment : plan.segments) {
+    const int end = segment.begin + segment.length;
+    for (int begin = segment.begin; begin < end; begin += kBlockQueries) {
+      blocks.push_back({segment, begin, std::min(begin + kBlockQueries, end)});
+    }
+  }
+  return blocks;
+}
+
+// The first `length` tokens of the listed pages, as [length, kv_heads, head_dim].
+at::Tensor Unpage(const at::Tensor& pages, const at::Tensor& table, int length) {
+  const at::Tensor used = table.narrow(0, 0, (length + kPageTokens - 1) / kPageTokens);
+  return pages.index_select(0, used).transpose(1, 2).flatten(0, 1).narrow(0, 0, length);
+}
+
+}  // namespace
+
+at::Tensor Ops::DecodeAttention(const at::Tensor& q, const KvPages& cache,
+                                const DecodeLayout& layout, const AttentionOptions& options) const {
+  const at::Tensor on_host[] = {layout.group_starts.cpu(), layout.prompt_lengths.cpu(),
+                                layout.own_lengths.cpu()};
+  const int* const starts = on_host[0].const_data_ptr<int>();
+  const int* const prompt_lengths = on_host[1].const_data_ptr<int>();
+  const int* const own_lengths = on_host[2].const_data_ptr<int>();
+  const int64_t kv_heads = cache.keys.size(1);
+  at::Tensor out = q.new_zeros(q.sizes());
+  for (int group = 0; group < q.size(0); ++group) {
+    for (int row = starts[group]; row < starts[group + 1]; ++row) {
+      const auto visible = [&](const at::Tensor& pages) {
+        return ByHead(at::cat({Unpage(pages, layout.prompt_pages[group], prompt_lengths[group]),
+                               Unpage(pages, layout.own_pages[row], own_lengths[row])}),
+                      kv_heads);
+      };
+      const at::Tensor scores =
+          Scores(ByHead(q.narrow(0, row, 1), kv_heads), visible(cache.keys), options);
+      out.narrow(0, row, 1).copy_(
+          ByToken(Masked(scores, options).softmax(-1).matmul(visible(cache.values))));
+    }
+  }
+  return out;
+}
+
+AttentionOutput Ops::PackedAttention(const Qkv& qkv, const PackedPlan& plan,
+                                     const AttentionOptions& options) const {
+  const int64_t kv_heads = qkv.k.size(1);
+  AttentionOutput result = {.out = qkv.q.new_empty(qkv.q.sizes()),
+                            .lse = qkv.q.new_empty({qkv.q.size(1), plan.tokens}, at::kFloat)};
+  for (const Block& block : Blocks(plan)) {
+    const at::Tensor q = ByHead(block.Queries(qkv.q), kv_heads);
+    const at::Tensor k = ByHead(block.Keys(qkv.k), kv_heads);
+    const at::Tensor v = ByHead(block.Keys(qkv.v), kv_heads);
+    const at::Tensor scores = Masked(Scores(q, k, options), options);
+    block.Queries(result.out).copy_(ByToken(scores.softmax(-1).matmul(v)));
+    block.Queries(result.lse.t()).copy_(ByToken(scores.logsumexp(-1)));
+  }
+  return result;
+}
+
+Qkv Ops::PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
+                                 const AttentionOutput& /*output*/, const PackedPlan& plan,
+                                 const AttentionOptions& options) const {
+  const int64_t kv_heads = qkv.k.size(1);
+  const Qkv grad = {qkv.q.new_empty(qkv.q.sizes()), qkv.k.new_zeros(qkv.k.sizes(), at::kFloat),
+                    qkv.v.new_zeros(qkv.v.sizes(), at::kFloat)};
+  for (const Block& block : Blocks(plan)) {
+    const at::Tensor q = ByHead(block.Queries(qkv.q), kv_heads);
+    const at::Tensor k = ByHead(block.Keys(qkv.k), kv_heads);
+    const at::Tensor v = ByHead(block.Keys(qkv.v), kv_heads);
+    const at::Tensor upstream = ByHead(block.Queries(grad_out), kv_heads);
+    const at::Tensor scores = Scores(q, k, options);
+    const at::Tensor weights = Masked(scores, options).softmax(-1);
+    const at::Tensor grad_scores = upstream.matmul(v.mT());
+    grad_scores.sub_(grad_scores.mul(weights).sum(-1, /*keepdim=*/true));
+    grad_scores.mul_(weights).mul_(options.scale);
+    if (options.softcap > 0) grad_scores.mul_(scores.div(options.softcap).square_().neg_().add_(1));
+    block.Queries(grad.q).copy_(ByToken(grad_scores.matmul(k)));
+    block.AddToKeys(grad.k, grad_scores.mT().matmul(q).sum(1).transpose(0, 1));
+    block.AddToKeys(grad.v, weights.mT().matmul(upstream).sum(1).transpose(0, 1));
+  }
+  return {grad.q, grad.k.to(qkv.k.scalar_type()), grad.v.to(qkv.v.scalar_type())};
+}
+
+}  // namespace cohort::kernels

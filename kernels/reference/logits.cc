@@ -1,0 +1,107 @@
+#include <ATen/ops/arange.h>
+#include <ATen/ops/constant_pad_nd.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/draws.h"
+#include "kernels/ops.h"
+#include "kernels/reference/random.h"
+
+namespace cohort::kernels {
+namespace {
+
+at::Tensor Capped(const at::Tensor& logits, float softcap) {
+  return softcap > 0 ? logits.div(softcap).tanh_().mul_(softcap) : logits;
+}
+
+at::Tensor Scores(const at::Tensor& capped, float temperature, const at::Tensor& banned) {
+  const at::Tensor scores = capped.div(temperature);
+  return banned.defined() ? scores.masked_fill_(banned, -INFINITY) : scores;
+}
+
+// Leaves the ids that may be drawn. Ids with equal scores stay or go together.
+at::Tensor Narrow(at::Tensor scores, const SamplingOptions& options) {
+  if (options.top_k > 0 && options.top_k < scores.size(1)) {
+    const at::Tensor lowest = std::get<0>(scores.topk(options.top_k)).narrow(1, -1, 1);
+    scores = scores.masked_fill(scores.lt(lowest), -INFINITY);
+  }
+  if (options.top_p < 1) {
+    const at::Tensor sorted = std::get<0>(scores.sort(1, /*descending=*/true));
+    const at::Tensor mass = sorted.softmax(1, at::kDouble);
+    const at::Tensor is_outside = mass.cumsum(1).sub(mass).ge(options.top_p);
+    const at::Tensor lowest = sorted.masked_fill(is_outside, INFINITY).amin(1, /*keepdim=*/true);
+    scores = scores.masked_fill(scores.lt(lowest), -INFINITY);
+  }
+  return scores;
+}
+
+at::Tensor GumbelNoise(const at::Tensor& keys, uint64_t use, const at::Tensor& counters) {
+  const at::Tensor draws = reference::Derive(reference::Derive(keys, use).unsqueeze(1), counters);
+  const at::Tensor bits = reference::ShiftRight(draws, 64 - kUniformBits).bitwise_or(1);
+  const at::Tensor uniform = bits.to(at::kFloat).mul(kUniformStep).clamp_max(kLargestUniform);
+  return uniform.neg().log1p().neg().log().neg();
+}
+
+// Returns [rows, 1].
+at::Tensor Draw(const at::Tensor& scores, const at::Tensor& keys) {
+  const int64_t blocks = (scores.size(1) + kSampleBlock - 1) / kSampleBlock;
+  const at::Tensor padded =
+      at::constant_pad_nd(scores, {0, blocks * kSampleBlock - scores.size(1)}, -INFINITY);
+  const at::Tensor block =
+      padded.unflatten(1, {blocks, kSampleBlock})
+          .logsumexp(2)
+          .add(GumbelNoise(keys, kBlockNoise, at::arange(blocks, keys.options())))
+          .argmax(1, /*keepdim=*/true);
+  const at::Tensor ids = block.mul(kSampleBlock).add(at::arange(kSampleBlock, keys.options()));
+  const at::Tensor noisy = padded.gather(1, ids).add(GumbelNoise(keys, kTokenNoise, ids));
+  return ids.gather(1, noisy.argmax(1, /*keepdim=*/true));
+}
+
+}  // namespace
+
+Samples Ops::Sample(const at::Tensor& logits, const at::Tensor& keys,
+                    const SamplingOptions& options) const {
+  const bool is_greedy = options.logits.temperature == 0;
+  const at::Tensor scores =
+      Scores(Capped(logits, options.logits.softcap), is_greedy ? 1 : options.logits.temperature,
+             options.logits.banned);
+  const at::Tensor tokens =
+      is_greedy ? scores.argmax(1, /*keepdim=*/true) : Draw(Narrow(scores, options), keys);
+  const at::Tensor logprobs = scores.log_softmax(1).gather(1, tokens).squeeze(1);
+  const at::Tensor is_broken =
+      logits.lt(INFINITY).all(1).logical_and(logprobs.isfinite()).logical_not();
+  return {.tokens = tokens.squeeze(1).masked_fill(is_broken, -1),
+          .logprobs = logprobs.masked_fill(is_broken, NAN)};
+}
+
+TokenLogProbs Ops::FusedLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
+                                 const at::Tensor& targets, const LogitOptions& options,
+                                 bool with_grad) const {
+  const int64_t tokens = hidden.size(0);
+  TokenLogProbs result = {.logprobs = hidden.new_empty({tokens}, at::kFloat),
+                          .entropy = hidden.new_empty({tokens}, at::kFloat)};
+  if (with_grad) result.grad_hidden = hidden.new_empty(hidden.sizes());
+
+  // MatmulFloat would convert the weight on the CPU again for each chunk.
+  const at::Tensor layer = weight.is_cpu() ? weight.to(at::kFloat) : weight;
+  const int64_t chunk = LogitChunkRows(weight.size(0), 6 * sizeof(float), hidden.device());
+  for (int64_t begin = 0; begin < tokens; begin += chunk) {
+    const auto rows = [&](const at::Tensor& all) { return all.slice(0, begin, begin + chunk); };
+    const at::Tensor ids = rows(targets).unsqueeze(1);
+    const at::Tensor capped = Capped(MatmulFloat(rows(hidden), layer.t()), options.softcap);
+    const at::Tensor logprobs = Scores(capped, options.temperature, options.banned).log_softmax(1);
+    const at::Tensor probabilities = logprobs.exp();
+    rows(result.logprobs).copy_(logprobs.gather(1, ids).squeeze(1));
+    rows(result.entropy).copy_(probabilities.xlogy(probabilities).sum(1).neg());
+    if (!with_grad) continue;
+
+    const at::Tensor grad = probabilities.neg_();
+    grad.scatter_(1, ids, grad.gather(1, ids).add(1)).div_(options.temperature);
+    if (options.softcap > 0) grad.mul_(capped.div_(options.softcap).square_().neg_().add_(1));
+    rows(result.grad_hidden).copy_(MatmulFloat(grad.to(layer.scalar_type()), layer));
+  }
+  return result;
+}
+
+}  // namespace cohort::kernels

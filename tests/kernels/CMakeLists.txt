@@ -1,0 +1,1 @@
+cohort_test(kernels_test cohort_kernels)

@@ -1,0 +1,212 @@
+#include <ATen/ops/cat.h>
+#include <ATen/ops/randperm.h>
+
+#include <cmath>
+
+#include "tests/kernels/fixture.h"
+
+namespace cohort::kernels {
+namespace {
+
+struct Shape {
+  int heads, kv_heads, head_dim;
+  float softcap = 0;
+  int window = 0;
+
+  AttentionOptions Options() const { return {1.5f / std::sqrt(1.f * head_dim), softcap, window}; }
+
+  friend std::ostream& operator<<(std::ostream& out, const Shape& shape) {
+    return out << shape.heads << " heads on " << shape.kv_heads << " of " << shape.head_dim
+               << ", soft-cap " << shape.softcap << ", window " << shape.window;
+  }
+};
+
+// Eager attention over one whole sequence, whose last tokens are the queries.
+at::Tensor Formula(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                   const AttentionOptions& options) {
+  const auto by_head = [&](const at::Tensor& x) {
+    return x.repeat_interleave(q.size(1) / x.size(1), 1).transpose(0, 1);
+  };
+  at::Tensor scores = by_head(q).bmm(by_head(k).mT()).mul(options.scale);
+  if (options.softcap > 0) scores = scores.div(options.softcap).tanh().mul(options.softcap);
+  const int64_t earlier = k.size(0) - q.size(0);
+  at::Tensor seen = q.new_ones({q.size(0), k.size(0)}).tril(earlier);
+  if (options.window > 0) seen = seen.triu(earlier - options.window + 1);
+  return scores.add(seen.log()).softmax(-1).bmm(by_head(v)).transpose(0, 1);
+}
+
+struct Group {
+  int prompt;
+  std::vector<int> samples;
+};
+
+class AttentionTest : public OpsTest {
+ protected:
+  // Tensor cores also round the weights, and the gradient of the scores.
+  double Tolerance() const { return 3 * Rounding(); }
+
+  void ExpectDecode(const Shape& shape, const std::vector<Group>& groups, int padding) {
+    SCOPED_TRACE(shape);
+    int rows = padding, pages = 1, longest = 1, group_size = 1;
+    const auto pages_for = [](int length) { return (length + kPageTokens - 1) / kPageTokens; };
+    for (const Group& group : groups) {
+      rows += group.samples.size();
+      group_size = std::max<int>(group_size, group.samples.size());
+      pages += pages_for(group.prompt);
+      longest = std::max(longest, group.prompt);
+      for (const int length : group.samples) {
+        pages += pages_for(length);
+        longest = std::max(longest, length);
+      }
+    }
+    const at::Tensor q = Random({rows, shape.heads, shape.head_dim});
+    const at::Tensor keys = Random({pages, shape.kv_heads, kPageTokens, shape.head_dim});
+    const at::Tensor values = Random(keys.sizes());
+
+    // Entries that no length covers point far outside the cache.
+    const at::Tensor order = at::randperm(pages, generator_).to(at::kInt);
+    DecodeLayout layout = {order.new_full({rows + 1}, rows - padding),
+                           order.new_zeros({rows}),
+                           order.new_full({rows, pages_for(longest) + 1}, 1 << 20),
+                           order.new_zeros({rows}),
+                           order.new_full({rows, pages_for(longest)}, 1 << 20),
+                           group_size};
+    int taken = 0;
+    const auto take_pages = [&](const at::Tensor& table, int length) {
+      const at::Tensor ids = order.narrow(0, taken, pages_for(length));
+      taken += ids.size(0);
+      table.narrow(0, 0, ids.size(0)).copy_(ids);
+      const at::Tensor both = at::cat({keys.index_select(0, ids), values.index_select(0, ids)}, 3);
+      return both.transpose(1, 2).flatten(0, 1).narrow(0, 0, length);
+    };
+    const at::Tensor expected = q.new_zeros(q.sizes());
+    for (int g = 0, row = 0; g < groups.size(); ++g) {
+      layout.group_starts[g].fill_(row);
+      layout.prompt_lengths[g].fill_(groups[g].prompt);
+      const at::Tensor prompt = take_pages(layout.prompt_pages[g], groups[g].prompt);
+      for (const int length : groups[g].samples) {
+        layout.own_lengths[row].fill_(length);
+        const auto kv = at::cat({prompt, take_pages(layout.own_pages[row], length)}).chunk(2, 2);
+        expected[row].copy_(Formula(q.narrow(0, row, 1), kv[0], kv[1], shape.Options())[0]);
+        ++row;
+      }
+    }
+
+    layout = {Put(layout.group_starts), Put(layout.prompt_lengths), Put(layout.prompt_pages),
+              Put(layout.own_lengths),  Put(layout.own_pages),      group_size};
+    const at::Tensor actual =
+        ops().DecodeAttention(Put(q), {Put(keys), Put(values)}, layout, shape.Options());
+    for (int row = 0; row < rows - padding; ++row) {
+      EXPECT_LT(RelativeError(actual[row], expected[row]), Tolerance()) << "row " << row;
+    }
+    EXPECT_EQ(actual.slice(0, rows - padding).count_nonzero().item<int>(), 0);
+  }
+
+  // A group without a prompt stands for independent sequences.
+  void ExpectPacked(const Shape& shape, const std::vector<Group>& groups) {
+    SCOPED_TRACE(shape);
+    std::vector<Segment> segments;
+    int tokens = 0;
+    for (const Group& group : groups) {
+      const int prefix = tokens;
+      if (group.prompt > 0) segments.push_back({prefix, group.prompt});
+      tokens += group.prompt;
+      for (const int length : group.samples) {
+        segments.push_back({tokens, length, prefix, group.prompt});
+        tokens += length;
+      }
+    }
+    const at::Tensor q = Random({tokens, shape.heads, shape.head_dim}).requires_grad_();
+    const at::Tensor k = Random({tokens, shape.kv_heads, shape.head_dim}).requires_grad_();
+    const at::Tensor v = Random(k.sizes()).requires_grad_();
+    const at::Tensor grad_out = Random(q.sizes());
+    std::vector<at::Tensor> parts;
+    for (const Segment& s : segments) {
+      const auto sequence = [&](const at::Tensor& x) {
+        return at::cat(
+            {x.narrow(0, s.prefix_begin, s.prefix_length), x.narrow(0, s.begin, s.length)});
+      };
+      parts.push_back(
+          Formula(q.narrow(0, s.begin, s.length), sequence(k), sequence(v), shape.Options()));
+    }
+    const at::Tensor expected = at::cat(parts);
+    expected.backward(grad_out);
+
+    const auto plan = PlanPackedAttention(segments, device());
+    const Qkv qkv = {Put(q), Put(k), Put(v)};
+    const AttentionOutput output = ops().PackedAttention(qkv, *plan, shape.Options());
+    EXPECT_LT(RelativeError(output.out, expected), Tolerance());
+    const Qkv grad =
+        ops().PackedAttentionBackward(Put(grad_out), qkv, output, *plan, shape.Options());
+    EXPECT_LT(RelativeError(grad.q, q.grad()), Tolerance());
+    EXPECT_LT(RelativeError(grad.k, k.grad()), Tolerance());
+    EXPECT_LT(RelativeError(grad.v, v.grad()), Tolerance());
+  }
+};
+COHORT_TEST_EACH_SUBJECT(AttentionTest, at::kFloat, at::kBFloat16);
+
+TEST_P(AttentionTest, DecodeMatchesEagerAttentionOnEachHeadSize) {
+  const std::vector<Group> groups = {{70, {1, 33, 32}}, {0, {5}}, {32, {64, 2}}};
+  for (const Shape& shape :
+       {Shape{2, 2, 32}, {9, 3, 64}, {4, 2, 128}, {2, 1, 256}, {4, 2, 6}, {3, 1, 80}}) {
+    ExpectDecode(shape, groups, 2);
+  }
+}
+
+TEST_P(AttentionTest, DecodeHonoursWindowAndSoftcap) {
+  const std::vector<Group> groups = {{150, {1, 20, 41, 40, 130}}, {7, {3, 90}}};
+  for (const Shape& shape : {Shape{4, 2, 32, 2, 0},
+                             {2, 1, 64, 0, 40},
+                             {2, 1, 32, 50, 1},
+                             {2, 1, 32, 3, 100},
+                             {2, 1, 16, 2, 40}}) {
+    ExpectDecode(shape, groups, 1);
+  }
+}
+
+TEST_P(AttentionTest, DecodeHandlesLongCachesAndLargeGroups) {
+  ExpectDecode({2, 1, 32}, {{1500, {1100, 3}}}, 0);
+  ExpectDecode({7, 1, 32}, {{45, std::vector(11, 3)}, {3, {2}}, {200, std::vector(5, 40)}}, 0);
+  ExpectDecode({20, 1, 32}, {{45, {3, 50}}}, 1);
+  ExpectDecode({8, 8, 32}, std::vector(9, Group{40, {300, 3, 9, 1}}), 4);
+  ExpectDecode({2, 1, 32}, {}, 2);
+}
+
+TEST_P(AttentionTest, PackedMatchesAutogradOnEachHeadSize) {
+  const std::vector<Group> groups = {{19, {1, 35, 8}}, {0, {1, 5}}, {1, {2}}};
+  for (const Shape& shape :
+       {Shape{2, 2, 32}, {9, 3, 64}, {2, 1, 128}, {2, 1, 256}, {4, 2, 6}, {3, 1, 80}}) {
+    ExpectPacked(shape, groups);
+  }
+}
+
+TEST_P(AttentionTest, PackedHonoursWindowAndSoftcap) {
+  const std::vector<Group> groups = {{70, {3, 90}}, {5, {20}}};
+  for (const Shape& shape : {Shape{2, 1, 32, 2, 0},
+                             {2, 1, 32, 0, 17},
+                             {2, 2, 64, 3, 80},
+                             {2, 1, 32, 50, 2},
+                             {1, 1, 128, 2, 0},
+                             {2, 1, 256, 2, 30},
+                             {2, 1, 16, 2, 9}}) {
+    ExpectPacked(shape, groups);
+  }
+}
+
+TEST_P(AttentionTest, PackedHandlesLongSegments) {
+  ExpectPacked({2, 1, 32}, {{300, {270, 64}}});
+  ExpectPacked({1, 1, 32, 4, 150}, {{256, {270, 64}}});
+}
+
+TEST(PackedPlanTest, RefusesSegmentsThatBreakTheContract) {
+  using Segments = std::vector<Segment>;
+  EXPECT_NO_THROW(PlanPackedAttention(Segments{{0, 3}, {3, 2, 0, 3}}, at::kCPU));
+  for (const Segments& segments :
+       {Segments{{0, 3}, {4, 2}}, Segments{{0, 0}}, Segments{{0, 3}, {3, 2, 0, 2}},
+        Segments{{0, 3}, {3, 1}, {4, 2, 0, 3}}}) {
+    EXPECT_THROW(PlanPackedAttention(segments, at::kCPU), c10::Error);
+  }
+}
+
+}  // namespace
+}  // namespace cohort::kernels
