@@ -131,7 +131,7 @@ absl::Status NormalizeRemote(v1::RewardSpec& reward) {
   if (reward.has_token_env() && !absl::StartsWith(reward.token_env(), kTokenPrefix)) {
     return InputError("token_env must name a variable that starts with ", kTokenPrefix, ".");
   }
-  if (!reward.has_max_retries()) reward.set_max_retries(3);
+  if (!reward.has_max_retries()) reward.set_max_retries(4);
   if (!reward.has_max_concurrency()) reward.set_max_concurrency(16);
   RETURN_IF_ERROR(CheckRange("max_retries", reward.max_retries(), 0, 100));
   return CheckRange("max_concurrency", reward.max_concurrency(), 1, 1024);

@@ -1,0 +1,55 @@
+#include "rollout/rewards/columns.h"
+
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "runtime/base/json.h"
+#include "runtime/base/status.h"
+
+namespace cohort {
+namespace {
+
+const Json* Child(const Json& parent, const std::string& key) {
+  size_t index = 0;
+  if (parent.is_array() && absl::SimpleAtoi(key, &index) && index < parent.size()) {
+    return &parent[index];
+  }
+  const auto found = parent.find(key);
+  return found == parent.end() ? nullptr : &*found;
+}
+
+std::string Keys(const Json& object) {
+  std::vector<std::string> keys;
+  if (object.is_object()) {
+    for (const auto& item : object.items()) keys.push_back(item.key());
+  }
+  return keys.empty() ? "none" : absl::StrJoin(keys, ", ");
+}
+
+}  // namespace
+
+absl::StatusOr<Json> ReadColumn(absl::string_view columns_json, absl::string_view path) {
+  ASSIGN_OR_RETURN(const Json columns, ParseJson(columns_json.empty() ? "{}" : columns_json));
+  const Json* value = Child(columns, std::string(path));  // A column's own name may hold a dot.
+  if (value == nullptr) {
+    value = &columns;
+    for (absl::string_view key : absl::StrSplit(path, '.')) {
+      const Json* const child = Child(*value, std::string(key));
+      if (child == nullptr) {
+        return InputError("the row has no column \"", path, "\" (beside \"", key, "\" it has ",
+                          Keys(*value), "). Set the reward's column.");
+      }
+      value = child;
+    }
+  }
+  if (value->is_null()) return InputError("the row's column \"", path, "\" is null.");
+  return *value;
+}
+
+std::string AsText(const Json& value) {
+  return value.is_string() ? value.get<std::string>() : DumpJson(value);
+}
+
+}  // namespace cohort
