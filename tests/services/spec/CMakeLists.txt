@@ -1,0 +1,2 @@
+find_package(rapidcheck REQUIRED)
+cohort_test(spec_test cohort_spec rapidcheck)
