@@ -1,0 +1,283 @@
+#include "services/plan/plan.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <string>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "runtime/base/status.h"
+#include "runtime/base/strings.h"
+
+namespace cohort {
+namespace {
+
+// CUDA's context, the libraries' workspaces and the communicators.
+constexpr double kRuntimeBytes = 1.0 * (1 << 30);
+constexpr double kLogitBytes = 0.75 * (1 << 30);
+// Weight, gradient and two moments in float32, and the copy that the products use.
+constexpr double kLearnerBytesPerAdapterValue = 18;
+// A received adapter, and the one in use.
+constexpr double kWorkerBytesPerAdapterValue = 6;
+// The forward pass, and a backward pass that recomputes the scores.
+constexpr double kAttentionPasses = 3.5;
+// The share of their specified rates that an H100 sustains.
+constexpr double kSustainedFlops = 0.63;
+constexpr double kSustainedBandwidth = 0.9;
+constexpr double kNvLinkBandwidth = 18e9;
+
+// Dense bfloat16 operations of one multiprocessor in one cycle, accumulating in float32.
+double FlopsPerCycle(const v1::GpuReading& gpu) {
+  if (gpu.architecture() == 80) return 2048;
+  if (gpu.architecture() / 10 == 9) return 4096;
+  if (gpu.architecture() / 10 == 10) return 8192;
+  return absl::StrContains(gpu.name(), "GeForce") ? 512 : 1024;
+}
+
+double Square(double x) { return x * x; }
+
+double VisionBlockParameters(const VisionConfig& vision) {
+  return 4 * Square(vision.hidden_size) + 2.0 * vision.hidden_size * vision.intermediate_size;
+}
+
+double VisionMergerParameters(const VisionConfig& vision, double text_width) {
+  const double joined = vision.hidden_size * Square(vision.merge_size);
+  return (1.0 + vision.deepstack_blocks.size()) * joined * (joined + text_width);
+}
+
+std::vector<int> TypicalCompletions(const v1::JobSpec& job) {
+  const auto& forced = job.benchmark().completion_lengths();
+  if (!forced.empty()) return {forced.begin(), forced.end()};
+  std::vector<int> lengths;
+  for (int64_t i = 1; i <= job.num_generations(); ++i) {
+    lengths.push_back(std::max<int>(1, job.max_completion_length() * i / job.num_generations()));
+  }
+  return lengths;
+}
+
+}  // namespace
+
+Card NominalCard(const v1::GpuReading& gpu) {
+  Card card;
+  card.memory_bytes = gpu.has_free_memory_bytes() ? gpu.free_memory_bytes() : gpu.memory_bytes();
+  card.flops =
+      kSustainedFlops * FlopsPerCycle(gpu) * gpu.multiprocessors() * gpu.max_clock_mhz() * 1e6;
+  // Memory moves data on both edges of its clock.
+  card.bandwidth =
+      kSustainedBandwidth * 2 * gpu.max_memory_clock_mhz() * 1e6 * gpu.memory_bus_bits() / 8;
+  if (gpu.active_nvlinks() > 0) card.node_bandwidth = kNvLinkBandwidth * gpu.active_nvlinks();
+  // A split depends mostly on the ratio of the two, so a card that hides them counts as an A100.
+  if (card.flops == 0 || card.bandwidth == 0) {
+    card.flops = 200e12;
+    card.bandwidth = 1.8e12;
+  }
+  return card;
+}
+
+Plan::Plan(const ModelConfig& model, const v1::JobSpec& job, Lengths lengths, const Card& card,
+           const Efficiency& efficiency)
+    : model_(model), job_(job), lengths_(std::move(lengths)), card_(card), efficiency_(efficiency) {
+  value_bytes_ = job.dtype() == "float32" ? 4 : 2;
+  if (value_bytes_ == 4) card_.flops /= 14;  // Without tensor cores.
+
+  const double layers = model.layers.size(), hidden = model.hidden_size;
+  const double q = model.num_heads * model.head_dim, kv = model.num_kv_heads * model.head_dim;
+  const double mlp = model.intermediate_size;
+  body_ = layers * hidden * (2 * q + 2 * kv + 3 * mlp);
+  head_ = hidden * model.vocab_size;
+  pair_flops_ = 4 * q * layers;
+  token_cache_bytes_ = 2 * kv * layers * value_bytes_;
+  layer_values_ = 4 * hidden + 3 * q + 3 * kv + 3 * mlp;
+  if (model.vision) {
+    vision_ = model.vision->depth * VisionBlockParameters(*model.vision) +
+              VisionMergerParameters(*model.vision, hidden);
+  }
+
+  const std::pair<const char*, double> modules[] = {
+      {"q_proj", q},      {"k_proj", kv},   {"v_proj", kv},    {"o_proj", q},
+      {"gate_proj", mlp}, {"up_proj", mlp}, {"down_proj", mlp}};
+  const auto& targets = job.lora().target_modules();
+  for (const auto& [name, width] : modules) {
+    if (targets.empty() || std::find(targets.begin(), targets.end(), name) != targets.end()) {
+      adapter_ += layers * job.lora().r() * (hidden + width);
+    }
+  }
+
+  lengths_.longest_prompt = std::max<int>(lengths_.longest_prompt, std::ceil(lengths_.prompt));
+  if (lengths_.completions.empty()) lengths_.completions = TypicalCompletions(job);
+  const double weight = static_cast<double>(job.num_generations()) / lengths_.completions.size();
+  for (const double length : lengths_.completions) {
+    tokens_ += weight * length;
+    own_pairs_ += weight * Square(length) / 2;
+    longest_ = std::max(longest_, length);
+  }
+}
+
+double Plan::VisionFlops() const {
+  if (!model_.vision) return 0;
+  const VisionConfig& vision = *model_.vision;
+  const double patches = lengths_.image * Square(vision.merge_size);
+  const double block = 2 * VisionBlockParameters(vision) + 4 * patches * vision.hidden_size;
+  return patches * vision.depth * block +
+         lengths_.image * 2 * VisionMergerParameters(vision, model_.hidden_size);
+}
+
+double Plan::ActivationBytes(bool recompute) const {
+  const double layers = model_.layers.size();
+  const double per_token =
+      recompute ? layers * model_.hidden_size + 2 * layer_values_ : (layers + 1) * layer_values_;
+  return value_bytes_ * per_token * (lengths_.longest_prompt + job_.max_completion_length());
+}
+
+MemoryNeed Plan::memory() const {
+  const double weights =
+      value_bytes_ * (body_ + (model_.tied_embeddings ? 1 : 2) * head_ + vision_);
+  const bool may_recompute = !job_.has_gradient_checkpointing() || job_.gradient_checkpointing();
+  const double learning =
+      kLearnerBytesPerAdapterValue * adapter_ + kLogitBytes + ActivationBytes(may_recompute);
+  const double cache_tokens = std::max<double>(
+      job_.kv_cache_tokens(), lengths_.longest_prompt + job_.max_completion_length());
+  const double generating =
+      kWorkerBytesPerAdapterValue * adapter_ + token_cache_bytes_ * cache_tokens;
+  const double base = weights + kRuntimeBytes;
+  return {.weights = static_cast<int64_t>(weights),
+          .learner = static_cast<int64_t>(base + learning),
+          .worker = static_cast<int64_t>(base + generating),
+          .both = static_cast<int64_t>(base + learning + generating)};
+}
+
+absl::Status Plan::Fits(int gpus) const {
+  const MemoryNeed need = memory();
+  const int64_t apart = std::max(need.learner, need.worker);
+  const int64_t most = gpus == 1 ? need.both : apart;
+  if (most <= card_.memory_bytes) return absl::OkStatus();
+
+  std::string remedy;
+  if (need.weights + kRuntimeBytes + kLogitBytes > card_.memory_bytes) {
+    remedy = value_bytes_ == 4 ? "Set dtype to bfloat16, or use a smaller model"
+                               : "Each GPU holds the whole model, so use a smaller model or a "
+                                 "larger card";
+  } else if (job_.has_gradient_checkpointing() && !job_.gradient_checkpointing()) {
+    remedy = "Remove gradient_checkpointing: false";
+  } else {
+    remedy = absl::StrCat("Lower ", job_.kv_cache_tokens() > 0 ? "kv_cache_tokens, " : "",
+                          "max_completion_length, ", lengths_.image > 0 ? "max_pixels, " : "",
+                          "max_prompt_length or lora.r",
+                          apart <= card_.memory_bytes ? ", or use two GPUs" : "");
+  }
+  return InputError("the job needs about ", HumanBytes(most),
+                    " on a GPU, of which the weights take ", HumanBytes(need.weights), ", but ",
+                    HumanBytes(card_.memory_bytes), " is free. ", remedy, ".");
+}
+
+double Plan::CacheTokens(bool shared) const {
+  if (job_.kv_cache_tokens() > 0) return job_.kv_cache_tokens();
+  const MemoryNeed need = memory();
+  const double spare = shared ? (card_.memory_bytes - need.both) / 2.0
+                              : static_cast<double>(card_.memory_bytes - need.worker);
+  return lengths_.longest_prompt + job_.max_completion_length() +
+         std::max(0.0, spare) / token_cache_bytes_;
+}
+
+double Plan::RolloutSeconds(double groups, bool shared) const {
+  const double prompt = lengths_.prompt, flops = card_.flops * efficiency_.matmul;
+  const double bandwidth = card_.bandwidth * efficiency_.streaming;
+  const double prefill = (2 * body_ * prompt + VisionFlops()) / flops +
+                         pair_flops_ * Square(prompt) / 2 / (card_.flops * efficiency_.attention);
+
+  // Groups that the cache or the batch cannot hold together take turns.
+  double turns = std::max(1.0, groups * (prompt + tokens_) / CacheTokens(shared));
+  if (job_.max_decode_batch() > 0) {
+    turns = std::max(turns, groups * job_.num_generations() / job_.max_decode_batch());
+  }
+  const double decode_steps = turns * longest_;
+  const double weights = std::max(decode_steps * (body_ + head_) * value_bytes_ / bandwidth,
+                                  2 * (body_ + head_) * groups * tokens_ / flops);
+  // A group reads its prompt's keys once for all its samples.
+  const double cache = groups * (prompt * longest_ + own_pairs_) * token_cache_bytes_ / bandwidth;
+  const double launches = decode_steps * model_.layers.size() * efficiency_.decode_layer_seconds;
+  return groups * prefill + weights + cache + launches;
+}
+
+double Plan::LearnSeconds(int ranks) const {
+  // The busiest rank's share. A group that is split by sample repeats its prompt.
+  const double samples = job_.num_generations(), prompt = lengths_.prompt;
+  const double groups = std::ceil(job_.prompts_per_step() * samples / ranks) / samples;
+  const double prompts = std::ceil(groups), completion = groups * tokens_;
+  const double tokens = prompts * prompt + completion;
+
+  const bool tight = memory().learner - ActivationBytes(true) + ActivationBytes(false) >
+                     static_cast<double>(card_.memory_bytes);
+  const bool recompute = job_.has_gradient_checkpointing() ? job_.gradient_checkpointing() : tight;
+  // Frozen weights need no gradient, so the backward pass costs one forward pass.
+  const double iterations = std::max(1, job_.num_iterations());
+  const double reference = job_.beta() > 0 ? 1 : 0;
+  const double extra = iterations * (recompute ? 1 : 0) + reference;
+  const double passes = 2 * iterations + extra;
+
+  const double dense = 2 * body_ * tokens * passes +
+                       2 * head_ * completion * (2 * iterations + reference) +
+                       prompts * VisionFlops();
+  const double pairs = prompts * Square(prompt) / 2 + completion * prompt + groups * own_pairs_;
+  const double attention = pair_flops_ * pairs * (kAttentionPasses * iterations + extra);
+  double seconds = dense / (card_.flops * efficiency_.matmul) +
+                   attention / (card_.flops * efficiency_.attention);
+  const double layers = model_.layers.size();
+  if (efficiency_.count_small_ops) {
+    // Each value is written once and read once in a pass.
+    seconds += passes * tokens * layers * layer_values_ * 2 * value_bytes_ / card_.bandwidth;
+    seconds += 2 * adapter_ * tokens * (passes + iterations) / card_.flops;
+  }
+  return std::max(seconds, layers * efficiency_.learn_layer_seconds * passes / 2);
+}
+
+double Plan::LinkBandwidth(int gpus) const {
+  return gpus <= card_.gpus_per_node ? card_.node_bandwidth
+                                     : std::min(card_.node_bandwidth, card_.network_bandwidth);
+}
+
+Prediction Plan::Predict(Split split) const {
+  const double ranks = split.learners, adapter_bytes = 4 * adapter_;
+  const bool shared = split.workers == 0;
+  Prediction result;
+  result.all_reduce = std::max(1, job_.num_iterations()) *
+                      (adapter_bytes * 2 * (ranks - 1) / ranks / LinkBandwidth(split.learners) +
+                       (ranks - 1) * efficiency_.message_seconds);
+  result.learn = LearnSeconds(split.learners) + result.all_reduce;
+  // Each rank sends to its own workers in turn.
+  result.sync = std::ceil(split.workers / ranks) * adapter_bytes /
+                    LinkBandwidth(split.learners + split.workers) +
+                split.workers * efficiency_.message_seconds;
+
+  // max_staleness + 1 steps are under way at once. Decoding several together reads the weights
+  // once for all of them, but each then takes longer to come round.
+  const int under_way = job_.max_staleness() + 1;
+  const int most_together = std::min(64, shared ? std::max(1, under_way - 1) : under_way);
+  const double learner = result.learn + result.sync;
+  result.step = std::numeric_limits<double>::infinity();
+  for (int together = 1; together <= most_together; ++together) {
+    const double groups =
+        std::ceil(1.0 * together * job_.prompts_per_step() / std::max(1, split.workers));
+    const double latency = RolloutSeconds(groups, shared), rollout = latency / together;
+    const double step =
+        shared ? rollout + learner : std::max({learner, rollout, (latency + learner) / under_way});
+    if (step < result.step) {
+      result.step = step;
+      result.rollout = rollout;
+    }
+  }
+  return result;
+}
+
+Split Plan::ChooseSplit(int gpus) const {
+  if (gpus <= 1) return {};
+  Split best{1, gpus - 1};
+  for (int learners = 2; learners < gpus; ++learners) {
+    const Split split{learners, gpus - learners};
+    if (Predict(split).step < Predict(best).step) best = split;
+  }
+  return best;
+}
+
+}  // namespace cohort

@@ -1,0 +1,1 @@
+cohort_test(plan_test cohort_plan)
