@@ -9,7 +9,9 @@
 #include "absl/time/time.h"
 #include "cohort/v1/event.pb.h"
 #include "cohort/v1/job.pb.h"
+#include "cohort/v1/machine.pb.h"
 #include "cohort/v1/status.pb.h"
+#include "runtime/rpc/access.h"
 
 namespace cohort {
 
@@ -29,11 +31,15 @@ class Monitor {
   struct Options {
     // HOST:PORT, where port 0 picks a free one. Empty starts no server.
     std::string http_address;
+    ServerAccess access;
     // "leader", "rank" (a learner other than the leader) or "worker".
     std::string role = "leader";
-    // Both are called from any thread while the Monitor lives, and must not wait for a step.
+    // Both are called from any thread while the Monitor lives, `status` also from within Record.
+    // They must not wait for a step.
     std::function<v1::ClusterStatus()> status;
-    std::function<std::vector<JobSummary>()> jobs;  // The queue, where there is one.
+    std::function<std::vector<JobSummary>()> jobs;  // The queue, if any, newest first.
+    // From QuickChecks. Its GPUs and their links are read again at each scrape.
+    v1::MachineReadings machine;
     // A process is stuck once it has made no progress for this long.
     absl::Duration stuck_after = absl::Minutes(15);
     absl::Duration stuck_loading_after = absl::Hours(2);

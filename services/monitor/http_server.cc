@@ -1,0 +1,135 @@
+#include "services/monitor/http_server.h"
+
+#include <httplib.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/time/clock.h"
+#include "runtime/base/status.h"
+
+namespace cohort {
+namespace {
+
+constexpr int kThreads = 8;
+constexpr int kTimeoutSeconds = 5;
+
+std::unique_ptr<httplib::Server> MakeServer(const ServerAccess& access) {
+  if (!access.tls()) return std::make_unique<httplib::Server>();
+  return std::make_unique<httplib::SSLServer>([&](SSL_CTX& context) {
+    SSL_CTX_set_min_proto_version(&context, TLS1_2_VERSION);
+    if (!access.tls_client_ca.empty()) {
+      // A certificate that is given must be good; whether one is needed depends on the path.
+      SSL_CTX_set_verify(&context, SSL_VERIFY_PEER, nullptr);
+      constexpr unsigned char kSessionName[] = "cohort";  // Resuming a session fails without one.
+      SSL_CTX_set_session_id_context(&context, kSessionName, sizeof(kSessionName));
+      if (SSL_CTX_load_verify_file(&context, access.tls_client_ca.c_str()) != 1) return false;
+    }
+    return SSL_CTX_use_certificate_chain_file(&context, access.tls_cert.c_str()) == 1 &&
+           SSL_CTX_use_PrivateKey_file(&context, access.tls_key.c_str(), SSL_FILETYPE_PEM) == 1;
+  });
+}
+
+bool HasToken(const ServerAccess& access, const std::string& authorization) {
+  constexpr absl::string_view kBasic = "Basic ";
+  std::string login;
+  if (absl::StartsWithIgnoreCase(authorization, kBasic) &&
+      absl::Base64Unescape(authorization.substr(kBasic.size()), &login)) {
+    return access.Admits("Bearer " + login.substr(login.find(':') + 1));
+  }
+  return access.Admits(authorization);
+}
+
+bool NamesLoopback(const std::string& host) {
+  absl::StatusOr<Address> address = Address::Parse(host);
+  if (!address.ok()) address = Address::Parse(host + ":80");
+  return address.ok() && address->IsLoopback();
+}
+
+HttpServer::Reply Text(int status, const char* text) { return {status, "text/plain", text}; }
+
+HttpServer::Reply Answer(const ServerAccess& access, const std::vector<HttpServer::Route>& routes,
+                         const httplib::Request& request) {
+  if (request.method != "GET" && request.method != "HEAD") return Text(405, "Use GET.\n");
+  const auto route = std::ranges::find(routes, request.path, &HttpServer::Route::path);
+  if (route != routes.end() && route->open) return route->answer();
+  if (!access.tls_client_ca.empty() && SSL_get0_peer_certificate(request.ssl) == nullptr) {
+    return Text(403, "This needs a client certificate.\n");
+  }
+  if (!HasToken(access, request.get_header_value("Authorization"))) {
+    return Text(401, "This needs the service's token. In a browser, give it as the password.\n");
+  }
+  // Only loopback guards this server, and any website can point a name of its own at loopback.
+  if (access.token.empty() && !access.tls() && !access.insecure && request.has_header("Host") &&
+      !NamesLoopback(request.get_header_value("Host"))) {
+    return Text(403, "Without a token, this answers only to localhost.\n");
+  }
+  return route == routes.end() ? Text(404, "There is no such page.\n") : route->answer();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(absl::string_view text,
+                                                              const ServerAccess& access,
+                                                              std::vector<Route> routes) {
+  ASSIGN_OR_RETURN(const Address address, Address::Parse(text));
+  RETURN_IF_ERROR(access.Check(address));
+  std::unique_ptr<httplib::Server> server = MakeServer(access);
+  if (!server->is_valid()) return InputError("cannot serve HTTPS with ", access.tls_cert.string());
+
+  server->new_task_queue = [] { return new httplib::ThreadPool(kThreads); };
+  server->set_read_timeout(kTimeoutSeconds);
+  server->set_write_timeout(kTimeoutSeconds);
+  // An open connection holds a thread, and would keep the probes and the shutdown waiting.
+  server->set_keep_alive_max_count(1);
+  server->set_keep_alive_timeout(2);
+  // The library's default is SO_REUSEPORT, under which two services would silently share a port.
+  server->set_socket_options([](socket_t socket) {
+    const int on = 1;
+    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+  });
+  server->set_pre_routing_handler(
+      [access, routes = std::move(routes)](const httplib::Request& request,
+                                           httplib::Response& response) {
+        const Reply reply = Answer(access, routes, request);
+        response.status = reply.status;
+        response.set_content(reply.body, reply.content_type + "; charset=utf-8");
+        if (reply.status == 401) response.set_header("WWW-Authenticate", "Basic realm=\"Cohort\"");
+        if (reply.status == 405) response.set_header("Allow", "GET, HEAD");
+        response.set_header("Cache-Control", "no-store");
+        response.set_header("X-Content-Type-Options", "nosniff");
+        // The library would answer a browser with Brotli at its slowest setting.
+        const_cast<httplib::Request&>(request).headers.erase("Accept-Encoding");
+        return httplib::Server::HandlerResponse::Handled;
+      });
+
+  errno = 0;
+  int port = address.port;
+  if (port == 0) {
+    port = server->bind_to_any_port(address.host);
+  } else if (!server->bind_to_port(address.host, port)) {
+    port = -1;
+  }
+  if (port < 0) {
+    return InputError("cannot serve HTTP on ", address.ToString(), ": ",
+                      errno != 0 ? std::strerror(errno) : "the host is not known",
+                      ". Choose another with --http.");
+  }
+  return std::unique_ptr<HttpServer>(new HttpServer(std::move(server), port));
+}
+
+HttpServer::HttpServer(std::unique_ptr<httplib::Server> server, int port)
+    : server_(std::move(server)), port_(port), thread_([this] { server_->listen_after_bind(); }) {
+  // stop() does nothing to a server that has not begun to listen.
+  const absl::Time deadline = absl::Now() + absl::Seconds(30);
+  while (!server_->is_running() && absl::Now() < deadline) absl::SleepFor(absl::Milliseconds(1));
+}
+
+HttpServer::~HttpServer() {
+  server_->stop();
+  thread_.join();
+}
+
+}  // namespace cohort

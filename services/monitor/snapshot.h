@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cohort/v1/machine.pb.h"
+#include "cohort/v1/status.pb.h"
+#include "services/monitor/monitor.h"
+
+namespace cohort {
+
+// What the Monitor asks of the rest of the process, at one moment.
+struct Snapshot {
+  std::string role;
+  std::string health;  // "loading", "ready" or "stuck".
+  v1::ClusterStatus cluster;
+  std::vector<JobSummary> jobs;
+  std::vector<v1::GpuReading> gpus;
+};
+
+}  // namespace cohort
