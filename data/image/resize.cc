@@ -1,0 +1,134 @@
+#include "data/image/resize.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+#ifdef __x86_64__
+#define COHORT_WIDE_VECTORS __attribute__((target_clones("avx2", "default")))
+#else
+#define COHORT_WIDE_VECTORS
+#endif
+
+namespace cohort {
+namespace {
+
+constexpr int kFractionBits = 22;
+// The bytes of a line that are filtered together, with their sums in registers.
+constexpr int kBlock = 32;
+
+// Keys' cubic kernel with a = -1/2.
+double Cubic(double x) {
+  x = std::abs(x);
+  if (x < 1) return (1.5 * x - 2.5) * x * x + 1;
+  if (x < 2) return (((x - 5) * x + 8) * x - 4) * -0.5;
+  return 0;
+}
+
+// Output line i is a weighted sum of the taps[i].count input lines from taps[i].first.
+struct Filter {
+  struct Taps {
+    int first;
+    int count;
+    size_t weights_at;
+  };
+  std::vector<Taps> taps;
+  std::vector<int32_t> weights;
+};
+
+Filter MakeFilter(int from, int to) {
+  const double scale = static_cast<double>(from) / to;
+  const double stretch = std::max(scale, 1.0);
+  const double inverse = 1 / stretch;
+  Filter filter;
+  std::vector<double> exact;
+  for (int i = 0; i < to; ++i) {
+    const double center = (i + 0.5) * scale;
+    const int first = std::max<int>(std::floor(center - 2 * stretch + 0.5), 0);
+    const int end = std::min<int>(std::floor(center + 2 * stretch + 0.5), from);
+    exact.clear();
+    double total = 0;
+    for (int at = first; at < end; ++at) {
+      total += exact.emplace_back(Cubic((at - center + 0.5) * inverse));
+    }
+    filter.taps.push_back({first, end - first, filter.weights.size()});
+    for (const double weight : exact) {
+      filter.weights.push_back(std::lround(weight / total * (1 << kFractionBits)));
+    }
+  }
+  return filter;
+}
+
+template <int kBytes>
+[[gnu::always_inline]] inline void FilterBytes(const uint8_t* __restrict in, size_t stride,
+                                               const int32_t* weights, int count,
+                                               uint8_t* __restrict out) {
+  int32_t sums[kBytes];
+  std::fill_n(sums, kBytes, 1 << (kFractionBits - 1));
+  for (int tap = 0; tap < count; ++tap, in += stride) {
+    for (int i = 0; i < kBytes; ++i) sums[i] += in[i] * weights[tap];
+  }
+  for (int i = 0; i < kBytes; ++i) out[i] = std::min(std::max(sums[i] >> kFractionBits, 0), 255);
+}
+
+// Resamples across lines of `bytes` bytes each.
+COHORT_WIDE_VECTORS void FilterLines(const Filter& filter, const uint8_t* in, size_t bytes,
+                                     uint8_t* out) {
+  for (const Filter::Taps taps : filter.taps) {
+    const uint8_t* const lines = in + taps.first * bytes;
+    const int32_t* const weights = &filter.weights[taps.weights_at];
+    size_t at = 0;
+    for (; at + kBlock <= bytes; at += kBlock) {
+      FilterBytes<kBlock>(lines + at, bytes, weights, taps.count, out + at);
+    }
+    for (; at < bytes; ++at) FilterBytes<1>(lines + at, bytes, weights, taps.count, out + at);
+    out += bytes;
+  }
+}
+
+RgbImage Blank(int width, int height) {
+  return {width, height, std::vector<uint8_t>(size_t{3} * width * height)};
+}
+
+RgbImage ResizeHeight(const RgbImage& in, int height) {
+  RgbImage out = Blank(in.width, height);
+  FilterLines(MakeFilter(in.height, height), in.rgb.data(), size_t{3} * in.width, out.rgb.data());
+  return out;
+}
+
+// Transposes a strip of rows at a time, so that its columns become lines for the same vector code.
+RgbImage ResizeWidth(const RgbImage& in, int width) {
+  constexpr size_t kLine = 3 * kBlock;
+  const Filter filter = MakeFilter(in.width, width);
+  RgbImage out = Blank(width, in.height);
+  std::vector<uint8_t> before(kLine * in.width);
+  std::vector<uint8_t> after(kLine * width);
+  for (size_t top = 0; top < in.height; top += kBlock) {
+    const size_t rows = std::min<size_t>(kBlock, in.height - top);
+    const size_t in_stride = size_t{3} * in.width;
+    const size_t out_stride = size_t{3} * width;
+    for (size_t x = 0; x < in.width; ++x) {
+      const uint8_t* const column = &in.rgb[top * in_stride + 3 * x];
+      uint8_t* const line = &before[x * kLine];
+      for (size_t y = 0; y < rows; ++y) std::memcpy(line + 3 * y, column + y * in_stride, 3);
+    }
+    FilterLines(filter, before.data(), kLine, after.data());
+    for (size_t x = 0; x < width; ++x) {
+      uint8_t* const column = &out.rgb[top * out_stride + 3 * x];
+      const uint8_t* const line = &after[x * kLine];
+      for (size_t y = 0; y < rows; ++y) std::memcpy(column + y * out_stride, line + 3 * y, 3);
+    }
+  }
+  return out;
+}
+
+}  // namespace
+
+RgbImage ResizeBicubic(RgbImage image, ImageSize size) {
+  if (image.width != size.width) image = ResizeWidth(image, size.width);
+  if (image.height != size.height) image = ResizeHeight(image, size.height);
+  return image;
+}
+
+}  // namespace cohort

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "data/image/image.h"
+
+namespace cohort {
+
+// Antialiased bicubic resampling that gives the same bytes as Pillow's: width first and then
+// height, in fixed point, with rounding to 8 bits after each.
+RgbImage ResizeBicubic(RgbImage image, ImageSize size);
+
+}  // namespace cohort

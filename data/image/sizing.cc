@@ -1,0 +1,72 @@
+#include "data/image/sizing.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/base/files.h"
+#include "runtime/base/json.h"
+#include "runtime/base/status.h"
+#include "runtime/base/strings.h"
+
+namespace cohort {
+namespace {
+
+constexpr int kMaxAspectRatio = 200;
+
+absl::StatusOr<Json> ReadProcessorConfig(const fs::path& folder) {
+  if (const fs::path file = folder / "processor_config.json"; IsFile(file)) {
+    ASSIGN_OR_RETURN(const Json config, ReadJsonFile(file));
+    if (config.contains("image_processor")) return config["image_processor"];
+  }
+  if (const fs::path file = folder / "preprocessor_config.json"; IsFile(file)) {
+    return ReadJsonFile(file);
+  }
+  return Json::object();
+}
+
+void ReadBound(const Json& object, const char* name, int64_t& bound) {
+  if (object.contains(name) && object[name].is_number() && object[name] >= 1) bound = object[name];
+}
+
+}  // namespace
+
+absl::StatusOr<ImageSize> ImageSizing::Fit(ImageSize size) const {
+  const auto [shorter, longer] = std::minmax(size.width, size.height);
+  if (longer > int64_t{kMaxAspectRatio} * shorter) {
+    return InputError("at ", size.width, "x", size.height, " its aspect ratio is over ",
+                      kMaxAspectRatio, ", the most that the model takes. Crop or pad it.");
+  }
+  // The order of the operations is the processor's, so that the roundings agree.
+  const double area = static_cast<double>(size.pixels());
+  double width = std::nearbyint(static_cast<double>(size.width) / cell) * cell;
+  double height = std::nearbyint(static_cast<double>(size.height) / cell) * cell;
+  if (width * height > static_cast<double>(max_pixels)) {
+    const double shrink = std::sqrt(area / static_cast<double>(max_pixels));
+    width = std::max(std::floor(size.width / shrink / cell), 1.0) * cell;
+    height = std::max(std::floor(size.height / shrink / cell), 1.0) * cell;
+  } else if (width * height < static_cast<double>(min_pixels)) {
+    const double grow = std::sqrt(static_cast<double>(min_pixels) / area);
+    width = std::ceil(size.width * grow / cell) * cell;
+    height = std::ceil(size.height * grow / cell) * cell;
+  }
+  if (width * height > kMaxImagePixels) {
+    return InputError("it would be resized to over ", WithCommas(kMaxImagePixels),
+                      " pixels. Lower min_pixels or max_pixels.");
+  }
+  return ImageSize{static_cast<int>(width), static_cast<int>(height)};
+}
+
+absl::StatusOr<ImageSizing> LoadImageSizing(const fs::path& model_folder, int cell) {
+  ASSIGN_OR_RETURN(const Json config, ReadProcessorConfig(model_folder));
+  ImageSizing sizing = {.cell = cell};
+  if (config.contains("size")) {
+    // These are areas, whatever their names say.
+    ReadBound(config["size"], "shortest_edge", sizing.min_pixels);
+    ReadBound(config["size"], "longest_edge", sizing.max_pixels);
+  }
+  ReadBound(config, "min_pixels", sizing.min_pixels);
+  ReadBound(config, "max_pixels", sizing.max_pixels);
+  return sizing;
+}
+
+}  // namespace cohort
