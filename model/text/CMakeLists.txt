@@ -1,0 +1,1 @@
+cohort_library(cohort_text PUBLIC cohort_base PRIVATE cohort_bpe cohort_jinja cohort_unicode)

@@ -1,0 +1,1 @@
+cohort_library(cohort_jinja PUBLIC cohort_base PRIVATE cohort_unicode)
