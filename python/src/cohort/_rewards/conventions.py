@@ -1,0 +1,166 @@
+"""Calls a reward function the way that TRL or verl would."""
+
+import asyncio
+import inspect
+import io
+import json
+import math
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cohort._rewards.messages import Failure, Group, Scores
+
+
+class ConventionError(Exception):
+    """The function does not fit the call. The message holds no row's contents."""
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """The part of transformers' TrainerState that rewards use to follow a schedule."""
+
+    global_step: int
+    max_steps: int
+
+
+def _as_float(value: Any) -> float | None:
+    """Also takes the scalars of NumPy and PyTorch, but no text."""
+    try:
+        return None if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return None
+
+
+def _as_score(value: Any) -> float | Failure | None:
+    if value is None:
+        return None
+    score = _as_float(value)
+    if score is None:
+        return Failure("error", f"the function gave a {type(value).__name__} as a score")
+    if not math.isfinite(score):
+        return Failure("error", f"the function gave {score} as a score")
+    return score
+
+
+def _log_metric(scores: Scores, name: str, value: Any) -> None:
+    number = _as_float(value)
+    if number is not None and math.isfinite(number):
+        scores.metrics.setdefault(str(name), []).append(number)
+
+
+def _open_images(files: list[bytes]) -> list[Any]:
+    try:
+        from PIL import Image, ImageOps
+    except ImportError:
+        raise ConventionError("send_images needs Pillow in the reward's environment") from None
+    return [ImageOps.exif_transpose(Image.open(io.BytesIO(data))) for data in files]
+
+
+def _ground_truth(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """verl's place for it, or the plain column of another layout."""
+    reward_model = columns.get("reward_model")
+    if isinstance(reward_model, dict) and "ground_truth" in reward_model:
+        return {"ground_truth": reward_model["ground_truth"]}
+    for name in ("ground_truth", "answer"):
+        if name in columns:
+            return {"ground_truth": columns[name]}
+    return {}
+
+
+class RewardFunction:
+    """A user's function, whose parameters tell which convention it follows."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self._names = {p.name for p in named}
+        self._required = [p.name for p in named if p.default is p.empty]
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        # One loop for the life of the process, since async clients bind to the first that they see.
+        self._loop = asyncio.new_event_loop()
+        if "solution_str" in self._names:
+            self._call = self._call_verl
+        elif "solution_strs" in self._names:
+            self._call = self._call_verl_batch
+        elif self._takes_any or self._names & {"completions", "completion_ids"}:
+            self._call = self._call_trl
+        else:
+            raise ConventionError(
+                "the function must take completions, as in TRL, or solution_str, as in verl"
+            )
+
+    def __call__(self, group: Group) -> Scores:
+        scores = Scores([])
+        results = self._call(group, json.loads(group.columns_json or "{}"), scores)
+        if isinstance(results, str | Mapping) or not isinstance(results, Iterable):
+            raise ConventionError(f"the function gave a {type(results).__name__}, not a list")
+        for result in results:
+            if isinstance(result, Mapping) and "score" in result:
+                for name in result.keys() - {"score"}:
+                    _log_metric(scores, name, result[name])
+                result = result["score"]
+            scores.values.append(_as_score(result))
+        if len(scores.values) != len(group.completions):
+            raise ConventionError("the function did not give one score for each completion")
+        return scores
+
+    def _call_trl(self, group: Group, columns: dict[str, Any], scores: Scores) -> Any:
+        count = len(group.completions)
+        if group.images:
+            images = _open_images(group.images)
+            columns = {**columns, "images": images, "image": images[0]}
+        arguments: dict[str, Any] = {"truncated": [c.truncated for c in group.completions]}
+        arguments |= {name: [value] * count for name, value in columns.items()}
+        texts = [c.text for c in group.completions]
+        if group.messages_json:
+            arguments["prompts"] = [json.loads(group.messages_json) for _ in texts]
+            arguments["completions"] = [[{"role": "assistant", "content": t}] for t in texts]
+        else:
+            arguments["prompts"] = [group.prompt] * count
+            arguments["completions"] = texts
+        arguments["completion_ids"] = [c.token_ids for c in group.completions]
+        arguments["trainer_state"] = TrainerState(group.step, group.max_steps)
+        arguments["log_metric"] = lambda name, value: _log_metric(scores, name, value)
+        arguments["log_extra"] = lambda column, values: None
+        return self._invoke([arguments])[0]
+
+    def _call_verl(self, group: Group, columns: dict[str, Any], scores: Scores) -> Any:
+        row = self._verl_row(group, columns)
+        return self._invoke([{**row, "solution_str": c.text} for c in group.completions])
+
+    def _call_verl_batch(self, group: Group, columns: dict[str, Any], scores: Scores) -> Any:
+        texts = [c.text for c in group.completions]
+        row = self._verl_row(group, columns)
+        arguments = {f"{name}s": [value] * len(texts) for name, value in row.items()}
+        return self._invoke([{**arguments, "solution_strs": texts}])[0]
+
+    @staticmethod
+    def _verl_row(group: Group, columns: dict[str, Any]) -> dict[str, Any]:
+        extra_info = columns.get("extra_info") or {}
+        if group.images:
+            extra_info = {**extra_info, "images": _open_images(group.images)}
+        row = {"data_source": columns.get("data_source"), "extra_info": extra_info}
+        return row | _ground_truth(columns)
+
+    def _invoke(self, calls: list[dict[str, Any]]) -> list[Any]:
+        """Calls the function with each set of keywords; an async one with all at once."""
+        for name in self._required:
+            if name not in calls[0]:
+                raise ConventionError(f"the function needs {name}, but the row has no such column")
+        if not self._takes_any:
+            calls = [{k: v for k, v in call.items() if k in self._names} for call in calls]
+        results = [self._function(**call) for call in calls]
+        if any(inspect.isawaitable(result) for result in results):
+            return self._loop.run_until_complete(_gather(results))
+        return results
+
+
+async def _gather(calls: list[Awaitable[Any]]) -> list[Any]:
+    # Waits for all before raising, so that none runs on into the next group's time.
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results

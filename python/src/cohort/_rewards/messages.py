@@ -1,0 +1,53 @@
+"""What the server and the processes that run the function say to each other."""
+
+import pickle
+import struct
+from dataclasses import dataclass, field
+
+HEADER = struct.Struct("!Q")
+
+
+def frame(message: object) -> bytes:
+    data = pickle.dumps(message)
+    return HEADER.pack(len(data)) + data
+
+
+@dataclass(frozen=True)
+class Target:
+    """A reward function."""
+
+    source: str  # A file's absolute path, or a module's name.
+    name: str
+    # The file as it was at the start, so that editing it cannot change a running job's scores.
+    code: bytes | None
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Group:
+    prompt: str
+    messages_json: str
+    columns_json: str
+    completions: list[Completion]
+    images: list[bytes]
+    step: int
+    max_steps: int
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str  # error, timeout or crash.
+    summary: str  # One line, which never holds a row's contents.
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Scores:
+    values: list[float | Failure | None]  # None is "does not apply".
+    metrics: dict[str, list[float]] = field(default_factory=dict)

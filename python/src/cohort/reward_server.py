@@ -1,0 +1,141 @@
+"""Serves a reward function, written for TRL or verl, over Cohort's gRPC reward API."""
+
+import argparse
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import grpc
+
+from cohort._address import Address
+from cohort._rewards.messages import Target
+from cohort._rewards.monitor import Monitor
+from cohort._rewards.pool import Pool
+from cohort._rewards.service import RewardService
+
+__all__ = ["main"]
+
+_TOKEN_VARIABLE = "COHORT_REWARD_TOKEN"
+_MAX_REQUEST_BYTES = 512 << 20
+# How long the calls under way get to finish after SIGTERM.
+_GRACE_SECONDS = 20
+
+
+class _StartError(Exception):
+    pass
+
+
+def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="cohort-reward-server",
+        description=__doc__,
+        epilog=f"If {_TOKEN_VARIABLE} is set, callers need that bearer token.",
+    )
+    add = parser.add_argument
+    add("function", help="file.py:function or package.module:function")
+    add("--listen", default="127.0.0.1:7100", metavar="HOST:PORT", help="default: %(default)s")
+    add("--http", metavar="HOST:PORT", help="where to serve /healthz and /metrics")
+    add("--processes", type=int, default=8, help="the most that run the function; default: 8")
+    add("--timeout-seconds", type=float, default=60, help="the limit on a call; default: 60")
+    add("--tls-cert", type=Path, help="the server's certificate chain, as PEM")
+    add("--tls-key", type=Path, help="the key of --tls-cert, as PEM")
+    add("--insecure", action="store_true", help="allow the network without a token")
+    # The learner starts the server with this, and reads one line from its standard output.
+    add("--announce", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args(argv)
+    try:
+        args.listen = Address.parse(args.listen)
+        args.http = args.http and Address.parse(args.http)
+    except ValueError as error:
+        parser.error(str(error))
+    if args.processes < 1 or not args.timeout_seconds > 0:
+        parser.error("--processes and --timeout-seconds must be positive")
+    if (args.tls_cert is None) != (args.tls_key is None):
+        parser.error("give both --tls-cert and --tls-key")
+    return args
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise _StartError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _find_target(text: str) -> Target:
+    source, _, name = text.rpartition(":")
+    if not source or not name:
+        raise _StartError(f"{text} must be file.py:function or package.module:function")
+    if not source.endswith(".py"):
+        return Target(source, name, None)
+    return Target(os.path.abspath(source), name, _read(Path(source)))
+
+
+def _bind(server: grpc.aio.Server, args: argparse.Namespace) -> int:
+    try:
+        if args.tls_cert is None:
+            return server.add_insecure_port(str(args.listen))
+        credentials = grpc.ssl_server_credentials([(_read(args.tls_key), _read(args.tls_cert))])
+        return server.add_secure_port(str(args.listen), credentials)
+    except RuntimeError:
+        files = ", and the TLS files a PEM certificate and its key" if args.tls_cert else ""
+        raise _StartError(
+            f"cannot listen on {args.listen}. The port must be free{files}."
+        ) from None
+
+
+async def _serve(args: argparse.Namespace) -> None:
+    token = os.environ.pop(_TOKEN_VARIABLE, "").strip()  # The function need not see it.
+    if not (token or args.insecure or args.listen.is_loopback):
+        raise _StartError(f"anyone could call {args.listen}. Set {_TOKEN_VARIABLE} or --insecure.")
+    target = _find_target(args.function)
+    monitor = Monitor(target.name)
+    pool = Pool(target, args.processes, args.timeout_seconds, monitor.record_failure)
+    server = grpc.aio.server(
+        handlers=[RewardService(pool, monitor, token)],
+        options=[("grpc.max_receive_message_length", _MAX_REQUEST_BYTES), ("grpc.so_reuseport", 0)],
+    )
+    task = asyncio.current_task()
+    assert task is not None
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    try:
+        if failure := await pool.start():
+            print(failure.traceback, end="", file=sys.stderr)
+            raise _StartError(f"cannot load {args.function}: {failure.summary}")
+        port = _bind(server, args)
+        await server.start()
+        line = f"listening on {args.listen._replace(port=port)}"
+        if args.http:
+            try:
+                http_port = monitor.serve_http(args.http.host, args.http.port, lambda: pool.size)
+            except OSError as error:
+                raise _StartError(f"cannot listen on {args.http}: {error.strerror}") from None
+            line += f", with metrics at http://{args.http._replace(port=http_port)}/metrics"
+        print(f"cohort-reward-port {port}" if args.announce else line, flush=True)
+        await asyncio.Event().wait()
+    finally:
+        await server.stop(0 if args.announce else _GRACE_SECONDS)
+        await pool.close()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parse_arguments(argv)
+    try:
+        asyncio.run(_serve(args))
+    except asyncio.CancelledError:
+        pass
+    except _StartError as error:
+        if args.announce:
+            print("cohort-reward-error", *str(error).splitlines(), flush=True)
+        else:
+            print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
