@@ -7,7 +7,7 @@ level=${1:-build}
 deps=$PWD/.deps
 
 install_system_packages() {
-  local lists=(requirements/apt.txt) missing=() sudo=() package
+  local lists=(requirements/apt.txt) missing=() offered=() sudo=() package
   [[ $level == test ]] && lists+=(requirements/apt-test.txt)
   if ! command -v dpkg-query >/dev/null; then
     echo "This is not Debian or Ubuntu: install the equivalents of ${lists[*]} yourself." >&2
@@ -20,8 +20,16 @@ install_system_packages() {
   ((${#missing[@]})) || return 0
   ((EUID == 0)) || sudo=(sudo)
   "${sudo[@]}" apt-get update -qq
+  for package in "${missing[@]}"; do
+    # Ubuntu has Chromium only as a snap.
+    if grep -qxF "$package" requirements/apt.txt || [[ $(apt-cache show "$package" 2>/dev/null) ]]; then
+      offered+=("$package")
+    else
+      echo "This system offers no $package, so the tests that need it will skip." >&2
+    fi
+  done
   "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -y -qq --no-install-recommends "${missing[@]}"
+    apt-get install -y -qq --no-install-recommends "${offered[@]}"
 }
 
 install_wheels() {
@@ -50,7 +58,21 @@ link_wheels() {
   ln -sfn libcudart.so.13 "$deps/cuda/lib/libcudart.so"
 }
 
+# The programs that check deploy/, which Debian does not package.
+install_conda_programs() {
+  local stamp=$deps/conda.installed list=requirements/conda-test.txt conda
+  cmp -s "$list" "$stamp" && return
+  if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
+    echo "Without micromamba, tests look on the PATH for the programs in $list, or skip." >&2
+    return
+  fi
+  rm -rf "$deps/conda"
+  "$conda" create -y -q -p "$deps/conda" -c conda-forge --override-channels --file "$list"
+  cp "$list" "$stamp"
+}
+
 install_system_packages
 mkdir -p "$deps"
 install_wheels
 link_wheels
+if [[ $level == test ]]; then install_conda_programs; fi

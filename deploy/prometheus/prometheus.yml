@@ -9,10 +9,10 @@ rule_files:
 
 scrape_configs:
   - job_name: cohort
-    # For services with a token and TLS:
+    authorization: {credentials_file: /run/secrets/token}
+    # For services with TLS:
     # scheme: https
     # tls_config: {ca_file: ca.pem}
-    # authorization: {credentials_file: token}
     static_configs:
       - targets: ["learner:9400"]
     # The name gives one address for each worker.

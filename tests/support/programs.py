@@ -1,0 +1,31 @@
+"""Other projects' programs, which `tools/setup.sh test` installs."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.paths import ROOT
+
+SEARCH_PATH = os.pathsep.join(
+    [str(Path(sys.executable).parent), str(ROOT / ".deps/conda/bin"), os.environ["PATH"]]
+)
+
+
+def program(name):
+    """Returns the program's path. Without it the test skips, or in CI fails."""
+    path = shutil.which(name, path=SEARCH_PATH)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return path
+
+
+def run_program(name, *arguments, **options):
+    """Returns the standard output of a run that must succeed."""
+    command = [program(str(name)), *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, f"{command}:\n{result.stdout}{result.stderr}"
+    return result.stdout
