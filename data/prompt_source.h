@@ -33,8 +33,8 @@ class PromptSource {
   // which takes milliseconds: call this ahead of need.
   absl::StatusOr<v1::Prompt> Get(int64_t row) const;
 
-  // As Get, but does not decode the images. It finds one that is cut short, though not every
-  // damage inside one.
+  // As Get, but reads only the images' headers and leaves their `data` empty. It finds an image
+  // that is cut short, though not damage inside one.
   absl::StatusOr<v1::Prompt> Peek(int64_t row) const;
 
   // The row at a position of the job's order. Positions run on through the epochs, and each epoch

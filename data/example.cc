@@ -1,0 +1,166 @@
+#include "data/example.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "data/conversation.h"
+#include "data/readers/json_reader.h"
+#include "runtime/base/status.h"
+
+namespace cohort {
+namespace {
+
+// Removes a column, or a field at a dotted path, and returns it. Null if there is none. A name in
+// another case counts, since a spreadsheet's "Image" must not pass for no image.
+Json Take(Json& row, const std::string& name) {
+  if (!row.is_object()) return nullptr;
+  auto found = row.find(name);
+  for (auto it = row.begin(); found == row.end() && it != row.end(); ++it) {
+    if (absl::EqualsIgnoreCase(absl::StripAsciiWhitespace(it.key()), name)) found = it;
+  }
+  if (found != row.end()) {
+    Json value = std::move(*found);
+    row.erase(found);
+    return value;
+  }
+  const size_t dot = name.find('.');
+  if (dot == std::string::npos || !row.contains(name.substr(0, dot))) return nullptr;
+  return Take(row[name.substr(0, dot)], name.substr(dot + 1));
+}
+
+bool IsAbsent(const Json& value) {
+  if (value.is_string()) return absl::StripAsciiWhitespace(StringOf(value)).empty();
+  if (value.is_binary()) return value.get_binary().empty();
+  // An image struct with no bytes and no path is a null one.
+  return value.is_object() ? std::ranges::all_of(value, IsAbsent) : value.empty();
+}
+
+absl::Status NoPrompt(const std::vector<std::string>& wanted, std::vector<std::string> present) {
+  for (const std::string& name : wanted) {
+    if (std::ranges::count(present, name) > 0) return InputError("the prompt is empty");
+  }
+  constexpr size_t kMostNames = 12;
+  for (std::string& name : present) name = DumpJson(name.substr(0, 60));
+  if (present.size() > kMostNames) {
+    present.resize(kMostNames);
+    present.emplace_back("...");
+  }
+  return InputError("the row has no column \"", absl::StrJoin(wanted, "\" or \""), "\", only [",
+                    absl::StrJoin(present, ", "),
+                    "]. Set dataset.prompt_column to the one that holds the prompt.");
+}
+
+// A table's cell holds a list of messages as JSON. Any other string is left as it is.
+absl::StatusOr<Json> UnpackMessages(Json prompt) {
+  if (!prompt.is_string()) return prompt;
+  absl::string_view rest = absl::StripAsciiWhitespace(StringOf(prompt));
+  if (rest == "[]") return Json::array();
+  if (!absl::ConsumePrefix(&rest, "[")) return prompt;
+  rest = absl::StripLeadingAsciiWhitespace(rest);
+  if (absl::StartsWith(rest, "{'role'") || absl::StartsWith(rest, "{'content'")) {
+    return InputError(
+        "the messages are written as Python prints them, which is not JSON. Store "
+        "them with json.dumps, or save the dataset as Parquet.");
+  }
+  if (!absl::StartsWith(rest, "{") || !absl::StrContains(rest, "\"role\"")) return prompt;
+  absl::StatusOr<Json> messages = ParseRowJson(StringOf(prompt));
+  if (!messages.ok()) return WithContext(messages.status(), "the messages in the prompt's string");
+  return messages;
+}
+
+absl::StatusOr<std::vector<Json>> TakeImages(Json& row) {
+  for (const char* name : {"video", "videos", "audios"}) {
+    if (row.contains(name) && !IsAbsent(row[name]) && row[name].is_structured()) {
+      return InputError("the row has '", name, "', but only text and images are supported");
+    }
+  }
+  Json images = Take(row, "images");
+  if (Json image = Take(row, "image"); IsAbsent(images)) images = std::move(image);
+  if (images.is_string() && absl::StartsWith(StringOf(images), "[")) {
+    if (absl::StatusOr<Json> list = ParseRowJson(StringOf(images)); list.ok()) {
+      images = *std::move(list);
+    }
+  }
+  std::vector<Json> list;
+  if (!images.is_array()) {
+    list.push_back(std::move(images));
+  } else {
+    list = std::move(images.get_ref<Json::array_t&>());
+  }
+  std::erase_if(list, IsAbsent);
+  return list;
+}
+
+void EncodeBytes(Json& value) {
+  if (value.is_binary()) {
+    const std::vector<uint8_t>& bytes = value.get_binary();
+    value = absl::Base64Escape({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+  } else if (value.is_structured()) {
+    for (Json& item : value) EncodeBytes(item);
+  }
+}
+
+// ms-swift ends a conversation with the reference answer.
+absl::Status TakeReference(Conversation& conversation, const std::string& column, Json& row) {
+  if (conversation.LastRole() != "assistant") return absl::OkStatus();
+  if (column == "prompt") {
+    return InputError(
+        "the prompt ends with an assistant message. Remove it or, if it is the "
+        "reference answer, rename the column to 'messages'.");
+  }
+  const std::string reference = conversation.PopText();
+  // The built-in rewards read the first by default, and ms-swift's read the second.
+  for (const char* name : {"answer", "solution"}) {
+    if (row[name].is_null()) row[name] = reference;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::vector<std::string> RowLayout::PromptColumns() const {
+  if (prompt_column.empty() || prompt_column == "prompt") return {"prompt", "messages"};
+  return {prompt_column};
+}
+
+absl::StatusOr<Example> ParseExample(Json row, const RowLayout& layout) {
+  std::vector<std::string> present;
+  for (auto it = row.begin(); it != row.end(); ++it) present.push_back(it.key());
+  Json prompt;
+  std::string column;
+  for (const std::string& name : layout.PromptColumns()) {
+    if (prompt.is_null()) prompt = Take(row, column = name);
+  }
+  if (prompt.is_null()) return NoPrompt(layout.PromptColumns(), std::move(present));
+  ASSIGN_OR_RETURN(prompt, UnpackMessages(std::move(prompt)));
+  ASSIGN_OR_RETURN(std::vector<Json> images, TakeImages(row));
+
+  const bool is_text = prompt.is_string();
+  ASSIGN_OR_RETURN(Conversation conversation, Conversation::Parse(std::move(prompt)));
+  RETURN_IF_ERROR(TakeReference(conversation, column, row));
+  if (layout.takes_images) {
+    RETURN_IF_ERROR(conversation.PlaceImages(std::move(images)));
+  } else if (!images.empty() || conversation.HasImages()) {
+    return InputError("the row has an image, but the model takes only text");
+  }
+  if (conversation.IsEmpty()) return InputError("the prompt is empty");
+
+  Example example;
+  if (is_text && layout.system_prompt.empty() && !conversation.HasImages()) {
+    example.text = conversation.PopText();
+  } else {
+    conversation.AddSystemPrompt(layout.system_prompt);
+    example.messages = std::move(conversation).ToMessages(example.images);
+    EncodeBytes(example.messages);
+  }
+  EncodeBytes(row);
+  example.columns = std::move(row);
+  return example;
+}
+
+}  // namespace cohort

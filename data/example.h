@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "runtime/base/json.h"
+
+namespace cohort {
+
+// A row, with the differences between TRL's, verl's and ms-swift's layouts taken out.
+struct Example {
+  // One of these is the prompt. A message's content is a string, unless it has images: then it is
+  // a list of {"type": "image"} and {"type": "text", "text": ...}.
+  std::string text;
+  Json messages;
+  // In the prompt's order, each as the row gives it. See image_source.h.
+  std::vector<Json> images;
+  // The other columns, with byte strings in base64.
+  Json columns;
+};
+
+struct RowLayout {
+  std::string prompt_column;  // Empty takes `prompt`, or else `messages`.
+  std::string system_prompt;  // For rows that have none of their own.
+  bool takes_images = false;
+
+  // The columns that may hold the prompt, in the order that they are tried.
+  std::vector<std::string> PromptColumns() const;
+};
+
+// Every error is the row's fault.
+absl::StatusOr<Example> ParseExample(Json row, const RowLayout& layout);
+
+}  // namespace cohort

@@ -1,0 +1,220 @@
+#include "data/prompt_builder.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "absl/strings/match.h"
+#include "data/image_source.h"
+#include "data/readers/row_reader.h"
+#include "model/config/model_config.h"
+#include "runtime/base/files.h"
+#include "runtime/base/status.h"
+#include "runtime/base/strings.h"
+
+namespace cohort {
+namespace {
+
+Json ToJson(const google::protobuf::Value& value);
+
+// A Struct's order is arbitrary, so its keys are sorted: a template may print them.
+Json ToJson(const google::protobuf::Struct& fields) {
+  std::map<std::string, Json> sorted;
+  for (const auto& [name, value] : fields.fields()) sorted[name] = ToJson(value);
+  Json object = Json::object();
+  for (auto& [name, value] : sorted) object[name] = std::move(value);
+  return object;
+}
+
+Json ToJson(const google::protobuf::Value& value) {
+  if (value.has_bool_value()) return value.bool_value();
+  if (value.has_string_value()) return value.string_value();
+  if (value.has_struct_value()) return ToJson(value.struct_value());
+  if (value.has_number_value()) {
+    const double number = value.number_value();
+    const bool whole = number == std::trunc(number) && std::abs(number) < 0x1p53;
+    return whole ? Json(static_cast<int64_t>(number)) : Json(number);
+  }
+  if (!value.has_list_value()) return nullptr;
+  Json list = Json::array();
+  for (const auto& item : value.list_value().values()) list.push_back(ToJson(item));
+  return list;
+}
+
+// Reads or measures one image.
+absl::StatusOr<ImageSize> Inspect(ImageSource& source, PromptBuilder::Images images,
+                                  v1::PromptImage& image) {
+  if (images == PromptBuilder::Images::kMeasure) return source.Measure();
+  ASSIGN_OR_RETURN(*image.mutable_data(), source.TakeBytes());
+  RETURN_IF_ERROR(VerifyImage(image.data()));
+  return MeasureImage(image.data());
+}
+
+}  // namespace
+
+absl::StatusOr<PromptBuilder> PromptBuilder::Create(const v1::JobSpec& spec,
+                                                    int max_completion_length,
+                                                    const fs::path& model_folder,
+                                                    PathPolicy policy) {
+  ASSIGN_OR_RETURN(const ModelConfig config, LoadModelConfig(model_folder));
+  PromptBuilder builder;
+  ASSIGN_OR_RETURN(builder.tokenizer_, Tokenizer::Load(model_folder));
+  builder.template_ = ChatTemplate::Load(model_folder);
+  builder.template_arguments_ = ToJson(spec.chat_template_kwargs());
+  builder.policy_ = std::move(policy);
+  builder.vocab_size_ = config.vocab_size;
+  builder.context_length_ = config.max_positions;
+  builder.max_prompt_length_ = spec.max_prompt_length();
+  builder.max_completion_length_ = max_completion_length;
+  if (!config.vision) return builder;
+
+  Vision vision = {.placeholder_id = config.vision->image_token_id};
+  ASSIGN_OR_RETURN(vision.sizing, LoadImageSizing(model_folder, config.vision->patch_size *
+                                                                    config.vision->merge_size));
+  if (spec.min_pixels() > 0) vision.sizing.min_pixels = spec.min_pixels();
+  if (spec.max_pixels() > 0) vision.sizing.max_pixels = spec.max_pixels();
+  for (const int32_t id : {config.vision->image_token_id, config.vision->video_token_id}) {
+    if (!builder.tokenizer_->Has(id)) continue;
+    vision.reserved_tokens.push_back(builder.tokenizer_->Decode({&id, 1}, false));
+  }
+  builder.vision_ = std::move(vision);
+  return builder;
+}
+
+absl::Status PromptBuilder::CheckText(absl::string_view text) const {
+  if (text.size() > kMaxPromptBytes) {
+    return InputError("the prompt has ", HumanBytes(text.size()), " of text, over the limit of ",
+                      HumanBytes(kMaxPromptBytes));
+  }
+  if (!vision_) return absl::OkStatus();
+  for (const std::string& token : vision_->reserved_tokens) {
+    if (absl::StrContains(text, token)) {
+      return InputError("the prompt's text has ", token,
+                        ", which the model reserves for pictures. ",
+                        "Remove it, and mark an image's place with <image>.");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> PromptBuilder::Render(const Example& example) const {
+  if (absl::IsNotFound(template_.status())) {
+    return InputError(
+        "the row is a chat, as any row with an image or a system prompt is, but the "
+        "model has no chat template. Give text prompts, or use an instruct model.");
+  }
+  if (!template_.ok()) return InputError(template_.status().message());
+  Json arguments = template_arguments_;
+  if (const auto own = example.columns.find("chat_template_kwargs");
+      own != example.columns.end() && own->is_object()) {
+    for (auto it = own->begin(); it != own->end(); ++it) {
+      if (!it->is_null()) arguments[it.key()] = *it;
+    }
+  }
+  return template_->Render(example.messages, arguments);
+}
+
+absl::StatusOr<std::vector<int32_t>> PromptBuilder::Encode(const std::string& text,
+                                                           bool is_chat) const {
+  // A template writes the begin token itself. Text may have one typed in, beside the tokenizer's.
+  ASSIGN_OR_RETURN(std::vector<int32_t> ids, tokenizer_->Encode(text, !is_chat));
+  if (ids.size() >= 2 && ids[0] == tokenizer_->bos_id() && ids[1] == ids[0]) ids.erase(ids.begin());
+  if (ids.empty()) return InputError("the prompt is empty");
+  if (const int32_t largest = std::ranges::max(ids); largest >= vocab_size_) {
+    return InputError("the prompt has token ", largest, " but the model has only ",
+                      WithCommas(vocab_size_), ". Its tokenizer does not fit it.");
+  }
+  return ids;
+}
+
+absl::Status PromptBuilder::AddImages(const Example& example, const fs::path& folder, Images images,
+                                      v1::Prompt& prompt) const {
+  int64_t bytes = 0;
+  for (const Json& value : example.images) {
+    v1::PromptImage& image = *prompt.add_images();
+    std::string name = absl::StrCat("image ", prompt.images_size());
+    const auto add = [&]() -> absl::Status {
+      ASSIGN_OR_RETURN(ImageSource source, ImageSource::Parse(value, folder, policy_));
+      if (!source.path().empty()) absl::StrAppend(&name, " (", source.path().string(), ")");
+      RETURN_IF_ERROR(CheckRowSize(bytes += source.size()));
+      ASSIGN_OR_RETURN(const ImageSize upright, Inspect(source, images, image));
+      ASSIGN_OR_RETURN(const ImageSize fitted, vision_->sizing.Fit(upright));
+      image.set_width(fitted.width);
+      image.set_height(fitted.height);
+      return absl::OkStatus();
+    };
+    if (const absl::Status status = add(); !status.ok()) return WithContext(status, name);
+  }
+  return absl::OkStatus();
+}
+
+int64_t PromptBuilder::Tokens(const v1::PromptImage& image) const {
+  return vision_->sizing.Tokens({image.width(), image.height()});
+}
+
+absl::Status PromptBuilder::CheckLength(int64_t text_tokens, const v1::Prompt& prompt) const {
+  int64_t image_tokens = 0;
+  for (const v1::PromptImage& image : prompt.images()) image_tokens += Tokens(image);
+  const int64_t length = text_tokens + image_tokens;
+  const bool over_limit = max_prompt_length_ > 0 && length > max_prompt_length_;
+  const bool over_context =
+      context_length_ > 0 && length + max_completion_length_ > context_length_;
+  if (!over_limit && !over_context) return absl::OkStatus();
+
+  std::string size = absl::StrCat("the prompt has ", WithCommas(length), " tokens");
+  if (image_tokens > 0) {
+    absl::StrAppend(&size, " (", WithCommas(image_tokens), " from its image",
+                    prompt.images_size() > 1 ? "s)" : ")");
+  }
+  const char* const remedy = image_tokens > 0 ? "lower max_pixels." : "shorten the prompt.";
+  if (over_limit) {
+    return InputError(size, " but max_prompt_length is ", WithCommas(max_prompt_length_),
+                      ". Raise it or ", remedy);
+  }
+  return InputError(size, ", which with max_completion_length of ",
+                    WithCommas(max_completion_length_), " is over the model's context of ",
+                    WithCommas(context_length_), ". Lower max_completion_length or ", remedy);
+}
+
+absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs::path& folder,
+                                                Images images) const {
+  const bool is_chat = !example.messages.is_null();
+  v1::Prompt prompt;
+  if (is_chat) {
+    prompt.set_messages_json(DumpJson(example.messages));
+    RETURN_IF_ERROR(CheckText(prompt.messages_json()));
+    ASSIGN_OR_RETURN(*prompt.mutable_text(), Render(example));
+  } else {
+    RETURN_IF_ERROR(CheckText(example.text));
+    prompt.set_text(example.text);
+  }
+  ASSIGN_OR_RETURN(const std::vector<int32_t> ids, Encode(prompt.text(), is_chat));
+
+  const auto is_placeholder = [&](int32_t id) { return vision_ && id == vision_->placeholder_id; };
+  const int64_t placeholders = std::ranges::count_if(ids, is_placeholder);
+  if (placeholders != std::ssize(example.images)) {
+    return InputError("the row has ", example.images.size(),
+                      " images but the chat template placed ", placeholders,
+                      ". It shows only those in user and tool messages.");
+  }
+  // Each image has a token at least, which bounds the number that are opened.
+  if (context_length_ > 0 && placeholders > context_length_) {
+    return InputError("the row has more images than the model's context has tokens");
+  }
+  RETURN_IF_ERROR(AddImages(example, folder, images, prompt));
+  RETURN_IF_ERROR(CheckLength(std::ssize(ids) - placeholders, prompt));
+
+  auto image = prompt.mutable_images()->begin();
+  for (const int32_t id : ids) {
+    int64_t repeats = 1;
+    if (is_placeholder(id)) {
+      image->set_first_token(prompt.token_ids_size());
+      repeats = Tokens(*image++);
+    }
+    while (repeats-- > 0) prompt.add_token_ids(id);
+  }
+  prompt.set_columns_json(DumpJson(example.columns));
+  return prompt;
+}
+
+}  // namespace cohort

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "cohort/v1/job.pb.h"
+#include "cohort/v1/prompt.pb.h"
+#include "data/example.h"
+#include "data/image/sizing.h"
+#include "model/text/chat_template.h"
+#include "model/text/tokenizer.h"
+#include "runtime/base/path_policy.h"
+
+namespace cohort {
+
+// Four times the text that fills the longest context.
+inline constexpr int64_t kMaxPromptBytes = 16 << 20;
+
+// Turns examples into the tokens and images that one model reads. Thread-safe.
+class PromptBuilder {
+ public:
+  enum class Images {
+    kLoad,     // Reads each image, and makes sure that it decodes.
+    kMeasure,  // Reads only headers, and leaves PromptImage.data empty.
+  };
+
+  static absl::StatusOr<PromptBuilder> Create(const v1::JobSpec& spec, int max_completion_length,
+                                              const std::filesystem::path& model_folder,
+                                              PathPolicy policy);
+
+  // Image paths start at `folder`. kInvalidArgument is the example's fault.
+  absl::StatusOr<v1::Prompt> Build(const Example& example, const std::filesystem::path& folder,
+                                   Images images) const;
+
+  bool takes_images() const { return vision_.has_value(); }
+
+ private:
+  struct Vision {
+    ImageSizing sizing;
+    int32_t placeholder_id;
+    std::vector<std::string> reserved_tokens;  // The placeholders for images and videos.
+  };
+
+  PromptBuilder() = default;
+
+  absl::Status AddImages(const Example& example, const std::filesystem::path& folder, Images images,
+                         v1::Prompt& prompt) const;
+  absl::StatusOr<std::string> Render(const Example& example) const;
+  absl::StatusOr<std::vector<int32_t>> Encode(const std::string& text, bool is_chat) const;
+  absl::Status CheckText(absl::string_view text) const;
+  absl::Status CheckLength(int64_t text_tokens, const v1::Prompt& prompt) const;
+  int64_t Tokens(const v1::PromptImage& image) const;
+
+  std::shared_ptr<const Tokenizer> tokenizer_;
+  absl::StatusOr<ChatTemplate> template_;  // Its error matters only to chat rows.
+  Json template_arguments_;
+  std::optional<Vision> vision_;
+  PathPolicy policy_;
+  int vocab_size_ = 0;
+  int context_length_ = 0;
+  int max_prompt_length_ = 0;
+  int max_completion_length_ = 0;
+};
+
+}  // namespace cohort

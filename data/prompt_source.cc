@@ -1,0 +1,91 @@
+#include "data/prompt_source.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "absl/strings/str_join.h"
+#include "data/example.h"
+#include "data/prompt_builder.h"
+#include "data/readers/dataset.h"
+#include "data/shuffle.h"
+#include "runtime/base/status.h"
+
+namespace cohort {
+
+struct PromptSource::Parts {
+  absl::StatusOr<v1::Prompt> Make(int64_t row, PromptBuilder::Images images) const {
+    absl::StatusOr<v1::Prompt> prompt = Catching([&]() -> absl::StatusOr<v1::Prompt> {
+      ASSIGN_OR_RETURN(Json columns, dataset.Read(row));
+      ASSIGN_OR_RETURN(const Example example, ParseExample(std::move(columns), layout));
+      return builder.Build(example, dataset.FileOf(row).parent_path(), images);
+    });
+    if (!prompt.ok()) return WithContext(prompt.status(), dataset.Locate(row));
+    prompt->set_row(row);
+    return prompt;
+  }
+
+  Dataset dataset;
+  RowLayout layout;
+  PromptBuilder builder;
+  int64_t size;
+  std::optional<uint64_t> shuffle_seed;
+};
+
+absl::StatusOr<std::unique_ptr<PromptSource>> PromptSource::Open(const v1::JobSpec& spec,
+                                                                 Split split,
+                                                                 const fs::path& model_folder,
+                                                                 const PathPolicy& policy) {
+  const bool held_out = split == Split::kEval;
+  const v1::EvalSpec& eval = spec.eval();
+  const auto& paths = held_out ? eval.path() : spec.dataset().path();
+  if (paths.empty()) return InputError("the job has no ", held_out ? "eval" : "dataset", ".path");
+  RowLayout layout = {.prompt_column = spec.dataset().prompt_column(),
+                      .system_prompt = spec.dataset().system_prompt()};
+  ASSIGN_OR_RETURN(
+      Dataset dataset,
+      Dataset::Open({.paths = {paths.begin(), paths.end()},
+                     .split = {held_out ? eval.split() : spec.dataset().split(), held_out},
+                     .key_columns = layout.PromptColumns(),
+                     .scratch_folder = spec.output_dir(),
+                     .policy = policy}));
+  int64_t size = dataset.size();
+  if (size == 0) return InputError(absl::StrJoin(paths, ", "), " has no rows");
+  if (held_out && eval.max_rows() > 0) size = std::min<int64_t>(size, eval.max_rows());
+
+  const int max_completion_length = held_out && eval.max_completion_length() > 0
+                                        ? eval.max_completion_length()
+                                        : spec.max_completion_length();
+  ASSIGN_OR_RETURN(PromptBuilder builder,
+                   PromptBuilder::Create(spec, max_completion_length, model_folder, policy));
+  layout.takes_images = builder.takes_images();
+  std::optional<uint64_t> shuffle_seed;
+  if (!held_out && (spec.shuffle_dataset() || !spec.has_shuffle_dataset()))
+    shuffle_seed = spec.seed();
+  return std::unique_ptr<PromptSource>(new PromptSource(std::make_unique<Parts>(
+      Parts{std::move(dataset), std::move(layout), std::move(builder), size, shuffle_seed})));
+}
+
+PromptSource::PromptSource(std::unique_ptr<const Parts> parts) : parts_(std::move(parts)) {}
+
+PromptSource::~PromptSource() = default;
+
+int64_t PromptSource::size() const { return parts_->size; }
+
+absl::StatusOr<v1::Prompt> PromptSource::Get(int64_t row) const {
+  return parts_->Make(row, PromptBuilder::Images::kLoad);
+}
+
+absl::StatusOr<v1::Prompt> PromptSource::Peek(int64_t row) const {
+  return parts_->Make(row, PromptBuilder::Images::kMeasure);
+}
+
+int64_t PromptSource::RowAt(int64_t position) const {
+  const int64_t index = position % size();
+  if (!parts_->shuffle_seed) return index;
+  const int64_t epoch = position / size();
+  return Permute(index, size(), RandomKey(*parts_->shuffle_seed, Stream::kShuffle, epoch));
+}
+
+std::string PromptSource::Locate(int64_t row) const { return parts_->dataset.Locate(row); }
+
+}  // namespace cohort

@@ -1,0 +1,1 @@
+cohort_library(cohort_readers PUBLIC cohort_base PRIVATE wheel::arrow)

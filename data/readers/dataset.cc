@@ -1,0 +1,85 @@
+#include "data/readers/dataset.h"
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "data/readers/arrow_reader.h"
+#include "data/readers/csv_reader.h"
+#include "data/readers/json_reader.h"
+#include "data/readers/parquet_reader.h"
+#include "runtime/base/json.h"
+#include "runtime/base/status.h"
+
+namespace cohort {
+namespace {
+
+absl::StatusOr<std::unique_ptr<RowReader>> OpenText(SourceFile source,
+                                                    const Dataset::Options& options) {
+  const std::string extension = Extension(source.path());
+  ASSIGN_OR_RETURN(TextFile file, TextFile::Open(std::move(source)));
+  ASSIGN_OR_RETURN(const std::string units, file.ReadUnits(0, 1 << 16));
+  const absl::string_view head = absl::StripLeadingAsciiWhitespace(units);
+  const bool named_table = extension == ".csv" || extension == ".tsv";
+  const bool named_json = extension == ".json" || extension == ".jsonl" || extension == ".ndjson";
+  // An empty file has no header, and no rows in either format.
+  if (named_json || head.empty() || head[0] == '{' || (head[0] == '[' && !named_table)) {
+    return OpenJson(std::move(file));
+  }
+  return OpenCsv(std::move(file), options.key_columns);
+}
+
+absl::StatusOr<std::unique_ptr<RowReader>> OpenReader(SourceFile file,
+                                                      const Dataset::Options& options,
+                                                      std::shared_ptr<ParquetCursor> cursor) {
+  ASSIGN_OR_RETURN(const std::string head, file.Read(0, 8));
+  if (head.starts_with("PAR1")) return OpenParquet(std::move(file), std::move(cursor));
+  if (head.starts_with("ARROW1") || head.starts_with("\xFF\xFF\xFF\xFF")) {
+    return OpenArrow(std::move(file));
+  }
+  if (Extension(file.path()) == ".parquet" && !head.starts_with("version ")) {
+    return InputError("it does not begin as a Parquet file does");
+  }
+  return OpenText(std::move(file), options);
+}
+
+}  // namespace
+
+absl::StatusOr<Dataset> Dataset::Open(const Options& options) {
+  ASSIGN_OR_RETURN(const std::vector<fs::path> paths,
+                   ListDatasetFiles(options.paths, options.split, options.policy));
+  const std::shared_ptr<ParquetCursor> cursor = MakeParquetCursor(options.scratch_folder);
+  Dataset dataset;
+  for (const fs::path& path : paths) {
+    ASSIGN_OR_RETURN(SourceFile file, SourceFile::Examine(path));
+    absl::StatusOr<std::unique_ptr<RowReader>> reader =
+        OpenReader(std::move(file), options, cursor);
+    if (!reader.ok()) return WithContext(reader.status(), path.string());
+    const int64_t rows = (*reader)->size();
+    dataset.parts_.push_back({dataset.size_, path, *std::move(reader)});
+    dataset.size_ += rows;
+  }
+  return dataset;
+}
+
+const Dataset::Part& Dataset::PartOf(int64_t row) const {
+  COHORT_CHECK(row >= 0 && row < size_);
+  return *--std::ranges::upper_bound(parts_, row, {}, &Part::first_row);
+}
+
+absl::StatusOr<Json> Dataset::Read(int64_t row) const {
+  const Part& part = PartOf(row);
+  return part.reader->Read(row - part.first_row);
+}
+
+std::string Dataset::Locate(int64_t row) const {
+  const Part& part = PartOf(row);
+  std::string place = absl::StrCat(part.path.string(), " row ", row);
+  if (const std::optional<int64_t> line = part.reader->Line(row - part.first_row)) {
+    absl::StrAppend(&place, " (line ", *line, ")");
+  } else if (part.first_row > 0) {
+    absl::StrAppend(&place, " (this file's row ", row - part.first_row, ")");
+  }
+  return place;
+}
+
+}  // namespace cohort

@@ -1,0 +1,50 @@
+#include "data/readers/source_file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+
+#include "runtime/base/status.h"
+
+namespace cohort {
+namespace {
+
+// Without O_NONBLOCK, opening a named pipe would wait for a writer.
+constexpr int kOpenFlags = O_RDONLY | O_NONBLOCK;
+
+int64_t ModifiedNs(const File& file) {
+  struct stat info{};
+  ::fstat(file.fd(), &info);
+  return info.st_mtim.tv_sec * 1'000'000'000 + info.st_mtim.tv_nsec;
+}
+
+}  // namespace
+
+absl::StatusOr<SourceFile> SourceFile::Examine(const fs::path& path) {
+  ASSIGN_OR_RETURN(const File file, File::Open(path, kOpenFlags));
+  SourceFile source;
+  source.path_ = path;
+  ASSIGN_OR_RETURN(source.size_, file.Size());
+  source.modified_ns_ = ModifiedNs(file);
+  return source;
+}
+
+absl::StatusOr<File> SourceFile::Open() const {
+  absl::StatusOr<File> file = File::Open(path_, kOpenFlags);
+  if (!file.ok() && ExitCode(file.status()) != 2) return file;
+  if (file.ok() && file->Size().value_or(-1) == size_ && ModifiedNs(*file) == modified_ns_) {
+    return file;
+  }
+  return absl::FailedPreconditionError(absl::StrCat(
+      path_.string(), " was changed or removed while it was in use. Run the job again."));
+}
+
+absl::StatusOr<std::string> SourceFile::Read(int64_t offset, int64_t size) const {
+  ASSIGN_OR_RETURN(const File file, Open());
+  std::string bytes(std::clamp<int64_t>(size_ - offset, 0, size), '\0');
+  RETURN_IF_ERROR(file.ReadAt(offset, bytes));
+  return bytes;
+}
+
+}  // namespace cohort

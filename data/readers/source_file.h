@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "runtime/base/files.h"
+
+namespace cohort {
+
+// A dataset file as it was when it was indexed. It holds no descriptor, since a dataset may have
+// more files than a process may open.
+class SourceFile {
+ public:
+  static absl::StatusOr<SourceFile> Examine(const fs::path& path);
+
+  // Fails with kFailedPrecondition if the file has changed, which would make its index wrong.
+  absl::StatusOr<File> Open() const;
+  // Gives fewer bytes at the end of the file.
+  absl::StatusOr<std::string> Read(int64_t offset, int64_t size) const;
+
+  const fs::path& path() const { return path_; }
+  int64_t size() const { return size_; }
+
+ private:
+  fs::path path_;
+  int64_t size_ = 0;
+  int64_t modified_ns_ = 0;
+};
+
+}  // namespace cohort

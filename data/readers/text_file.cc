@@ -1,0 +1,103 @@
+#include "data/readers/text_file.h"
+
+#include <algorithm>
+#include <limits>
+#include <string_view>
+
+#include "data/readers/row_reader.h"
+#include "runtime/base/strings.h"
+
+namespace cohort {
+namespace {
+
+using std::string_view_literals::operator""sv;
+
+constexpr std::pair<std::string_view, const char*> kOtherFiles[] = {
+    {"\x1F\x8B", "it is compressed with gzip. Decompress it."},
+    {"\x28\xB5\x2F\xFD", "it is compressed with zstd. Decompress it."},
+    {"\xFD\x37zXZ", "it is compressed with xz. Decompress it."},
+    {"BZh91AY", "it is compressed with bzip2. Decompress it."},
+    {"PK\x03\x04", "it is a zip archive or an Excel workbook. Unpack it, or save it as CSV UTF-8."},
+    {"\xD0\xCF\x11\xE0", "it is an Excel workbook. Save it as CSV UTF-8."},
+    {"version https://git-lfs", "it is a Git LFS pointer, not the data. Run git lfs pull."},
+    {"\xFF\xFE\0\0"sv, "it is in UTF-32. Save it as UTF-8."},
+    {"\0\0\xFE\xFF"sv, "it is in UTF-32. Save it as UTF-8."},
+};
+
+uint32_t Saturate(int64_t value) {
+  return std::min<int64_t>(value, std::numeric_limits<uint32_t>::max());
+}
+
+// A lone surrogate gives an invalid sequence.
+void AppendUtf8(char32_t code, std::string& text) {
+  constexpr uint8_t kLeads[] = {0, 0xC0, 0xE0, 0xF0};
+  const int extra = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
+  text += static_cast<char>(kLeads[extra] | code >> 6 * extra);
+  for (int i = extra - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> 6 * i & 0x3F));
+}
+
+}  // namespace
+
+TextSpan::TextSpan(int64_t begin, int64_t end, int64_t first_line)
+    : offset(begin), length(Saturate(end - begin)), line(Saturate(first_line)) {}
+
+absl::StatusOr<TextFile> TextFile::Open(SourceFile source) {
+  ASSIGN_OR_RETURN(const std::string head, source.Read(0, 32));
+  for (const auto& [signature, reason] : kOtherFiles) {
+    if (head.starts_with(signature)) return InputError(reason);
+  }
+  TextFile file(std::move(source));
+  if (head.starts_with("\xEF\xBB\xBF")) {
+    file.mark_bytes_ = 3;
+  } else if (head.starts_with("\xFF\xFE") || head.starts_with("\xFE\xFF")) {
+    file.mark_bytes_ = file.unit_bytes_ = 2;
+    file.big_endian_ = head[0] == '\xFE';
+  } else if (head.size() >= 2 && (head[0] == 0) != (head[1] == 0)) {
+    file.unit_bytes_ = 2;  // An ASCII character in UTF-16 without a mark.
+    file.big_endian_ = head[0] == 0;
+  }
+  return file;
+}
+
+absl::StatusOr<std::string> TextFile::ReadBytes(int64_t offset, int64_t length) const {
+  return source_.Read(mark_bytes_ + offset * unit_bytes_, length * unit_bytes_);
+}
+
+char32_t TextFile::Utf16Unit(const std::string& bytes, size_t index) const {
+  const auto first = static_cast<uint8_t>(bytes[2 * index]);
+  const auto second = static_cast<uint8_t>(bytes[2 * index + 1]);
+  return big_endian_ ? first << 8 | second : second << 8 | first;
+}
+
+absl::StatusOr<std::string> TextFile::ReadUnits(int64_t offset, int64_t length) const {
+  ASSIGN_OR_RETURN(std::string bytes, ReadBytes(offset, length));
+  if (unit_bytes_ == 1) return bytes;
+  std::string units(bytes.size() / 2, '\0');
+  for (size_t i = 0; i < units.size(); ++i) {
+    units[i] = static_cast<char>(std::min<char32_t>(Utf16Unit(bytes, i), 0x80));
+  }
+  return units;
+}
+
+absl::StatusOr<std::string> TextFile::ReadText(const TextSpan& span) const {
+  RETURN_IF_ERROR(CheckRowSize(int64_t{span.length} * unit_bytes_));
+  ASSIGN_OR_RETURN(std::string bytes, ReadBytes(span.offset, span.length));
+  if (unit_bytes_ == 1) return bytes;
+  std::string text;
+  const size_t count = bytes.size() / 2;
+  for (size_t i = 0; i < count; ++i) {
+    char32_t code = Utf16Unit(bytes, i);
+    if (code >> 10 == 0x36 && i + 1 < count && Utf16Unit(bytes, i + 1) >> 10 == 0x37) {
+      code = 0x10000 + ((code & 0x3FF) << 10 | (Utf16Unit(bytes, ++i) & 0x3FF));
+    }
+    AppendUtf8(code, text);
+  }
+  return text;
+}
+
+absl::Status CheckUtf8(absl::string_view text) {
+  if (ToValidUtf8(text) == text) return absl::OkStatus();
+  return InputError("the text is not valid UTF-8 or UTF-16. Save the file as UTF-8.");
+}
+
+}  // namespace cohort

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "data/prompt_source.h"
+
+namespace cohort {
+
+struct BadRow {
+  int64_t row;
+  std::string reason;  // Without the row's place, which PromptSource::Locate gives.
+};
+
+// What a pass over all of a source's rows found. The counts are of the good rows.
+struct Survey {
+  int64_t rows = 0;
+  std::vector<BadRow> bad_rows;  // In order.
+  int64_t images = 0;
+  int64_t min_tokens = 0;
+  int64_t max_tokens = 0;
+  int64_t total_tokens = 0;
+
+  int64_t good_rows() const { return rows - std::ssize(bad_rows); }
+};
+
+struct SurveyOptions {
+  bool decode_images = false;
+  int threads = 1;
+  // A further test of each prompt, whose error makes it a bad row. Called on several threads.
+  std::function<absl::Status(const v1::Prompt&)> check;
+};
+
+// Stops at the first error that is not a bad row.
+absl::StatusOr<Survey> SurveyRows(const PromptSource& source, const SurveyOptions& options);
+
+}  // namespace cohort
