@@ -1,0 +1,198 @@
+#include "services/jobs/admission.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+#include "rollout/rewards/reward_spec.h"
+#include "runtime/base/files.h"
+#include "runtime/base/status.h"
+#include "runtime/base/strings.h"
+#include "runtime/rpc/access.h"
+#include "services/spec/job_file.h"
+
+namespace cohort {
+namespace {
+
+// Bounds the work of one request. A model or a run has far fewer.
+constexpr int kMaxFolderEntries = 100'000;
+
+template <typename... Parts>
+absl::Status Denied(const Parts&... parts) {
+  return absl::PermissionDeniedError(absl::StrCat(parts...));
+}
+
+absl::StatusOr<fs::path> OperatorFolder(absl::string_view flag, const fs::path& path) {
+  if (path.empty()) return InputError(flag, " is missing");
+  std::error_code error;
+  fs::path folder = fs::canonical(path, error);
+  if (!IsFolder(folder)) return InputError(flag, " ", path.string(), " is not a folder");
+  return folder;
+}
+
+bool Holds(const fs::path& folder, const fs::path& path) {
+  return PathPolicy({folder}).Check(path).ok();
+}
+
+// The files of such a folder are opened by name, so the links among them must be checked too.
+absl::Status CheckLinksIn(const fs::path& folder, const PathPolicy& policy) {
+  if (!IsFolder(folder)) return absl::OkStatus();
+  std::error_code error;
+  int entries = 0;
+  fs::recursive_directory_iterator entry(folder, fs::directory_options::follow_directory_symlink,
+                                         error);
+  for (; !error && entry != fs::end(entry); entry.increment(error)) {
+    if (++entries > kMaxFolderEntries) {
+      return InputError(folder.string(), " holds over ", WithCommas(kMaxFolderEntries), " files");
+    }
+    if (entry->is_symlink(error)) RETURN_IF_ERROR(policy.Check(entry->path()));
+  }
+  return error ? FileError("list", folder, error.value()) : absl::OkStatus();
+}
+
+bool IsUrl(absl::string_view text) {
+  return absl::StartsWith(text, "http://") || absl::StartsWith(text, "https://");
+}
+
+// HOST:PORT in one spelling, from that or from a URL. Empty if it is neither.
+std::string HostAndPort(absl::string_view text) {
+  std::string authority(text);
+  if (IsUrl(text)) {
+    const absl::string_view rest = text.substr(text.find("//") + 2);
+    authority = std::string(rest.substr(0, rest.find('/')));
+    if (!absl::StrContains(authority, ':') || authority.ends_with(']')) {
+      authority += absl::StartsWith(text, "https") ? ":443" : ":80";
+    }
+  }
+  const absl::StatusOr<Address> address = Address::Parse(authority);
+  return address.ok() ? address->ToString() : "";
+}
+
+}  // namespace
+
+Admission::Admission(AdmissionOptions options, fs::path state_dir)
+    : options_(std::move(options)),
+      state_dir_(std::move(state_dir)),
+      writable_(std::vector{options_.data_root}) {
+  std::vector<fs::path> roots(options_.model_folders.begin(), options_.model_folders.end());
+  roots.push_back(options_.data_root);
+  readable_ = PathPolicy(roots);
+}
+
+absl::StatusOr<Admission> Admission::Create(AdmissionOptions options, const fs::path& state_dir) {
+  ASSIGN_OR_RETURN(options.data_root, OperatorFolder("--data-root", options.data_root));
+  for (std::string& folder : options.model_folders) {
+    ASSIGN_OR_RETURN(folder, OperatorFolder("--model-dir", folder));
+  }
+  for (const std::string& address : options.rewards) {
+    if (!HostAndPort(address).empty()) continue;
+    return InputError("--allow-reward ", address, " is neither HOST:PORT nor a URL");
+  }
+  return Admission(std::move(options), fs::absolute(state_dir));
+}
+
+absl::StatusOr<v1::JobSpec> Admission::Admit(v1::JobSpec spec, const std::string& id) const {
+  const size_t bytes = spec.ByteSizeLong();
+  if (bytes > kMaxJobBytes) return InputError("the job is over ", HumanBytes(kMaxJobBytes));
+  spec.DiscardUnknownFields();
+  if (spec.ByteSizeLong() != bytes) {
+    return InputError("the job has settings that this service does not know. Upgrade the service.");
+  }
+  if (spec.output_dir().empty()) spec.set_output_dir("runs/" + id);
+  for (const fs::path folder : options_.model_folders) {
+    if (spec.model().empty() || IsFolder(options_.data_root / spec.model())) break;
+    const fs::path model = folder / spec.model();
+    if (Holds(folder, model) && IsFolder(model)) spec.set_model(model);
+  }
+  RETURN_IF_ERROR(CompleteJob(spec, options_.data_root));
+  RETURN_IF_ERROR(Check(spec));
+  // With one name for each folder, the queue can tell that two jobs share one.
+  std::error_code error;
+  const std::string output = fs::weakly_canonical(spec.output_dir(), error);
+  if (error) return FileError("find", spec.output_dir(), error.value());
+  if (ToValidUtf8(output) != output) return InputError("output_dir leads to a name not in UTF-8");
+  spec.set_output_dir(output);
+  return spec;
+}
+
+absl::Status Admission::Check(const v1::JobSpec& spec) const {
+  for (int i = 0; i < spec.rewards_size(); ++i) {
+    RETURN_IF_ERROR(WithContext(CheckReward(spec.rewards(i)), absl::StrCat("rewards[", i, "]")));
+  }
+  RETURN_IF_ERROR(WithContext(CheckOutput(spec.output_dir()), "output_dir"));
+  RETURN_IF_ERROR(WithContext(CheckModel(spec.model()), "model"));
+  for (const std::string& path : spec.dataset().path()) {
+    RETURN_IF_ERROR(WithContext(CheckRows(path), "dataset.path"));
+  }
+  for (const std::string& path : spec.eval().path()) {
+    RETURN_IF_ERROR(WithContext(CheckRows(path), "eval.path"));
+  }
+  // It need not exist yet, since a job ahead in the queue may make it.
+  if (!spec.lora().has_init_from()) return absl::OkStatus();
+  return WithContext(CheckInputFolder(spec.lora().init_from()), "lora.init_from");
+}
+
+absl::Status Admission::CheckInputFolder(const fs::path& folder) const {
+  RETURN_IF_ERROR(readable_.Check(folder));
+  // The links inside a model folder are the operator's own, as in a Hugging Face cache.
+  return writable_.Check(folder).ok() ? CheckLinksIn(folder, readable_) : absl::OkStatus();
+}
+
+absl::Status Admission::CheckModel(const std::string& model) const {
+  if (fs::path(model).is_absolute()) {
+    RETURN_IF_ERROR(CheckInputFolder(model));
+    return IsFolder(model) ? absl::OkStatus() : InputError(model, " is not a folder");
+  }
+  if (options_.no_hub_models) {
+    return Denied(model, " is no folder here, and this service does not use hub models");
+  }
+  // A folder of that name in the working directory would be loaded in place of the hub's model.
+  return IsFolder(model) ? CheckInputFolder(model) : absl::OkStatus();
+}
+
+absl::Status Admission::CheckRows(const std::string& path) const {
+  RETURN_IF_ERROR(readable_.Check(path));
+  const bool is_glob = path.find_first_of("*?[{") != std::string::npos;
+  if (is_glob || IsFile(path) || IsFolder(path)) return absl::OkStatus();
+  return InputError(path, " does not exist. A submitted job's paths start at the data root.");
+}
+
+absl::Status Admission::CheckOutput(const fs::path& folder) const {
+  RETURN_IF_ERROR(writable_.Check(folder));
+  if (Holds(folder, options_.data_root)) return Denied("choose a folder inside the data root");
+  std::vector<fs::path> reserved = {state_dir_};
+  reserved.insert(reserved.end(), options_.model_folders.begin(), options_.model_folders.end());
+  for (const fs::path& other : reserved) {
+    // One that holds the whole data root cannot be kept apart from it.
+    if (Holds(folder, other) || (Holds(other, folder) && !Holds(other, options_.data_root))) {
+      return Denied(folder.string(), " overlaps a folder that jobs may not write to");
+    }
+  }
+  if (IsFile(folder)) return InputError(folder.string(), " is a file");
+  return CheckLinksIn(folder, PathPolicy({folder}));
+}
+
+absl::Status Admission::CheckReward(const v1::RewardSpec& reward) const {
+  if (reward.has_builtin()) return absl::OkStatus();
+  if (reward.has_python()) {
+    if (!options_.python_rewards) {
+      return Denied("this service runs no Python rewards. Serve the function as a reward server, ",
+                    "or ask the operator for --allow-python-rewards.");
+    }
+    const PythonTarget target = PythonTarget::Parse(reward.python());
+    return target.is_file() ? readable_.Check(target.source) : absl::OkStatus();
+  }
+  for (const absl::string_view address :
+       absl::StrSplit(reward.has_grpc() ? reward.grpc() : reward.http(), ',')) {
+    const auto allows = [&](const std::string& entry) {
+      return IsUrl(entry) ? entry == address : HostAndPort(entry) == HostAndPort(address);
+    };
+    if (std::ranges::any_of(options_.rewards, allows)) continue;
+    return Denied(address, " is not on this service's list of reward servers. ",
+                  "The operator adds it with --allow-reward.");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace cohort

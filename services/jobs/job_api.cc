@@ -1,0 +1,233 @@
+#include "services/jobs/job_api.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/numbers.h"
+#include "cohort/v1/job_service.grpc.pb.h"
+#include "runtime/base/files.h"
+#include "runtime/base/status.h"
+#include "runtime/rpc/transport.h"
+#include "services/jobs/admission.h"
+#include "services/jobs/job_queue.h"
+#include "services/jobs/job_state.h"
+#include "services/jobs/rate_limiter.h"
+
+namespace cohort {
+namespace {
+
+using grpc::ServerContext;
+
+constexpr size_t kMaxRequestIdBytes = 128;
+constexpr int kDefaultPageSize = 50;
+constexpr int kMaxPageSize = 200;
+// With these two, no message reaches the 4 MiB that clients accept by default.
+constexpr int64_t kMaxPageBytes = 2 << 20;
+constexpr int64_t kChunkBytes = 1 << 20;
+// How soon a watch notices that its client has gone.
+constexpr auto kWatchPoll = std::chrono::milliseconds(500);
+
+template <typename Message>
+absl::Status Reply(absl::StatusOr<Message> result, Message* reply) {
+  ASSIGN_OR_RETURN(*reply, std::move(result));
+  return absl::OkStatus();
+}
+
+template <typename Message>
+absl::Status Send(grpc::ServerWriter<Message>& stream, const Message& message) {
+  return stream.Write(message) ? absl::OkStatus() : absl::CancelledError("the client has gone");
+}
+
+absl::StatusOr<v1::ListJobsResponse> ListPage(JobQueue& queue, const v1::ListJobsRequest& request) {
+  if (request.page_size() < 0) return InputError("page_size is negative");
+  JobStore::Filter filter = {.max_jobs = request.page_size() == 0
+                                             ? kDefaultPageSize  //
+                                             : std::min(request.page_size(), kMaxPageSize),
+                             .max_bytes = kMaxPageBytes};
+  if (!request.page_token().empty() &&
+      !absl::SimpleAtoi(request.page_token(), &filter.before_number)) {
+    return InputError("page_token is not one that this service gave out");
+  }
+  for (const int number : request.states()) {
+    if (number == 0 || !v1::Job::State_IsValid(number)) return InputError(number, " is no state");
+    const auto state = static_cast<v1::Job::State>(number);
+    if (std::ranges::count(filter.states, state) == 0) filter.states.push_back(state);
+  }
+  ASSIGN_OR_RETURN(std::vector<StoredJob> jobs, queue.List(filter));
+  v1::ListJobsResponse page;
+  if (jobs.empty()) return page;
+  for (StoredJob& stored : jobs) *page.add_jobs() = std::move(stored.job);
+  filter.before_number = jobs.back().number;
+  filter.max_jobs = 1;
+  ASSIGN_OR_RETURN(const std::vector<StoredJob> later, queue.List(filter));
+  if (!later.empty()) page.set_next_page_token(absl::StrCat(filter.before_number));
+  return page;
+}
+
+absl::Status Watch(JobQueue& queue, const v1::WatchJobRequest& request, ServerContext& context,
+                   grpc::ServerWriter<v1::WatchJobResponse>& stream) {
+  int64_t sequence = request.after_sequence();
+  v1::Job::State told = v1::Job::STATE_UNSPECIFIED;
+  while (!context.IsCancelled()) {
+    ASSIGN_OR_RETURN(JobQueue::News news, queue.Await(request.id(), sequence, told, kWatchPoll));
+    const v1::Job::State state = news.job.state();
+    // At the start the job goes first. Later, and at its end, the events that led there do.
+    const bool starting = told == v1::Job::STATE_UNSPECIFIED;
+    const bool began = state == v1::Job::RUNNING && told == v1::Job::QUEUED;
+    if (state != told && (news.events.empty() || began || (starting && !IsFinished(state)))) {
+      v1::WatchJobResponse update;
+      update.set_sequence(sequence);
+      *update.mutable_job() = std::move(news.job);
+      RETURN_IF_ERROR(Send(stream, update));
+      if (IsFinished(state)) return absl::OkStatus();
+      told = state;
+    }
+    for (const v1::WatchJobResponse& event : news.events) {
+      RETURN_IF_ERROR(Send(stream, event));
+      sequence = event.sequence();
+    }
+  }
+  return absl::CancelledError("the client has gone");
+}
+
+// Opens them all at once, so that they belong together even if the folder is then replaced.
+absl::StatusOr<std::vector<File>> OpenFilesIn(const fs::path& folder, const PathPolicy& policy) {
+  RETURN_IF_ERROR(policy.Check(folder));
+  std::vector<fs::path> paths;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error); !error && entry != fs::end(entry);
+       entry.increment(error)) {
+    RETURN_IF_ERROR(policy.Check(entry->path()));
+    if (IsFile(entry->path())) paths.push_back(entry->path());
+  }
+  if (paths.empty()) return absl::NotFoundError(folder.string() + " no longer holds the adapter");
+  if (error) return FileError("list", folder, error.value());
+  std::ranges::sort(paths);
+  std::vector<File> files;
+  for (const fs::path& path : paths) {
+    ASSIGN_OR_RETURN(File file, File::Open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK));
+    files.push_back(std::move(file));
+  }
+  return files;
+}
+
+absl::Status SendFile(const File& file, grpc::ServerWriter<v1::FileChunk>& stream) {
+  ASSIGN_OR_RETURN(const int64_t size, file.Size());
+  v1::FileChunk chunk;
+  chunk.set_name(file.path().filename());
+  chunk.set_size(size);
+  for (int64_t offset = 0; offset == 0 || offset < size; offset += kChunkBytes) {
+    chunk.mutable_data()->resize(std::min(kChunkBytes, size - offset));
+    RETURN_IF_ERROR(file.ReadAt(offset, *chunk.mutable_data()));
+    RETURN_IF_ERROR(Send(stream, chunk));
+  }
+  return absl::OkStatus();
+}
+
+class JobApi final : public v1::JobService::Service {
+ public:
+  JobApi(JobQueue& queue, const Admission& admission, const JobLimits& limits)
+      : queue_(queue), admission_(admission), limits_(limits), rate_(limits.requests_per_second) {}
+
+  grpc::Status SubmitJob(ServerContext* context, const v1::SubmitJobRequest* request,
+                         v1::Job* job) override {
+    return Call(*context, [&] {
+      if (request->request_id().size() > kMaxRequestIdBytes) {
+        return InputError("request_id is over ", kMaxRequestIdBytes, " bytes");
+      }
+      v1::SubmitJobRequest known = *request;
+      known.GetReflection()->MutableUnknownFields(&known)->Clear();
+      return Reply(queue_.Submit(known, Admitting(known.spec())), job);
+    });
+  }
+
+  grpc::Status ValidateJob(ServerContext* context, const v1::ValidateJobRequest* request,
+                           v1::JobSpec* spec) override {
+    return Call(*context, [&] { return Reply(queue_.Validate(Admitting(request->spec())), spec); });
+  }
+
+  grpc::Status GetJob(ServerContext* context, const v1::GetJobRequest* request,
+                      v1::Job* job) override {
+    return Call(*context, [&] { return Reply(queue_.Get(request->id()), job); });
+  }
+
+  grpc::Status ListJobs(ServerContext* context, const v1::ListJobsRequest* request,
+                        v1::ListJobsResponse* page) override {
+    return Call(*context, [&] { return Reply(ListPage(queue_, *request), page); });
+  }
+
+  grpc::Status CancelJob(ServerContext* context, const v1::CancelJobRequest* request,
+                         v1::Job* job) override {
+    return Call(*context, [&] { return Reply(queue_.Cancel(request->id()), job); });
+  }
+
+  grpc::Status PauseJob(ServerContext* context, const v1::PauseJobRequest* request,
+                        v1::Job* job) override {
+    return Call(*context, [&] { return Reply(queue_.Pause(request->id()), job); });
+  }
+
+  grpc::Status ResumeJob(ServerContext* context, const v1::ResumeJobRequest* request,
+                         v1::Job* job) override {
+    return Call(*context, [&] { return Reply(queue_.Resume(request->id()), job); });
+  }
+
+  grpc::Status WatchJob(ServerContext* context, const v1::WatchJobRequest* request,
+                        grpc::ServerWriter<v1::WatchJobResponse>* stream) override {
+    return Stream(*context, [&] { return Watch(queue_, *request, *context, *stream); });
+  }
+
+  grpc::Status DownloadAdapter(ServerContext* context, const v1::DownloadAdapterRequest* request,
+                               grpc::ServerWriter<v1::FileChunk>* stream) override {
+    return Stream(*context, [&]() -> absl::Status {
+      ASSIGN_OR_RETURN(const fs::path folder, queue_.AdapterFolder(request->id()));
+      ASSIGN_OR_RETURN(const std::vector<File> files, OpenFilesIn(folder, admission_.writable()));
+      for (const File& file : files) RETURN_IF_ERROR(SendFile(file, *stream));
+      return absl::OkStatus();
+    });
+  }
+
+ private:
+  using Body = std::function<absl::Status()>;
+
+  JobQueue::Admit Admitting(const v1::JobSpec& spec) const {
+    return [this, &spec](const std::string& id) { return admission_.Admit(spec, id); };
+  }
+
+  grpc::Status Call(const ServerContext& context, const Body& body) {
+    const std::string peer = context.peer();
+    const auto now = absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
+    if (!rate_.Allows(peer.substr(0, peer.rfind(':')), now)) {
+      return {grpc::RESOURCE_EXHAUSTED, absl::StrCat("over ", limits_.requests_per_second,
+                                                     " requests a second from this address")};
+    }
+    return ToGrpc(Catching(body));
+  }
+
+  // A stream holds a thread for as long as it lasts.
+  grpc::Status Stream(const ServerContext& context, const Body& body) {
+    return Call(context, [&] {
+      const absl::Cleanup leave = [this] { --streams_; };
+      if (++streams_ <= limits_.streams) return body();
+      return absl::ResourceExhaustedError(
+          absl::StrCat("over ", limits_.streams, " watches and downloads at once"));
+    });
+  }
+
+  JobQueue& queue_;
+  const Admission& admission_;
+  const JobLimits limits_;
+  RateLimiter rate_;
+  std::atomic<int> streams_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<grpc::Service> MakeJobApi(JobQueue& queue, const Admission& admission,
+                                          const JobLimits& limits) {
+  return std::make_shared<JobApi>(queue, admission, limits);
+}
+
+}  // namespace cohort

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "runtime/base/job_control.h"
+
+namespace cohort {
+
+namespace v1 {
+class JobSpec;
+}
+
+// Trains one job, going on from its checkpoint if it has one. The result is:
+//   OK           the job is done.
+//   kCancelled   it stopped on request, with a checkpoint saved.
+//   kAborted     the group of ranks is broken. The job waits for the restarted service.
+//   any other    the job failed, and the service goes on.
+using JobRunner =
+    std::function<absl::Status(const std::string& id, const v1::JobSpec&, JobControl&)>;
+
+// What the operator lets a submitted job use.
+struct AdmissionOptions {
+  std::filesystem::path data_root;
+  std::vector<std::string> model_folders;  // Read-only. A model may be named relative to one.
+  std::vector<std::string> rewards;        // Each is HOST:PORT or a whole URL.
+  bool python_rewards = false;
+  bool no_hub_models = false;
+};
+
+struct JobLimits {
+  int unfinished_jobs = 1000;
+  // A job fails once the service has died under it this often with no checkpoint in between.
+  int crashes = 5;
+  // For each client address, with bursts of twice as many.
+  int requests_per_second = 200;
+  // Watches and downloads under way.
+  int streams = 256;
+};
+
+struct JobServerOptions {
+  std::filesystem::path state_dir;
+  AdmissionOptions admission;
+  JobLimits limits;
+};
+
+}  // namespace cohort
