@@ -6,6 +6,7 @@
 
 #include "kernels/backend.h"
 #include "kernels/cpu/cpu_ops.h"
+#include "kernels/cuda/cuda_ops.h"
 #include "kernels/ops.h"
 #include "kernels/packed_plan.h"
 
@@ -60,6 +61,8 @@ class Call {
     Check("q", qkv.q, {plan.tokens, qkv.q.size(1), qkv.q.size(2)});
     Check("k", qkv.k, {plan.tokens, qkv.k.size(1), qkv.q.size(2)});
     Check("v", qkv.v, qkv.k.sizes());
+    TORCH_CHECK(plan.tables.tokens.device() == first_.device(), op_,
+                ": the plan was made for another device");
     TORCH_CHECK(qkv.q.size(1) % qkv.k.size(1) == 0, op_, ": kv_heads must divide heads");
   }
 
@@ -92,8 +95,9 @@ const Ops& ReferenceOps() {
 
 const Ops& FusedOps(at::Device device) {
   static const CpuOps cpu;
-  if (device.is_cpu()) return cpu;
-  return ReferenceOps();
+  static const CudaOps gpu;
+  if (device.is_cuda()) return gpu;
+  return cpu;
 }
 
 NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual, const Norm& norm) {

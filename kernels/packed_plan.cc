@@ -1,9 +1,77 @@
 #include "kernels/packed_plan.h"
 
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "kernels/cuda/calls.h"
+
 namespace cohort::kernels {
+namespace {
+
+// Flash attention's copies of prompts, and their gradients, take memory and traffic. Beyond this
+// many keys for each token, the kernel that reads prompts in place is used.
+constexpr int64_t kMostKeysPerToken = 2;
+
+// Pinned memory lets the copy go on without the host.
+template <typename Row>
+at::Tensor Upload(const std::vector<Row>& rows, at::Device device) {
+  constexpr int64_t kFields = sizeof(Row) / sizeof(int32_t);
+  const at::Tensor host = at::empty({std::ssize(rows), kFields},
+                                    at::TensorOptions(at::kInt).pinned_memory(device.is_cuda()));
+  std::ranges::copy(rows, static_cast<Row*>(host.data_ptr()));
+  return host.squeeze(1).to(device, at::kInt, /*non_blocking=*/true);
+}
+
+void PlanTiles(const std::vector<Segment>& segments, at::Device device, PackedTables& tables) {
+  std::vector<cuda::TokenBlock> blocks;
+  std::vector<cuda::PackedToken> tokens;
+  for (int index = 0; index < std::ssize(segments); ++index) {
+    const Segment& segment = segments[index];
+    int last = index;  // The last segment that attends to this one.
+    while (segment.prefix_length == 0 && last + 1 < std::ssize(segments) &&
+           segments[last + 1].prefix_length > 0) {
+      ++last;
+    }
+    for (int i = 0; i < segment.length; ++i) {
+      tokens.push_back({segment.prefix_length + i, index, last + 1 - index});
+      if (i % cuda::kBlockTokens != 0) continue;
+      blocks.push_back({segment.begin + i, std::min(segment.length - i, cuda::kBlockTokens),
+                        segment.begin, segment.prefix_begin, segment.prefix_length,
+                        segments[last].begin + segments[last].length});
+    }
+  }
+  tables.blocks = Upload(blocks, device);
+  tables.tokens = Upload(tokens, device);
+}
+
+void PlanFlash(const PackedPlan& plan, at::Device device, PackedTables& tables) {
+  int64_t keys = 0;
+  for (const Segment& segment : plan.segments) {
+    keys += segment.prefix_length + segment.length;
+    tables.most_queries = std::max(tables.most_queries, segment.length);
+    tables.most_keys = std::max(tables.most_keys, segment.prefix_length + segment.length);
+  }
+  // With one query a sequence, it turns to a decoding path that lays out its results differently.
+  tables.suits_flash = tables.most_queries > 1 && keys <= kMostKeysPerToken * plan.tokens;
+  if (!tables.suits_flash) return;
+
+  std::vector<int> query_starts = {0}, key_starts = {0}, key_rows;
+  for (const Segment& segment : plan.segments) {
+    for (int i = 0; i < segment.prefix_length; ++i) key_rows.push_back(segment.prefix_begin + i);
+    for (int i = 0; i < segment.length; ++i) key_rows.push_back(segment.begin + i);
+    query_starts.push_back(segment.begin + segment.length);
+    key_starts.push_back(key_rows.size());
+  }
+  tables.query_starts = Upload(query_starts, device);
+  tables.key_starts = Upload(key_starts, device);
+  if (keys > plan.tokens) tables.key_rows = Upload(key_rows, device);
+}
+
+}  // namespace
 
 std::shared_ptr<const PackedPlan> PlanPackedAttention(std::span<const Segment> segments,
-                                                      at::Device /*device*/) {
+                                                      at::Device device) {
   auto plan = std::make_shared<PackedPlan>();
   Segment prefix;
   for (const Segment& segment : segments) {
@@ -16,6 +84,8 @@ std::shared_ptr<const PackedPlan> PlanPackedAttention(std::span<const Segment> s
     plan->tokens += segment.length;
   }
   plan->segments.assign(segments.begin(), segments.end());
+  PlanTiles(plan->segments, device, plan->tables);
+  PlanFlash(*plan, device, plan->tables);
   return plan;
 }
 

@@ -10,6 +10,8 @@ T* Data(const at::Tensor& tensor) {
   return tensor.defined() ? static_cast<T*>(tensor.data_ptr()) : nullptr;
 }
 
+inline int Size(const at::Tensor& tensor, int dim) { return static_cast<int>(tensor.size(dim)); }
+
 inline bool IsFloat32(const at::Tensor& tensor) { return tensor.scalar_type() == at::kFloat; }
 
 inline at::Tensor EmptyLike(const at::Tensor& tensor) { return tensor.new_empty(tensor.sizes()); }

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "kernels/cuda/decode_attention.cuh"
+#include "kernels/cuda/elementwise.cuh"
+#include "kernels/cuda/log_probs.cuh"
+#include "kernels/cuda/norm.cuh"
+#include "kernels/cuda/packed_attention.cuh"
+#include "kernels/cuda/rotary.cuh"
+#include "kernels/cuda/sample.cuh"
+
+namespace cohort::kernels::cuda {
+namespace {
+
+void RunAny(const KernelCall& call, Stream stream) {
+  std::visit([stream](const auto& arguments) { Run(arguments, stream); }, call);
+}
+
+}  // namespace
+}  // namespace cohort::kernels::cuda

@@ -1,0 +1,176 @@
+#pragma once
+
+#include "kernels/cuda/common.cuh"
+
+// The parts that the tensor-core attention kernels share. A warp works on 16 rows. Of each 8
+// columns of a float32 result, a lane holds four values: c[2 * h + i] is in row lane / 4 + 8 * h
+// and column 2 * (lane % 4) + i. So four neighbouring lanes hold two rows between them.
+namespace cohort::kernels::cuda {
+namespace {
+
+__device__ __forceinline__ int Lane() { return threadIdx.x % kWarp; }
+__device__ __forceinline__ int FragmentRow(int half) { return Lane() / 4 + 8 * half; }
+__device__ __forceinline__ int FragmentColumn(int group) { return 8 * group + 2 * (Lane() % 4); }
+
+// Calls launch<D>() for a head size that FitsTensorCores.
+template <typename Launcher>
+void WithHeadDim(int head_dim, Launcher launch) {
+  if (head_dim == 32) launch.template operator()<32>();
+  if (head_dim == 64) launch.template operator()<64>();
+  if (head_dim == 128) launch.template operator()<128>();
+  if (head_dim == 256) launch.template operator()<256>();
+}
+
+// [kRows, D] bfloat16 in shared memory, in chunks of 16 bytes. Each row's chunks are permuted, so
+// that the eight rows that ldmatrix reads at once lie in different banks.
+template <int kRows, int D>
+struct Tile {
+  static constexpr int kChunks = D / 8;
+
+  __device__ void* At(int row, int chunk) {
+    return &chunks[row][chunk ^ (kChunks >= 8 ? row % 8 : row / 2 % 4)];
+  }
+
+  // Starts to copy source(row) into each of the first `rows` rows, at least one, and zeros into the
+  // others. All kThreads threads of the block call it.
+  template <int kThreads, typename Source>
+  __device__ void Fill(int rows, Source source) {
+    static_assert(kThreads % kChunks == 0 && kRows * kChunks % kThreads == 0);
+    const int chunk = threadIdx.x % kChunks;
+#pragma unroll
+    for (int step = 0; step < kRows * kChunks / kThreads; ++step) {
+      const int row = step * (kThreads / kChunks) + threadIdx.x / kChunks;
+      CopyAsync(At(row, chunk), source(min(row, rows - 1)) + 8 * chunk, row < rows);
+    }
+  }
+
+  // The rows from `first` and the columns from 16 * step, as Mma's left operand.
+  __device__ void LoadOperand(uint32_t (&a)[4], int first, int step) {
+    LoadMatrices(a, At(first + Lane() % 16, 2 * step + Lane() / 16));
+  }
+
+  Vector<uint32_t, 4> chunks[kRows][kChunks];
+};
+
+// out: [16, N] += a: [16, D] times the transposed tile. load(operand, step) gives 16 columns of a.
+template <int N, int D, typename LoadOperand>
+__device__ __forceinline__ void AddDotProducts(float (&out)[N / 8][4], Tile<N, D>& tile,
+                                               LoadOperand load) {
+#pragma unroll
+  for (int step = 0; step < D / 16; ++step) {
+    uint32_t a[4];
+    load(a, step);
+#pragma unroll
+    for (int n = 0; n < N / 16; ++n) {
+      uint32_t b[4];
+      LoadMatrices(b, tile.At(16 * n + Lane() % 8 + Lane() / 16 * 8, 2 * step + Lane() / 8 % 2));
+      Mma(out[2 * n], a, b[0], b[1]);
+      Mma(out[2 * n + 1], a, b[2], b[3]);
+    }
+  }
+}
+
+// out: [16, D] += weights: [16, N], rounded to bfloat16, times the tile.
+template <int N, int D>
+__device__ __forceinline__ void AddWeightedRows(float (&out)[D / 8][4], Tile<N, D>& tile,
+                                                const float (&weights)[N / 8][4]) {
+#pragma unroll
+  for (int n = 0; n < N / 16; ++n) {
+    // Two results side by side have the layout of one left operand.
+    const float (&left)[4] = weights[2 * n];
+    const float (&right)[4] = weights[2 * n + 1];
+    const uint32_t a[4] = {PackBf16(left[0], left[1]), PackBf16(left[2], left[3]),
+                           PackBf16(right[0], right[1]), PackBf16(right[2], right[3])};
+#pragma unroll
+    for (int step = 0; step < D / 16; ++step) {
+      uint32_t b[4];
+      LoadMatricesTransposed(b, tile.At(16 * n + Lane() % 16, 2 * step + Lane() / 16));
+      Mma(out[2 * step], a, b[0], b[1]);
+      Mma(out[2 * step + 1], a, b[2], b[3]);
+    }
+  }
+}
+
+// Writes one of the lane's two rows of x, times `factor`, to array[index] onward.
+template <typename T, int kGroups>
+__device__ __forceinline__ void StoreRow(void* array, int64_t index, const float (&x)[kGroups][4],
+                                         int half, float factor) {
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+    Store<T, 2>(array, index + FragmentColumn(group),
+                {{x[group][2 * half] * factor, x[group][2 * half + 1] * factor}});
+  }
+}
+
+// Turns dot products into scores, in base 2.
+class Scorer {
+ public:
+  __device__ explicit Scorer(const ScoreRule& rule)
+      : is_capped_(rule.softcap > 0),
+        inner_(is_capped_ ? 2 * kLog2E * rule.scale / rule.softcap : 0),
+        outer_(kLog2E * (is_capped_ ? rule.softcap : rule.scale)) {}
+
+  // `slope` gets the soft-cap's derivative.
+  __device__ float operator()(float product, float& slope) const {
+    // The hardware's tanh is too coarse to be multiplied by a cap of 50.
+    const float x = is_capped_ ? 1 - __fdividef(2, Exp2(product * inner_) + 1) : product;
+    slope = is_capped_ ? 1 - x * x : 1;
+    return x * outer_;
+  }
+
+  __device__ float operator()(float product) const {
+    float unused;
+    return (*this)(product, unused);
+  }
+
+ private:
+  const bool is_capped_;
+  const float inner_, outer_;
+};
+
+// Attention's result for 16 queries over the keys so far.
+template <int D>
+struct RunningAttention {
+  // Replaces the scores, which are -infinity where masked, by weights, and rescales `out` for them.
+  template <int kGroups>
+  __device__ void Weigh(float (&scores)[kGroups][4]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float new_top = top[half];
+#pragma unroll
+      for (int g = 0; g < kGroups; ++g) {
+        new_top = fmaxf(new_top, fmaxf(scores[g][2 * half], scores[g][2 * half + 1]));
+      }
+      new_top = WarpReduce(new_top, Max(), 4);
+      const float shift = new_top == -INFINITY ? 0 : new_top;
+      const float decay = Exp2(top[half] - shift);
+      top[half] = new_top;
+      sum[half] *= decay;
+#pragma unroll
+      for (int i = 2 * half; i < 2 * half + 2; ++i) {
+#pragma unroll
+        for (int g = 0; g < kGroups; ++g) sum[half] += scores[g][i] = Exp2(scores[g][i] - shift);
+#pragma unroll
+        for (int g = 0; g < D / 8; ++g) out[g][i] *= decay;
+      }
+    }
+  }
+
+  struct Finished {
+    float factor;  // Normalises the row of `out`.
+    float lse;     // In base 2. -infinity if the query saw no key.
+  };
+
+  // The whole warp calls it.
+  __device__ Finished Finish(int half) const {
+    const float total = WarpReduce(sum[half], Sum(), 4);
+    return {total == 0 ? 0 : 1 / total, top[half] + log2f(total)};
+  }
+
+  float out[D / 8][4] = {};
+  float top[2] = {-INFINITY, -INFINITY};
+  float sum[2] = {};  // This lane's share.
+};
+
+}  // namespace
+}  // namespace cohort::kernels::cuda

@@ -1,0 +1,203 @@
+#pragma once
+
+#include <cstdint>
+#include <variant>
+
+#include "runtime/base/random.h"
+
+struct CUstream_st;
+
+// The arguments of each CUDA kernel, as plain pointers and sizes. This is all that LibTorch code
+// and CUDA code know of each other. A void pointer is to bfloat16 if `is_bf16` is set and otherwise
+// to float32. A null pointer means "none". Shapes are those of the ops.
+namespace cohort::kernels::cuda {
+
+using Stream = CUstream_st*;
+
+COHORT_HOST_DEVICE constexpr int DivideUp(int a, int b) { return (a + b - 1) / b; }
+
+// Whether 16 bytes at a time can be moved at each.
+template <typename... Pointers>
+bool AreAligned(const Pointers*... pointers) {
+  return ((reinterpret_cast<uintptr_t>(pointers) | ...) & 15) == 0;
+}
+
+struct NormWeights {
+  const void* weight;
+  float epsilon, offset;
+};
+
+struct NormCall {
+  bool is_bf16;
+  int tokens, width;
+  NormWeights norm;
+  const void *x, *residual;
+  void *sum, *normed;  // `sum` is written only with a residual.
+};
+
+struct NormBackwardCall {
+  bool is_bf16;
+  int tokens, width;
+  NormWeights norm;
+  const void *sum, *grad_normed, *grad_sum;
+  void* grad;
+};
+
+inline constexpr int kCachePageTokens = 32;
+
+struct HeadShape {
+  int heads, kv_heads, head_dim;
+};
+
+// Forward, this reads `joined` and writes q, k, v and the cache. With `grad_joined`, q, k and v are
+// gradients, which it reads.
+struct RotaryCall {
+  bool is_bf16;
+  int tokens;
+  HeadShape shape;
+  NormWeights q_norm, k_norm;
+  const float *cos, *sin;
+  const void* joined;
+  void *q, *k, *v;
+  void *cached_keys, *cached_values;
+  const int64_t* slots;
+  void* grad_joined;
+};
+
+// With `grad`, `out` is the gradient of `gate_up`.
+struct GateCall {
+  bool is_bf16, is_gelu;
+  int tokens, width;
+  const void *gate_up, *grad;
+  void* out;
+};
+
+struct DropoutCall {
+  bool is_bf16;
+  int tokens, width;
+  uint32_t threshold;
+  float factor;
+  uint64_t salt;
+  const uint64_t* keys;
+  const void* x;
+  void* out;
+};
+
+struct Logits {
+  int rows, vocabulary;
+  float inverse_temperature, softcap;
+  const float* data;
+  const bool* banned;
+};
+
+struct SampleCall {
+  Logits logits;
+  bool is_greedy;
+  int top_k;
+  float top_p;
+  const uint64_t* keys;
+  int64_t* tokens;
+  float* logprobs;
+};
+
+// d logprobs[r] / d logits[r] is factors[r] * grad[r]. Both may be null.
+struct LogProbsCall {
+  Logits logits;
+  bool is_bf16;
+  const int64_t* targets;
+  float *logprobs, *entropy, *factors;
+  void* grad;
+};
+
+struct ScoreRule {
+  float scale, softcap;
+  int window;  // Above 0. An unlimited window is a very large one.
+};
+
+// Attention on tensor cores takes bfloat16 heads of these sizes, aligned to 16 bytes.
+constexpr bool FitsTensorCores(int head_dim) {
+  return head_dim == 32 || head_dim == 64 || head_dim == 128 || head_dim == 256;
+}
+
+// The prompts' pages by group, or the samples' own by row.
+struct PageTable {
+  const int *lengths, *pages;
+  int stride;
+  // For tensor cores: a cache is cut into at most `splits` parts of at least `least_pages`.
+  int splits, least_pages;
+};
+
+inline constexpr int kMostSplits = 16;
+inline constexpr int kTileQueries = 16;
+
+// It uses tensor cores if `parts` is given.
+struct DecodeCall {
+  bool is_bf16;
+  int rows, group_size;
+  HeadShape shape;
+  ScoreRule rule;
+  const int* group_starts;
+  PageTable prompt, own;
+  const void *q, *keys, *values;
+  float* parts;     // [rows, heads, all splits, head_dim]
+  float* part_lse;  // [rows, heads, all splits]
+  void* out;
+};
+
+inline constexpr int kBlockTokens = 64;
+
+// Up to kBlockTokens consecutive rows of one segment.
+struct TokenBlock {
+  int begin, count;
+  int segment_begin, prefix_begin, prefix_length;
+  int readers_end;  // The rows from `begin` to here may attend to it.
+};
+
+struct PackedToken {
+  int position;  // In its sequence.
+  // The segments that attend to it: its own and, if that is a prefix, the samples'.
+  int first_reader, readers;
+};
+
+struct PackedCall {
+  int tokens, block_count;
+  HeadShape shape;
+  ScoreRule rule;
+  const TokenBlock* blocks;
+  const void *q, *k, *v;
+  void* out;
+  float* lse;
+};
+
+struct alignas(16) TokenStatistics {
+  int position;
+  float lse;       // In base 2.
+  float expected;  // The dot product of the output and its gradient.
+};
+
+struct PackedBackwardCall {
+  PackedCall forward;
+  const PackedToken* token_table;
+  const void* grad_out;
+  TokenStatistics* statistics;  // Scratch, [heads, tokens].
+  void *grad_q, *grad_k, *grad_v;
+};
+
+// Adds up each token's rows of `copies`, a bfloat16 matrix with one sequence for each segment.
+// `width` is a multiple of 8.
+struct SumCopiesCall {
+  int tokens, width;
+  const PackedToken* token_table;
+  const int* sequence_starts;
+  const void* copies;
+  void* sums;
+};
+
+using KernelCall =
+    std::variant<NormCall, NormBackwardCall, RotaryCall, GateCall, DropoutCall, SampleCall,
+                 LogProbsCall, DecodeCall, PackedCall, PackedBackwardCall, SumCopiesCall>;
+
+// Queues the call on a stream of the current device. Throws if CUDA refuses it.
+void LaunchOnGpu(const KernelCall& call, Stream stream);
+
+}  // namespace cohort::kernels::cuda

@@ -1,0 +1,198 @@
+// The launch, and the ops that work row by row.
+
+#include "kernels/cuda/cuda_ops.h"
+
+#include <ATen/ops/mul.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include "kernels/draws.h"
+#include "kernels/pointers.h"
+
+namespace cohort::kernels {
+namespace {
+
+static_assert(cuda::kCachePageTokens == kPageTokens);
+
+cuda::NormWeights Weights(const Norm& norm) {
+  return {Data<void>(norm.weight), norm.epsilon, norm.offset};
+}
+
+cuda::RotaryCall RotaryCall(const Qkv& qkv, const at::Tensor& joined, const HeadLayout& layout,
+                            const Rotary& rotary) {
+  return {.is_bf16 = !IsFloat32(qkv.q),
+          .tokens = Size(qkv.q, 0),
+          .shape = {layout.heads, layout.kv_heads, layout.head_dim},
+          .q_norm = Weights(layout.q_norm),
+          .k_norm = Weights(layout.k_norm),
+          .cos = Data(rotary.cos),
+          .sin = Data(rotary.sin),
+          .joined = Data<void>(joined),
+          .q = qkv.q.data_ptr(),
+          .k = qkv.k.data_ptr(),
+          .v = qkv.v.data_ptr()};
+}
+
+cuda::GateCall GateCall(const at::Tensor& gate_up, const at::Tensor& grad, Activation activation,
+                        const at::Tensor& out) {
+  return {.is_bf16 = !IsFloat32(gate_up),
+          .is_gelu = activation == Activation::kGeluTanh,
+          .tokens = Size(gate_up, 0),
+          .width = Size(gate_up, 1) / 2,
+          .gate_up = gate_up.data_ptr(),
+          .grad = Data<void>(grad),
+          .out = out.data_ptr()};
+}
+
+cuda::Logits Describe(const at::Tensor& logits, const LogitOptions& options) {
+  return {.rows = Size(logits, 0),
+          .vocabulary = Size(logits, 1),
+          .inverse_temperature = options.temperature == 0 ? 1 : 1 / options.temperature,
+          .softcap = options.softcap,
+          .data = Data(logits),
+          .banned = Data<bool>(options.banned)};
+}
+
+}  // namespace
+
+void CudaOps::Launch(const cuda::KernelCall& call, at::Device device) const {
+  const c10::cuda::CUDAGuard guard(device);
+  cuda::LaunchOnGpu(call, c10::cuda::getCurrentCUDAStream().stream());
+}
+
+int CudaOps::Multiprocessors(at::Device device) const {
+  int count = 0;
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device.index()));
+  return count;
+}
+
+NormOutput CudaOps::AddRmsNorm(const at::Tensor& x, const at::Tensor& residual,
+                               const Norm& norm) const {
+  NormOutput output = {.normed = EmptyLike(x), .sum = residual.defined() ? EmptyLike(x) : x};
+  Launch(cuda::NormCall{.is_bf16 = !IsFloat32(x),
+                        .tokens = Size(x, 0),
+                        .width = Size(x, 1),
+                        .norm = Weights(norm),
+                        .x = x.data_ptr(),
+                        .residual = Data<void>(residual),
+                        .sum = output.sum.data_ptr(),
+                        .normed = output.normed.data_ptr()},
+         x.device());
+  return output;
+}
+
+at::Tensor CudaOps::AddRmsNormBackward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
+                                       const at::Tensor& sum, const Norm& norm) const {
+  at::Tensor grad = EmptyLike(sum);
+  Launch(cuda::NormBackwardCall{.is_bf16 = !IsFloat32(sum),
+                                .tokens = Size(sum, 0),
+                                .width = Size(sum, 1),
+                                .norm = Weights(norm),
+                                .sum = sum.data_ptr(),
+                                .grad_normed = grad_normed.data_ptr(),
+                                .grad_sum = Data<void>(grad_sum),
+                                .grad = grad.data_ptr()},
+         sum.device());
+  return grad;
+}
+
+Qkv CudaOps::SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout,
+                            const Rotary& rotary, const KvPages* cache,
+                            const at::Tensor& slots) const {
+  const auto part = [&](int heads) {
+    return joined.new_empty({joined.size(0), heads, layout.head_dim});
+  };
+  Qkv qkv = {part(layout.heads), part(layout.kv_heads), part(layout.kv_heads)};
+  cuda::RotaryCall call = RotaryCall(qkv, joined, layout, rotary);
+  if (cache != nullptr) {
+    call.cached_keys = cache->keys.data_ptr();
+    call.cached_values = cache->values.data_ptr();
+    call.slots = Data<int64_t>(slots);
+  }
+  Launch(call, joined.device());
+  return qkv;
+}
+
+at::Tensor CudaOps::SplitAndRotateBackward(const Qkv& grad, const at::Tensor& joined,
+                                           const HeadLayout& layout, const Rotary& rotary) const {
+  at::Tensor grad_joined =
+      grad.q.new_empty({grad.q.size(0), layout.heads + 2 * layout.kv_heads, layout.head_dim});
+  cuda::RotaryCall call = RotaryCall(grad, joined, layout, rotary);
+  call.grad_joined = grad_joined.data_ptr();
+  Launch(call, grad_joined.device());
+  return grad_joined.flatten(1);
+}
+
+at::Tensor CudaOps::GatedActivation(const at::Tensor& gate_up, Activation activation) const {
+  at::Tensor out = gate_up.new_empty({gate_up.size(0), gate_up.size(1) / 2});
+  Launch(GateCall(gate_up, {}, activation, out), out.device());
+  return out;
+}
+
+at::Tensor CudaOps::GatedActivationBackward(const at::Tensor& grad, const at::Tensor& gate_up,
+                                            Activation activation) const {
+  at::Tensor out = EmptyLike(gate_up);
+  Launch(GateCall(gate_up, grad, activation, out), out.device());
+  return out;
+}
+
+at::Tensor CudaOps::Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt,
+                            float probability) const {
+  at::Tensor out = EmptyLike(x);
+  Launch(cuda::DropoutCall{.is_bf16 = !IsFloat32(x),
+                           .tokens = Size(x, 0),
+                           .width = Size(x, 1),
+                           .threshold = DropoutThreshold(probability),
+                           .factor = 1 / (1 - probability),
+                           .salt = salt,
+                           .keys = Data<uint64_t>(keys),
+                           .x = x.data_ptr(),
+                           .out = out.data_ptr()},
+         x.device());
+  return out;
+}
+
+Samples CudaOps::Sample(const at::Tensor& logits, const at::Tensor& keys,
+                        const SamplingOptions& options) const {
+  Samples samples = {.tokens = EmptyLike(keys), .logprobs = logits.new_empty(keys.sizes())};
+  Launch(cuda::SampleCall{.logits = Describe(logits, options.logits),
+                          .is_greedy = options.logits.temperature == 0,
+                          .top_k = options.top_k < logits.size(1) ? options.top_k : 0,
+                          .top_p = options.top_p,
+                          .keys = Data<uint64_t>(keys),
+                          .tokens = Data<int64_t>(samples.tokens),
+                          .logprobs = Data(samples.logprobs)},
+         logits.device());
+  return samples;
+}
+
+TokenLogProbs CudaOps::FusedLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
+                                     const at::Tensor& targets, const LogitOptions& options,
+                                     bool with_grad) const {
+  const int64_t tokens = hidden.size(0);
+  TokenLogProbs result = {.logprobs = hidden.new_empty({tokens}, at::kFloat),
+                          .entropy = hidden.new_empty({tokens}, at::kFloat)};
+  if (with_grad) result.grad_hidden = EmptyLike(hidden);
+
+  const int bytes_per_logit = sizeof(float) + (with_grad ? hidden.element_size() : 0);
+  const int64_t chunk = LogitChunkRows(weight.size(0), bytes_per_logit, hidden.device());
+  for (int64_t begin = 0; begin < tokens; begin += chunk) {
+    const auto rows = [&](const at::Tensor& all) { return all.slice(0, begin, begin + chunk); };
+    const at::Tensor logits = MatmulFloat(rows(hidden), weight.t());
+    const at::Tensor grad = with_grad ? hidden.new_empty(logits.sizes()) : at::Tensor();
+    const at::Tensor factors = with_grad ? logits.new_empty({logits.size(0), 1}) : at::Tensor();
+    Launch(cuda::LogProbsCall{.logits = Describe(logits, options),
+                              .is_bf16 = !IsFloat32(hidden),
+                              .targets = Data<int64_t>(targets) + begin,
+                              .logprobs = Data(result.logprobs) + begin,
+                              .entropy = Data(result.entropy) + begin,
+                              .factors = Data(factors),
+                              .grad = Data<void>(grad)},
+           hidden.device());
+    if (!with_grad) continue;
+    at::Tensor grad_hidden = rows(result.grad_hidden);
+    at::mul_out(grad_hidden, MatmulFloat(grad, weight), factors);
+  }
+  return result;
+}
+
+}  // namespace cohort::kernels

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "kernels/cuda/calls.h"
+#include "kernels/ops.h"
+
+namespace cohort::kernels {
+
+// Allocates each op's results and launches its kernels on the calling thread's stream.
+class CudaOps : public Ops {
+ public:
+  NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual,
+                        const Norm& norm) const override;
+  at::Tensor AddRmsNormBackward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
+                                const at::Tensor& sum, const Norm& norm) const override;
+  Qkv SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout, const Rotary& rotary,
+                     const KvPages* cache, const at::Tensor& slots) const override;
+  at::Tensor SplitAndRotateBackward(const Qkv& grad, const at::Tensor& joined,
+                                    const HeadLayout& layout, const Rotary& rotary) const override;
+  at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation) const override;
+  at::Tensor GatedActivationBackward(const at::Tensor& grad, const at::Tensor& gate_up,
+                                     Activation activation) const override;
+  at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt,
+                     float probability) const override;
+
+  Samples Sample(const at::Tensor& logits, const at::Tensor& keys,
+                 const SamplingOptions& options) const override;
+  TokenLogProbs FusedLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
+                              const at::Tensor& targets, const LogitOptions& options,
+                              bool with_grad) const override;
+
+  at::Tensor DecodeAttention(const at::Tensor& q, const KvPages& cache, const DecodeLayout& layout,
+                             const AttentionOptions& options) const override;
+  AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
+                                  const AttentionOptions& options) const override;
+  Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
+                              const AttentionOutput& output, const PackedPlan& plan,
+                              const AttentionOptions& options) const override;
+
+ protected:
+  // Tests replace these two, to run the kernels without a GPU.
+  virtual void Launch(const cuda::KernelCall& call, at::Device device) const;
+  virtual int Multiprocessors(at::Device device) const;
+};
+
+}  // namespace cohort::kernels

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/decode_attention.h"
+
+// Attention layouts for batches of equal groups, for the self-check and the benchmarks.
+namespace cohort::kernels {
+
+struct SyntheticGroups {
+  int count = 0;
+  int prompt = 0;
+  std::vector<int> samples;  // The lengths of one group's samples.
+
+  int Rows() const { return count * static_cast<int>(samples.size()); }
+  int Tokens() const;
+  int Pages() const;
+
+  std::vector<Segment> Segments() const;
+  // Every sample is at its last token. The groups use the pages 0 to Pages() once each.
+  DecodeLayout Layout(at::Device device) const;
+};
+
+}  // namespace cohort::kernels
