@@ -4,14 +4,31 @@
 
 namespace cohort {
 
-// Each of these is in its own <name>_command.cc.
+// Each of these is in its own <name>_command.cc, or in job_commands.cc.
+void DefineInit(Command& command);
+void DefineSubmit(Command& command);
+void DefineValidate(Command& command);
+void DefineJobs(Command& command);
+void DefineWatch(Command& command);
+void DefinePause(Command& command);
+void DefineResume(Command& command);
+void DefineCancel(Command& command);
+void DefineDownload(Command& command);
 
 }  // namespace cohort
 
 int main(int argc, char** argv) {
   // In the order of --help.
   const std::vector<cohort::CommandEntry> commands = {
-      // {"name", cohort::DefineName, "What it does"},
+      {"init", cohort::DefineInit, "Write a commented job file"},
+      {"submit", cohort::DefineSubmit, "Queue a job on a learner, and print its id"},
+      {"validate", cohort::DefineValidate, "Ask a learner whether it would take a job"},
+      {"jobs", cohort::DefineJobs, "List a learner's jobs"},
+      {"watch", cohort::DefineWatch, "Follow a job to its end, and exit with its code"},
+      {"pause", cohort::DefinePause, "Stop a job at a checkpoint, to go on later"},
+      {"resume", cohort::DefineResume, "Queue a paused, failed or cancelled job again"},
+      {"cancel", cohort::DefineCancel, "End a job"},
+      {"download", cohort::DefineDownload, "Fetch a finished job's adapter"},
   };
   return cohort::RunCommandLine(commands, argc, argv);
 }
