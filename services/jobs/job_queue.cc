@@ -5,6 +5,7 @@
 #include <cmath>
 #include <thread>
 
+#include "absl/time/clock.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
@@ -14,7 +15,6 @@
 namespace cohort {
 namespace {
 
-using google::protobuf::util::TimeUtil;
 using v1::Job;
 
 constexpr auto kPollInterval = std::chrono::milliseconds(100);
@@ -25,6 +25,11 @@ constexpr int kEventsPerRead = 100;
 
 std::string NewId() { return "job-" + RandomHex(6); }
 
+// TimeUtil::GetCurrentTime counts only whole seconds.
+google::protobuf::Timestamp Now() {
+  return google::protobuf::util::TimeUtil::NanosecondsToTimestamp(absl::GetCurrentTimeNanos());
+}
+
 absl::Status WrongState(const Job& job, absl::string_view verb) {
   const bool ended = job.state() == Job::SUCCEEDED || job.state() == Job::FAILED;
   return absl::FailedPreconditionError(absl::StrCat(
@@ -33,7 +38,7 @@ absl::Status WrongState(const Job& job, absl::string_view verb) {
 
 void SetState(Job& job, Job::State state) {
   job.set_state(state);
-  if (IsFinished(state)) *job.mutable_end_time() = TimeUtil::GetCurrentTime();
+  if (IsFinished(state)) *job.mutable_end_time() = Now();
 }
 
 void Fail(Job& job, const absl::Status& error) {
@@ -136,7 +141,7 @@ absl::StatusOr<Job> JobQueue::Submit(const v1::SubmitJobRequest& request, const 
   job.set_state(Job::QUEUED);
   job.set_priority(request.priority());
   job.set_request_id(request.request_id());
-  *job.mutable_create_time() = TimeUtil::GetCurrentTime();
+  *job.mutable_create_time() = Now();
   RETURN_IF_ERROR(store_.Add(job, request));
   LogInfo(job.id(), ": queued");
   changed_.notify_all();
@@ -254,7 +259,7 @@ absl::StatusOr<std::optional<Job>> JobQueue::StartNext() {
   Job& job = next->job;
   SetState(job, Job::RUNNING);
   job.set_attempts(job.attempts() + 1);
-  if (!job.has_start_time()) *job.mutable_start_time() = TimeUtil::GetCurrentTime();
+  if (!job.has_start_time()) *job.mutable_start_time() = Now();
   next->interrupted = false;
   running_job_must_stop_ = false;
   RETURN_IF_ERROR(Save(*next));
