@@ -17,3 +17,4 @@ enable_testing()
 
 # Every folder that has a CMakeLists.txt is one target.
 cohort_add_folders(proto runtime kernels model data rollout learner services tests bench)
+include(cmake/Install.cmake)

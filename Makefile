@@ -1,15 +1,19 @@
 # The entry points. CMake does the building; each target installs what it needs.
 
 BUILD ?= build
+PREFIX ?= $(HOME)/.local
 # One architecture keeps a developer's build quick: this machine's GPU, or else the H100's.
 CUDA_ARCHS ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
 	| grep -E '^[0-9]+\.[0-9]$$' | tr -d . | sort -u | paste -sd';'),90)
 VENV := .deps/venv/bin
 
-.PHONY: build build-tests configure test lint format clean
+.PHONY: build install build-tests configure test lint format clean
 
 build: configure
 	cmake --build $(BUILD)
+
+install: build
+	cmake --install $(BUILD) --prefix '$(PREFIX)'
 
 configure:
 	@tools/setup.sh build

@@ -30,13 +30,15 @@ except ImportError as error:
 sys.exit(main())
 )";
 
-// The python/ folder of the source tree or bundle that this program runs from.
+// The python/ folder of the source tree, bundle or installation that this program runs from.
 std::string PackageFolder() {
   std::error_code ignored;
   fs::path folder = fs::read_symlink("/proc/self/exe", ignored);
   for (int level = 0; level < 3; ++level) {
     folder = folder.parent_path();
-    if (IsFile(folder / "python/pyproject.toml")) return folder / "python";
+    for (const char* const package : {"python", "share/cohort/python"}) {
+      if (IsFile(folder / package / "pyproject.toml")) return folder / package;
+    }
   }
   return "COHORT_SOURCE_FOLDER/python";
 }

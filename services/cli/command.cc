@@ -15,6 +15,7 @@ namespace cohort {
 namespace {
 
 bool log_json = false;
+std::span<const CommandEntry> all_commands;
 
 template <typename T>
 CLI::Option* AddVariable(CLI::App& app, const Command::Parameter& parameter, T* variable) {
@@ -122,9 +123,13 @@ Parameter& Command::Argument(std::string name, Variable variable, std::string he
   return Option(std::move(name), variable, std::move(help)).Required();
 }
 
-int RunCommandLine(std::span<const CommandEntry> entries, int argc, const char* const* argv) {
+int RunCommandLine(std::span<const CommandEntry> entries, int argc, const char* const* argv,
+                   std::string (*libraries)()) {
+  all_commands = entries;
   CLI::App app("Cohort trains LoRA adapters with GRPO.", "cohort");
-  app.set_version_flag("--version", absl::StrCat("cohort ", AbslView(Version())));
+  app.set_version_flag("--version", [libraries] {
+    return absl::StrCat("cohort ", AbslView(Version()), libraries ? "\n" + libraries() : "");
+  });
   app.require_subcommand(0, 1);
   const std::string log_json_help = "Write each log line as a JSON object";
   app.add_flag("--log-json", log_json, log_json_help);
@@ -160,6 +165,8 @@ int RunCommandLine(std::span<const CommandEntry> entries, int argc, const char* 
   if (!status.message().empty()) LogError(status.message());
   return ExitCode(status);
 }
+
+std::span<const CommandEntry> AllCommands() { return all_commands; }
 
 bool LogJsonRequested() { return log_json; }
 

@@ -86,8 +86,13 @@ struct CommandEntry {
   const char* summary;
 };
 
-// Runs the command that the arguments name, and returns the exit code.
-int RunCommandLine(std::span<const CommandEntry> entries, int argc, const char* const* argv);
+// Runs the command that the arguments name, and returns the exit code. `libraries` gives the lines
+// that --version prints below Cohort's own.
+int RunCommandLine(std::span<const CommandEntry> entries, int argc, const char* const* argv,
+                   std::string (*libraries)() = nullptr);
+
+// The entries that RunCommandLine was given.
+std::span<const CommandEntry> AllCommands();
 
 // Whether --log-json was given, for a command that calls ConfigureLog or starts other commands.
 bool LogJsonRequested();

@@ -14,6 +14,7 @@ void DefinePause(Command& command);
 void DefineResume(Command& command);
 void DefineCancel(Command& command);
 void DefineDownload(Command& command);
+void DefineCompletion(Command& command);
 
 }  // namespace cohort
 
@@ -29,6 +30,7 @@ int main(int argc, char** argv) {
       {"resume", cohort::DefineResume, "Queue a paused, failed or cancelled job again"},
       {"cancel", cohort::DefineCancel, "End a job"},
       {"download", cohort::DefineDownload, "Fetch a finished job's adapter"},
+      {"completion", cohort::DefineCompletion, "Print a script that completes commands in a shell"},
   };
   return cohort::RunCommandLine(commands, argc, argv);
 }

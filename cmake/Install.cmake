@@ -1,0 +1,56 @@
+# `cmake --install` makes a tree that needs no checkout, and can be moved:
+#   bin/cohort, lib/cohort/*.so, share/    the component "program"
+#   lib/cohort/wheels/                     the component "wheels"; a link to a site-packages folder
+#                                          with requirements/runtime.txt can stand in for it
+
+# Cohort's own libraries that the program links, at any remove.
+set(libraries)
+set(pending cohort)
+while(pending)
+  list(POP_FRONT pending target)
+  get_target_property(links ${target} LINK_LIBRARIES)
+  list(FILTER links INCLUDE REGEX "^cohort_")
+  foreach(link IN LISTS links)
+    if(NOT link IN_LIST libraries)
+      list(APPEND libraries ${link})
+      list(APPEND pending ${link})
+    endif()
+  endforeach()
+endwhile()
+
+set(search "" /wheels/torch/lib /wheels/nvidia/cu13/lib /wheels/nvidia/nccl/lib /wheels/pyarrow)
+list(TRANSFORM search PREPEND "$ORIGIN" OUTPUT_VARIABLE from_library)
+list(TRANSFORM search PREPEND "$ORIGIN/../lib/cohort" OUTPUT_VARIABLE from_program)
+set_target_properties(${libraries} PROPERTIES INSTALL_RPATH "${from_library}")
+set_target_properties(cohort PROPERTIES INSTALL_RPATH "${from_program}")
+
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME program)
+install(TARGETS cohort ${libraries} RUNTIME DESTINATION bin LIBRARY DESTINATION lib/cohort)
+foreach(folder deploy docs examples proto python)
+  install(DIRECTORY ${folder} DESTINATION share/cohort OPTIONAL USE_SOURCE_PERMISSIONS
+    REGEX "/(__pycache__|[^/]*\\.egg-info|CMakeLists\\.txt|build|runs)$" EXCLUDE)
+endforeach()
+
+install(CODE [[
+  foreach(entry "bash;bash-completion/completions/cohort" "fish;fish/vendor_completions.d/cohort.fish")
+    list(POP_FRONT entry shell path)
+    execute_process(COMMAND "$<TARGET_FILE:cohort>" completion ${shell}
+      OUTPUT_VARIABLE script COMMAND_ERROR_IS_FATAL ANY)
+    file(WRITE "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/share/${path}" "${script}")
+  endforeach()
+]])
+
+# These are 3 GB, so they are hard links where the disk allows it.
+install(CODE "set(site [[${COHORT_DEPS}/site]])" COMPONENT wheels)
+install(CODE [[
+  cmake_path(ABSOLUTE_PATH CMAKE_INSTALL_PREFIX NORMALIZE OUTPUT_VARIABLE prefix)
+  set(wheels "$ENV{DESTDIR}${prefix}/lib/cohort/wheels")
+  file(REMOVE_RECURSE "${wheels}")
+  file(GLOB libraries RELATIVE "${site}" "${site}/torch/lib/*.so*" "${site}/nvidia/*/lib/*.so.*"
+    "${site}/pyarrow/libarrow.so.*" "${site}/pyarrow/libparquet.so.*")
+  foreach(library IN LISTS libraries)
+    cmake_path(GET library PARENT_PATH folder)
+    file(MAKE_DIRECTORY "${wheels}/${folder}")
+    file(CREATE_LINK "${site}/${library}" "${wheels}/${library}" COPY_ON_ERROR)
+  endforeach()
+]] COMPONENT wheels)
