@@ -43,8 +43,6 @@ spec:
 - --token-file=/srv/access/token
 - --tls-cert=/srv/access/tls.crt
 - --tls-key=/srv/access/tls.key
-- --tls-ca=/srv/access/ca.crt
-- --tls-server-name={{ include "cohort.name" . }}
 {{- if .Values.logJson }}
 - --log-json
 {{- end }}

@@ -17,6 +17,7 @@ spec:
           command: [cohort, rollout]
           args:
             - --learner={{ include "cohort.name" . }}:7000
+            - --tls-ca=/srv/access/ca.crt
             - --name=$(POD_NAME)
             - --device={{ ternary "cuda" "cpu" $rollout.gpu }}
             {{- include "cohort.serviceArgs" . | nindent 12 }}
