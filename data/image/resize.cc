@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <limits>
+#include <span>
 #include <vector>
 
 #ifdef __x86_64__
@@ -14,7 +16,7 @@
 namespace cohort {
 namespace {
 
-constexpr int kFractionBits = 22;
+constexpr int kMaxFractionBits = 22;
 // The bytes of a line that are filtered together, with their sums in registers.
 constexpr int kBlock = 32;
 
@@ -34,7 +36,8 @@ struct Filter {
     size_t weights_at;
   };
   std::vector<Taps> taps;
-  std::vector<int32_t> weights;
+  std::vector<int16_t> weights;
+  int fraction_bits = kMaxFractionBits;  // As many as the largest weight leaves room for.
 };
 
 Filter MakeFilter(int from, int to) {
@@ -47,42 +50,46 @@ Filter MakeFilter(int from, int to) {
     const double center = (i + 0.5) * scale;
     const int first = std::max<int>(std::floor(center - 2 * stretch + 0.5), 0);
     const int end = std::min<int>(std::floor(center + 2 * stretch + 0.5), from);
-    exact.clear();
+    filter.taps.push_back({first, end - first, exact.size()});
     double total = 0;
     for (int at = first; at < end; ++at) {
       total += exact.emplace_back(Cubic((at - center + 0.5) * inverse));
     }
-    filter.taps.push_back({first, end - first, filter.weights.size()});
-    for (const double weight : exact) {
-      filter.weights.push_back(std::lround(weight / total * (1 << kFractionBits)));
-    }
+    for (double& weight : std::span(exact).last(end - first)) weight /= total;
   }
+  const auto fixed = [&](double weight) {
+    return std::lround(weight * (1 << filter.fraction_bits));
+  };
+  const double largest = std::ranges::max(exact);
+  while (fixed(largest) > std::numeric_limits<int16_t>::max()) --filter.fraction_bits;
+  for (const double weight : exact) filter.weights.push_back(fixed(weight));
   return filter;
 }
 
 template <int kBytes>
 [[gnu::always_inline]] inline void FilterBytes(const uint8_t* __restrict in, size_t stride,
-                                               const int32_t* weights, int count,
+                                               const int16_t* weights, int count, int bits,
                                                uint8_t* __restrict out) {
   int32_t sums[kBytes];
-  std::fill_n(sums, kBytes, 1 << (kFractionBits - 1));
+  std::fill_n(sums, kBytes, 1 << (bits - 1));
   for (int tap = 0; tap < count; ++tap, in += stride) {
     for (int i = 0; i < kBytes; ++i) sums[i] += in[i] * weights[tap];
   }
-  for (int i = 0; i < kBytes; ++i) out[i] = std::min(std::max(sums[i] >> kFractionBits, 0), 255);
+  for (int i = 0; i < kBytes; ++i) out[i] = std::min(std::max(sums[i] >> bits, 0), 255);
 }
 
 // Resamples across lines of `bytes` bytes each.
 COHORT_WIDE_VECTORS void FilterLines(const Filter& filter, const uint8_t* in, size_t bytes,
                                      uint8_t* out) {
+  const int bits = filter.fraction_bits;
   for (const Filter::Taps taps : filter.taps) {
     const uint8_t* const lines = in + taps.first * bytes;
-    const int32_t* const weights = &filter.weights[taps.weights_at];
+    const int16_t* const weights = &filter.weights[taps.weights_at];
     size_t at = 0;
     for (; at + kBlock <= bytes; at += kBlock) {
-      FilterBytes<kBlock>(lines + at, bytes, weights, taps.count, out + at);
+      FilterBytes<kBlock>(lines + at, bytes, weights, taps.count, bits, out + at);
     }
-    for (; at < bytes; ++at) FilterBytes<1>(lines + at, bytes, weights, taps.count, out + at);
+    for (; at < bytes; ++at) FilterBytes<1>(lines + at, bytes, weights, taps.count, bits, out + at);
     out += bytes;
   }
 }

@@ -15,6 +15,18 @@
 namespace cohort {
 namespace {
 
+// Takes the place of libtiff's conversion of 8-bit CMYK, which rounds down.
+void PutInks(TIFFRGBAImage* reader, uint32_t* out, uint32_t, uint32_t, uint32_t width,
+             uint32_t height, int32_t in_skip, int32_t out_skip, uint8_t* in) {
+  const int64_t samples = reader->samplesperpixel;
+  for (uint32_t y = 0; y < height; ++y, out += out_skip, in += in_skip * samples) {
+    for (uint32_t x = 0; x < width; ++x, ++out, in += samples) {
+      *out = 0xFF000000;
+      for (int c = 0; c < 3; ++c) *out |= Multiply255(255 - in[c], 255 - in[3]) << 8 * c;
+    }
+  }
+}
+
 class TiffReader {
  public:
   explicit TiffReader(absl::string_view file) : file_(file) {
@@ -60,6 +72,10 @@ class TiffReader {
     if (!TIFFRGBAImageBegin(&reader, tiff_, /*stop_on_error=*/1, message)) return Damaged(message);
     const absl::Cleanup end = [&] { TIFFRGBAImageEnd(&reader); };
     reader.req_orientation = reader.orientation;  // The caller turns it; libtiff can only flip.
+    if (reader.photometric == PHOTOMETRIC_SEPARATED && reader.isContig &&
+        reader.bitspersample == 8 && reader.samplesperpixel >= 4) {
+      reader.put.contig = PutInks;
+    }
     std::vector<uint32_t> pixels(image.rgb.size() / 3);
     error_.clear();
     if (!TIFFRGBAImageGet(&reader, pixels.data(), image.width, image.height) || !error_.empty()) {

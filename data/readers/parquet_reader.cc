@@ -25,7 +25,7 @@ namespace {
 constexpr int64_t kBatchBytes = 128 << 10;
 constexpr int64_t kMaxBatchRows = 32;
 // What the cursor keeps, for threads that ask for rows nearly in order.
-constexpr size_t kRecentBatches = 64;
+constexpr int64_t kRecentRows = 96;
 constexpr int64_t kRecentBytes = 128 << 20;
 
 // Whether to unpack a group instead of decoding this much for nothing. The datasets library writes
@@ -149,7 +149,9 @@ class ParquetCursor {
   void Remember(const Batch& batch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     recent_.push_back(batch);
     recent_bytes_ += batch.bytes();
-    while (recent_.size() > kRecentBatches || recent_bytes_ > kRecentBytes) {
+    recent_rows_ += batch.rows->num_rows();
+    while (recent_rows_ > kRecentRows || recent_bytes_ > kRecentBytes) {
+      recent_rows_ -= recent_.front().rows->num_rows();
       recent_bytes_ -= recent_.front().bytes();
       recent_.pop_front();
     }
@@ -175,6 +177,7 @@ class ParquetCursor {
   absl::Mutex mutex_;
   std::unique_ptr<GroupStream> stream_ ABSL_GUARDED_BY(mutex_);
   std::deque<Batch> recent_ ABSL_GUARDED_BY(mutex_);
+  int64_t recent_rows_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t recent_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   std::optional<BatchSpill> spill_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<const RowGroup*, std::vector<Unpacked>> unpacked_ ABSL_GUARDED_BY(mutex_);
