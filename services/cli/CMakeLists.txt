@@ -11,5 +11,10 @@ set_source_files_properties(command.cc PROPERTIES COMPILE_OPTIONS -O0) # CLI11 i
 add_executable(cohort ${commands})
 target_link_libraries(cohort PRIVATE
   cohort_cli
+  cohort_data
+  cohort_hub
+  cohort_model_config
+  cohort_rewards
   cohort_spec
+  cohort_text
 )

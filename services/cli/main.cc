@@ -6,6 +6,7 @@ namespace cohort {
 
 // Each of these is in its own <name>_command.cc, or in job_commands.cc.
 void DefineInit(Command& command);
+void DefineCheck(Command& command);
 void DefineSubmit(Command& command);
 void DefineValidate(Command& command);
 void DefineJobs(Command& command);
@@ -22,6 +23,7 @@ int main(int argc, char** argv) {
   // In the order of --help.
   const std::vector<cohort::CommandEntry> commands = {
       {"init", cohort::DefineInit, "Write a commented job file"},
+      {"check", cohort::DefineCheck, "Check a job and all its rows, without loading weights"},
       {"submit", cohort::DefineSubmit, "Queue a job on a learner, and print its id"},
       {"validate", cohort::DefineValidate, "Ask a learner whether it would take a job"},
       {"jobs", cohort::DefineJobs, "List a learner's jobs"},

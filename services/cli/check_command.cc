@@ -1,0 +1,211 @@
+#include <sched.h>
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/image/image.h"
+#include "data/prompt_source.h"
+#include "data/survey.h"
+#include "model/config/lora_config.h"
+#include "model/hub/hub.h"
+#include "model/text/tokenizer.h"
+#include "rollout/rewards/reward_spec.h"
+#include "rollout/rewards/scorer.h"
+#include "runtime/base/files.h"
+#include "runtime/base/json.h"
+#include "runtime/base/log.h"
+#include "runtime/base/status.h"
+#include "runtime/base/strings.h"
+#include "services/cli/command.h"
+#include "services/spec/job_file.h"
+
+namespace cohort {
+namespace {
+
+using Split = PromptSource::Split;
+
+struct CheckFlags {
+  fs::path job;
+  std::vector<std::string> overrides;
+  bool json = false;
+  bool decode = false;
+  std::optional<int> show;
+  bool held_out = false;
+  fs::path image_folder;
+};
+
+int UsableCores() {
+  cpu_set_t cores;
+  return ::sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+std::string Count(int64_t count, const char* noun) {
+  return absl::StrCat(WithCommas(count), " ", noun, count == 1 ? "" : "s");
+}
+
+// The files that a job names, other than its model and rows.
+absl::Status CheckOtherFiles(const v1::JobSpec& job) {
+  for (const v1::RewardSpec& reward : job.rewards()) {
+    const PythonTarget target = PythonTarget::Parse(reward.python());
+    if (target.is_file() && !IsFile(target.source)) {
+      return InputError("reward ", reward.name(), ": there is no file ", target.source);
+    }
+  }
+  if (job.lora().init_from().empty()) return absl::OkStatus();
+  return WithContext(ReadPeftConfig(job.lora().init_from()).status(), "lora.init_from");
+}
+
+// One split, and what a pass over it found.
+struct Findings {
+  const char* name;  // Its key in the job file.
+  std::unique_ptr<PromptSource> source;
+  Survey survey;
+
+  Json ToJson() const {
+    Json bad_rows = Json::array();
+    for (const BadRow& bad : survey.bad_rows) {
+      bad_rows.push_back(
+          {{"row", bad.row}, {"reason", bad.reason}, {"place", source->Locate(bad.row)}});
+    }
+    return {
+        {"rows", survey.rows},
+        {"bad_rows", std::move(bad_rows)},
+        {"images", survey.images},
+        {"prompt_tokens",
+         {{"min", survey.min_tokens}, {"max", survey.max_tokens}, {"total", survey.total_tokens}}}};
+  }
+
+  void Print() const {
+    for (const BadRow& bad : survey.bad_rows) {
+      PrintLine(absl::StrCat(source->Locate(bad.row), ": ", bad.reason));
+    }
+    std::string line = absl::StrCat(name, ": ", Count(survey.rows, "row"), ", ",
+                                    WithCommas(std::ssize(survey.bad_rows)), " bad");
+    if (survey.images > 0) absl::StrAppend(&line, "; ", Count(survey.images, "image"));
+    if (survey.good_rows() > 0) {
+      absl::StrAppend(&line, "; prompts of ", WithCommas(survey.min_tokens), " to ",
+                      WithCommas(survey.max_tokens), " tokens, ", WithCommas(survey.total_tokens),
+                      " in all");
+    }
+    PrintLine(line);
+  }
+
+  // Whether the job would get through these rows.
+  absl::Status Verdict(const v1::JobSpec& job) const {
+    if (survey.bad_rows.empty()) return absl::OkStatus();
+    if (survey.good_rows() == 0) return InputError(name, " has no usable row");
+    if (job.dataset().on_bad_row() == "skip") return absl::OkStatus();
+    return InputError(name, " has ", Count(std::ssize(survey.bad_rows), "bad row"),
+                      ", and the job would stop at the first that it reads. Mend each, or set "
+                      "dataset.on_bad_row to skip.");
+  }
+};
+
+absl::Status CheckRows(const CheckFlags& flags, const v1::JobSpec& job, const fs::path& model) {
+  constexpr int kMaxThreads = 16;
+  const SurveyOptions options = {
+      .decode_images = flags.decode,
+      .threads = std::min(UsableCores(), kMaxThreads),
+      .check = [&](const v1::Prompt& prompt) { return CheckRewardColumns(job, prompt); }};
+  std::vector<Findings> splits;
+  for (const auto& [name, split] : {std::pair("dataset", Split::kTrain), {"eval", Split::kEval}}) {
+    if (split == Split::kEval && !job.has_eval()) continue;
+    ASSIGN_OR_RETURN(auto source, PromptSource::Open(job, split, model, PathPolicy()));
+    splits.push_back({name, std::move(source)});
+  }
+  absl::Status verdict;
+  for (Findings& findings : splits) {
+    ASSIGN_OR_RETURN(findings.survey, SurveyRows(*findings.source, options));
+    verdict.Update(findings.Verdict(job));
+    if (!flags.json) findings.Print();
+  }
+  if (flags.json) {
+    Json report = splits.front().ToJson();
+    if (job.has_eval()) report["eval"] = splits.back().ToJson();
+    PrintLine(DumpJson(report));
+  }
+  return verdict;
+}
+
+absl::Status SaveImage(const v1::PromptImage& image, const fs::path& path) {
+  ASSIGN_OR_RETURN(const RgbImage pixels, LoadPromptImage(image));
+  ASSIGN_OR_RETURN(const std::string png, EncodePng(pixels));
+  RETURN_IF_ERROR(CreateFolders(path.parent_path()));
+  return WriteFileAtomically(path, png);
+}
+
+absl::Status ShowRow(const CheckFlags& flags, const v1::JobSpec& job, const fs::path& model) {
+  const int row = *flags.show;
+  ASSIGN_OR_RETURN(
+      const auto source,
+      PromptSource::Open(job, flags.held_out ? Split::kEval : Split::kTrain, model, PathPolicy()));
+  if (row < 0 || row >= source->size()) {
+    return InputError("there is no row ", row, ". The rows are 0 to ", source->size() - 1, ".");
+  }
+  ASSIGN_OR_RETURN(const v1::Prompt prompt, source->Get(row));
+  const std::vector<int32_t> ids(prompt.token_ids().begin(), prompt.token_ids().end());
+  LogInfo(source->Locate(row), " has ", Count(std::ssize(ids), "token"));
+
+  std::vector<int32_t> shown;  // With one placeholder for each image.
+  auto rest = ids.begin();
+  Json images = Json::array();
+  for (const v1::PromptImage& image : prompt.images()) {
+    const auto first = ids.begin() + image.first_token();
+    shown.insert(shown.end(), rest, first + 1);
+    rest = std::find_if(first, ids.end(), [&](int32_t id) { return id != *first; });
+    images.push_back(
+        {{"width", image.width()}, {"height", image.height()}, {"tokens", rest - first}});
+    LogInfo("image ", images.size(), " is resized to ", image.width(), "x", image.height(),
+            ", and its placeholder stands for ", Count(rest - first, "token"));
+    if (flags.image_folder.empty()) continue;
+    const fs::path path =
+        flags.image_folder / absl::StrCat("row-", row, "-image-", images.size(), ".png");
+    RETURN_IF_ERROR(SaveImage(image, path));
+    images.back()["path"] = path.string();
+    LogInfo("saved ", path.string());
+  }
+  shown.insert(shown.end(), rest, ids.end());
+
+  // Decoding shows what the tokenizer added or normalised, which the rendered text would not.
+  ASSIGN_OR_RETURN(const auto tokenizer, Tokenizer::Load(model));
+  const std::string text = tokenizer->Decode(shown, /*skip_special_tokens=*/false);
+  ASSIGN_OR_RETURN(const Json columns, ParseJson(prompt.columns_json()));
+  PrintLine(!flags.json ? text
+                        : DumpJson({{"row", row},
+                                    {"text", text},
+                                    {"token_ids", ids},
+                                    {"images", images},
+                                    {"columns", columns}}));
+  return WithContext(CheckRewardColumns(job, prompt), source->Locate(row));
+}
+
+absl::Status Check(const CheckFlags& flags) {
+  if (!flags.show && (flags.held_out || !flags.image_folder.empty())) {
+    return InputError(flags.held_out ? "--eval" : "--save-images", " needs --show ROW");
+  }
+  ASSIGN_OR_RETURN(const v1::JobSpec job, LoadJob(flags.job, flags.overrides));
+  RETURN_IF_ERROR(CheckOtherFiles(job));
+  ASSIGN_OR_RETURN(const ModelFolder model,
+                   FindModel(job.model(), {.revision = job.model_revision(), .weights = false}));
+  return flags.show ? ShowRow(flags, job, model.path) : CheckRows(flags, job, model.path);
+}
+
+}  // namespace
+
+void DefineCheck(Command& command) {
+  auto& flags = command.Keep<CheckFlags>();
+  command.Argument("JOB", &flags.job, "The job file");
+  command.Option("--set", &flags.overrides, "Change a field of the job").ValueName("KEY=VALUE");
+  command.Flag("--json", &flags.json, "Print one JSON object");
+  command.Flag("--decode", &flags.decode, "Decode each image, to find damage past its header");
+  command.Option("--show", &flags.show, "Print the prompt that the model sees for this row, from 0")
+      .ValueName("ROW");
+  command.Flag("--eval", &flags.held_out, "With --show, take the row from the held-out rows");
+  command.Option("--save-images", &flags.image_folder, "With --show, save the resized images here")
+      .ValueName("DIR");
+  command.Run([&flags] { return Check(flags); });
+}
+
+}  // namespace cohort

@@ -1,0 +1,1 @@
+cohort_test_program(data_driver SOURCES data_driver.cc DEPS cohort_data cohort_readers)
