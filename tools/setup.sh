@@ -58,7 +58,7 @@ link_wheels() {
   ln -sfn libcudart.so.13 "$deps/cuda/lib/libcudart.so"
 }
 
-# The programs that check deploy/, which Debian does not package.
+# The programs that check deploy/ and the API, which Debian does not package.
 install_conda_programs() {
   local stamp=$deps/conda.installed list=requirements/conda-test.txt conda
   cmp -s "$list" "$stamp" && return

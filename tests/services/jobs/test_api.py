@@ -1,6 +1,9 @@
 """The job API as another gRPC implementation sees it."""
 
 import contextlib
+import json
+import re
+import shlex
 
 import grpc
 import pytest
@@ -11,6 +14,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
+from support.paths import ROOT
+from support.programs import run_program
 from support.reward_servers import wait_until
 
 
@@ -32,6 +37,14 @@ def test_health_and_reflection_answer(service):
     assert reply.status == health_pb2.HealthCheckResponse.SERVING
     pool = DescriptorPool(ProtoReflectionDescriptorDatabase(service.api.channel))
     assert "WatchJob" in pool.FindServiceByName("cohort.v1.JobService").methods_by_name
+
+
+def test_grpcurl_submits_the_manuals_job(service):
+    example = re.search(r"```sh\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)[1]
+    command = example.replace("\\\n", "").replace("127.0.0.1:7000", service.address)
+    assert service.address in command
+    job = json.loads(run_program(*shlex.split(command)))
+    assert service.api.GetJob(id=job["id"]).request_id == "first"
 
 
 def test_errors_have_standard_codes(service):

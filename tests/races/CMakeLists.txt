@@ -1,0 +1,20 @@
+# The concurrent parts that hold no sockets or tensors, built once more under ThreadSanitizer.
+option(COHORT_THREAD_SANITIZER "Build and run races_test" ON)
+if(NOT COHORT_THREAD_SANITIZER)
+  return()
+endif()
+
+find_package(SQLite3 REQUIRED)
+cohort_test(races_test cohort_proto SQLite::SQLite3)
+set(parts
+  services/jobs/database.cc
+  services/jobs/job_queue.cc
+  services/jobs/job_store.cc
+  services/jobs/rate_limiter.cc)
+list(TRANSFORM parts PREPEND "${PROJECT_SOURCE_DIR}/")
+target_sources(races_test PRIVATE ${parts})
+# Protobuf lays its messages out differently if it sees the macro, and its library did not.
+target_compile_options(races_test PRIVATE -fsanitize=thread -U__SANITIZE_THREAD__ -g1)
+target_link_options(races_test PRIVATE -fsanitize=thread)
+# Only the sources' first build is linted.
+set_target_properties(races_test PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
