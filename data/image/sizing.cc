@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "model/config/image_processor.h"
 #include "runtime/base/files.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
@@ -12,17 +13,6 @@ namespace cohort {
 namespace {
 
 constexpr int kMaxAspectRatio = 200;
-
-absl::StatusOr<Json> ReadProcessorConfig(const fs::path& folder) {
-  if (const fs::path file = folder / "processor_config.json"; IsFile(file)) {
-    ASSIGN_OR_RETURN(const Json config, ReadJsonFile(file));
-    if (config.contains("image_processor")) return config["image_processor"];
-  }
-  if (const fs::path file = folder / "preprocessor_config.json"; IsFile(file)) {
-    return ReadJsonFile(file);
-  }
-  return Json::object();
-}
 
 void ReadBound(const Json& object, const char* name, int64_t& bound) {
   if (object.contains(name) && object[name].is_number() && object[name] >= 1) bound = object[name];
@@ -57,7 +47,7 @@ absl::StatusOr<ImageSize> ImageSizing::Fit(ImageSize size) const {
 }
 
 absl::StatusOr<ImageSizing> LoadImageSizing(const fs::path& model_folder, int cell) {
-  ASSIGN_OR_RETURN(const Json config, ReadProcessorConfig(model_folder));
+  ASSIGN_OR_RETURN(const Json config, ReadImageProcessor(model_folder));
   ImageSizing sizing = {.cell = cell};
   if (config.contains("size")) {
     // These are areas, whatever their names say.

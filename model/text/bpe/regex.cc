@@ -17,16 +17,38 @@ std::string Describe(int error) {
   return reinterpret_cast<const char*>(message.data());
 }
 
-// PCRE2's \s takes U+180E too, which Oniguruma's does not.
+// What Unicode 15 and 16 added. The tokenizers library knows these, and PCRE2 10.42 does not.
+constexpr const char* kNewLetters =
+    R"(\x{1C89}-\x{1C8A}\x{A7CB}-\x{A7CD}\x{A7DA}-\x{A7DC}\x{105C0}-\x{105F3}\x{10D4A}-\x{10D65})"
+    R"(\x{10D6F}-\x{10D85}\x{10EC2}-\x{10EC4}\x{1123F}-\x{11240}\x{11380}-\x{11389}\x{1138B})"
+    R"(\x{1138E}\x{11390}-\x{113B5}\x{113B7}\x{113D1}\x{113D3}\x{11BC0}-\x{11BE0}\x{11F02})"
+    R"(\x{11F04}-\x{11F10}\x{11F12}-\x{11F33}\x{1342F}\x{13441}-\x{13446}\x{13460}-\x{143FA})"
+    R"(\x{16100}-\x{1611D}\x{16D40}-\x{16D6C}\x{18CFF}\x{1B132}\x{1B155}\x{1DF25}-\x{1DF2A})"
+    R"(\x{1E030}-\x{1E06D}\x{1E4D0}-\x{1E4EB}\x{1E5D0}-\x{1E5ED}\x{1E5F0}\x{2B739})"
+    R"(\x{2EBF0}-\x{2EE5D}\x{31350}-\x{323AF})";
+constexpr const char* kNewNumbers =
+    R"(\x{10D40}-\x{10D49}\x{116D0}-\x{116E3}\x{11BF0}-\x{11BF9}\x{11F50}-\x{11F59})"
+    R"(\x{16130}-\x{16139}\x{16D70}-\x{16D79}\x{1CCF0}-\x{1CCF9}\x{1D2C0}-\x{1D2D3})"
+    R"(\x{1E4F0}-\x{1E4F9}\x{1E5F1}-\x{1E5FA})";
+
+std::string Translate(std::string_view part, bool in_class) {
+  // PCRE2's \s takes U+180E too, which Oniguruma's does not.
+  if (part == "\\s") return "\\p{White_Space}";
+  if (part == "\\S") return "\\P{White_Space}";
+  std::string members(part);
+  if (part != "\\p{L}" && part != "\\p{N}") return members;
+  members += part == "\\p{L}" ? kNewLetters : kNewNumbers;
+  return in_class ? members : "[" + members + "]";
+}
+
 std::string FromOniguruma(std::string_view pattern) {
   std::string result;
-  for (size_t at = 0; at < pattern.size(); ++at) {
-    if (pattern[at] != '\\') {
-      result += pattern[at];
-      continue;
-    }
-    const std::string_view escape = pattern.substr(at++, 2);
-    result += escape == "\\s" ? "\\p{White_Space}" : escape == "\\S" ? "\\P{White_Space}" : escape;
+  for (bool in_class = false; !pattern.empty();) {
+    const size_t length = pattern.starts_with("\\p{") ? 5 : pattern.front() == '\\' ? 2 : 1;
+    const std::string_view part = pattern.substr(0, length);
+    in_class = part == "[" || (in_class && part != "]");
+    result += Translate(part, in_class);
+    pattern.remove_prefix(part.size());
   }
   return result;
 }

@@ -19,11 +19,15 @@ Arguments After(size_t skipped, Arguments arguments) {
 }
 
 // Follows a path such as "function.name". A missing path gives the item itself.
-Value Follow(Heap& heap, Value item, Value path) {
-  if (!path.IsString()) return path.IsMissing() ? item : GetItem(heap, item, path);
+Value Follow(Heap& heap, Value item, Value path, Value fallback = {}) {
+  const auto get = [&](Value key) {
+    const Value found = GetItem(heap, item, key);
+    return found.Is<Undefined>() && !fallback.IsMissing() ? fallback : found;
+  };
+  if (!path.IsString()) return path.IsMissing() ? item : get(path);
   for (const Value& part : Iterate(heap, CallMethod(heap, path, "split", {{"."sv}}))) {
     int64_t index = 0;
-    item = GetItem(heap, item, absl::SimpleAtoi(AbslView(part.String()), &index) ? index : part);
+    item = get(absl::SimpleAtoi(AbslView(part.String()), &index) ? index : part);
   }
   return item;
 }
@@ -60,8 +64,8 @@ Value Map(Heap& heap, Value subject, const Arguments& arguments) {
       heap.Append(mapped, ApplyFilter(heap, arguments.Get(0).String(), item, filter_arguments));
       continue;
     }
-    const Value found = Follow(heap, item, arguments.Get(0, "attribute"));
-    heap.Append(mapped, found.Is<Undefined>() ? arguments.Get(0, "default") : found);
+    heap.Append(mapped,
+                Follow(heap, item, arguments.Get(0, "attribute"), arguments.Get(0, "default")));
   }
   return heap.NewSequence(std::move(mapped), Sequence::kGenerator);
 }

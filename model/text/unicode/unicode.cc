@@ -13,6 +13,23 @@ namespace {
 constexpr char32_t kReplacement = 0xFFFD;
 constexpr auto kCompose = static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE);
 
+// Characters that normalising neither changes nor moves another past. The tokenizers library has
+// the tables of Unicode 9, and these ranges hold the marks that came later. U+11A7 is here because
+// utf8proc 2.8 drops it after a Hangul syllable.
+constexpr std::pair<char32_t, char32_t> kInert[] = {
+    {0x5C8, 0x5C9},     {0x7FD, 0x7FD},     {0x897, 0x8D3},     {0x9FE, 0x9FE},
+    {0xC3C, 0xC3C},     {0xD3B, 0xD3C},     {0xEBA, 0xEBA},     {0x11A7, 0x11A7},
+    {0x1715, 0x1715},   {0x1ABF, 0x1AF0},   {0x1DF6, 0x1DFA},   {0xA82C, 0xA82C},
+    {0x105C9, 0x105E4}, {0x10D24, 0x10F85}, {0x11070, 0x11070}, {0x1133B, 0x1133B},
+    {0x11383, 0x113D0}, {0x1145E, 0x1145E}, {0x11839, 0x11A99}, {0x11D42, 0x1612F},
+    {0x16D67, 0x16FF1}, {0x1D127, 0x1D128}, {0x1D250, 0x1D281}, {0x1E08F, 0x1E6F5}};
+
+bool IsInert(char32_t character) {
+  const auto* const range =
+      std::ranges::lower_bound(kInert, character, {}, [](const auto& r) { return r.second; });
+  return range != std::end(kInert) && range->first <= character;
+}
+
 utf8proc_ssize_t Read(std::string_view text, size_t at, utf8proc_int32_t& character) {
   return utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()) + at,
                           std::ssize(text) - at, &character);
@@ -83,6 +100,11 @@ std::string ToNfc(std::string_view text) {
   std::vector<utf8proc_int32_t> pending;
   for (size_t at = 0; at < text.size();) {
     const char32_t character = Next(text, at);
+    if (IsInert(character)) {
+      Compose(pending, result);
+      Append(character, result);
+      continue;
+    }
     std::array<utf8proc_int32_t, 4> parts;  // No canonical decomposition is longer.
     const auto count = utf8proc_decompose_char(static_cast<int>(character), parts.data(),
                                                parts.size(), kCompose, nullptr);

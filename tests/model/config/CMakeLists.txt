@@ -1,0 +1,1 @@
+cohort_test_program(config_probe SOURCES config_probe.cc DEPS cohort_model_config)
