@@ -13,8 +13,11 @@ target_link_libraries(cohort PRIVATE
   cohort_cli
   cohort_data
   cohort_hub
+  cohort_jobs
   cohort_model_config
+  cohort_node
   cohort_rewards
   cohort_spec
   cohort_text
+  cohort_workloads
 )

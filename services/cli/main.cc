@@ -1,3 +1,5 @@
+#include <cstdio>
+#include <cstdlib>
 #include <vector>
 
 #include "services/cli/command.h"
@@ -7,6 +9,11 @@ namespace cohort {
 // Each of these is in its own <name>_command.cc, or in job_commands.cc.
 void DefineInit(Command& command);
 void DefineCheck(Command& command);
+void DefineTrain(Command& command);
+void DefineEval(Command& command);
+void DefineBench(Command& command);
+void DefineLearner(Command& command);
+void DefineRollout(Command& command);
 void DefineSubmit(Command& command);
 void DefineValidate(Command& command);
 void DefineJobs(Command& command);
@@ -24,6 +31,11 @@ int main(int argc, char** argv) {
   const std::vector<cohort::CommandEntry> commands = {
       {"init", cohort::DefineInit, "Write a commented job file"},
       {"check", cohort::DefineCheck, "Check a job and all its rows, without loading weights"},
+      {"train", cohort::DefineTrain, "Run a job on this machine, or resume it"},
+      {"eval", cohort::DefineEval, "Score a model or an adapter on a job's held-out rows"},
+      {"bench", cohort::DefineBench, "Time real training steps"},
+      {"learner", cohort::DefineLearner, "Serve as a learner rank. Rank 0 takes jobs"},
+      {"rollout", cohort::DefineRollout, "Serve as a rollout worker"},
       {"submit", cohort::DefineSubmit, "Queue a job on a learner, and print its id"},
       {"validate", cohort::DefineValidate, "Ask a learner whether it would take a job"},
       {"jobs", cohort::DefineJobs, "List a learner's jobs"},
@@ -34,5 +46,8 @@ int main(int argc, char** argv) {
       {"download", cohort::DefineDownload, "Fetch a finished job's adapter"},
       {"completion", cohort::DefineCompletion, "Print a script that completes commands in a shell"},
   };
-  return cohort::RunCommandLine(commands, argc, argv);
+  const int code = cohort::RunCommandLine(commands, argc, argv);
+  // Skips the libraries' static destructors, under which a transfer to a lost worker may still run.
+  std::fflush(nullptr);
+  std::_Exit(code);
 }

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "absl/synchronization/mutex.h"
+#include "learner/leader/rank_group.h"
+#include "learner/leader/worker_hub.h"
+
+namespace cohort {
+
+// The ranks and workers that a leader runs its jobs on, one after another.
+class Cluster {
+ public:
+  struct Options {
+    int ranks = 1;
+    Deadlines deadlines;
+    // How many workers a job waits for before it begins. An error means that none will come.
+    std::function<absl::StatusOr<int>()> expected_workers = [] { return 1; };
+    // For Python rewards: the interpreter, and how workers reach this machine.
+    std::string python;
+    std::string advertise_host = "127.0.0.1";
+  };
+
+  Cluster(Options options, LocalRank local)
+      : options_(std::move(options)),
+        ranks_(std::move(local), options_.ranks, options_.deadlines),
+        workers_(options_.deadlines) {
+    SetPhase("starting");
+  }
+
+  const Options& options() const { return options_; }
+  RankGroup& ranks() { return ranks_; }
+  WorkerHub& workers() { return workers_; }
+
+  // The rest is thread-safe.
+  void SetPhase(const char* phase);
+  void Edit(const std::function<void(v1::ClusterStatus&)>& edit);
+  v1::ClusterStatus status() const;
+
+ private:
+  const Options options_;
+  RankGroup ranks_;
+  WorkerHub workers_;
+  mutable absl::Mutex mutex_;
+  v1::ClusterStatus status_ ABSL_GUARDED_BY(mutex_);
+  absl::Time phase_began_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace cohort

@@ -1,0 +1,88 @@
+#include "learner/leader/feeder.h"
+
+#include "rollout/rewards/scorer.h"
+#include "runtime/base/status.h"
+
+namespace cohort {
+namespace {
+
+constexpr size_t kMostNamed = 10;
+
+}  // namespace
+
+Feeder::Feeder(const PromptSource& source, const v1::JobSpec& spec, const Reporter& reporter)
+    : source_(source), spec_(spec), reporter_(reporter), readers_(std::min(UsableCpus(), 8)) {}
+
+void Feeder::Seek(int64_t position, int64_t end) {
+  peeked_.clear();
+  reading_.clear();
+  position_ = position;
+  end_ = end;
+  bad_in_a_row_ = 0;
+  ReadAhead();
+}
+
+void Feeder::ReadAhead() {
+  const int64_t stop = std::min(end_, position_ + std::max(spec_.prompts_per_step(), 8));
+  for (int64_t next = position_ + std::ssize(reading_); next < stop; ++next) {
+    reading_.push_back(readers_.Run([this, row = source_.RowAt(next)] {
+      return Catching([&]() -> absl::StatusOr<v1::Prompt> {
+        ASSIGN_OR_RETURN(v1::Prompt prompt, source_.Get(row));
+        if (const absl::Status status = CheckRewardColumns(spec_, prompt); !status.ok()) {
+          return WithContext(status, source_.Locate(row));
+        }
+        return prompt;
+      });
+    }));
+  }
+}
+
+absl::StatusOr<std::optional<Feeder::Item>> Feeder::Read() {
+  while (position_ < end_) {
+    absl::StatusOr<v1::Prompt> prompt = reading_.front().get();
+    reading_.pop_front();
+    const int64_t position = position_++;
+    ReadAhead();
+    if (prompt.ok()) {
+      bad_in_a_row_ = 0;
+      return Item{position, *std::move(prompt)};
+    }
+    if (!absl::IsInvalidArgument(prompt.status())) return prompt.status();
+    const absl::string_view reason = prompt.status().message();
+    if (spec_.dataset().on_bad_row() != "skip") {
+      return InputError(reason,
+                        "\n`cohort check` lists all bad rows, and dataset.on_bad_row: skip "
+                        "passes over them.");
+    }
+    if (++bad_in_a_row_ >= source_.size() && position_ % source_.size() == 0) {
+      return InputError("no row is usable. The last: ", reason);
+    }
+    if (named_.size() < kMostNamed && named_.insert(source_.RowAt(position)).second) {
+      reporter_.Warn(
+          absl::StrCat("skipping ", reason,
+                       named_.size() < kMostNamed ? "" : " (`cohort check` lists the rest)"));
+    }
+    RETURN_IF_ERROR(reporter_.CheckStop());
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<std::optional<Feeder::Item>> Feeder::Next() {
+  if (peeked_.empty()) return Read();
+  Item item = std::move(peeked_.front());
+  peeked_.pop_front();
+  return item;
+}
+
+absl::StatusOr<int> Feeder::LongestAhead() {
+  while (std::ssize(peeked_) < spec_.prompts_per_step()) {
+    ASSIGN_OR_RETURN(std::optional<Item> item, Read());
+    if (!item) break;
+    peeked_.push_back(*std::move(item));
+  }
+  int longest = 0;
+  for (const Item& item : peeked_) longest = std::max(longest, item.prompt.token_ids_size());
+  return longest;
+}
+
+}  // namespace cohort

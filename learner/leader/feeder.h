@@ -1,0 +1,48 @@
+#pragma once
+
+#include <deque>
+#include <future>
+#include <optional>
+#include <set>
+
+#include "data/prompt_source.h"
+#include "learner/leader/reporter.h"
+#include "runtime/base/thread_pool.h"
+
+namespace cohort {
+
+// Reads prompts in the job's order, a step ahead of need, and deals with bad rows as the job says.
+class Feeder {
+ public:
+  struct Item {
+    int64_t position = 0;
+    v1::Prompt prompt;
+  };
+
+  // The arguments must outlive the feeder.
+  Feeder(const PromptSource& source, const v1::JobSpec& spec, const Reporter& reporter);
+
+  // Reads on from `position`, up to `end`.
+  void Seek(int64_t position, int64_t end = INT64_MAX);
+  // Empty at the end. Fails if a whole epoch's rows are bad.
+  absl::StatusOr<std::optional<Item>> Next();
+  // The most tokens in the next step's prompts, which Next will still return.
+  absl::StatusOr<int> LongestAhead();
+
+ private:
+  absl::StatusOr<std::optional<Item>> Read();
+  void ReadAhead();
+
+  const PromptSource& source_;
+  const v1::JobSpec& spec_;
+  const Reporter& reporter_;
+  int64_t position_ = 0;  // Of the first of `reading_`.
+  int64_t end_ = 0;
+  int64_t bad_in_a_row_ = 0;
+  std::set<int64_t> named_;  // Bad rows that a warning has named.
+  std::deque<Item> peeked_;
+  std::deque<std::future<absl::StatusOr<v1::Prompt>>> reading_;
+  ThreadPool readers_;
+};
+
+}  // namespace cohort

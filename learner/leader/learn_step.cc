@@ -1,0 +1,91 @@
+#include "learner/leader/learn_step.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/time/clock.h"
+#include "learner/plan/batch.h"
+#include "runtime/base/status.h"
+
+namespace cohort {
+namespace {
+
+double Total(const std::vector<v1::RankResult>& results, double (v1::LossSums::*field)() const) {
+  double total = 0;
+  for (const v1::RankResult& result : results) total += (result.sums().*field)();
+  return total;
+}
+
+void ShowRanks(Cluster& cluster, const Batch& batch, const std::vector<double>& seconds) {
+  const double slowest = std::ranges::max(seconds);
+  cluster.Edit([&](v1::ClusterStatus& status) {
+    status.clear_ranks();
+    for (size_t index = 0; index < seconds.size(); ++index) {
+      v1::RankStatus& rank = *status.add_ranks();
+      rank.set_tokens(batch.tokens[index]);
+      rank.set_compute_seconds(seconds[index]);
+      rank.set_wait_seconds(slowest - seconds[index]);
+    }
+  });
+}
+
+}  // namespace
+
+absl::StatusOr<StepResult> LearnStep(Session& session, const v1::CheckpointState& state,
+                                     std::span<const Rollout> rollouts, double learning_rate,
+                                     const RankGroup::Stop& stop, bool& state_known) {
+  using Sums = v1::LossSums;
+  const v1::JobSpec& spec = state.job();
+  RankGroup& ranks = session.cluster().ranks();
+  Batch batch = PlanBatch(spec, rollouts, ranks.size(), session.micro_batch_tokens());
+  StepResult step{.advantages = std::move(batch.advantages)};
+  Figures& figures = step.figures;
+  const double iterations = spec.num_iterations();
+  const double trained = std::max(static_cast<double>(batch.trained_tokens), 1.0);
+  std::vector<double> seconds(ranks.size());
+
+  for (int iteration = 0; iteration < spec.num_iterations(); ++iteration) {
+    std::vector<v1::RankCommand> commands(ranks.size());
+    for (int rank = 0; rank < ranks.size(); ++rank) {
+      if (iteration == 0) *commands[rank].mutable_compute() = std::move(batch.work[rank]);
+      commands[rank].mutable_compute()->set_iteration(iteration);
+    }
+    ASSIGN_OR_RETURN(const auto computed, ranks.Run(std::move(commands), stop));
+    for (int rank = 0; rank < ranks.size(); ++rank) seconds[rank] += computed[rank].seconds();
+    const double tokens = Total(computed, &Sums::tokens);
+    if (iteration == 0) {
+      figures["logprob_gap"] = Total(computed, &Sums::gap) / tokens;
+      figures["logprob_gap_exp"] = Total(computed, &Sums::exp_gap) / tokens;
+      figures["entropy"] = Total(computed, &Sums::entropy) / tokens;
+    }
+    figures["loss"] += Total(computed, &Sums::loss) / iterations;
+    if (spec.beta() > 0) figures["kl"] += Total(computed, &Sums::kl) / tokens / iterations;
+    figures["clip_ratio/low_mean"] += Total(computed, &Sums::clipped_low) / trained / iterations;
+    figures["clip_ratio/high_mean"] += Total(computed, &Sums::clipped_high) / trained / iterations;
+
+    v1::RankCommand update;
+    update.mutable_update()->set_learning_rate(learning_rate);
+    update.mutable_update()->set_number(state.updates() + step.updates + 1);
+    const absl::Time began = absl::Now();
+    RETURN_IF_ERROR(ranks.health());
+    state_known = false;
+    ASSIGN_OR_RETURN(const auto updated, ranks.RunOnAll(update));
+    RETURN_IF_ERROR(session.Adopt(updated, state.step() + 1));
+    state_known = true;
+    figures["time/all_reduce"] += absl::ToDoubleSeconds(absl::Now() - began);
+    figures["grad_norm"] += updated[0].grad_norm() / iterations;
+    step.updates += std::isfinite(updated[0].grad_norm());
+  }
+
+  figures["clip_ratio/region_mean"] =
+      figures["clip_ratio/low_mean"] + figures["clip_ratio/high_mean"];
+  figures["learning_rate"] = learning_rate;
+  double tokens = 0;
+  for (const int64_t share : batch.tokens) tokens += static_cast<double>(share);
+  figures["rank_tokens/mean"] = tokens / ranks.size();
+  figures["rank_tokens/max"] = static_cast<double>(std::ranges::max(batch.tokens));
+  ShowRanks(session.cluster(), batch, seconds);
+  return step;
+}
+
+}  // namespace cohort

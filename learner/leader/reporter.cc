@@ -1,0 +1,82 @@
+#include "learner/leader/reporter.h"
+
+#include <cmath>
+
+#include "runtime/base/strings.h"
+
+namespace cohort {
+namespace {
+
+void FillMeasures(v1::Measures& measures, int step, int total_steps, const Figures& figures) {
+  measures.set_step(step);
+  measures.set_total_steps(total_steps);
+  for (const auto& [name, value] : figures) {
+    if (std::isfinite(value)) (*measures.mutable_values())[name] = value;
+  }
+}
+
+std::string Shorten(const std::string& text) {
+  constexpr size_t kEnd = 1000;
+  if (text.size() <= 2 * kEnd) return text;
+  return ToValidUtf8(
+      absl::StrCat(text.substr(0, kEnd), " [...] ", text.substr(text.size() - kEnd)));
+}
+
+}  // namespace
+
+template <typename Fill>
+void Reporter::Report(const Fill& fill) const {
+  v1::JobEvent event;
+  fill(event);
+  control_.report(event);
+}
+
+absl::Status Reporter::CheckStop() const {
+  return control_.stop_requested() ? absl::CancelledError("stopped") : absl::OkStatus();
+}
+
+void Reporter::Phase(const std::string& text) const {
+  Report([&](v1::JobEvent& event) { event.set_phase(ToValidUtf8(text)); });
+}
+
+void Reporter::Warn(const std::string& text) const {
+  Report([&](v1::JobEvent& event) { event.set_warning(ToValidUtf8(text)); });
+}
+
+void Reporter::Step(int step, int total_steps, const Figures& figures) const {
+  Report([&](v1::JobEvent& event) {
+    FillMeasures(*event.mutable_step(), step, total_steps, figures);
+  });
+}
+
+void Reporter::Evaluation(int step, int total_steps, const Figures& figures) const {
+  Report([&](v1::JobEvent& event) {
+    FillMeasures(*event.mutable_evaluation(), step, total_steps, figures);
+  });
+}
+
+void Reporter::Example(int step, const Rollout& rollout, std::span<const double> advantages) const {
+  constexpr int kMostShown = 16;
+  Report([&](v1::JobEvent& event) {
+    v1::Example& example = *event.mutable_example();
+    example.set_step(step);
+    example.set_row(rollout.assignment->prompt().row());
+    example.set_prompt(Shorten(rollout.assignment->prompt().text()));
+    for (int index = 0; index < std::min(rollout.group.samples_size(), kMostShown); ++index) {
+      v1::Example::Completion& completion = *example.add_completions();
+      completion.set_text(Shorten(rollout.group.samples(index).text()));
+      if (rollout.rewards[index]) completion.set_reward(*rollout.rewards[index]);
+      completion.set_advantage(advantages[index]);
+    }
+  });
+}
+
+void Reporter::Checkpoint(int step) const {
+  Report([&](v1::JobEvent& event) { event.set_checkpoint(step); });
+}
+
+void Reporter::ResumedFrom(int step) const {
+  Report([&](v1::JobEvent& event) { event.set_resumed_from(step); });
+}
+
+}  // namespace cohort

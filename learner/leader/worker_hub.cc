@@ -1,0 +1,363 @@
+#include "learner/leader/worker_hub.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "absl/time/clock.h"
+#include "cohort/v1/rollout.grpc.pb.h"
+#include "runtime/base/hash.h"
+#include "runtime/base/log.h"
+#include "runtime/base/status.h"
+#include "runtime/rpc/failure.h"
+#include "runtime/rpc/live_stream.h"
+#include "runtime/rpc/transport.h"
+
+namespace cohort {
+namespace {
+
+// A group that was with this many workers when they were lost is taken to be the cause.
+constexpr int kMaxLosses = 8;
+constexpr size_t kMaxNameBytes = 128;
+
+bool IsWellFormed(const v1::Group& group, const v1::Sampling& sampling, int rewards,
+                  int vocabulary) {
+  const auto sound = [&](const v1::Sample& sample) {
+    const int length = sample.token_ids_size();
+    return length > 0 && length <= sampling.max_tokens() && sample.logprobs_size() == length &&
+           std::ranges::all_of(sample.token_ids(),
+                               [&](int id) { return id >= 0 && id < vocabulary; });
+  };
+  const auto whole = [&](const v1::RewardOutcome& outcome) {
+    return outcome.scores_size() == sampling.samples();
+  };
+  return group.samples_size() == sampling.samples() && group.rewards_size() == rewards &&
+         std::ranges::all_of(group.samples(), sound) && std::ranges::all_of(group.rewards(), whole);
+}
+
+}  // namespace
+
+struct WorkerHub::Peer {
+  // kLoaded lasts until the worker's weights can be compared with the learner's.
+  enum State { kIdle, kLoading, kLoaded, kMember, kFailed, kDropped };
+
+  bool local() const { return hello.process_id() == ProcessId(); }
+
+  v1::WorkerHello hello;
+  std::function<void(v1::LeaderMessage)> send;
+  uint64_t id = 0;
+  State state = kIdle;
+  absl::Status reason;  // For kFailed and kDropped.
+  v1::WorkerReady ready;
+  v1::WorkerStatus status;
+  int version = -1;
+  std::optional<absl::Time> announced;  // While an adapter is unconfirmed.
+  absl::Time last_progress;
+};
+
+class WorkerHub::Service : public v1::RolloutService::Service {
+ public:
+  explicit Service(WorkerHub& hub) : hub_(hub) {}
+
+  grpc::Status Work(grpc::ServerContext* context,
+                    grpc::ServerReaderWriter<v1::LeaderMessage, v1::WorkerMessage>* call) override {
+    LiveStream<v1::WorkerMessage, v1::LeaderMessage> stream(
+        call, context, hub_.deadlines_.heartbeat, [] { return v1::LeaderMessage(); });
+    v1::WorkerMessage message;
+    while (!message.has_hello()) {
+      if (!stream.Read(&message)) return grpc::Status::CANCELLED;
+    }
+    if (const int protocol = message.hello().protocol(); protocol != v1::PROTOCOL_CURRENT) {
+      const absl::Status refusal = absl::FailedPreconditionError(
+          absl::StrCat("the worker speaks protocol ", protocol, " and the learner protocol ",
+                       v1::PROTOCOL_CURRENT, ". Run one release of Cohort on both."));
+      LogWarning("refused a worker: ", refusal.message());
+      return ToGrpc(refusal);
+    }
+    Peer peer{message.hello(), [&](v1::LeaderMessage out) { stream.Send(std::move(out)); }};
+    peer.hello.set_name(ToValidUtf8(peer.hello.name().substr(0, kMaxNameBytes)));
+    hub_.Join(peer);
+    absl::Status status;
+    while (status.ok() && stream.Read(&message)) status = hub_.Receive(peer, message);
+    hub_.Leave(peer, stream.timed_out()
+                         ? "it was silent for " + absl::FormatDuration(hub_.deadlines_.heartbeat)
+                         : "its connection closed");
+    return ToGrpc(status);
+  }
+
+ private:
+  WorkerHub& hub_;
+};
+
+WorkerHub::WorkerHub(const Deadlines& deadlines)
+    : deadlines_(deadlines), service_(std::make_unique<Service>(*this)) {}
+
+WorkerHub::~WorkerHub() = default;
+
+grpc::Service* WorkerHub::service() { return service_.get(); }
+
+void WorkerHub::Join(Peer& peer) {
+  absl::MutexLock lock(&mutex_);
+  peer.id = ++last_peer_;
+  peers_[peer.id] = &peer;
+  Invite(peer);
+}
+
+void WorkerHub::Leave(Peer& peer, absl::string_view reason) {
+  absl::MutexLock lock(&mutex_);
+  Drop(peer, Fault(reason));
+  peers_.erase(peer.id);
+}
+
+absl::Status WorkerHub::Receive(Peer& peer, v1::WorkerMessage& message) {
+  absl::MutexLock lock(&mutex_);
+  if (peer.state == Peer::kDropped) return peer.reason;
+  if (message.has_heartbeat()) {
+    if (message.heartbeat().generated_tokens() > peer.status.generated_tokens()) {
+      last_progress_ = peer.last_progress = absl::Now();
+    }
+    peer.status = message.heartbeat();
+  } else if (!run_ || message.run() != run_id_ || peer.state == Peer::kFailed) {
+    return absl::OkStatus();
+  } else if (message.has_ready() && peer.state == Peer::kLoading) {
+    peer.ready = message.ready();
+    peer.state = Peer::kLoaded;
+    Verify(peer);
+  } else if (message.has_adapter_received() && peer.announced) {
+    peer.announced.reset();
+    --unconfirmed_;
+    peer.version = message.adapter_received();
+    run_->ledger.AddWorker(peer.id, peer.hello.name(), std::max(peer.ready.capacity(), 1));
+    Dispatch();
+  } else if (message.has_group()) {
+    Accept(peer, *message.mutable_group());
+  } else if (message.has_failed()) {
+    const absl::Status cause = FromFailure(message.failed());
+    peer.state = Peer::kFailed;
+    peer.reason = WithContext(cause, peer.hello.name());
+    Release(peer, cause.message());
+    v1::LeaderMessage end;
+    end.set_end(true);
+    Tell(peer, std::move(end));
+  }
+  return peer.state == Peer::kDropped ? peer.reason : absl::OkStatus();
+}
+
+void WorkerHub::Tell(Peer& peer, v1::LeaderMessage message) const {
+  message.set_run(run_id_);
+  peer.send(std::move(message));
+}
+
+void WorkerHub::Invite(Peer& peer) {
+  if (!run_ || peer.state != Peer::kIdle || (peer.local() && !run_->fingerprint)) return;
+  peer.state = Peer::kLoading;
+  peer.last_progress = absl::Now();
+  v1::LeaderMessage message;
+  *message.mutable_start() = run_->start;
+  Tell(peer, std::move(message));
+}
+
+void WorkerHub::Verify(Peer& peer) {
+  if (peer.state != Peer::kLoaded || !run_->fingerprint) return;
+  if (peer.ready.fingerprint() != *run_->fingerprint) {
+    return Drop(
+        peer, absl::FailedPreconditionError(absl::StrCat(
+                  "its copy of ", run_->start.spec().model(),
+                  " has other base weights, or another config or tokenizer, than the learner's")));
+  }
+  peer.state = Peer::kMember;
+  run_->new_member = true;
+}
+
+void WorkerHub::Accept(Peer& peer, v1::Group& group) {
+  const auto pending = run_->pending.find(group.id());
+  if (pending == run_->pending.end()) return;
+  if (!IsWellFormed(group, pending->second.assignment->sampling(),
+                    run_->start.spec().rewards_size(), run_->vocabulary)) {
+    return Drop(peer, absl::FailedPreconditionError("it sent a malformed group"));
+  }
+  if (!run_->ledger.Complete(peer.id, group.id())) return;
+  run_->pending.erase(pending);
+  run_->news.groups.push_back(std::move(group));
+  last_progress_ = peer.last_progress = absl::Now();
+  Dispatch();
+}
+
+void WorkerHub::Release(Peer& peer, absl::string_view reason) {
+  if (std::exchange(peer.announced, std::nullopt)) --unconfirmed_;
+  if (!run_) return;
+  const std::vector<uint64_t> groups = run_->ledger.RemoveWorker(peer.id);
+  for (const uint64_t group : groups) {
+    Pending& pending = run_->pending.at(group);
+    if (++pending.losses < kMaxLosses || peer.state == Peer::kFailed) continue;
+    run_->failure = Fault(kMaxLosses, " workers were lost while they had row ",
+                          pending.assignment->prompt().row(), ". The last was ", peer.hello.name(),
+                          ": ", reason);
+  }
+  run_->news.warnings.push_back(absl::StrCat(
+      "dropped ", peer.hello.name(), ": ", reason,
+      groups.empty() ? ""
+                     : absl::StrCat(". Its ", groups.size(), " prompts go to other workers.")));
+  Dispatch();
+}
+
+void WorkerHub::Drop(Peer& peer, absl::Status reason) {
+  const Peer::State before = std::exchange(peer.state, Peer::kDropped);
+  if (before == Peer::kDropped) return;
+  peer.reason = std::move(reason);
+  if (before != Peer::kFailed) Release(peer, peer.reason.message());
+}
+
+void WorkerHub::Dispatch() {
+  for (const auto& [worker, groups] : run_->ledger.Dispatch()) {
+    Peer& peer = *peers_.at(worker);
+    if (run_->ledger.GroupsOf(worker) == std::ssize(groups)) peer.last_progress = absl::Now();
+    v1::LeaderMessage message;
+    size_t bytes = 0;
+    for (const uint64_t group : groups) {
+      const v1::Assignment& assignment = *run_->pending.at(group).assignment;
+      *message.mutable_assignments()->add_groups() = assignment;
+      bytes += assignment.ByteSizeLong();
+      if (bytes < kMaxMessageBytes / 4 && group != groups.back()) continue;
+      Tell(peer, std::exchange(message, {}));
+      bytes = 0;
+    }
+  }
+}
+
+void WorkerHub::EnforceDeadlines() {
+  const absl::Time now = absl::Now();
+  for (const auto& [id, peer] : peers_) {
+    const auto late = [&](absl::Time since, absl::Duration limit, const char* what) {
+      if (now - since > limit) Drop(*peer, Fault("it ", what, " in ", absl::FormatDuration(limit)));
+    };
+    if (peer->announced) late(*peer->announced, deadlines_.adapter, "did not confirm the adapter");
+    if (peer->state == Peer::kLoading)
+      late(peer->last_progress, deadlines_.load, "did not load the model");
+    if (run_->ledger.GroupsOf(id) > 0) late(peer->last_progress, run_->stall, "made no progress");
+  }
+}
+
+void WorkerHub::BeginRun(v1::StartRollout start, int vocabulary) {
+  absl::MutexLock lock(&mutex_);
+  ++run_id_;
+  run_ = Run{.start = std::move(start), .vocabulary = vocabulary, .stall = deadlines_.stall};
+  for (const v1::RewardSpec& reward : run_->start.spec().rewards()) {
+    run_->stall += absl::Seconds(reward.timeout_seconds() * (reward.max_retries() + 1));
+  }
+  for (const auto& [id, peer] : peers_) Invite(*peer);
+}
+
+void WorkerHub::Admit(uint64_t fingerprint) {
+  absl::MutexLock lock(&mutex_);
+  run_->fingerprint = fingerprint;
+  for (const auto& [id, peer] : peers_) {
+    Invite(*peer);
+    Verify(*peer);
+  }
+}
+
+void WorkerHub::EndRun() {
+  absl::MutexLock lock(&mutex_);
+  v1::LeaderMessage end;
+  end.set_end(true);
+  for (const auto& [id, peer] : peers_) {
+    if (peer->state == Peer::kDropped) continue;
+    Tell(*peer, end);
+    peer->state = Peer::kIdle;
+    peer->version = -1;
+    peer->announced.reset();
+  }
+  unconfirmed_ = 0;
+  run_.reset();
+}
+
+std::vector<WorkerHub::Member> WorkerHub::Members() const {
+  absl::MutexLock lock(&mutex_);
+  std::vector<Member> members;
+  for (const auto& [id, peer] : peers_) {
+    if (peer->state != Peer::kMember) continue;
+    members.push_back({id, peer->local(), peer->hello.device() != "cpu", peer->version});
+  }
+  return members;
+}
+
+int WorkerHub::Answered() const {
+  absl::MutexLock lock(&mutex_);
+  return static_cast<int>(std::ranges::count_if(peers_, [](const auto& entry) {
+    return entry.second->version >= 0 || entry.second->state == Peer::kFailed;
+  }));
+}
+
+bool WorkerHub::Staffed() const {
+  absl::MutexLock lock(&mutex_);
+  return std::ranges::any_of(peers_,
+                             [](const auto& entry) { return entry.second->state < Peer::kFailed; });
+}
+
+int WorkerHub::capacity() const {
+  absl::MutexLock lock(&mutex_);
+  return run_->ledger.capacity();
+}
+
+void WorkerHub::Announce(uint64_t worker, v1::AdapterNotice notice) {
+  absl::MutexLock lock(&mutex_);
+  const auto found = peers_.find(worker);
+  if (found == peers_.end() || found->second->state != Peer::kMember) return;
+  if (!std::exchange(found->second->announced, absl::Now())) ++unconfirmed_;
+  v1::LeaderMessage message;
+  *message.mutable_adapter() = std::move(notice);
+  Tell(*found->second, std::move(message));
+}
+
+bool WorkerHub::AwaitAdapters(absl::Duration wait) {
+  absl::MutexLock lock(&mutex_);
+  const auto confirmed = [this] { return unconfirmed_ == 0; };
+  mutex_.AwaitWithTimeout(absl::Condition(&confirmed), wait);
+  EnforceDeadlines();
+  return confirmed();
+}
+
+void WorkerHub::Submit(const Assignments& assignments) {
+  absl::MutexLock lock(&mutex_);
+  for (const auto& assignment : assignments) {
+    run_->pending[assignment->id()] = {assignment};
+    run_->ledger.AddGroup(assignment->id());
+  }
+  Dispatch();
+}
+
+absl::StatusOr<WorkerHub::News> WorkerHub::Poll(absl::Duration wait) {
+  absl::MutexLock lock(&mutex_);
+  const auto woken = [this] { return !run_->news.groups.empty() || run_->new_member; };
+  mutex_.AwaitWithTimeout(absl::Condition(&woken), wait);
+  run_->new_member = false;
+  EnforceDeadlines();
+  RETURN_IF_ERROR(run_->failure);
+  absl::Status last_failure;
+  for (const auto& [id, peer] : peers_) {
+    if (peer->state < Peer::kFailed) return std::exchange(run_->news, {});
+    if (peer->state == Peer::kFailed) last_failure = peer->reason;
+  }
+  RETURN_IF_ERROR(last_failure);
+  return std::exchange(run_->news, {});
+}
+
+absl::Time WorkerHub::Describe(v1::ClusterStatus& status) const {
+  absl::MutexLock lock(&mutex_);
+  for (const auto& [id, peer] : peers_) {
+    if (peer->state == Peer::kDropped) continue;
+    v1::WorkerStatus& worker = *status.add_workers() = peer->status;
+    worker.set_name(peer->hello.name());
+    worker.set_device(peer->hello.device());
+    worker.set_policy_version(peer->version);
+    worker.set_groups(run_ ? run_->ledger.GroupsOf(id) : 0);
+  }
+  if (run_) {
+    status.set_groups_waiting(run_->ledger.waiting());
+    status.set_groups_generating(static_cast<int>(run_->pending.size()) - run_->ledger.waiting());
+    status.set_groups_ready(status.groups_ready() + static_cast<int>(run_->news.groups.size()));
+  }
+  return last_progress_;
+}
+
+}  // namespace cohort

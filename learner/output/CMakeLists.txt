@@ -1,0 +1,1 @@
+cohort_library(cohort_output PUBLIC cohort_learner_plan)

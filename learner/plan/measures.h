@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "learner/plan/rollout.h"
+
+namespace cohort {
+
+// Named figures, as they are logged. NaN stands for one that has no value.
+using Figures = std::map<std::string, double>;
+
+// Sums up groups' rewards and lengths, in memory that does not grow with their number.
+class RolloutTally {
+ public:
+  // `version` is the policy's that staleness is counted from. `spec` must outlive the tally.
+  RolloutTally(const v1::JobSpec& spec, int version) : spec_(spec), version_(version) {}
+
+  void Add(const v1::Group& group);
+
+  Figures ForStep() const;
+  Figures ForEvaluation() const;
+
+ private:
+  Figures Common() const;
+
+  const v1::JobSpec& spec_;
+  const int version_;
+  Moments reward_, group_deviation_, flat_, length_, truncated_, staleness_;
+  int longest_ = 0;
+  int stalest_ = 0;
+  int64_t tokens_ = 0;
+  std::map<std::string, Moments> scores_;  // By reward.
+  std::map<std::string, Moments> means_;   // By the figure's name.
+  Figures totals_;
+  std::map<int, Moments> pass_at_;
+};
+
+// The chance that `k` of the samples, drawn without replacement, hold one that passed.
+double PassAtK(int samples, int passed, int k);
+
+}  // namespace cohort

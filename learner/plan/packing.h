@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+// Splits a step's samples over ranks and micro-batches. The cost of work is its count of tokens.
+namespace cohort {
+
+struct GroupShape {
+  int prefix = 0;            // Computed once for each part of the group.
+  std::vector<int> lengths;  // A sample of length 0 needs no computing.
+};
+
+// Some of one group's samples.
+struct Part {
+  int group = 0;
+  std::vector<int> samples;
+};
+
+using Parts = std::vector<Part>;
+
+int64_t CountTokens(std::span<const GroupShape> groups, const Parts& parts);
+
+// Each rank's share, which may be empty. Groups stay whole unless that leaves the load uneven.
+std::vector<Parts> SpreadOverRanks(std::span<const GroupShape> groups, int ranks);
+
+// Micro-batches of at most `budget` tokens. A sample that alone exceeds it gets one of its own.
+std::vector<Parts> FillMicroBatches(std::span<const GroupShape> groups, const Parts& share,
+                                    int budget);
+
+}  // namespace cohort

@@ -1,0 +1,69 @@
+#include "learner/plan/warnings.h"
+
+#include <cmath>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+
+namespace cohort {
+namespace {
+
+constexpr size_t kSteps = 10;
+// About where the mean of exp(|gap|) passes 1.05, the usual limit for bfloat16.
+constexpr double kLargeGap = 0.05;
+
+}  // namespace
+
+double Warnings::RecentMean(const std::string& name) const {
+  Moments moments;
+  for (const Figures& step : recent_) {
+    const auto found = step.find(name);
+    if (found != step.end() && std::isfinite(found->second)) moments.Add(found->second);
+  }
+  return moments.mean();
+}
+
+std::vector<std::string> Warnings::AfterStep(const Figures& step) {
+  recent_.push_back(step);
+  if (recent_.size() > kSteps) recent_.pop_front();
+  if (recent_.size() < kSteps) return {};
+  const double flat = RecentMean("frac_reward_zero_std");
+  const double cut_off = RecentMean("completions/clipped_ratio");
+  const double entropy = RecentMean("entropy");
+  const double gap = RecentMean("logprob_gap");
+  first_.insert({{"entropy", entropy}, {"logprob_gap", gap}});
+
+  std::vector<std::string> warnings;
+  // The gap between the two levels keeps a figure that hovers from warning again and again.
+  const auto watch = [&](const char* kind, double value, double raise, double clear,
+                         const std::string& text) {
+    if (value >= raise && raised_.insert(kind).second) warnings.push_back(text);
+    if (value < clear) raised_.erase(kind);
+  };
+  const auto name_of = [](std::string* out, const v1::RewardSpec& reward) {
+    *out += reward.name();
+  };
+  watch("flat", flat, 0.9, 0.6,
+        absl::StrFormat("in the last %d steps, %.0f%% of groups were flat: %s gave all their "
+                        "completions the same reward (%.3g on average), which teaches nothing. The "
+                        "task may be too easy or too hard, or the reward may be wrong.",
+                        kSteps, 100 * flat, absl::StrJoin(spec_.rewards(), " + ", name_of),
+                        RecentMean("reward")));
+  watch("cut off", cut_off, 0.5, 0.3,
+        absl::StrFormat("in the last %d steps, %.0f%% of completions were cut off at %d tokens. "
+                        "Raise max_completion_length.",
+                        kSteps, 100 * cut_off, spec_.max_completion_length()));
+  watch(
+      "entropy", first_["entropy"] / entropy, 10, 4,
+      absl::StrFormat("entropy is collapsing: it has fallen from %.3g to %.3g nats a token, so the "
+                      "model hardly explores. Unless the task is learned, lower learning_rate or "
+                      "raise epsilon_high.",
+                      first_["entropy"], entropy));
+  watch("gap", gap / std::fmax(kLargeGap, 2 * first_["logprob_gap"]), 1, 0.5,
+        absl::StrFormat("the log-prob gap between sampler and learner has grown from %.3g to %.3g. "
+                        "Lower learning_rate or max_staleness, or set ratio_baseline: learner.",
+                        first_["logprob_gap"], gap));
+  return warnings;
+}
+
+}  // namespace cohort

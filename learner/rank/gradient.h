@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <future>
+#include <vector>
+
+#include "cohort/v1/rank.pb.h"
+#include "model/policy/row_packer.h"
+#include "runtime/base/thread_pool.h"
+
+namespace cohort {
+
+// One rank's share of a step. It keeps what the later iterations need from the first.
+class GradientPass {
+ public:
+  struct Context {
+    const Model& model;
+    const v1::JobSpec& spec;
+    const AdapterWeights& policy;
+    const AdapterWeights* reference;  // Null for the base model.
+    int64_t most_kept_tokens;         // A larger micro-batch recomputes its activations.
+  };
+
+  GradientPass(const Context& context, v1::ComputeGradient work);
+
+  // Adds to the flat buffer `gradient`. Waits for the device once, at the end.
+  absl::StatusOr<v1::LossSums> Run(int iteration, const at::Tensor& gradient,
+                                   const std::function<bool()>& interrupted);
+
+ private:
+  struct Packed;
+  // A micro-batch's log-probs that no update changes.
+  struct Baselines {
+    at::Tensor first_pass, reference;
+  };
+
+  absl::StatusOr<Packed> Pack(int index, int iteration);
+  // Returns the fields of LossSums that follow `tokens`, in their order.
+  at::Tensor Compute(Packed packed, Baselines& baselines, const at::Tensor& gradient) const;
+
+  const Context context_;
+  const v1::ComputeGradient work_;
+  std::vector<Baselines> baselines_;
+  std::vector<int> last_use_;  // For each prompt, its last micro-batch.
+  std::vector<ModelPrompt> prompts_;
+  std::vector<std::future<absl::StatusOr<ModelPrompt>>> decoding_;
+  ThreadPool image_decoders_;
+};
+
+}  // namespace cohort

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "cohort/v1/job.pb.h"
+
+namespace cohort {
+
+// One entry for each completion token of a micro-batch, in float64 unless noted.
+struct LossInput {
+  at::Tensor logprobs;
+  at::Tensor sampler;
+  at::Tensor first_pass;  // The learner's log-probs before the batch's first update.
+  at::Tensor reference;   // Undefined with beta 0.
+  at::Tensor advantage;
+  at::Tensor weight;   // Holds the step's divisor.
+  at::Tensor sample;   // int64: an index into `lengths`.
+  at::Tensor lengths;  // One entry for each sample.
+};
+
+// For each token. A sum over them is the micro-batch's part of the step's figure.
+struct TokenLoss {
+  at::Tensor loss;
+  at::Tensor gradient;  // Of the summed loss, by the token's log-prob.
+  at::Tensor kl;
+  at::Tensor clipped_low, clipped_high;  // 0 or 1
+};
+
+// The formulas are in docs/algorithm.md. Never waits for the device.
+TokenLoss ComputeLoss(const v1::JobSpec& spec, const LossInput& input);
+
+}  // namespace cohort

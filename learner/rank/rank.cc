@@ -1,0 +1,77 @@
+#include "learner/rank/rank.h"
+
+#include "absl/time/clock.h"
+#include "data/model_input/model_input.h"
+#include "learner/rank/adapter_sender.h"
+#include "learner/rank/trainer.h"
+#include "runtime/base/status.h"
+#include "runtime/device/device.h"
+
+namespace cohort {
+
+Rank::Rank(Options options, ModelCache& models)
+    : options_(std::move(options)),
+      models_(models),
+      sender_(std::make_unique<AdapterSender>(options_.place.host)) {}
+
+Rank::~Rank() = default;
+
+absl::StatusOr<v1::RankResult> Rank::Execute(v1::RankCommand command,
+                                             const std::function<bool()>& interrupted) {
+  const absl::Time began = absl::Now();
+  v1::RankResult result;
+  RETURN_IF_ERROR(Catching([&] {
+    UseDevice(options_.place.device);
+    return Obey(command, interrupted, result);
+  }));
+  result.set_seconds(absl::ToDoubleSeconds(absl::Now() - began));
+  return result;
+}
+
+absl::Status Rank::Obey(v1::RankCommand& command, const std::function<bool()>& interrupted,
+                        v1::RankResult& result) {
+  if (command.has_connect()) {
+    ASSIGN_OR_RETURN(ranks_, Collective::Create(*options_.rendezvous, options_.place));
+  } else if (command.has_start()) {
+    return Start(command.start(), interrupted, result);
+  } else if (command.has_end()) {
+    sender_->CloseAll();
+    trainer_.reset();
+  } else if (command.has_share_state()) {
+    RETURN_IF_ERROR(trainer_->ShareState(ranks_.get()));
+    result.set_adapter_checksum(AdapterChecksum(trainer_->adapter()));
+  } else if (command.has_compute()) {
+    ASSIGN_OR_RETURN(*result.mutable_sums(),
+                     trainer_->ComputeGradient(std::move(*command.mutable_compute()), interrupted));
+  } else if (command.has_update()) {
+    ASSIGN_OR_RETURN(const double norm, trainer_->Update(command.update(), ranks_.get()));
+    result.set_grad_norm(norm);
+    result.set_adapter_checksum(AdapterChecksum(trainer_->adapter()));
+  } else if (command.has_open_links()) {
+    return sender_->Open(command.open_links(), result);
+  } else if (command.has_send_adapter()) {
+    sender_->Send(command.send_adapter(), trainer_->adapter());
+  } else if (command.has_save_state()) {
+    return trainer_->Save(command.save_state());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Rank::Start(const v1::StartLearning& start, const std::function<bool()>& interrupted,
+                         v1::RankResult& result) {
+  const at::Device device = options_.place.device;
+  trainer_.reset();
+  ASSIGN_OR_RETURN(const auto model, LoadJobModel(start.spec(), device, models_, interrupted));
+  ReleaseCachedMemory(device);
+  result.set_fingerprint(model->fingerprint);
+  trainer_ = std::make_unique<Trainer>(model, start.spec());
+  if (options_.place.rank == 0) RETURN_IF_ERROR(trainer_->Initialise(start.checkpoint()));
+  if (start.prompt_tokens() == 0) return absl::OkStatus();
+  const double memory = static_cast<double>(AvailableMemory(device)) * options_.memory_share;
+  ASSIGN_OR_RETURN(const int tokens,
+                   trainer_->ChooseMicroBatch(start.prompt_tokens(), static_cast<int64_t>(memory)));
+  result.set_micro_batch_tokens(tokens);
+  return absl::OkStatus();
+}
+
+}  // namespace cohort

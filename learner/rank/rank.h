@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "cohort/v1/rank.pb.h"
+#include "model/policy/model.h"
+#include "runtime/comm/collective.h"
+
+namespace cohort {
+
+class AdapterSender;
+class Trainer;
+
+// One learner rank. It holds the tensors and does as the leader says, on one thread.
+class Rank {
+ public:
+  struct Options {
+    Collective::Options place;
+    std::optional<Rendezvous> rendezvous;  // Where there are several ranks.
+    double memory_share = 1;               // Of the device's free memory.
+  };
+
+  // `models` must outlive the rank.
+  Rank(Options options, ModelCache& models);
+  ~Rank();
+
+  absl::StatusOr<v1::RankResult> Execute(v1::RankCommand command,
+                                         const std::function<bool()>& interrupted);
+
+ private:
+  absl::Status Obey(v1::RankCommand& command, const std::function<bool()>& interrupted,
+                    v1::RankResult& result);
+  absl::Status Start(const v1::StartLearning& start, const std::function<bool()>& interrupted,
+                     v1::RankResult& result);
+
+  const Options options_;
+  ModelCache& models_;
+  std::unique_ptr<Collective> ranks_;
+  std::unique_ptr<Trainer> trainer_;
+  const std::unique_ptr<AdapterSender> sender_;
+};
+
+}  // namespace cohort

@@ -1,0 +1,1 @@
+cohort_library(cohort_decoder PUBLIC cohort_kernels cohort_lora)

@@ -1,0 +1,1 @@
+cohort_library(cohort_policy PUBLIC cohort_decoder cohort_text cohort_vision)

@@ -1,0 +1,79 @@
+#include "model/policy/model.h"
+
+#include <ATen/ops/zeros.h>
+
+#include "runtime/base/hash.h"
+#include "runtime/base/status.h"
+
+namespace cohort {
+namespace {
+
+at::Tensor BannedIds(const ModelConfig& config, const Tokenizer& tokenizer) {
+  at::Tensor mask = at::zeros({config.vocab_size}, at::kBool);
+  bool* const banned = mask.data_ptr<bool>();
+  for (int32_t id = 0; id < config.vocab_size; ++id) banned[id] = !tokenizer.Has(id);
+  if (const auto& vision = config.vision) {
+    for (const int32_t id : {vision->image_token_id, vision->video_token_id,
+                             vision->vision_start_token_id, vision->vision_end_token_id}) {
+      if (id >= 0 && id < config.vocab_size) banned[id] = true;
+    }
+  }
+  return mask;
+}
+
+// Changes when a file of the model is added, removed or rewritten.
+uint64_t FilesStamp(const fs::path& folder) {
+  uint64_t stamp = 0;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    if (!entry.is_regular_file(ignored)) continue;
+    stamp += Checksum(absl::StrCat(entry.path().string(), " ", entry.file_size(ignored), " ",
+                                   entry.last_write_time(ignored).time_since_epoch().count()));
+  }
+  return stamp;
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<const Model>> Model::Load(const ModelRequest& request,
+                                                         std::function<bool()> cancelled) {
+  auto model = std::make_shared<Model>();
+  model->options = at::device(request.device).dtype(request.dtype);
+  ASSIGN_OR_RETURN(model->config, LoadModelConfig(request.folder));
+  ASSIGN_OR_RETURN(model->tokenizer, Tokenizer::Load(request.folder));
+  if (const auto end = model->tokenizer->eos_id()) model->config.end_token_ids.push_back(*end);
+  if (const at::Tensor banned = BannedIds(model->config, *model->tokenizer);
+      banned.any().item<bool>()) {
+    model->banned = banned.to(request.device);
+  }
+
+  ASSIGN_OR_RETURN(WeightSource weights, request.random_weights
+                                             ? WeightSource::Random(model->options)
+                                             : WeightSource::Open(request.folder, model->options));
+  weights.set_cancelled(std::move(cancelled));
+  ASSIGN_OR_RETURN(model->decoder, Decoder::Load(model->config, weights));
+  if (model->config.vision) {
+    ASSIGN_OR_RETURN(model->tower, VisionTower::Load(model->config, request.folder, weights));
+  }
+  model->fingerprint = weights.fingerprint();
+  for (const char* name : {"config.json", "tokenizer.json"}) {
+    ASSIGN_OR_RETURN(const std::string text, ReadFile(request.folder / name));
+    model->fingerprint += Checksum(text);
+  }
+  return model;
+}
+
+absl::StatusOr<std::shared_ptr<const Model>> ModelCache::Get(const ModelRequest& request,
+                                                             std::function<bool()> cancelled) {
+  absl::MutexLock lock(&mutex_);
+  const uint64_t files = FilesStamp(request.folder);
+  if (model_ == nullptr || request != request_ || files != files_) {
+    model_.reset();  // Two models may not fit.
+    ASSIGN_OR_RETURN(model_, Model::Load(request, std::move(cancelled)));
+    request_ = request;
+    files_ = files;
+  }
+  return model_;
+}
+
+}  // namespace cohort

@@ -1,0 +1,114 @@
+#include "model/policy/row_packer.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+namespace cohort {
+namespace {
+
+struct Grid {
+  int rows, columns;
+};
+
+Grid TokenGrid(const ModelConfig& config, const ModelPrompt::Image& image) {
+  const int cell = config.vision->patch_size * config.vision->merge_size;
+  return {image.height / cell, image.width / cell};
+}
+
+std::vector<at::Tensor> EncodeImages(const Model& model, const ModelPrompt& prompt) {
+  std::vector<ImageView> views;
+  for (const ModelPrompt::Image& image : prompt.images) {
+    views.push_back({image.rgb.data(), image.width, image.height});
+  }
+  ImageFeatures features = model.tower->Encode(views);
+  features.deepstack.insert(features.deepstack.begin(), features.embeddings);
+  return std::move(features.deepstack);
+}
+
+template <typename T>
+at::Tensor UploadAs(std::span<const T> values, at::Device device) {
+  const at::Tensor host =
+      at::empty({std::ssize(values)},
+                at::dtype(c10::CppTypeToScalarType<T>()).pinned_memory(device.is_cuda()));
+  std::ranges::copy(values, host.data_ptr<T>());
+  return host.to(device, host.scalar_type(), /*non_blocking=*/true);
+}
+
+}  // namespace
+
+at::Tensor Upload(std::span<const int64_t> values, at::Device device) {
+  return UploadAs(values, device);
+}
+
+at::Tensor Upload(std::span<const float> values, at::Device device) {
+  return UploadAs(values, device);
+}
+
+at::Tensor Upload(std::span<const double> values, at::Device device) {
+  return UploadAs(values, device);
+}
+
+int64_t LastPosition(const ModelConfig& config, const ModelPrompt& prompt) {
+  int64_t position = prompt.prefix_length();
+  for (const ModelPrompt::Image& image : prompt.images) {
+    const auto [rows, columns] = TokenGrid(config, image);
+    position -= rows * columns - std::max(rows, columns);
+  }
+  return position;
+}
+
+void RowPacker::AddPrefix(ModelPrompt& prompt) {
+  prefix_ = {.begin = rows(), .length = prompt.prefix_length()};
+  if (prefix_.length > 0) segments_.push_back(prefix_);
+  tokens_.insert(tokens_.end(), prompt.tokens.begin(), prompt.tokens.end() - 1);
+  last_token_ = prompt.tokens.back();
+
+  int token = 0;
+  int64_t position = 0;
+  const auto add_text_until = [&](int end) {
+    for (; token < end; ++token) positions_.insert(positions_.end(), 3, position++);
+  };
+  for (const ModelPrompt::Image& image : prompt.images) {
+    add_text_until(image.first_token);
+    const auto [rows, columns] = TokenGrid(model_.config, image);
+    for (int cell = 0; cell < rows * columns; ++cell) {
+      image_rows_.push_back(prefix_.begin + token++);
+      positions_.insert(positions_.end(),
+                        {position, position + cell / columns, position + cell % columns});
+    }
+    position += std::max(rows, columns);
+  }
+  add_text_until(prefix_.length);
+  last_position_ = position;
+
+  if (prompt.images.empty()) return;
+  if (prompt.features.empty()) prompt.features = EncodeImages(model_, prompt);
+  features_.resize(prompt.features.size());
+  for (size_t i = 0; i < features_.size(); ++i) features_[i].push_back(prompt.features[i]);
+}
+
+void RowPacker::AddSample(std::span<const int32_t> completion) {
+  if (completion.empty()) return;
+  segments_.push_back({rows(), static_cast<int>(completion.size()), prefix_.begin, prefix_.length});
+  tokens_.push_back(last_token_);
+  tokens_.insert(tokens_.end(), completion.begin(), completion.end() - 1);
+  for (int64_t i = 0; i < std::ssize(completion); ++i) {
+    positions_.insert(positions_.end(), 3, last_position_ + i);
+  }
+}
+
+DecoderInput RowPacker::Finish() const {
+  const at::Device device = model_.device();
+  DecoderInput input{.tokens = Upload(tokens_, device),
+                     .positions = Upload(positions_, device).view({-1, 3}),
+                     .packed = kernels::PlanPackedAttention(segments_, device)};
+  if (!image_rows_.empty()) input.image_rows = Upload(image_rows_, device);
+  for (const std::vector<at::Tensor>& parts : features_) {
+    input.image_features.push_back(at::cat(parts));
+  }
+  return input;
+}
+
+}  // namespace cohort

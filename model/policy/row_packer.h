@@ -1,0 +1,59 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "model/policy/model.h"
+
+namespace cohort {
+
+struct ModelPrompt {
+  struct Image {
+    int first_token = 0;
+    int width = 0;
+    int height = 0;
+    std::vector<uint8_t> rgb;  // [height, width, 3]
+  };
+
+  // All tokens but the last form a prefix that a group's samples share. The last is each sample's
+  // own first row, so that every completion token has a row of its own that predicts it.
+  int prefix_length() const { return static_cast<int>(tokens.size()) - 1; }
+
+  std::vector<int32_t> tokens;
+  std::vector<Image> images;  // In order. None holds the last token.
+  // The tower's output, which RowPacker makes at first need.
+  std::vector<at::Tensor> features;
+};
+
+// The position of the prompt's last token. An image advances positions by less than its tokens.
+int64_t LastPosition(const ModelConfig& config, const ModelPrompt& prompt);
+
+// Lays prompts and their samples end to end, without padding and with each prompt once.
+class RowPacker {
+ public:
+  explicit RowPacker(const Model& model) : model_(model) {}
+
+  // Adds prompt.prefix_length() rows.
+  void AddPrefix(ModelPrompt& prompt);
+  // Adds the rows that predict `completion` after the last prefix, one for each of its tokens.
+  void AddSample(std::span<const int32_t> completion);
+
+  int rows() const { return static_cast<int>(tokens_.size()); }
+  DecoderInput Finish() const;
+
+ private:
+  const Model& model_;
+  std::vector<int64_t> tokens_, positions_, image_rows_;
+  std::vector<std::vector<at::Tensor>> features_;
+  std::vector<kernels::Segment> segments_;
+  kernels::Segment prefix_;
+  int32_t last_token_ = 0;
+  int64_t last_position_ = 0;
+};
+
+// Copies to the device without waiting for it.
+at::Tensor Upload(std::span<const int64_t> values, at::Device device);
+at::Tensor Upload(std::span<const float> values, at::Device device);
+at::Tensor Upload(std::span<const double> values, at::Device device);
+
+}  // namespace cohort

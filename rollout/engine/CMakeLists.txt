@@ -1,0 +1,1 @@
+cohort_library(cohort_engine PUBLIC cohort_policy cohort_proto cohort_scheduler PRIVATE cohort_device)

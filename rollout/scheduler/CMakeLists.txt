@@ -1,0 +1,1 @@
+cohort_library(cohort_scheduler PUBLIC cohort_base)

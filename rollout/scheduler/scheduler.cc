@@ -1,0 +1,119 @@
+#include "rollout/scheduler/scheduler.h"
+
+#include <algorithm>
+
+#include "runtime/base/status.h"
+
+namespace cohort {
+
+Scheduler::Scheduler(const Options& options) : options_(options) {
+  for (int page = options.pages; page >= 1; --page) free_.push_back(page);
+}
+
+bool Scheduler::Fits(int prefix_length, int max_tokens) const {
+  return PagesFor(prefix_length) + PagesFor(max_tokens) <= options_.pages;
+}
+
+void Scheduler::Add(uint64_t id, uint64_t kind, int prefix_length, int samples) {
+  groups_.push_back({id, kind, prefix_length, {}, std::vector<Sample>(samples)});
+}
+
+void Scheduler::Take(int count, std::vector<int32_t>& pages) {
+  pages.insert(pages.end(), free_.rbegin(), free_.rbegin() + count);
+  free_.resize(free_.size() - count);
+}
+
+void Scheduler::Release(std::vector<int32_t>& pages) {
+  free_.insert(free_.end(), pages.rbegin(), pages.rend());
+  pages.clear();
+}
+
+// Takes pages from the newest group that has any: a sample's, or the prefix's once none runs.
+void Scheduler::EvictNewest() {
+  for (auto group = groups_.rbegin(); group != groups_.rend(); ++group) {
+    for (auto sample = group->samples.rbegin(); sample != group->samples.rend(); ++sample) {
+      if (sample->state != State::kRunning) continue;
+      sample->state = State::kWaiting;
+      Release(sample->pages);
+      --running_;
+      ++preemptions_;
+      return;
+    }
+    if (!group->prefix_pages.empty()) return Release(group->prefix_pages);
+  }
+  COHORT_CHECK(!"a group was added that does not fit");
+}
+
+void Scheduler::GrowRunning() {
+  for (Group& group : groups_) {
+    for (Sample& sample : group.samples) {
+      while (sample.state == State::kRunning &&
+             std::ssize(sample.pages) < PagesFor(sample.generated + 1)) {
+        if (free_.empty()) {
+          EvictNewest();
+        } else {
+          Take(1, sample.pages);
+        }
+      }
+    }
+  }
+}
+
+void Scheduler::Admit(std::vector<Prefill>& prefills) {
+  int budget = options_.prefill_tokens;
+  for (Group& group : groups_) {
+    for (int index = 0; index < std::ssize(group.samples); ++index) {
+      Sample& sample = group.samples[index];
+      if (sample.state != State::kWaiting) continue;
+      if (running_ == options_.max_rows || (running_ > 0 && group.kind != running_kind_)) return;
+      const int prefix_pages = group.prefix_pages.empty() ? PagesFor(group.prefix_length) : 0;
+      const int own_pages = PagesFor(sample.generated + 1);
+      const bool needs_prefill = prefix_pages > 0 || sample.generated > 0;
+      if (needs_prefill && budget <= 0) return;
+      while (running_ == 0 && std::ssize(free_) < prefix_pages + own_pages) EvictNewest();
+      // A spare page for each running sample keeps it from being evicted at once.
+      if (std::ssize(free_) < prefix_pages + own_pages + running_) return;
+
+      if (needs_prefill && (prefills.empty() || prefills.back().group != &group)) {
+        prefills.push_back({&group, /*cache_prefix=*/prefix_pages > 0});
+        budget -= group.prefix_length;
+      }
+      if (sample.generated > 0) prefills.back().resumed.push_back(index);
+      budget -= sample.generated;
+      Take(prefix_pages, group.prefix_pages);
+      Take(own_pages, sample.pages);
+      sample.state = State::kRunning;
+      running_kind_ = group.kind;
+      ++running_;
+    }
+  }
+}
+
+Scheduler::Step Scheduler::Plan() {
+  Step step;
+  GrowRunning();
+  Admit(step.prefills);
+  for (Group& group : groups_) {
+    for (int index = 0; index < std::ssize(group.samples); ++index) {
+      if (group.samples[index].state == State::kRunning) step.rows.push_back({&group, index});
+    }
+  }
+  return step;
+}
+
+bool Scheduler::Advance(const Row& row, bool finished) {
+  Group& group = *row.group;
+  Sample& sample = group.samples[row.sample];
+  ++sample.generated;
+  if (!finished) return false;
+  sample.state = State::kFinished;
+  Release(sample.pages);
+  --running_;
+  const auto is_finished = [](const Sample& other) { return other.state == State::kFinished; };
+  if (!std::ranges::all_of(group.samples, is_finished)) return false;
+  Release(group.prefix_pages);
+  groups_.erase(std::ranges::find(groups_, group.id, &Group::id));
+  return true;
+}
+
+}  // namespace cohort

@@ -1,0 +1,140 @@
+#include "rollout/worker/rollout_run.h"
+
+#include <ATen/ops/empty.h>
+
+#include "absl/time/clock.h"
+#include "data/model_input/model_input.h"
+#include "rollout/engine/engine_size.h"
+#include "rollout/rewards/scorer.h"
+#include "runtime/base/status.h"
+#include "runtime/device/device.h"
+
+namespace cohort {
+
+RolloutRun::RolloutRun(std::shared_ptr<const Model> model, const v1::JobSpec& spec, Output output)
+    : model_(std::move(model)),
+      spec_(spec),
+      output_(std::move(output)),
+      adapter_size_(AdapterLayout(model_->config, ToLoraConfig(spec.lora())).size()),
+      image_decoders_(model_->tower ? std::min(UsableCpus(), 8) : 1) {
+  status_.set_policy_version(-1);
+}
+
+absl::StatusOr<std::unique_ptr<RolloutRun>> RolloutRun::Start(std::shared_ptr<const Model> model,
+                                                              const v1::StartRollout& start,
+                                                              int64_t memory, Output output) {
+  const v1::JobSpec& spec = start.spec();
+  std::unique_ptr<RolloutRun> run(new RolloutRun(std::move(model), spec, std::move(output)));
+  // The weights in use, whose blocks are padded, and two staging buffers.
+  memory -= 4 * run->adapter_size_ * 4;
+  ASSIGN_OR_RETURN(const Scheduler::Options size,
+                   SizeEngine(*run->model_, spec, start.prompt_tokens(), memory));
+  // Twice the batch, so that the next groups are at hand while others are scored.
+  run->capacity_ = std::max(spec.prompts_per_step(), 2 * size.max_rows / spec.num_generations());
+  ASSIGN_OR_RETURN(run->scorer_, Scorer::Create(spec));
+  run->decoder_ = std::jthread([run = run.get(), size] {
+    const absl::Status status = Catching([&] { return run->Decode(size); });
+    if (!status.ok()) run->output_.fail(status);
+  });
+  return run;
+}
+
+RolloutRun::~RolloutRun() {
+  absl::MutexLock lock(&mutex_);
+  closing_ = true;
+}
+
+at::Tensor RolloutRun::NewStagingBuffer() const {
+  return at::empty({adapter_size_}, model_->options.dtype(at::kFloat));
+}
+
+void RolloutRun::StageAdapter(at::Tensor flat, int version) {
+  absl::MutexLock lock(&mutex_);
+  staged_ = {std::move(flat), version};
+}
+
+void RolloutRun::Assign(v1::Assignments assignments) {
+  intake_.Run([this, assignments = std::move(assignments)]() mutable {
+    const absl::Status status = Catching([&] { return Prepare(assignments); });
+    if (!status.ok()) output_.fail(status);
+  });
+}
+
+v1::WorkerStatus RolloutRun::status() const {
+  absl::MutexLock lock(&mutex_);
+  return status_;
+}
+
+absl::Status RolloutRun::Prepare(v1::Assignments& assignments) {
+  std::vector<std::future<absl::StatusOr<ModelPrompt>>> prompts;
+  for (const v1::Assignment& group : assignments.groups()) {
+    prompts.push_back(
+        image_decoders_.Run([&] { return ToModelPrompt(group.prompt(), model_->config); }));
+  }
+  for (const auto& prompt : prompts) prompt.wait();
+  absl::MutexLock lock(&mutex_);
+  for (int i = 0; i < assignments.groups_size(); ++i) {
+    v1::Assignment& group = *assignments.mutable_groups(i);
+    ASSIGN_OR_RETURN(ModelPrompt prompt, prompts[i].get());
+    arrived_.push_back({group.id(), std::move(prompt), group.sampling(), group.random_key()});
+    unscored_[arrived_.back().id] = std::move(group);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RolloutRun::Decode(const Scheduler::Options& size) {
+  UseDeviceWithOwnStream(model_->device());
+  Engine engine(model_, ToLoraConfig(spec_.lora()), spec_, size);
+  const Scheduler& scheduler = engine.scheduler();
+  const auto woken = [&] {
+    return closing_ || staged_.flat.defined() || !arrived_.empty() || !scheduler.empty();
+  };
+  while (true) {
+    Staged staged;
+    std::vector<Engine::Request> arrived;
+    {
+      absl::MutexLock lock(&mutex_, absl::Condition(&woken));
+      if (closing_) return absl::OkStatus();
+      std::swap(staged, staged_);
+      std::swap(arrived, arrived_);
+    }
+    if (staged.flat.defined()) {
+      const absl::Time paused = absl::Now();
+      engine.SetAdapter(staged.flat, staged.version);
+      absl::MutexLock lock(&mutex_);
+      status_.set_policy_version(staged.version);
+      status_.set_swap_seconds(absl::ToDoubleSeconds(absl::Now() - paused));
+    }
+    for (Engine::Request& request : arrived) RETURN_IF_ERROR(engine.Add(std::move(request)));
+    ASSIGN_OR_RETURN(std::vector<v1::Group> ended, engine.Step());
+    for (v1::Group& group : ended) {
+      detokenizer_.Run([this, group = std::move(group)]() mutable { Score(std::move(group)); });
+    }
+    absl::MutexLock lock(&mutex_);
+    status_.set_decoding(scheduler.running());
+    status_.set_cache_use(scheduler.cache_use());
+    status_.set_preemptions(scheduler.preemptions());
+    status_.set_generated_tokens(engine.generated_tokens());
+  }
+}
+
+void RolloutRun::Score(v1::Group group) {
+  mutex_.Lock();
+  v1::Assignment assignment = std::move(unscored_.extract(group.id()).mapped());
+  mutex_.Unlock();
+  std::vector<ScoredText> texts;
+  for (v1::Sample& sample : *group.mutable_samples()) {
+    std::vector<int32_t> ids(sample.token_ids().begin(), sample.token_ids().end());
+    sample.set_text(model_->tokenizer->Decode(ids, /*skip_special_tokens=*/true));
+    texts.push_back({sample.text(), std::move(ids), sample.truncated()});
+  }
+  scorer_->Score(
+      std::make_shared<const v1::Prompt>(std::move(*assignment.mutable_prompt())), std::move(texts),
+      [this, group = std::move(group)](std::vector<v1::RewardOutcome> outcomes) mutable {
+        for (v1::RewardOutcome& outcome : outcomes) *group.add_rewards() = std::move(outcome);
+        output_.deliver(std::move(group));
+      },
+      assignment.step());
+}
+
+}  // namespace cohort

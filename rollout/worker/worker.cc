@@ -1,0 +1,226 @@
+#include "rollout/worker/worker.h"
+
+#include <grpcpp/channel.h>
+#include <grpcpp/client_context.h>
+
+#include "cohort/v1/rollout.grpc.pb.h"
+#include "data/model_input/model_input.h"
+#include "rollout/worker/rollout_run.h"
+#include "runtime/base/hash.h"
+#include "runtime/base/log.h"
+#include "runtime/base/status.h"
+#include "runtime/comm/adapter_link.h"
+#include "runtime/comm/rank_environment.h"
+#include "runtime/device/device.h"
+#include "runtime/rpc/channel.h"
+#include "runtime/rpc/failure.h"
+#include "runtime/rpc/live_stream.h"
+#include "runtime/rpc/transport.h"
+
+namespace cohort {
+
+// One stream to the leader. Its messages are read on one thread and obeyed, in order, on another,
+// because loading a model or receiving an adapter must not hold the heartbeats up.
+class Worker::Connection {
+ public:
+  using Call = grpc::ClientReaderWriter<v1::WorkerMessage, v1::LeaderMessage>;
+
+  Connection(Worker& worker, Call* call, grpc::ClientContext* context,
+             const std::function<bool()>& stop_requested)
+      : worker_(worker),
+        options_(worker.options_),
+        stop_requested_(stop_requested),
+        stream_(call, context, options_.peer_timeout, [this] { return Heartbeat(); }) {}
+
+  // Returns whether the leader was ever heard.
+  bool Serve() {
+    v1::WorkerMessage greeting;
+    v1::WorkerHello& hello = *greeting.mutable_hello();
+    hello.set_protocol(v1::PROTOCOL_CURRENT);
+    hello.set_name(options_.name);
+    hello.set_device(options_.device.str());
+    hello.set_process_id(ProcessId());
+    stream_.Send(std::move(greeting));
+
+    bool heard = false;
+    {
+      ThreadPool control(1);
+      control.Run([this] { UseDevice(options_.device); });
+      for (v1::LeaderMessage message; stream_.Read(&message) && !stop_requested_();) {
+        if (!std::exchange(heard, true)) {
+          if (options_.log_connections) LogInfo("connected to ", options_.learner);
+          worker_.SetPhase("idle");
+        }
+        if (message.has_start() || message.has_end())
+          wanted_run_ = message.has_start() ? message.run() : 0;
+        if (message.kind_case() == v1::LeaderMessage::KIND_NOT_SET) continue;
+        control.Run([this, message = std::move(message)]() mutable {
+          const absl::Status status = Catching([&] { return Obey(message); });
+          if (status.ok()) return;
+          Fail(message.run(), status);
+          EndRun();
+        });
+      }
+      wanted_run_ = 0;
+    }
+    EndRun();
+    return heard;
+  }
+
+ private:
+  absl::Status Obey(v1::LeaderMessage& message) {
+    if (message.has_start()) return StartRun(message.run(), message.start());
+    if (message.has_end()) EndRun();
+    if (run_ == nullptr) return absl::OkStatus();
+    if (message.has_assignments()) run_->Assign(std::move(*message.mutable_assignments()));
+    if (!message.has_adapter()) return absl::OkStatus();
+    v1::WorkerMessage receipt;
+    receipt.set_run(message.run());
+    receipt.set_adapter_received(message.adapter().version());
+    if (const absl::Status status = ReceiveAdapter(message.adapter()); status.ok()) {
+      stream_.Send(std::move(receipt));
+    } else {
+      // This may be a passing fault, so the worker starts afresh and does not give the job up.
+      LogWarning("the adapter did not arrive: ", status.message());
+      EndRun();
+      stream_.Close();
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status StartRun(uint64_t id, const v1::StartRollout& start) {
+    EndRun();
+    worker_.SetPhase("loading");
+    const auto cancelled = [&] { return wanted_run_ != id || stop_requested_(); };
+    ASSIGN_OR_RETURN(const auto model,
+                     LoadJobModel(start.spec(), options_.device, worker_.models_, cancelled));
+    const auto memory = static_cast<int64_t>(static_cast<double>(AvailableMemory(options_.device)) *
+                                             options_.memory_share);
+    RolloutRun::Output output{.deliver =
+                                  [this, id](v1::Group group) {
+                                    v1::WorkerMessage message;
+                                    message.set_run(id);
+                                    *message.mutable_group() = std::move(group);
+                                    stream_.Send(std::move(message));
+                                  },
+                              .fail = [this, id](const absl::Status& status) { Fail(id, status); }};
+    ASSIGN_OR_RETURN(auto run, RolloutRun::Start(model, start, memory, std::move(output)));
+    v1::WorkerMessage message;
+    message.set_run(id);
+    message.mutable_ready()->set_fingerprint(model->fingerprint);
+    message.mutable_ready()->set_capacity(run->capacity());
+    SwapRun(std::move(run));
+    worker_.SetPhase("generating");
+    stream_.Send(std::move(message));
+    return absl::OkStatus();
+  }
+
+  absl::Status ReceiveAdapter(const v1::AdapterNotice& notice) {
+    if (!notice.ticket().empty()) {
+      std::string host = options_.advertise_host;
+      if (host.empty()) {
+        ASSIGN_OR_RETURN(const Address learner, Address::Parse(options_.learner));
+        ASSIGN_OR_RETURN(host, LocalAddressToward(learner.host));
+      }
+      ASSIGN_OR_RETURN(link_, AcceptLink(notice.ticket(), host));
+    }
+    if (link_ == nullptr) return Fault("the learner offered no link");
+    at::Tensor flat = run_->NewStagingBuffer();
+    Synchronize(options_.device);  // The link writes from a stream of its own.
+    RETURN_IF_ERROR(link_->Transfer(flat, absl::Seconds(notice.timeout_seconds())));
+    if (AdapterChecksum(flat) != notice.checksum()) return Fault("its checksum is wrong");
+    run_->StageAdapter(std::move(flat), notice.version());
+    return absl::OkStatus();
+  }
+
+  void EndRun() {
+    link_.reset();
+    SwapRun(nullptr);
+    worker_.SetPhase("idle");
+  }
+
+  // The old run ends outside the lock, since that waits for a decode step.
+  void SwapRun(std::unique_ptr<RolloutRun> run) {
+    absl::MutexLock lock(&run_mutex_);
+    std::swap(run, run_);
+  }
+
+  void Fail(uint64_t run, const absl::Status& status) {
+    if (wanted_run_ != run || stop_requested_()) return;
+    if (options_.log_connections) LogError(status.message());
+    v1::WorkerMessage message;
+    message.set_run(run);
+    *message.mutable_failed() = ToFailure(status);
+    stream_.Send(std::move(message));
+  }
+
+  v1::WorkerMessage Heartbeat() {
+    v1::WorkerMessage message;
+    v1::WorkerStatus& status = *message.mutable_heartbeat();
+    status.set_policy_version(-1);
+    if (absl::MutexLock lock(&run_mutex_); run_ != nullptr) status = run_->status();
+    status.set_name(options_.name);
+    status.set_device(options_.device.str());
+    *status.mutable_memory() = MeasureMemory(options_.device);
+    worker_.Report(status);
+    return message;
+  }
+
+  Worker& worker_;
+  const Options& options_;
+  const std::function<bool()>& stop_requested_;
+  std::atomic<uint64_t> wanted_run_ = 0;
+  absl::Mutex run_mutex_;  // The control thread changes run_, and takes this only then.
+  std::unique_ptr<RolloutRun> run_;
+  std::unique_ptr<AdapterLink> link_;
+  LiveStream<v1::LeaderMessage, v1::WorkerMessage> stream_;
+};
+
+absl::Status Worker::Run(const std::function<bool()>& stop_requested) {
+  ASSIGN_OR_RETURN(const auto channel, MakeChannel(options_.learner, options_.access));
+  const auto stub = v1::RolloutService::NewStub(channel);
+  bool waiting = false;
+  while (!stop_requested()) {
+    SetPhase("starting");
+    grpc::ClientContext context;
+    const auto call = stub->Work(&context);
+    const bool heard = Connection(*this, call.get(), &context, stop_requested).Serve();
+    if (stop_requested()) context.TryCancel();
+    for (v1::LeaderMessage unread; call->Read(&unread);) {
+    }
+    const absl::Status status = FromGrpc(call->Finish());
+    if (ExitCode(status) == 2) return WithContext(status, "the learner refuses this worker");
+    if ((heard || !waiting) && options_.log_connections && !stop_requested()) {
+      LogInfo("waiting for the learner at ", options_.learner, ": ", status.message());
+    }
+    waiting = true;
+    if (!stop_requested()) absl::SleepFor(absl::Milliseconds(200));
+  }
+  return absl::OkStatus();
+}
+
+void Worker::SetPhase(const char* phase) {
+  absl::MutexLock lock(&mutex_);
+  if (absl::string_view(phase) != std::exchange(phase_, phase)) last_progress_ = absl::Now();
+}
+
+void Worker::Report(const v1::WorkerStatus& status) {
+  absl::MutexLock lock(&mutex_);
+  // A worker with nothing to decode is waiting for the learner, and is not stuck.
+  const bool waiting = absl::string_view(phase_) != "loading" && status.decoding() == 0;
+  if (waiting || status.generated_tokens() != status_.generated_tokens())
+    last_progress_ = absl::Now();
+  status_ = status;
+}
+
+v1::ClusterStatus Worker::status() const {
+  absl::MutexLock lock(&mutex_);
+  v1::ClusterStatus status;
+  status.set_phase(phase_);
+  status.set_seconds_since_progress(absl::ToDoubleSeconds(absl::Now() - last_progress_));
+  status.set_policy_version(status_.policy_version());
+  *status.add_workers() = status_;
+  return status;
+}
+
+}  // namespace cohort

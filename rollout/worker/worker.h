@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
+#include "cohort/v1/status.pb.h"
+#include "model/policy/model.h"
+#include "runtime/rpc/access.h"
+
+namespace cohort {
+
+// A rollout worker: stays connected to the leader and takes part in each of its jobs.
+class Worker {
+ public:
+  struct Options {
+    std::string learner;  // HOST:PORT
+    ClientAccess access;
+    std::string name;
+    at::Device device = at::kCPU;
+    std::string advertise_host;  // Empty takes the interface that leads to the learner.
+    double memory_share = 1;     // Of the device's free memory.
+    absl::Duration peer_timeout = absl::Seconds(30);
+    bool log_connections = true;
+  };
+
+  // `models` must outlive the worker. A learner in this process shares its weights through it.
+  Worker(Options options, ModelCache& models) : options_(std::move(options)), models_(models) {}
+
+  // Connects again whenever the stream breaks. Returns once asked to stop, or with the reason why
+  // the leader refuses this worker.
+  absl::Status Run(const std::function<bool()>& stop_requested);
+
+  // Thread-safe.
+  v1::ClusterStatus status() const;
+
+ private:
+  class Connection;
+
+  void SetPhase(const char* phase);
+  void Report(const v1::WorkerStatus& status);
+
+  const Options options_;
+  ModelCache& models_;
+  mutable absl::Mutex mutex_;
+  const char* phase_ ABSL_GUARDED_BY(mutex_) = "starting";
+  absl::Time last_progress_ ABSL_GUARDED_BY(mutex_) = absl::Now();
+  v1::WorkerStatus status_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace cohort

@@ -1,0 +1,117 @@
+#include "runtime/comm/adapter_link.h"
+
+#include <map>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "absl/synchronization/mutex.h"
+#include "runtime/base/hash.h"
+#include "runtime/base/status.h"
+#include "runtime/comm/collective.h"
+#include "runtime/comm/nccl_link.h"
+
+namespace cohort {
+namespace {
+
+class GlooLink : public AdapterLink {
+ public:
+  GlooLink(Rendezvous rendezvous, std::string own_host)
+      : rendezvous_(std::move(rendezvous)),
+        options_{.rank = 0, .size = 2, .host = std::move(own_host)} {}
+  GlooLink(std::string sender_host, int sender_port, std::string own_host)
+      : sender_host_(std::move(sender_host)),
+        sender_port_(sender_port),
+        options_{.rank = 1, .size = 2, .host = std::move(own_host)} {}
+
+  absl::Status Transfer(const at::Tensor& flat, absl::Duration timeout) override {
+    if (!rendezvous_) {
+      ASSIGN_OR_RETURN(rendezvous_, Rendezvous::Join(sender_host_, sender_port_, timeout));
+    }
+    if (!pair_) {
+      options_.timeout = timeout;
+      ASSIGN_OR_RETURN(pair_, Collective::Create(*rendezvous_, options_));
+    }
+    const at::Tensor host = flat.cpu();
+    RETURN_IF_ERROR(pair_->BroadcastFromFirst(host));
+    if (options_.rank == 1 && !flat.is_cpu()) flat.copy_(host);
+    return absl::OkStatus();
+  }
+
+ private:
+  std::optional<Rendezvous> rendezvous_;
+  std::string sender_host_;
+  int sender_port_ = 0;
+  Collective::Options options_;
+  std::unique_ptr<Collective> pair_;
+};
+
+struct Mailbox {
+  absl::Mutex mutex;
+  at::Tensor posted ABSL_GUARDED_BY(mutex);
+};
+
+// The mailboxes that were offered, by ticket.
+absl::Mutex mailboxes_mutex(absl::kConstInit);
+auto& Mailboxes() {
+  static auto* const mailboxes = new std::map<std::string, std::weak_ptr<Mailbox>>;
+  return *mailboxes;
+}
+
+class LocalLink : public AdapterLink {
+ public:
+  LocalLink(std::shared_ptr<Mailbox> mailbox, bool sender)
+      : mailbox_(std::move(mailbox)), sender_(sender) {}
+
+  absl::Status Transfer(const at::Tensor& flat, absl::Duration timeout) override {
+    absl::MutexLock lock(&mailbox_->mutex);
+    if (sender_) mailbox_->posted = flat;
+    const auto my_turn = [this] { return mailbox_->posted.defined() != sender_; };
+    const bool met = mailbox_->mutex.AwaitWithTimeout(absl::Condition(&my_turn), timeout);
+    // Both threads use the default stream, which orders this copy before the next update.
+    if (met && !sender_) flat.copy_(mailbox_->posted);
+    mailbox_->posted.reset();
+    return met ? absl::OkStatus() : absl::DeadlineExceededError("the other side did not answer");
+  }
+
+ private:
+  const std::shared_ptr<Mailbox> mailbox_;
+  const bool sender_;
+};
+
+}  // namespace
+
+absl::StatusOr<LinkOffer> OfferLink(const std::string& transport, const std::string& host,
+                                    absl::Duration timeout) {
+  if (transport == "nccl") {
+    ASSIGN_OR_RETURN(const std::string id, NewNcclId());
+    ASSIGN_OR_RETURN(auto link, MakeNcclLink(id, /*sender=*/true));
+    return LinkOffer{std::move(link), "nccl " + id};
+  }
+  if (transport == "gloo") {
+    ASSIGN_OR_RETURN(Rendezvous rendezvous, Rendezvous::Serve(host, 0, timeout));
+    std::string ticket = absl::StrCat("gloo ", rendezvous.port(), " ", host);
+    return LinkOffer{std::make_unique<GlooLink>(std::move(rendezvous), host), std::move(ticket)};
+  }
+  const auto mailbox = std::make_shared<Mailbox>();
+  const std::string ticket = "local " + RandomHex(8);
+  absl::MutexLock lock(&mailboxes_mutex);
+  std::erase_if(Mailboxes(), [](const auto& entry) { return entry.second.expired(); });
+  Mailboxes()[ticket] = mailbox;
+  return LinkOffer{std::make_unique<LocalLink>(mailbox, /*sender=*/true), ticket};
+}
+
+absl::StatusOr<std::unique_ptr<AdapterLink>> AcceptLink(const std::string& ticket,
+                                                        const std::string& host) {
+  if (ticket.starts_with("nccl ")) return MakeNcclLink(ticket.substr(5), /*sender=*/false);
+  const std::vector<std::string> words = absl::StrSplit(ticket, ' ');
+  if (int port = 0; words.size() == 3 && words[0] == "gloo" && absl::SimpleAtoi(words[1], &port)) {
+    return std::make_unique<GlooLink>(words[2], port, host);
+  }
+  absl::MutexLock lock(&mailboxes_mutex);
+  if (auto mailbox = Mailboxes()[ticket].lock()) {
+    return std::make_unique<LocalLink>(std::move(mailbox), /*sender=*/false);
+  }
+  return Fault("the learner's offer of an adapter link is not valid");
+}
+
+}  // namespace cohort

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+namespace cohort {
+
+// The c10d store through which a set of processes find each other.
+class Rendezvous {
+ public:
+  // Listens on `host` alone if it is a loopback address. Port 0 picks a free one.
+  static absl::StatusOr<Rendezvous> Serve(const std::string& host, int port,
+                                          absl::Duration timeout);
+  // Keys with different prefixes never meet.
+  static absl::StatusOr<Rendezvous> Join(const std::string& host, int port, absl::Duration timeout,
+                                         const std::string& prefix = "");
+
+  absl::Status Set(const std::string& key, const std::string& value) const;
+  // Waits for the key.
+  absl::StatusOr<std::string> Get(const std::string& key) const;
+
+  int port() const { return port_; }
+
+ private:
+  friend class Collective;
+  struct Store;
+  Rendezvous(std::shared_ptr<Store> store, int port) : store_(std::move(store)), port_(port) {}
+
+  std::shared_ptr<Store> store_;
+  int port_;
+};
+
+// A c10d group: NCCL for tensors on a GPU, and Gloo for those on a CPU.
+class Collective {
+ public:
+  struct Options {
+    int rank = 0;
+    int size = 1;
+    at::Device device = at::kCPU;
+    std::string host;  // This process's address, as the others reach it.
+    absl::Duration timeout = absl::Minutes(5);
+  };
+
+  // Every rank calls this at the same time.
+  static absl::StatusOr<std::unique_ptr<Collective>> Create(const Rendezvous& rendezvous,
+                                                            const Options& options);
+  ~Collective();
+
+  // In place. On a GPU these only order the current stream after the transfer.
+  absl::Status Sum(const at::Tensor& tensor);
+  absl::Status BroadcastFromFirst(const at::Tensor& tensor);
+
+ private:
+  struct Group;
+  explicit Collective(std::unique_ptr<Group> group);
+
+  const std::unique_ptr<Group> group_;
+};
+
+}  // namespace cohort

@@ -1,0 +1,1 @@
+cohort_library(cohort_device PUBLIC cohort_base cohort_proto wheel::torch)

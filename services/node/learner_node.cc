@@ -1,0 +1,120 @@
+#include "services/node/learner_node.h"
+
+#include <atomic>
+
+#include "absl/strings/str_split.h"
+#include "learner/leader/follower.h"
+#include "learner/leader/training_run.h"
+#include "runtime/base/hash.h"
+#include "runtime/base/log.h"
+#include "runtime/base/status.h"
+#include "runtime/comm/collective.h"
+#include "services/spec/job_file.h"
+
+namespace cohort {
+namespace {
+
+// The store's key for the address of the leader's RankService, and its token.
+constexpr const char* kLeaderKey = "leader";
+
+absl::StatusOr<Rendezvous> Meet(const RankEnvironment& place, absl::Duration timeout) {
+  auto rendezvous = place.rank == 0 && !place.agent_store
+                        ? Rendezvous::Serve(place.master_address, place.master_port, timeout)
+                        : Rendezvous::Join(place.master_address, place.master_port, timeout,
+                                           place.agent_store ? place.attempt : "");
+  RETURN_IF_ERROR(WithContext(
+      rendezvous.status(),
+      absl::StrCat("the ranks' meeting point at ", place.master_address, ":", place.master_port)));
+  return rendezvous;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, Options options) {
+  std::unique_ptr<LeaderNode> node(new LeaderNode);
+  const RankEnvironment& place = options.place;
+  const std::string host = options.cluster.advertise_host;
+  std::optional<Rendezvous> rendezvous;
+  if (place.world_size > 1) {
+    ASSIGN_OR_RETURN(rendezvous, Meet(place, options.cluster.deadlines.join));
+    node->master_port_ = rendezvous->port();
+  }
+  options.cluster.ranks = place.world_size;
+  node->cluster_ = std::make_unique<Cluster>(
+      std::move(options.cluster),
+      process.MakeRank(place, host, rendezvous ? &*rendezvous : nullptr, options.local_worker));
+
+  if (rendezvous) {
+    // Like the store and the collectives beside it, this needs a trusted network.
+    const ServerAccess access{.token = RandomHex(16), .insecure = true};
+    const Address own{Address{host}.IsLoopback() ? host : "::"};
+    ASSIGN_OR_RETURN(node->rank_server_,
+                     RpcServer::Start(own.ToString(), access, {node->cluster_->ranks().service()}));
+    RETURN_IF_ERROR(rendezvous->Set(
+        kLeaderKey,
+        absl::StrCat(Address{host, node->rank_server_->port()}.ToString(), " ", access.token)));
+  }
+  node->worker_token_ = RandomHex(16);
+  ASSIGN_OR_RETURN(node->worker_server_,
+                   RpcServer::Start("127.0.0.1:0", {.token = node->worker_token_},
+                                    {node->cluster_->workers().service()}));
+  if (!options.local_worker) return node;
+  const LocalWorker worker = process.MakeWorker({.learner = node->worker_address(),
+                                                 .access = {.token = node->worker_token_},
+                                                 .name = "local worker",
+                                                 .beside_learner = true,
+                                                 .quiet = true});
+  node->worker_ = std::jthread([worker](const std::stop_token& stop) {
+    const absl::Status status = worker.run([&] { return stop.stop_requested(); });
+    if (!status.ok()) ExitAtOnce(status);
+  });
+  return node;
+}
+
+LeaderNode::~LeaderNode() = default;
+
+absl::Status LeaderNode::Train(const std::string& id, const v1::JobSpec& spec, JobControl control,
+                               Monitor& monitor) {
+  monitor.BeginJob(id, spec);
+  control.report = [&monitor, report = control.report](const v1::JobEvent& event) {
+    report(event);
+    monitor.Record(event);
+  };
+  const absl::Status status = TrainJob(*cluster_, spec, control, JobToYaml);
+  monitor.EndJob(status);
+  return status;
+}
+
+absl::Status RunFollower(Process& process, const RankEnvironment& place, const std::string& host,
+                         Monitor::Options monitor, bool quiet,
+                         const std::function<std::function<bool()>()>& watch_signals) {
+  std::atomic<const LocalRank*> joined = nullptr;
+  monitor.role = "rank";
+  monitor.status = [&] {
+    v1::ClusterStatus status;
+    status.set_phase(joined == nullptr ? "starting" : "idle");
+    if (const LocalRank* const local = joined) {
+      v1::RankStatus& rank = *status.add_ranks();
+      rank.set_rank(local->rank);
+      rank.set_device(local->device);
+      *rank.mutable_memory() = local->memory();
+    }
+    return status;
+  };
+  ASSIGN_OR_RETURN(const auto shown, Monitor::Start(std::move(monitor)));
+  ASSIGN_OR_RETURN(const Rendezvous rendezvous, Meet(place, process.deadlines().join));
+  const absl::StatusOr<std::string> leader = rendezvous.Get(kLeaderKey);
+  RETURN_IF_ERROR(WithContext(leader.status(), "waiting for learner rank 0"));
+  const std::pair<std::string, std::string> words = absl::StrSplit(*leader, ' ');
+  const LocalRank local = process.MakeRank(place, host, &rendezvous, /*beside_worker=*/false);
+  joined = &local;
+  if (!quiet) LogInfo("following rank 0 at ", words.first);
+  // Until here a signal ends the process, as nothing would be lost and the waits cannot be cut
+  // short.
+  Follow(local, words.first, {.token = words.second, .insecure = true}, process.deadlines(),
+         watch_signals(), [quiet](const absl::Status& status) {
+           ExitAtOnce(quiet ? absl::Status(status.code(), "") : status);
+         });
+}
+
+}  // namespace cohort

@@ -1,0 +1,182 @@
+#include "services/node/local_cluster.h"
+
+#include <cstdlib>
+
+#include "absl/strings/str_join.h"
+#include "runtime/base/log.h"
+#include "runtime/base/status.h"
+#include "runtime/base/subprocess.h"
+#include "runtime/device/device.h"
+#include "services/doctor/readings.h"
+#include "services/node/job_plan.h"
+#include "services/node/placement.h"
+
+namespace cohort {
+namespace {
+
+// A CUDA context and its libraries, which the allocator's limit does not count.
+constexpr double kContextGib = 1;
+
+// What one process of a placement is told.
+ProcessOptions OptionsFor(const std::string& device, bool learner, const Placement& placement,
+                          const v1::JobSpec& spec, ProcessOptions options) {
+  options.device = device;
+  // On-policy, learners and workers take turns, so each side can have all the CPUs.
+  const size_t own = learner ? placement.learners.size() : placement.workers.size();
+  const size_t all = placement.learners.size() + std::max<size_t>(placement.workers.size(), 1);
+  const auto rivals = static_cast<int>(spec.max_staleness() == 0 ? own : all);
+  if (options.threads == 0) options.threads = std::max(UsableCpus() / rivals, 1);
+  if (const int sharing = placement.Sharing(device);
+      device.starts_with("cuda:") && sharing > 1 && options.gpu_memory_gib == 0) {
+    const auto total = static_cast<double>(TotalMemory(c10::Device(device)));
+    options.gpu_memory_gib = total / (1 << 30) / sharing - kContextGib;
+  }
+  return options;
+}
+
+// NCCL refuses two ranks on one GPU, unless it takes them for two machines.
+std::map<std::string, std::string> NcclEnvironment(const Placement& placement,
+                                                   const std::string& name) {
+  const auto shared = [&](const std::string& device) {
+    return device != "cpu" && placement.Sharing(device) > 1;
+  };
+  if (std::ranges::none_of(placement.learners, shared) &&
+      std::ranges::none_of(placement.workers, shared))
+    return {};
+  return {{"NCCL_HOSTID", name}, {"NCCL_SOCKET_IFNAME", "lo"}, {"NCCL_IB_DISABLE", "1"}};
+}
+
+class Children {
+ public:
+  ~Children() { Stop(); }
+
+  absl::Status Start(const LocalClusterOptions& options, const Placement& placement,
+                     const v1::JobSpec& spec, const LeaderNode& leader) {
+    const auto start = [&](bool learner, int index, std::vector<std::string> arguments) {
+      const std::string name = absl::StrCat(learner ? "learner rank " : "worker ", index);
+      const ProcessOptions own =
+          OptionsFor((learner ? placement.learners : placement.workers)[index], learner, placement,
+                     spec, options.process);
+      arguments.insert(arguments.begin(), std::filesystem::read_symlink("/proc/self/exe"));
+      arguments.insert(arguments.end(),
+                       {"--child", "--device=" + own.device, "--kernels=" + own.kernels,
+                        absl::StrCat("--threads=", own.threads),
+                        absl::StrCat("--gpu-memory-gib=", own.gpu_memory_gib),
+                        absl::StrCat("--heartbeat-timeout=", own.heartbeat_seconds)});
+      if (options.log_json) arguments.emplace_back("--log-json");
+      auto environment = NcclEnvironment(placement, name);
+      environment[kTokenVariable] = leader.worker_token();
+      auto process = Subprocess::Start({std::move(arguments), std::move(environment)});
+      if (process.ok()) children_.push_back({name, learner, *std::move(process)});
+      return process.status();
+    };
+    for (int rank = 1; rank < std::ssize(placement.learners); ++rank) {
+      RETURN_IF_ERROR(
+          start(true, rank,
+                {"learner", absl::StrCat("--rank=", rank),
+                 absl::StrCat("--world-size=", placement.learners.size()),
+                 "--master-addr=127.0.0.1", absl::StrCat("--master-port=", leader.master_port())}));
+    }
+    for (int index = 0; index < std::ssize(placement.workers); ++index) {
+      RETURN_IF_ERROR(start(false, index,
+                            {"rollout", "--learner=" + leader.worker_address(),
+                             absl::StrCat("--name=worker ", index)}));
+    }
+    return absl::OkStatus();
+  }
+
+  // The workers that still run. An error if a rank has ended, or the last worker.
+  absl::StatusOr<int> Check() {
+    int workers = 0;
+    absl::Status last_worker;
+    for (Child& child : children_) {
+      const std::optional<int> code = child.process->Wait(absl::ZeroDuration());
+      workers += !code && !child.learner;
+      if (!code) continue;
+      const std::string ending =
+          absl::StrCat(child.name, *code > 128 ? absl::StrCat(" was ended by signal ", *code - 128)
+                                               : absl::StrCat(" exited with code ", *code));
+      if (child.learner) return absl::AbortedError(ending);
+      last_worker = *code == 2 ? InputError(ending) : Fault(ending, ", and no worker is left");
+    }
+    if (workers == 0) RETURN_IF_ERROR(last_worker);
+    return std::max(workers, 1);
+  }
+
+  // Children hold nothing that needs saving, and a frozen one would not heed a gentler signal.
+  void Stop() {
+    for (Child& child : children_) child.process->Stop(absl::ZeroDuration());
+    children_.clear();
+  }
+
+ private:
+  struct Child {
+    std::string name;
+    bool learner;
+    std::unique_ptr<Subprocess> process;
+  };
+  std::vector<Child> children_;
+};
+
+absl::StatusOr<Placement> PlaceJob(const LocalClusterOptions& options, const v1::JobSpec& spec) {
+  ASSIGN_OR_RETURN(const int gpus, options.process.device == "cpu" ? 0 : CountGpus());
+  return Place(options.layout, options.process.device, gpus,
+               [&](int count) -> absl::StatusOr<Split> {
+                 if (count == 1) return Split{};
+                 v1::MachineReadings machine;
+                 ReadGpus(machine);
+                 if (machine.gpus().empty()) return Split{count / 2, count - count / 2};
+                 ASSIGN_OR_RETURN(const Plan plan, PlanJob(spec, NominalCard(machine.gpus(0))));
+                 RETURN_IF_ERROR(plan.Fits(count));
+                 return plan.ChooseSplit(count);
+               });
+}
+
+}  // namespace
+
+absl::Status WithLocalCluster(const LocalClusterOptions& options, const v1::JobSpec& spec,
+                              const std::function<bool()>& stop_requested,
+                              const std::function<absl::Status(LeaderNode&, Monitor&)>& work) {
+  ASSIGN_OR_RETURN(const Placement placement, PlaceJob(options, spec));
+  for (const auto& [name, value] : NcclEnvironment(placement, "learner rank 0")) {
+    ::setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
+  }
+  ASSIGN_OR_RETURN(const auto process, Process::Start(OptionsFor(placement.learners[0], true,
+                                                                 placement, spec, options.process),
+                                                      0, /*checks=*/true, {spec.output_dir()}));
+  LogInfo("learning on ", absl::StrJoin(placement.learners, ", "), "; generating ",
+          placement.workers.empty() ? "in the same process"
+                                    : "on " + absl::StrJoin(placement.workers, ", "));
+
+  Children children;
+  ASSIGN_OR_RETURN(
+      const auto leader,
+      LeaderNode::Start(
+          *process,
+          {.place = {.world_size = static_cast<int>(placement.learners.size()), .master_port = 0},
+           .cluster = {.deadlines = process->deadlines(),
+                       .expected_workers = [&] { return children.Check(); },
+                       .python = options.python},
+           .local_worker = placement.workers.empty()}));
+  ASSIGN_OR_RETURN(const auto monitor,
+                   Monitor::Start({.http_address = options.http_address,
+                                   .access = options.http_access,
+                                   .status = [&] { return leader->cluster().status(); },
+                                   .machine = process->machine()}));
+  if (monitor->port() != 0) LogInfo("the page and /metrics are on port ", monitor->port());
+  RankGroup& ranks = leader->cluster().ranks();
+  const absl::Status status = Catching([&]() -> absl::Status {
+    RETURN_IF_ERROR(children.Start(options, placement, spec, *leader));
+    const absl::Status connected =
+        ranks.Connect([&] { return stop_requested() || !children.Check().ok(); });
+    if (absl::IsCancelled(connected)) RETURN_IF_ERROR(children.Check().status());
+    RETURN_IF_ERROR(connected);
+    return work(*leader, *monitor);
+  });
+  ranks.Dismiss(absl::OkStatus());
+  children.Stop();
+  if (!ranks.health().ok()) ExitAtOnce(status);
+  return status;
+}
+
+}  // namespace cohort

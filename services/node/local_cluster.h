@@ -1,0 +1,22 @@
+#pragma once
+
+#include "services/node/learner_node.h"
+
+namespace cohort {
+
+struct LocalClusterOptions {
+  ProcessOptions process;
+  LayoutOptions layout;
+  std::string python;
+  std::string http_address;
+  ServerAccess http_access;
+  bool log_json = false;
+};
+
+// Starts ranks and workers on this machine for one job, with this process as the leader, and calls
+// `work`. No process is left when this returns. If the ranks break, it ends this one too.
+absl::Status WithLocalCluster(const LocalClusterOptions& options, const v1::JobSpec& spec,
+                              const std::function<bool()>& stop_requested,
+                              const std::function<absl::Status(LeaderNode&, Monitor&)>& work);
+
+}  // namespace cohort

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "services/node/options.h"
+#include "services/plan/plan.h"
+
+namespace cohort {
+
+// The device of each process on one machine. Without workers, the first learner also generates.
+struct Placement {
+  std::vector<std::string> learners;
+  std::vector<std::string> workers;
+
+  // How many processes use this device.
+  int Sharing(const std::string& device) const;
+};
+
+// `choose` splits a number of GPUs, and is asked only where the options leave the split open.
+absl::StatusOr<Placement> Place(const LayoutOptions& layout, const std::string& device, int gpus,
+                                const std::function<absl::StatusOr<Split>(int gpus)>& choose);
+
+}  // namespace cohort

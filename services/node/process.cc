@@ -1,0 +1,84 @@
+#include "services/node/process.h"
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "kernels/backend.h"
+#include "learner/rank/rank.h"
+#include "rollout/worker/worker.h"
+#include "runtime/base/log.h"
+#include "runtime/base/status.h"
+#include "runtime/device/device.h"
+#include "services/doctor/quick_checks.h"
+
+namespace cohort {
+
+struct Process::Device {
+  at::Device device;
+  ModelCache models;
+};
+
+Process::Process() = default;
+Process::~Process() = default;
+
+absl::StatusOr<std::unique_ptr<Process>> Process::Start(const ProcessOptions& options,
+                                                        int local_rank, bool checks,
+                                                        const std::vector<fs::path>& folders) {
+  std::unique_ptr<Process> process(new Process);
+  if (checks) {
+    ASSIGN_OR_RETURN(process->machine_, QuickChecks(options.device != "cpu", folders));
+  }
+  SetCpuThreads(options.threads > 0 ? options.threads : UsableCpus());
+  kernels::SetBackend(options.kernels == "reference" ? kernels::Backend::kReference
+                                                     : kernels::Backend::kFused);
+  ASSIGN_OR_RETURN(const at::Device device, ChooseDevice(options.device, local_rank));
+  if (options.gpu_memory_gib > 0) {
+    LimitGpuMemory(device, static_cast<int64_t>(options.gpu_memory_gib * (1 << 30)));
+  }
+  process->device_ = std::make_unique<Device>(device);
+  process->deadlines_.heartbeat = absl::Seconds(options.heartbeat_seconds);
+  process->deadlines_.adapter = std::max(2 * process->deadlines_.heartbeat, absl::Seconds(10));
+  process->deadlines_.collective =
+      std::max(process->deadlines_.collective, 2 * process->deadlines_.adapter);
+  return process;
+}
+
+LocalRank Process::MakeRank(const RankEnvironment& place, const std::string& host,
+                            const Rendezvous* rendezvous, bool beside_worker) {
+  const at::Device device = device_->device;
+  Rank::Options options{
+      .place = {place.rank, place.world_size, device, host, deadlines_.collective},
+      .memory_share = beside_worker || device.is_cpu() ? 0.45 : 1};
+  if (rendezvous != nullptr) options.rendezvous = *rendezvous;
+  const auto rank = std::make_shared<Rank>(std::move(options), device_->models);
+  return {.rank = place.rank,
+          .device = device.str(),
+          .execute =
+              [rank](v1::RankCommand command, const std::function<bool()>& interrupted) {
+                return rank->Execute(std::move(command), interrupted);
+              },
+          .memory = [device] { return MeasureMemory(device); }};
+}
+
+LocalWorker Process::MakeWorker(const WorkerOptions& options) {
+  const auto worker = std::make_shared<Worker>(
+      Worker::Options{.learner = options.learner,
+                      .access = options.access,
+                      .name = options.name,
+                      .device = device_->device,
+                      .advertise_host = options.advertise_host,
+                      .memory_share = options.beside_learner || device_->device.is_cpu() ? 0.5 : 1,
+                      .peer_timeout = deadlines_.heartbeat,
+                      .log_connections = !options.quiet},
+      device_->models);
+  return {[worker](const std::function<bool()>& stop) { return worker->Run(stop); },
+          [worker] { return worker->status(); }};
+}
+
+void ExitAtOnce(const absl::Status& status) {
+  if (!status.message().empty()) LogError(status.message());
+  std::fflush(nullptr);
+  std::_Exit(ExitCode(status));
+}
+
+}  // namespace cohort

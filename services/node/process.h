@@ -1,0 +1,64 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "cohort/v1/machine.pb.h"
+#include "learner/leader/rank_group.h"
+#include "runtime/comm/rank_environment.h"
+#include "runtime/rpc/access.h"
+#include "services/node/options.h"
+
+namespace cohort {
+
+class Rendezvous;
+
+// A rollout worker, without the types that need LibTorch's headers.
+struct LocalWorker {
+  std::function<absl::Status(const std::function<bool()>& stop_requested)> run;
+  std::function<v1::ClusterStatus()> status;
+};
+
+// A process's device, and the model that its rank and its worker share.
+class Process {
+ public:
+  struct WorkerOptions {
+    std::string learner;  // HOST:PORT
+    ClientAccess access;
+    std::string name;
+    std::string advertise_host;
+    bool beside_learner = false;
+    bool quiet = false;
+  };
+
+  // Call this once. `folders` are those that will be written to; `checks` runs the doctor's quick
+  // ones.
+  static absl::StatusOr<std::unique_ptr<Process>> Start(
+      const ProcessOptions& options, int local_rank, bool checks,
+      const std::vector<std::filesystem::path>& folders = {});
+  ~Process();
+
+  // What these return must not outlive the process. `rendezvous` is null for a single rank.
+  LocalRank MakeRank(const RankEnvironment& place, const std::string& host,
+                     const Rendezvous* rendezvous, bool beside_worker);
+  LocalWorker MakeWorker(const WorkerOptions& options);
+
+  const v1::MachineReadings& machine() const { return machine_; }
+  const Deadlines& deadlines() const { return deadlines_; }
+
+ private:
+  struct Device;
+  Process();
+
+  std::unique_ptr<Device> device_;
+  v1::MachineReadings machine_;
+  Deadlines deadlines_;
+};
+
+// Logs the error and ends the process without running destructors, which would wait for a thread
+// that is stuck in a collective.
+[[noreturn]] void ExitAtOnce(const absl::Status& status);
+
+}  // namespace cohort

@@ -1,0 +1,24 @@
+import functools
+import os
+
+import pytest
+
+# Tests run several processes at once, and threads that spin for a core slow them all.
+os.environ.setdefault("COHORT_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(family) is the folder of a tiny checkpoint, which tests share and must not change.
+
+    One token in ten ends its completions, so that their lengths are uneven.
+    """
+    from support.tiny_models import tiny_model
+
+    @functools.cache
+    def make(family="qwen3"):
+        folder = tmp_path_factory.mktemp(family)
+        return tiny_model(family, folder, eos_token_id=list(range(200, 232)))
+
+    return make
