@@ -155,11 +155,16 @@ void Run(const RotaryCall& call, Stream stream) {
       AreAligned(call.q_norm.weight, call.k_norm.weight, call.cos, call.sin, call.joined, call.q,
                  call.k, call.v, call.cached_keys, call.cached_values, call.grad_joined);
   const int half = call.shape.head_dim / 2;
-  WithVectors(call.is_bf16, half, is_aligned, [&]<typename T, int N>() {
+  const auto launch = [&]<typename T, int N>() {
     const int threads = (call.shape.heads + 2 * call.shape.kv_heads) * LanesPerHead(half, N);
     Launch(call.grad_joined != nullptr ? RotaryBackwardKernel<T, N> : RotaryKernel<T, N>,
            dim3(call.tokens, DivideUp(threads, kRotaryThreads)), kRotaryThreads, 0, stream, call);
-  });
+  };
+  if (call.is_bf16 && is_aligned && half % 8 == 4) {
+    launch.operator()<Bf16, 4>();  // Vision towers have heads of 72.
+  } else {
+    WithVectors(call.is_bf16, half, is_aligned, launch);
+  }
 }
 
 }  // namespace

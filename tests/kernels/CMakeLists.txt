@@ -1,1 +1,2 @@
-cohort_test(kernels_test cohort_kernels)
+cohort_test(kernels_test cohort_kernels cohort_kernel_emulator)
+set_tests_properties(kernels_test PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)

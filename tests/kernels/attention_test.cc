@@ -198,6 +198,19 @@ TEST_P(AttentionTest, PackedHandlesLongSegments) {
   ExpectPacked({1, 1, 32, 4, 150}, {{256, {270, 64}}});
 }
 
+// On a GPU these leave flash attention, as a soft-cap does.
+TEST_P(AttentionTest, PackedHandlesPromptsFarLongerThanTheirSamples) {
+  const std::vector<Group> groups = {{67, {1, 9, 2, 17}}, {30, {3, 1, 1}}};
+  for (const Shape& shape : {Shape{3, 1, 32}, {4, 2, 64, 0, 20}, {2, 1, 128}, {1, 1, 256}}) {
+    ExpectPacked(shape, groups);
+  }
+}
+
+TEST_P(AttentionTest, PackedHandlesPromptsAloneAndSingleTokens) {
+  ExpectPacked({4, 2, 64}, {{40, {}}, {3, {}}});
+  ExpectPacked({4, 2, 64}, {{1, {1, 1}}, {1, {}}});
+}
+
 TEST(PackedPlanTest, RefusesSegmentsThatBreakTheContract) {
   using Segments = std::vector<Segment>;
   EXPECT_NO_THROW(PlanPackedAttention(Segments{{0, 3}, {3, 2, 0, 3}}, at::kCPU));

@@ -49,7 +49,7 @@ TEST_P(LayerOpsTest, NormAndItsGradientMatchAutograd) {
 
 TEST_P(LayerOpsTest, RotationAndItsGradientMatchAutograd) {
   constexpr int kTokens = 5, kHeads = 6, kKvHeads = 2;
-  for (const int dim : {6, 16, 64, 80, 128, 256, 70}) {
+  for (const int dim : {6, 16, 64, 80, 128, 256, 70, 72}) {
     for (const bool has_norms : {false, true}) {
       SCOPED_TRACE(testing::Message() << "head_dim " << dim << ", norms " << has_norms);
       const at::Tensor joined = Random({kTokens, (kHeads + 2 * kKvHeads) * dim}).requires_grad_();

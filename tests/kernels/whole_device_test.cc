@@ -1,0 +1,84 @@
+// Tests that take all the ops together.
+
+#include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include "kernels/self_check.h"
+#include "kernels/synthetic.h"
+#include "tests/kernels/fixture.h"
+
+namespace cohort::kernels {
+namespace {
+
+using SelfCheckTest = OpsTest;
+COHORT_TEST_EACH_SUBJECT(SelfCheckTest, at::kFloat);
+
+TEST_P(SelfCheckTest, PassesSoundKernels) {
+  const std::vector<KernelCheck> checks = CheckKernels(device(), ops());
+  EXPECT_FALSE(checks.empty());
+  for (const KernelCheck& check : checks) {
+    EXPECT_TRUE(check.passed()) << check.name << " differs by " << check.difference << check.error;
+  }
+}
+
+class FaultyOps final : public Ops {
+  at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation) const override {
+    return Ops::GatedActivation(gate_up, activation).mul(1.03);
+  }
+  at::Tensor Dropout(const at::Tensor& x, const at::Tensor&, uint64_t, float) const override {
+    return x.mul(NAN);
+  }
+  Samples Sample(const at::Tensor&, const at::Tensor&, const SamplingOptions&) const override {
+    throw std::runtime_error("no kernel image\nand a backtrace");
+  }
+};
+
+TEST(SelfCheckFaultTest, NamesEachKernelThatIsWrongOrDoesNotRun) {
+  std::vector<std::string> failed;
+  for (const KernelCheck& check : CheckKernels(at::kCPU, FaultyOps())) {
+    if (!check.passed()) failed.push_back(check.name + ":" + check.error);
+  }
+  EXPECT_EQ(failed, (std::vector<std::string>{"gated_activation:", "gated_activation_float32:",
+                                              "dropout:", "sample:no kernel image"}));
+}
+
+using GraphTest = OpsTest;
+INSTANTIATE_TEST_SUITE_P(, GraphTest, testing::Values(std::tuple(Subject::kGpu, at::kBFloat16)),
+                         OpsTest::Name);
+
+TEST_P(GraphTest, ReplayedDecodeStepFollowsNewContents) {
+  const c10::cuda::CUDAStreamGuard stream(c10::cuda::getStreamFromPool());
+  const SyntheticGroups groups = {2, 70, {90, 100, 110}};
+  const int rows = groups.Rows();
+  const DecodeLayout layout = groups.Layout(device());
+  const at::Tensor pages = Random({groups.Pages(), 2, kPageTokens, 128});
+  const KvPages cache = {Put(pages), Put(pages.flip(0))};
+  const at::Tensor x = Put(Random({rows, 1024})), weight = Put(Random({5000, 256}));
+  const at::Tensor keys = Put(Keys(rows)), angles = Put(Random({rows, 64}).to(at::kFloat));
+  const at::Tensor slots = layout.own_pages.select(1, 0).mul(kPageTokens).to(at::kLong);
+  const Norm norm = {Put(Random({1024})), 1e-6};
+  const auto step = [&] {
+    const Qkv qkv = SplitAndRotate(AddRmsNorm(x, x, norm).normed, {4, 2, 128},
+                                   {angles.cos(), angles.sin()}, &cache, slots);
+    const at::Tensor attended = DecodeAttention(qkv.q, cache, layout, {0.1}).flatten(1);
+    const at::Tensor hidden = GatedActivation(attended, Activation::kSilu);
+    return Sample(MatmulFloat(hidden, weight.t()), keys, {{}, 50, 0.9});
+  };
+  const at::Tensor before = step().logprobs;
+  at::cuda::CUDAGraph graph;
+  graph.capture_begin();
+  const Samples replayed = step();
+  graph.capture_end();
+
+  x.copy_(Random(x.sizes()));
+  keys.copy_(Keys(rows));
+  layout.own_lengths.sub_(80);
+  graph.replay();
+  const Samples expected = step();
+  EXPECT_EQ(MaxError(replayed.tokens, expected.tokens), 0);
+  EXPECT_EQ(MaxError(replayed.logprobs, expected.logprobs), 0);
+  EXPECT_GT(MaxError(replayed.logprobs, before), 0);
+}
+
+}  // namespace
+}  // namespace cohort::kernels
