@@ -16,6 +16,7 @@ target_link_libraries(cohort PRIVATE
   cohort_jobs
   cohort_model_config
   cohort_node
+  cohort_readers
   cohort_rewards
   cohort_spec
   cohort_text

@@ -9,6 +9,7 @@ namespace cohort {
 // Each of these is in its own <name>_command.cc, or in job_commands.cc.
 void DefineInit(Command& command);
 void DefineCheck(Command& command);
+void DefineScore(Command& command);
 void DefineTrain(Command& command);
 void DefineEval(Command& command);
 void DefineBench(Command& command);
@@ -31,6 +32,7 @@ int main(int argc, char** argv) {
   const std::vector<cohort::CommandEntry> commands = {
       {"init", cohort::DefineInit, "Write a commented job file"},
       {"check", cohort::DefineCheck, "Check a job and all its rows, without loading weights"},
+      {"score", cohort::DefineScore, "Try a job's rewards on saved completions"},
       {"train", cohort::DefineTrain, "Run a job on this machine, or resume it"},
       {"eval", cohort::DefineEval, "Score a model or an adapter on a job's held-out rows"},
       {"bench", cohort::DefineBench, "Time real training steps"},

@@ -1,0 +1,294 @@
+#include <algorithm>
+#include <deque>
+#include <future>
+#include <optional>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "data/example.h"
+#include "data/prompt_source.h"
+#include "data/readers/dataset.h"
+#include "model/config/model_config.h"
+#include "model/hub/hub.h"
+#include "model/text/tokenizer.h"
+#include "rollout/rewards/reward_servers.h"
+#include "rollout/rewards/scorer.h"
+#include "runtime/base/json.h"
+#include "runtime/base/log.h"
+#include "runtime/base/status.h"
+#include "services/cli/command.h"
+#include "services/spec/job_file.h"
+
+namespace cohort {
+namespace {
+
+constexpr size_t kMaxGroupsUnderWay = 64;
+
+struct ScoreFlags {
+  fs::path job;
+  std::string completions;
+  std::vector<std::string> overrides;
+  std::string python;
+  bool eval = false;
+  bool json = false;
+};
+
+// A line of the completions file.
+struct Saved {
+  int64_t row = 0;
+  int32_t step = 0;  // As in completions.jsonl, or 0.
+  std::string text;
+  std::optional<std::vector<int32_t>> ids;
+  std::optional<bool> truncated;
+};
+
+std::optional<int32_t> AsIndex(const Json& value) {
+  int32_t index = 0;
+  const std::string text = value.is_string() ? value.get<std::string>() : DumpJson(value);
+  return absl::SimpleAtoi(text, &index) && index >= 0 ? std::optional(index) : std::nullopt;
+}
+
+absl::StatusOr<Saved> ParseSaved(Json line, int64_t rows) {
+  const std::optional<int32_t> row = AsIndex(line["row"]);
+  if (!row || *row >= rows) {
+    return InputError("\"row\" must be a row of the job's dataset, from 0 to ", rows - 1, ".");
+  }
+  const Json text = line.value("text", line["completion"]);
+  if (!text.is_string()) return InputError("\"text\" must hold the completion, as a string.");
+  Saved saved = {.row = *row, .step = AsIndex(line["step"]).value_or(0), .text = text};
+  if (const Json& ids = line["completion_ids"]; !ids.is_null()) {
+    saved.ids.emplace();
+    for (const Json& id : ids) saved.ids->push_back(AsIndex(id).value_or(-1));
+    if (!ids.is_array() || std::ranges::count(*saved.ids, -1) > 0) {
+      return InputError("\"completion_ids\" must be a list of token ids.");
+    }
+  }
+  if (const Json& truncated = line["truncated"]; !truncated.is_null()) {
+    if (!truncated.is_boolean()) return InputError("\"truncated\" must be true or false.");
+    saved.truncated = truncated.get<bool>();
+  }
+  return saved;
+}
+
+// Whether the reward is known to read token ids, a rendered prompt or images.
+bool NeedsModelFiles(const v1::RewardSpec& reward) {
+  return reward.has_http() || reward.send_images() || reward.builtin() == "length_penalty" ||
+         reward.builtin() == "random" || reward.builtin() == "think_format";
+}
+
+// Gives prompts and completions as training would. Where the model's files are not to be had and
+// no reward is known to need them, it gives the rows as they are written.
+class Inputs {
+ public:
+  static absl::StatusOr<Inputs> Open(const v1::JobSpec& job, bool eval) {
+    if (eval && !job.has_eval()) return InputError("--eval needs a job with an eval section.");
+    Inputs inputs;
+    inputs.max_length_ = eval && job.eval().max_completion_length() > 0
+                             ? job.eval().max_completion_length()
+                             : job.max_completion_length();
+    const absl::StatusOr<ModelFolder> model =
+        FindModel(job.model(), {.revision = job.model_revision(), .weights = false});
+    if (model.ok()) {
+      const auto split = eval ? PromptSource::Split::kEval : PromptSource::Split::kTrain;
+      ASSIGN_OR_RETURN(inputs.source_, PromptSource::Open(job, split, model->path, {}));
+      ASSIGN_OR_RETURN(inputs.tokenizer_, Tokenizer::Load(model->path));
+      ASSIGN_OR_RETURN(const ModelConfig config, LoadModelConfig(model->path));
+      inputs.end_ids_ = config.end_token_ids;
+      return inputs;
+    }
+    const auto needy = std::ranges::find_if(job.rewards(), NeedsModelFiles);
+    if (needy != job.rewards().end()) {
+      return WithContext(model.status(), "reward " + needy->name() + " needs the tokenizer");
+    }
+    LogWarning("without the model's tokenizer, rewards get no chat template, and only the token ",
+               "ids that the file gives: ", model.status().message());
+    const auto& paths = eval ? job.eval().path() : job.dataset().path();
+    inputs.layout_ = {job.dataset().prompt_column(), job.dataset().system_prompt(), true};
+    ASSIGN_OR_RETURN(
+        inputs.rows_,
+        Dataset::Open({.paths = {paths.begin(), paths.end()},
+                       .split = {eval ? job.eval().split() : job.dataset().split(), eval},
+                       .key_columns = inputs.layout_.PromptColumns()}));
+    return inputs;
+  }
+
+  int64_t rows() const { return source_ ? source_->size() : rows_->size(); }
+
+  absl::StatusOr<v1::Prompt> Prompt(const v1::JobSpec& job, int64_t row) const {
+    ASSIGN_OR_RETURN(v1::Prompt prompt, source_ ? source_->Get(row) : AsWritten(row));
+    if (const absl::Status status = CheckRewardColumns(job, prompt); !status.ok()) {
+      return WithContext(status, source_ ? source_->Locate(row) : rows_->Locate(row));
+    }
+    return prompt;
+  }
+
+  absl::StatusOr<ScoredText> Completion(const Saved& saved) const {
+    ScoredText completion = {.text = saved.text, .truncated = saved.truncated.value_or(false)};
+    std::vector<int32_t>& ids = completion.token_ids;
+    if (saved.ids) {
+      ids = *saved.ids;
+      completion.truncated = saved.truncated.value_or(
+          ids.size() >= max_length_ && std::ranges::count(end_ids_, ids.back()) == 0);
+    } else if (tokenizer_) {
+      ASSIGN_OR_RETURN(ids, tokenizer_->Encode(saved.text, /*add_special_tokens=*/false));
+      if (!completion.truncated && !end_ids_.empty()) ids.push_back(end_ids_.front());
+    }
+    return completion;
+  }
+
+ private:
+  absl::StatusOr<v1::Prompt> AsWritten(int64_t row) const {
+    const absl::StatusOr<Json> columns = rows_->Read(row);
+    const absl::StatusOr<Example> example =
+        columns.ok() ? ParseExample(*columns, layout_) : columns.status();
+    if (!example.ok()) return WithContext(example.status(), rows_->Locate(row));
+    v1::Prompt prompt;
+    prompt.set_row(row);
+    prompt.set_text(example->text);
+    if (!example->messages.is_null()) prompt.set_messages_json(DumpJson(example->messages));
+    prompt.set_columns_json(DumpJson(example->columns));
+    return prompt;
+  }
+
+  size_t max_length_ = 0;
+  std::unique_ptr<PromptSource> source_;
+  std::shared_ptr<const Tokenizer> tokenizer_;
+  std::vector<int32_t> end_ids_;
+  // In place of those three.
+  std::optional<Dataset> rows_;
+  RowLayout layout_;
+};
+
+// Prints a line for each completion, and then the means.
+class Report {
+ public:
+  Report(const v1::JobSpec& job, bool json) : job_(job), json_(json) {
+    for (const v1::RewardSpec& reward : job.rewards()) columns_.push_back({reward.name()});
+  }
+
+  void Add(int64_t row, const std::vector<v1::RewardOutcome>& outcomes) {
+    if (lines_ == 0) PrintRow("row", [](const Column& column) { return column.name; });
+    for (int sample = 0; sample < outcomes.front().scores_size(); ++sample) {
+      Json line = {{"row", row}, {"reward", nullptr}};
+      std::optional<double> total;
+      for (size_t i = 0; i < outcomes.size(); ++i) {
+        const std::string& name = job_.rewards(i).name();
+        const v1::RewardScore& score = outcomes[i].scores(sample);
+        columns_[i + 1].Add(score.has_value() ? std::optional(score.value()) : std::nullopt,
+                            score.failed());
+        line["rewards"][name] = score.has_value() ? Json(score.value()) : Json();
+        if (score.has_value()) total = total.value_or(0) + job_.rewards(i).weight() * score.value();
+        if (score.failed()) line["errors"][name] = last_error_ = outcomes[i].error();
+        for (const auto& [key, value] : outcomes[i].metrics()) line["metrics"][name][key] = value;
+      }
+      const bool failed = line.contains("errors");
+      if (failed) total.reset();
+      if (total) line["reward"] = *total;
+      columns_.front().Add(total, failed);
+      ++lines_;
+      failures_ += failed;
+      if (json_) PrintLine(DumpJson(line));
+      PrintRow(absl::StrCat(row), [](const Column& column) { return column.last; });
+    }
+  }
+
+  absl::Status Finish() const {
+    PrintRow("mean", [](const Column& column) {
+      return column.count > 0 ? absl::StrFormat("%.4f", column.sum / column.count) : "none";
+    });
+    if (failures_ == 0) return absl::OkStatus();
+    return Fault(failures_, " of ", lines_,
+                 " completions were not scored. The last error: ", last_error_);
+  }
+
+ private:
+  struct Column {
+    void Add(std::optional<double> value, bool failed) {
+      last = value ? absl::StrFormat("%.4f", *value) : failed ? "failed" : "none";
+      sum += value.value_or(0);
+      count += value.has_value();
+    }
+
+    std::string name;
+    std::string last;
+    double sum = 0;
+    int64_t count = 0;
+  };
+
+  void PrintRow(absl::string_view label, std::string (*cell)(const Column&)) const {
+    if (json_) return;
+    std::string text = absl::StrFormat("%6s", label);
+    for (const Column& column : columns_) {
+      absl::StrAppendFormat(&text, "  %*s", std::max<int>(8, column.name.size()), cell(column));
+    }
+    PrintLine(text);
+  }
+
+  const v1::JobSpec& job_;
+  const bool json_;
+  std::vector<Column> columns_ = {{"reward"}};  // And then one for each reward.
+  int64_t lines_ = 0;
+  int64_t failures_ = 0;
+  std::string last_error_;
+};
+
+absl::Status Score(const ScoreFlags& flags) {
+  ASSIGN_OR_RETURN(const v1::JobSpec job, LoadJob(flags.job, flags.overrides));
+  ASSIGN_OR_RETURN(const Dataset file, Dataset::Open({.paths = {flags.completions},
+                                                      .key_columns = {"text", "completion"}}));
+  if (file.size() == 0) return InputError(flags.completions, " has no completions");
+  ASSIGN_OR_RETURN(const Inputs inputs, Inputs::Open(job, flags.eval));
+  const auto read = [&](int64_t index) -> absl::StatusOr<Saved> {
+    const absl::StatusOr<Json> line = file.Read(index);
+    absl::StatusOr<Saved> saved = line.ok() ? ParseSaved(*line, inputs.rows()) : line.status();
+    if (!saved.ok()) return WithContext(saved.status(), file.Locate(index));
+    return saved;
+  };
+  for (int64_t index = 0; index < file.size(); ++index) RETURN_IF_ERROR(read(index).status());
+
+  ASSIGN_OR_RETURN(const auto servers, RewardServers::Start(job, {.python = flags.python}));
+  ASSIGN_OR_RETURN(const auto scorer, Scorer::Create(servers->spec()));
+  Report report(job, flags.json);
+  std::deque<std::pair<int64_t, std::future<std::vector<v1::RewardOutcome>>>> under_way;
+  const auto report_down_to = [&](size_t size) {
+    for (; under_way.size() > size; under_way.pop_front()) {
+      report.Add(under_way.front().first, under_way.front().second.get());
+    }
+  };
+  for (int64_t index = 0; index < file.size();) {
+    ASSIGN_OR_RETURN(const Saved first, read(index));
+    std::vector<ScoredText> group;
+    for (; index < file.size() && group.size() < job.num_generations(); ++index) {
+      ASSIGN_OR_RETURN(const Saved saved, read(index));
+      if (saved.row != first.row || saved.step != first.step) break;
+      ASSIGN_OR_RETURN(group.emplace_back(), inputs.Completion(saved));
+    }
+    ASSIGN_OR_RETURN(v1::Prompt prompt, inputs.Prompt(job, first.row));
+    const auto result = std::make_shared<std::promise<std::vector<v1::RewardOutcome>>>();
+    under_way.emplace_back(first.row, result->get_future());
+    scorer->Score(
+        std::make_shared<v1::Prompt>(std::move(prompt)), std::move(group),
+        [result](std::vector<v1::RewardOutcome> scores) { result->set_value(std::move(scores)); },
+        std::max(0, first.step - 1));
+    report_down_to(kMaxGroupsUnderWay);
+  }
+  report_down_to(0);
+  return report.Finish();
+}
+
+}  // namespace
+
+void DefineScore(Command& command) {
+  auto& flags = command.Keep<ScoreFlags>();
+  command.Argument("JOB", &flags.job, "The job file");
+  command.Argument("COMPLETIONS", &flags.completions,
+                   R"(Lines such as {"row": 0, "text": "..."}, or a run's completions.jsonl)");
+  command.Option("--set", &flags.overrides, "Change a setting of the job").ValueName("KEY=VALUE");
+  command.Option("--python", &flags.python, "The Python that runs Python rewards")
+      .Environment("COHORT_PYTHON");
+  command.Flag("--eval", &flags.eval, "The rows are those of the held-out set");
+  command.Flag("--json", &flags.json, "Print a JSON object for each completion");
+  command.Run([&flags] { return Score(flags); });
+}
+
+}  // namespace cohort

@@ -1,0 +1,1 @@
+cohort_test(rewards_test cohort_rewards)
