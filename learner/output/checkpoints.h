@@ -36,11 +36,10 @@ class Checkpoints {
   absl::Status CopyAdapter(int step, const fs::path& to) const;
 
   fs::path PathOf(int step) const;
-
- private:
   // The steps of the folders step-N`suffix`.
   std::set<int> Steps(absl::string_view suffix = "") const;
 
+ private:
   fs::path folder_;
 };
 

@@ -12,6 +12,7 @@ add_executable(cohort ${commands})
 target_link_libraries(cohort PRIVATE
   cohort_cli
   cohort_data
+  cohort_export
   cohort_hub
   cohort_jobs
   cohort_model_config

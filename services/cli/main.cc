@@ -12,6 +12,7 @@ void DefineCheck(Command& command);
 void DefineScore(Command& command);
 void DefineTrain(Command& command);
 void DefineEval(Command& command);
+void DefineExport(Command& command);
 void DefineBench(Command& command);
 void DefineLearner(Command& command);
 void DefineRollout(Command& command);
@@ -35,6 +36,7 @@ int main(int argc, char** argv) {
       {"score", cohort::DefineScore, "Try a job's rewards on saved completions"},
       {"train", cohort::DefineTrain, "Run a job on this machine, or resume it"},
       {"eval", cohort::DefineEval, "Score a model or an adapter on a job's held-out rows"},
+      {"export", cohort::DefineExport, "Write an adapter or a merged model, ready to serve"},
       {"bench", cohort::DefineBench, "Time real training steps"},
       {"learner", cohort::DefineLearner, "Serve as a learner rank. Rank 0 takes jobs"},
       {"rollout", cohort::DefineRollout, "Serve as a rollout worker"},

@@ -1,0 +1,134 @@
+#include "services/export/export.h"
+
+#include "absl/cleanup/cleanup.h"
+#include "model/config/image_processor.h"
+#include "model/config/lora_config.h"
+#include "model/hub/hub.h"
+#include "model/hub/model_files.h"
+#include "runtime/base/json.h"
+#include "runtime/base/log.h"
+#include "runtime/base/status.h"
+#include "services/export/instructions.h"
+#include "services/export/trained_adapter.h"
+#include "services/export/weights.h"
+
+namespace cohort {
+namespace {
+
+absl::Status WriteJson(const fs::path& path, const Json& json) {
+  return WriteFileAtomically(path, DumpJson(json, 2) + "\n");
+}
+
+// All but config.json, which would make an adapter's folder look like a model's.
+absl::Status CopyCompanions(const fs::path& base, const fs::path& destination) {
+  for (const std::string name : kModelFiles) {
+    if (name == "config.json" || !IsFile(base / name)) continue;
+    ASSIGN_OR_RETURN(const std::string bytes, ReadFile(base / name));
+    RETURN_IF_ERROR(CreateFolders((destination / name).parent_path()));
+    RETURN_IF_ERROR(WriteFileAtomically(destination / name, bytes));
+  }
+  return absl::OkStatus();
+}
+
+// Makes the processor resize images as they were resized in training.
+absl::Status WritePixelLimits(const TrainedAdapter& adapter, const fs::path& destination) {
+  // An adapter that was exported before has its limits beside it.
+  ASSIGN_OR_RETURN(Json images, ReadImageProcessor(adapter.folder));
+  if (images.empty()) {
+    ASSIGN_OR_RETURN(images, ReadImageProcessor(destination));
+  }
+  if (!images.contains("size")) images["size"] = Json::object();
+  const auto set = [&](std::optional<int64_t> area, const char* name, const char* older_name) {
+    if (area) images["size"][name] = *area;
+    if (area && images.contains(older_name)) images[older_name] = *area;
+  };
+  set(adapter.min_pixels, "shortest_edge", "min_pixels");
+  set(adapter.max_pixels, "longest_edge", "max_pixels");
+  if (images["size"].empty()) images.erase("size");
+  if (const fs::path file = destination / "processor_config.json"; IsFile(file)) {
+    ASSIGN_OR_RETURN(Json processor, ReadJsonFile(file));
+    if (processor.contains("image_processor")) processor["image_processor"] = images;
+    RETURN_IF_ERROR(WriteJson(file, processor));
+  }
+  return WriteJson(destination / "preprocessor_config.json", images);
+}
+
+void SetDtype(Json& config, const std::string& dtype) {
+  if (config.contains("torch_dtype")) config["torch_dtype"] = dtype;
+  config["dtype"] = dtype;
+  for (const char* part : {"text_config", "vision_config"}) {
+    if (config.contains(part) && config[part].is_object()) SetDtype(config[part], dtype);
+  }
+}
+
+// The file that makes the folder loadable is written last, here and in WriteAdapter.
+absl::StatusOr<std::string> WriteMerged(const TrainedAdapter& adapter, const ModelConfig& model,
+                                        const fs::path& base, const ExportOptions& options) {
+  RETURN_IF_ERROR(WriteMergedWeights(adapter.folder, model, base, options));
+  ASSIGN_OR_RETURN(Json config, ReadJsonFile(base / "config.json"));
+  if (options.dtype != "auto") SetDtype(config, options.dtype);
+  RETURN_IF_ERROR(WriteJson(options.destination / "config.json", config));
+  return MergedInstructions(fs::canonical(options.destination), model);
+}
+
+absl::StatusOr<std::string> WriteAdapter(const TrainedAdapter& adapter, const ModelConfig& model,
+                                         const fs::path& destination) {
+  RETURN_IF_ERROR(WriteAdapterWeights(adapter.folder, model, destination));
+  ASSIGN_OR_RETURN(Json config, ReadJsonFile(adapter.folder / "adapter_config.json"));
+  config["base_model_name_or_path"] = adapter.base;
+  config["revision"] = adapter.revision.empty() ? Json() : Json(adapter.revision);
+  RETURN_IF_ERROR(WriteJson(destination / "adapter_config.json", config));
+  return AdapterInstructions(fs::canonical(destination), adapter, model, config["r"].get<int>());
+}
+
+absl::StatusOr<fs::path> FindBase(TrainedAdapter& adapter, const ExportOptions& options) {
+  if (!options.base.empty() && options.base != adapter.base) {
+    adapter.base = options.base;
+    adapter.revision.clear();
+  }
+  const absl::StatusOr<ModelFolder> found =
+      FindModel(adapter.base, {adapter.revision, /*weights=*/options.merge, options.cancelled});
+  if (absl::IsNotFound(found.status()) && options.base.empty()) {
+    return WithContext(found.status(),
+                       "give the adapter's base with --base, because it is missing");
+  }
+  RETURN_IF_ERROR(found.status());
+  adapter.revision = found->commit;
+  if (found->commit.empty()) adapter.base = found->path;
+  return found->path;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> Export(const ExportOptions& options) {
+  if (!options.merge && options.dtype != "auto") {
+    return InputError("--dtype needs --merge. An adapter is always written in float32.");
+  }
+  const fs::path& destination = options.destination;
+  std::error_code ignored;
+  const bool existed = fs::exists(fs::symlink_status(destination, ignored));
+  if (existed && !(IsFolder(destination) && fs::is_empty(destination, ignored))) {
+    return InputError(destination.string(), " is in use. Give a new or empty folder.");
+  }
+  ASSIGN_OR_RETURN(TrainedAdapter adapter, FindTrainedAdapter(options.run));
+  ASSIGN_OR_RETURN(const fs::path base, FindBase(adapter, options));
+  ASSIGN_OR_RETURN(const ModelConfig model, LoadModelConfig(base));
+  LogInfo("exporting ", adapter.folder.string(), ", an adapter for ", adapter.base);
+
+  RETURN_IF_ERROR(CreateFolders(destination));
+  absl::Cleanup undo = [&] {
+    for (const fs::path& entry : fs::directory_iterator(destination, ignored)) {
+      fs::remove_all(entry, ignored);
+    }
+    if (!existed) fs::remove(destination, ignored);
+  };
+  RETURN_IF_ERROR(CopyCompanions(base, destination));
+  if (model.vision) RETURN_IF_ERROR(WritePixelLimits(adapter, destination));
+  absl::StatusOr<std::string> instructions = options.merge
+                                                 ? WriteMerged(adapter, model, base, options)
+                                                 : WriteAdapter(adapter, model, destination);
+  if (instructions.ok()) std::move(undo).Cancel();
+  return instructions;
+}
+
+}  // namespace cohort

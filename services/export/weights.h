@@ -1,0 +1,18 @@
+#pragma once
+
+#include "absl/status/status.h"
+#include "model/config/model_config.h"
+#include "services/export/export.h"
+
+namespace cohort {
+
+// Copies the tensors of a PEFT folder, as float32, after checking that they fit the model.
+absl::Status WriteAdapterWeights(const fs::path& adapter, const ModelConfig& model,
+                                 const fs::path& destination);
+
+// Writes the base's weight files with scale * B A added to each adapted matrix. Holds one shard in
+// memory at a time. Warns if rounding to their type loses much of the update.
+absl::Status WriteMergedWeights(const fs::path& adapter, const ModelConfig& model,
+                                const fs::path& base, const ExportOptions& options);
+
+}  // namespace cohort

@@ -1,0 +1,173 @@
+"""`cohort export`, with its results loaded by PEFT and transformers."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import textwrap
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from support.paths import COHORT
+from support.reference import Policy, random_adapter, saved_adapter
+from support.tiny_models import load_reference
+from support.training import train, write_job
+
+CHAT = [{"role": "user", "content": "What is 2 + 2?"}]
+IDS = torch.arange(20, 40)[None]
+PIXELS = {"min_pixels": 96 * 96, "max_pixels": 128 * 128}
+
+
+def export(*arguments, code=0):
+    result = subprocess.run(
+        [COHORT, "export", *map(str, arguments)], capture_output=True, text=True
+    )
+    assert result.returncode == code, result.stderr
+    return result
+
+
+def follow(result):
+    """Runs the printed Python. Returns its model, its processor and the words of vLLM's command."""
+    serve, load = result.stdout.split("Load it in Python:")
+    names = {}
+    exec(textwrap.dedent(load), names)
+    return names["model"], names["processor"], shlex.split(serve.split("vLLM:")[1])
+
+
+@torch.no_grad()
+def logits(model):
+    return model(input_ids=IDS).logits
+
+
+def weights(folder):
+    return {n: t for file in folder.glob("*.safetensors") for n, t in load_file(file).items()}
+
+
+def same_adapter(one, other):
+    a, b = saved_adapter(one), saved_adapter(other)
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+@pytest.fixture(scope="module")
+def finished(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    job = write_job(folder, tiny("qwen3_vl"), save_steps=1, learning_rate=0.02, **PIXELS)
+    return train(job).folder
+
+
+@pytest.fixture
+def run(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "run")
+
+
+@pytest.fixture(scope="module")
+def adapter(tiny, tmp_path_factory):
+    return random_adapter(tiny(), tmp_path_factory.mktemp("adapter"), r=8, lora_alpha=16)
+
+
+@pytest.mark.parametrize("flags", [[], ["--merge"]])
+def test_the_printed_commands_load_the_trained_model_with_its_pixel_limits(
+    tiny, run, flags, tmp_path
+):
+    base, out = tiny("qwen3_vl"), tmp_path / 'it\'s "$(out)"'
+    model, processor, serve = follow(export(run, out, *flags))
+    trained = logits(Policy(base, run / "adapter").model)
+    torch.testing.assert_close(logits(model), trained, atol=1e-4, rtol=0)
+    assert (trained - logits(load_reference(base))).abs().max() > 0.1
+    images = [Image.new("RGB", (side, side)) for side in (32, 640)]
+    assert processor.image_processor(images).image_grid_thw.tolist() == [[1, 6, 6], [1, 8, 8]]
+    if flags:
+        assert serve == ["vllm", "serve", str(out)]
+    else:
+        assert serve[2:-1] == [
+            *(str(base), "--enable-lora", "--max-lora-rank", "8"),
+            *("--lora-modules", f"cohort={out}", "--mm-processor-kwargs"),
+        ]
+        assert json.loads(serve[-1]) == PIXELS
+
+
+def test_a_checkpoint_alone_is_enough_and_so_is_an_exported_adapter(run, tmp_path):
+    alone = (run / "checkpoints/step-1").rename(tmp_path / "alone")
+    shutil.rmtree(run)
+    export(alone, tmp_path / "adapter")
+    assert same_adapter(tmp_path / "adapter", alone)
+    export(tmp_path / "adapter", tmp_path / "merged", "--merge")
+    size = transformers.AutoImageProcessor.from_pretrained(tmp_path / "merged").size
+    assert [size["shortest_edge"], size["longest_edge"]] == list(PIXELS.values())
+
+
+def test_an_unfinished_run_gives_its_newest_sound_checkpoint(run, tmp_path):
+    first, second = run / "checkpoints/step-1", run / "checkpoints/step-2"
+    shutil.rmtree(run / "adapter")
+    export(run, tmp_path / "newest")
+    assert same_adapter(tmp_path / "newest", second)
+    assert not same_adapter(first, second)
+    os.truncate(second / "adapter_model.safetensors", 100)
+    assert "passing over the damaged checkpoint" in export(run, tmp_path / "sound").stderr
+    assert same_adapter(tmp_path / "sound", first)
+    assert "fails its checksum" in export(second, tmp_path / "none", code=2).stderr
+
+
+def test_rank_8_with_alpha_16_merges_to_w_plus_2ba_in_every_shard(tiny, adapter, tmp_path):
+    base, out = tmp_path / "base", tmp_path / "out"
+    shutil.copytree(tiny(), base, ignore=shutil.ignore_patterns("*.safetensors"))
+    load_reference(tiny()).save_pretrained(base, max_shard_size="150KB")
+    model, tokenizer, _ = follow(export(adapter, out, "--merge", "--base", base))
+    assert len(list(out.glob("*.safetensors"))) > 2
+    expected, factors = weights(base), saved_adapter(adapter)
+    for name in expected:
+        stem = "base_model.model." + name.removesuffix("weight")
+        if name.endswith("_proj.weight"):
+            expected[name] += 2 * factors[stem + "lora_B.weight"] @ factors[stem + "lora_A.weight"]
+    torch.testing.assert_close(model.state_dict(), expected, atol=1e-7, rtol=0)
+    original = transformers.AutoTokenizer.from_pretrained(base)
+    assert tokenizer.apply_chat_template(CHAT) == original.apply_chat_template(CHAT)
+
+
+def test_some_modules_with_rslora_merge_as_in_peft(tiny, tmp_path):
+    base = tiny("gemma3")
+    random_adapter(base, tmp_path / "in", use_rslora=True, target_modules=["v_proj", "up_proj"])
+    model, _, _ = follow(export(tmp_path / "in", tmp_path / "out", "--merge"))
+    expected = Policy(base, tmp_path / "in").model.merge_and_unload().state_dict()
+    torch.testing.assert_close(model.state_dict(), expected, atol=1e-7, rtol=0)
+
+
+def test_an_update_that_bfloat16_rounds_away_is_reported_and_float32_keeps_it(tiny, tmp_path):
+    base = shutil.copytree(tiny(), tmp_path / "base")
+    load_reference(base).bfloat16().save_pretrained(base)
+    small = random_adapter(base, tmp_path / "small", size=1e-4)
+    rounded = export(small, tmp_path / "rounded", "--merge")
+    assert "--dtype float32" in rounded.stderr
+    assert {tensor.dtype for tensor in weights(tmp_path / "rounded").values()} == {torch.bfloat16}
+    exact = export(small, tmp_path / "exact", "--merge", "--dtype=float32")
+    assert "rounding" not in exact.stderr
+    expected = Policy(base, small).model.merge_and_unload().state_dict()
+    torch.testing.assert_close(follow(exact)[0].state_dict(), expected, atol=1e-7, rtol=0)
+
+
+def test_wrong_input_is_named_and_leaves_nothing(tiny, adapter, tmp_path):
+    out = tmp_path / "out"
+
+    def refusal(*arguments):
+        errors = export(*arguments, code=2).stderr
+        assert not out.exists()
+        return errors
+
+    assert "is not a folder" in refusal(tmp_path / "nowhere", out)
+    assert "holds no adapter" in refusal(tmp_path, out)
+    assert "--dtype needs --merge" in refusal(adapter, out, "--dtype=float32")
+    assert "is in use" in refusal(adapter, tiny())
+    assert "matches no linear layer" in refusal(adapter, out, "--base", tiny("qwen3_vl"))
+    broken = shutil.copytree(tiny(), tmp_path / "broken")
+    kept = {name: tensor for name, tensor in weights(broken).items() if "1.mlp.up" not in name}
+    save_file(kept, broken / "model.safetensors")
+    assert "lacks the tensor model.layers.1.mlp.up" in refusal(
+        adapter, out, "--merge", "--base", broken
+    )
+    moved = random_adapter(shutil.copytree(tiny(), tmp_path / "gone"), tmp_path / "moved")
+    shutil.rmtree(tmp_path / "gone")
+    assert "--base" in refusal(moved, out)
