@@ -7,13 +7,16 @@ CUDA_ARCHS ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,nohea
 	| grep -E '^[0-9]+\.[0-9]$$' | tr -d . | sort -u | paste -sd';'),90)
 VENV := .deps/venv/bin
 
-.PHONY: build install build-tests configure test lint format clean
+.PHONY: build demo install build-tests configure test lint format clean
 
 build: configure
 	cmake --build $(BUILD)
 
 install: build
 	cmake --install $(BUILD) --prefix '$(PREFIX)'
+
+demo: build
+	$(BUILD)/cohort train examples/quickstart/job.yaml
 
 configure:
 	@tools/setup.sh build
@@ -26,7 +29,7 @@ build-tests: configure
 
 test: build-tests
 	ctest --test-dir $(BUILD) --output-on-failure -j2
-	COHORT_BUILD=$(abspath $(BUILD)) $(VENV)/python -m pytest
+	env -u PYTHONDONTWRITEBYTECODE COHORT_BUILD=$(abspath $(BUILD)) $(VENV)/python -m pytest
 
 lint: build-tests
 	$(VENV)/python tools/lint.py --build $(BUILD)

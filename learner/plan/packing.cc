@@ -22,40 +22,116 @@ void SortLargestFirst(std::span<const GroupShape> groups, Parts& parts) {
                            [&](const Part& part) { return PartTokens(groups, part); });
 }
 
+struct SampleId {
+  int group, index;
+};
+using MaybeSample = std::optional<SampleId>;
+
 struct Share {
+  // The load after giving one sample away and taking another.
+  int64_t TokensAfter(std::span<const GroupShape> groups, MaybeSample give,
+                      MaybeSample take) const {
+    const bool same_group = give && take && give->group == take->group;
+    int64_t after = tokens;
+    if (give) {
+      after -= groups[give->group].lengths[give->index];
+      if (!same_group && samples.at(give->group).size() == 1) after -= groups[give->group].prefix;
+    }
+    if (take) {
+      after += groups[take->group].lengths[take->index];
+      if (!samples.contains(take->group)) after += groups[take->group].prefix;
+    }
+    return after;
+  }
+
+  void Trade(std::span<const GroupShape> groups, MaybeSample give, MaybeSample take) {
+    tokens = TokensAfter(groups, give, take);
+    if (take) samples[take->group].push_back(take->index);
+    if (!give) return;
+    std::erase(samples[give->group], give->index);
+    if (samples[give->group].empty()) samples.erase(give->group);
+  }
+
+  std::vector<MaybeSample> List() const {
+    std::vector<MaybeSample> list;
+    for (const auto& [group, indices] : samples) {
+      for (const int index : indices) list.push_back(SampleId{group, index});
+    }
+    return list;
+  }
+
   int64_t tokens = 0;
   std::map<int, std::vector<int>> samples;  // By group.
 };
 
-// Moves one sample off the busiest rank, if that lowers its load without making another as busy.
-bool Relieve(std::span<const GroupShape> groups, Share& busiest, std::vector<Share>& shares) {
+// Moves one sample off the busiest rank, or with `swap` trades it for another, if that lowers its
+// load without making a second rank as busy.
+bool Relieve(std::span<const GroupShape> groups, Share& busiest, std::vector<Share>& shares,
+             bool swap) {
   struct Move {
-    std::pair<bool, int64_t> price;  // Whether a prefix is repeated, and the higher load after.
-    int group, sample;
-    Share* target;
-    int64_t removed, added;
+    std::pair<bool, int64_t> price;  // Whether the total grows, and the higher load after.
+    MaybeSample give, take;
+    Share* other;
   };
   std::optional<Move> best;
-  for (Share& target : shares) {
-    for (const auto& [group, samples] : busiest.samples) {
-      const int prefix_removed = samples.size() == 1 ? groups[group].prefix : 0;
-      const int prefix_added = target.samples.contains(group) ? 0 : groups[group].prefix;
-      for (const int sample : samples) {
-        const int64_t removed = groups[group].lengths[sample] + prefix_removed;
-        const int64_t added = groups[group].lengths[sample] + prefix_added;
-        const int64_t peak = std::max(busiest.tokens - removed, target.tokens + added);
-        const Move move{{added > removed, peak}, group, sample, &target, removed, added};
-        if (peak < busiest.tokens && (!best || move.price < best->price)) best = move;
+  const std::vector<MaybeSample> own = busiest.List();
+  for (Share& other : shares) {
+    if (&other == &busiest) continue;
+    for (const MaybeSample& take : swap ? other.List() : std::vector<MaybeSample>(1)) {
+      for (const MaybeSample& give : own) {
+        const int64_t here = busiest.TokensAfter(groups, give, take);
+        const int64_t there = other.TokensAfter(groups, take, give);
+        const std::pair<bool, int64_t> price(here + there > busiest.tokens + other.tokens,
+                                             std::max(here, there));
+        if (price.second >= busiest.tokens || (best && best->price <= price)) continue;
+        best = {price, give, take, &other};
       }
     }
   }
   if (!best) return false;
-  std::erase(busiest.samples[best->group], best->sample);
-  if (busiest.samples[best->group].empty()) busiest.samples.erase(best->group);
-  busiest.tokens -= best->removed;
-  best->target->samples[best->group].push_back(best->sample);
-  best->target->tokens += best->added;
+  busiest.Trade(groups, best->give, best->take);
+  best->other->Trade(groups, best->take, best->give);
   return true;
+}
+
+Share& Busiest(std::vector<Share>& shares) {
+  return *std::ranges::max_element(shares, {}, &Share::tokens);
+}
+
+double MeanTokens(const std::vector<Share>& shares) {
+  double total = 0;
+  for (const Share& share : shares) total += static_cast<double>(share.tokens);
+  return total / static_cast<double>(shares.size());
+}
+
+// Returns whether the load is then even.
+bool EvenOut(std::span<const GroupShape> groups, std::vector<Share>& shares) {
+  while (static_cast<double>(Busiest(shares).tokens) > kEvenEnough * MeanTokens(shares)) {
+    Share& busiest = Busiest(shares);
+    if (!Relieve(groups, busiest, shares, false) && !Relieve(groups, busiest, shares, true))
+      return false;
+  }
+  return true;
+}
+
+// Puts each sample on the first rank that has room for it. Empty if one finds none.
+std::vector<Share> FirstFit(std::span<const GroupShape> groups, const Parts& whole, int ranks,
+                            double room) {
+  std::vector<Share> shares(ranks);
+  for (Part part : whole) {
+    const std::vector<int>& lengths = groups[part.group].lengths;
+    std::ranges::stable_sort(part.samples, std::greater(),
+                             [&](int index) { return lengths[index]; });
+    for (const int index : part.samples) {
+      const SampleId sample{part.group, index};
+      const auto share = std::ranges::find_if(shares, [&](const Share& candidate) {
+        return static_cast<double>(candidate.TokensAfter(groups, {}, sample)) <= room;
+      });
+      if (share == shares.end()) return {};
+      share->Trade(groups, {}, sample);
+    }
+  }
+  return shares;
 }
 
 }  // namespace
@@ -83,12 +159,13 @@ std::vector<Parts> SpreadOverRanks(std::span<const GroupShape> groups, int ranks
     lightest.tokens += PartTokens(groups, part);
     lightest.samples[part.group] = part.samples;
   }
-  while (true) {
-    double total = 0;
-    for (const Share& share : shares) total += static_cast<double>(share.tokens);
-    Share& busiest = *std::ranges::max_element(shares, {}, &Share::tokens);
-    if (static_cast<double>(busiest.tokens) <= kEvenEnough * total / ranks) break;
-    if (!Relieve(groups, busiest, shares)) break;
+  // Where a few long samples leave no trade that helps, a start from tightly filled ranks may.
+  for (double room = MeanTokens(shares);
+       !EvenOut(groups, shares) && room < static_cast<double>(Busiest(shares).tokens);
+       room *= 1.01) {
+    if (std::vector<Share> filled = FirstFit(groups, whole, ranks, room); !filled.empty()) {
+      shares = std::move(filled);
+    }
   }
 
   std::vector<Parts> spread;

@@ -1,6 +1,5 @@
 #include "model/lora/adapter.h"
 
-#include <ATen/ops/mul.h>
 #include <ATen/ops/zeros.h>
 
 #include <cmath>
@@ -100,9 +99,9 @@ AdapterWeights::AdapterWeights(const ModelConfig& model, const LoraConfig& lora,
 void AdapterWeights::Load(const at::Tensor& flat) {
   const at::Tensor source = flat.to(rounded_.device());
   rounded_.copy_(source);
-  const double scale = layout_.config().Scale();
+  const at::Tensor scaled = source.mul(layout_.config().Scale());
   for (size_t i = 0; i < blocks_.size(); ++i) {
-    at::mul_out(blocks_[i], layout_.B(source, layout_.modules()[i]), scale);
+    blocks_[i].copy_(layout_.B(scaled, layout_.modules()[i]));
   }
 }
 

@@ -75,6 +75,31 @@ def test_other_paths(tmp_path, tiny, flags, settings):
     assert_step_matches(*one_step(tmp_path, tiny("gemma2"), *ONE_PROCESS, *flags, **settings))
 
 
+@pytest.mark.parametrize("family", ["qwen2", "gemma3", "qwen3_vl"])
+def test_bfloat16_stays_close(tmp_path, tiny, family):
+    Image.effect_mandelbrot((90, 70), (-2, -1, 1, 1), 50).save(tmp_path / "set.png")
+    rows = [*ROWS, {"prompt": "What is it?", "image": "set.png"}] if "vl" in family else ROWS
+    # At this temperature the entropy is about that of a trained model.
+    settings = {"dtype": "bfloat16", "temperature": 0.2, "beta": 0.1, "rows": rows}
+    run, policy, job = one_step(tmp_path, tiny(family), **settings)
+    (metrics,) = run.metrics
+    assert metrics["entropy"] < 2
+    assert 1 < metrics["logprob_gap_exp"] < 1.05
+    assert metrics["grad_norm"] > 0
+    if "vl" not in family:
+        samples = run.completions()
+        exact = Step(
+            samples,
+            job,
+            [policy.logprobs(s, 0.2) for s in samples],
+            None,
+            [s["logprobs"] for s in samples],
+        )
+        assert (
+            relative_error(saved_gradient(run.checkpoint(1)), policy.gradient(exact.loss())) < 0.2
+        )
+
+
 def test_yarn(tmp_path):
     rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
     rope["original_max_position_embeddings"] = 2048

@@ -1,0 +1,1 @@
+{"model": "./model", "dataset": {"path": "rows.jsonl"}, "rewards": [{"builtin": "random"}], "lora": {"r": 2}, "max_steps": 2, "prompts_per_step": 2, "num_generations": 4, "max_completion_length": 6, "learning_rate": 0.02, "max_staleness": 0, "log_completions": false, "output_dir": "out"}

@@ -1,0 +1,1 @@
+cohort_test(learner_plan_test cohort_learner_plan)

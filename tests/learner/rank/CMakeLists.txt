@@ -1,0 +1,1 @@
+cohort_test(rank_test cohort_rank)

@@ -1,0 +1,1 @@
+cohort_test(scheduler_test cohort_scheduler)

@@ -1,0 +1,1 @@
+cohort_test(node_test cohort_node)
