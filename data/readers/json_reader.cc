@@ -174,6 +174,11 @@ class JsonReader : public RowReader {
         ParseRowJson(absl::StripSuffix(absl::StripTrailingAsciiWhitespace(text), ","));
     if (!value.ok()) {
       RETURN_IF_ERROR(CheckUtf8(text));
+      if (!text.starts_with('{') && !text.starts_with('[')) {
+        return InputError(
+            "the line is not a JSON object. If it is a title, a comment or a Markdown fence, "
+            "remove it.");
+      }
     } else if (!value->is_object()) {
       return InputError("the row is a JSON ", value->type_name(), ", not an object with columns");
     }

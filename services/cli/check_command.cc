@@ -1,5 +1,3 @@
-#include <sched.h>
-
 #include <algorithm>
 #include <optional>
 #include <string>
@@ -18,6 +16,7 @@
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
+#include "runtime/base/thread_pool.h"
 #include "services/cli/command.h"
 #include "services/spec/job_file.h"
 
@@ -35,11 +34,6 @@ struct CheckFlags {
   bool held_out = false;
   fs::path image_folder;
 };
-
-int UsableCores() {
-  cpu_set_t cores;
-  return ::sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
 
 std::string Count(int64_t count, const char* noun) {
   return absl::StrCat(WithCommas(count), " ", noun, count == 1 ? "" : "s");
@@ -107,7 +101,7 @@ absl::Status CheckRows(const CheckFlags& flags, const v1::JobSpec& job, const fs
   constexpr int kMaxThreads = 16;
   const SurveyOptions options = {
       .decode_images = flags.decode,
-      .threads = std::min(UsableCores(), kMaxThreads),
+      .threads = std::min(UsableCpus(), kMaxThreads),
       .check = [&](const v1::Prompt& prompt) { return CheckRewardColumns(job, prompt); }};
   std::vector<Findings> splits;
   for (const auto& [name, split] : {std::pair("dataset", Split::kTrain), {"eval", Split::kEval}}) {

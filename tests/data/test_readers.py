@@ -125,6 +125,7 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(read, name, conten
     ("name", "middle", "words"),
     [
         ("a.jsonl", b'{"prompt": "q', "invalid JSON"),
+        ("a.jsonl", b"```json", "a comment or a Markdown fence"),
         ("a.jsonl", b"[1]", "a JSON array, not an object"),
         ("a.jsonl", '{"prompt": "é"}'.encode("cp1252"), "Save the file as UTF-8"),
         ("a.csv", "é".encode("cp1252"), "Save the file as UTF-8"),
