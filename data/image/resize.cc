@@ -8,6 +8,7 @@
 #include <vector>
 
 #ifdef __x86_64__
+#include <emmintrin.h>
 #define COHORT_WIDE_VECTORS __attribute__((target_clones("avx2", "default")))
 #else
 #define COHORT_WIDE_VECTORS
@@ -36,7 +37,7 @@ struct Filter {
     size_t weights_at;
   };
   std::vector<Taps> taps;
-  std::vector<int16_t> weights;
+  std::vector<int16_t> weights;          // Each line's are padded with 0 to an even number.
   int fraction_bits = kMaxFractionBits;  // As many as the largest weight leaves room for.
 };
 
@@ -56,6 +57,7 @@ Filter MakeFilter(int from, int to) {
       total += exact.emplace_back(Cubic((at - center + 0.5) * inverse));
     }
     for (double& weight : std::span(exact).last(end - first)) weight /= total;
+    if (exact.size() % 2 != 0) exact.push_back(0);
   }
   const auto fixed = [&](double weight) {
     return std::lround(weight * (1 << filter.fraction_bits));
@@ -104,28 +106,41 @@ RgbImage ResizeHeight(const RgbImage& in, int height) {
   return out;
 }
 
-// Transposes a strip of rows at a time, so that its columns become lines for the same vector code.
+// Filters along a row. It may read two pixels past the taps, and write one byte past its pixel.
+void FilterPixel(const uint8_t* in, const int16_t* weights, int count, int bits, uint8_t* out) {
+#ifdef __x86_64__
+  const __m128i zero = _mm_setzero_si128();
+  __m128i sums = _mm_set1_epi32(1 << (bits - 1));
+  for (int tap = 0; tap < count; tap += 2, in += 6) {
+    // Two pixels' channels side by side, so that one instruction weighs and adds each pair.
+    const __m128i pairs = _mm_unpacklo_epi8(_mm_loadu_si32(in), _mm_loadu_si32(in + 3));
+    const __m128i factors = _mm_shuffle_epi32(_mm_loadu_si32(weights + tap), 0);
+    sums = _mm_add_epi32(sums, _mm_madd_epi16(_mm_unpacklo_epi8(pairs, zero), factors));
+  }
+  _mm_storeu_si32(out, _mm_packus_epi16(_mm_packs_epi32(_mm_srai_epi32(sums, bits), zero), zero));
+#else
+  FilterBytes<3>(in, 3, weights, count, bits, out);
+#endif
+}
+
 RgbImage ResizeWidth(const RgbImage& in, int width) {
-  constexpr size_t kLine = 3 * kBlock;
   const Filter filter = MakeFilter(in.width, width);
+  const int16_t* const weights = filter.weights.data();
+  const int bits = filter.fraction_bits;
+  const size_t in_stride = size_t{3} * in.width;
+  const size_t out_stride = size_t{3} * width;
   RgbImage out = Blank(width, in.height);
-  std::vector<uint8_t> before(kLine * in.width);
-  std::vector<uint8_t> after(kLine * width);
-  for (size_t top = 0; top < in.height; top += kBlock) {
-    const size_t rows = std::min<size_t>(kBlock, in.height - top);
-    const size_t in_stride = size_t{3} * in.width;
-    const size_t out_stride = size_t{3} * width;
-    for (size_t x = 0; x < in.width; ++x) {
-      const uint8_t* const column = &in.rgb[top * in_stride + 3 * x];
-      uint8_t* const line = &before[x * kLine];
-      for (size_t y = 0; y < rows; ++y) std::memcpy(line + 3 * y, column + y * in_stride, 3);
+  std::vector<uint8_t> before(in_stride + 6);
+  std::vector<uint8_t> after(out_stride + 1);
+  for (size_t y = 0; y < in.height; ++y) {
+    std::memcpy(before.data(), &in.rgb[y * in_stride], in_stride);
+    uint8_t* pixel = after.data();
+    for (const Filter::Taps taps : filter.taps) {
+      FilterPixel(&before[size_t{3} * taps.first], weights + taps.weights_at, taps.count, bits,
+                  pixel);
+      pixel += 3;
     }
-    FilterLines(filter, before.data(), kLine, after.data());
-    for (size_t x = 0; x < width; ++x) {
-      uint8_t* const column = &out.rgb[top * out_stride + 3 * x];
-      const uint8_t* const line = &after[x * kLine];
-      for (size_t y = 0; y < rows; ++y) std::memcpy(column + y * out_stride, line + 3 * y, 3);
-    }
+    std::memcpy(&out.rgb[y * out_stride], after.data(), out_stride);
   }
   return out;
 }
