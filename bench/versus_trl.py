@@ -1,0 +1,102 @@
+"""Times Cohort and TRL on one workload, with the GPU's ceilings, in one run."""
+
+import argparse
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+HERE = Path(__file__).resolve().parent
+# Completions in one of TRL's micro-batches.
+MICRO_BATCHES = {"small": [8, 32], "math": [8, 16, 32], "forms": [2, 4, 8], "ragged": []}
+
+
+def sustained_rate(work: Callable[[], object], amount: float) -> float:
+    """Per second, after the card has had time to warm up and slow down."""
+    for _ in range(2):
+        began, calls = time.perf_counter(), 0
+        while time.perf_counter() - began < 2:
+            for _ in range(20):
+                work()
+            torch.cuda.synchronize()
+            calls += 20
+    return amount * calls / (time.perf_counter() - began)
+
+
+def ceilings() -> list[str]:
+    """As flags of `cohort bench`."""
+    matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
+    source, target = torch.empty(2, 2**30, dtype=torch.uint8, device="cuda")
+    flops = sustained_rate(lambda: matrix @ matrix, 2 * 8192**3)
+    bandwidth = sustained_rate(lambda: target.copy_(source), 2 * 2**30)
+    return [f"--tflops={flops / 1e12:.0f}", f"--tb-per-s={bandwidth / 1e12:.2f}"]
+
+
+def measure(name: str, command: list[Any]) -> dict[str, Any] | None:
+    """Prints a run's figures, or why it gave none."""
+    run = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if run.returncode != 0:
+        cause = (run.stderr.strip().splitlines() or [f"exit code {run.returncode}"])[-1]
+        print(f"{name:<46} failed: {cause[:160]}", flush=True)
+        return None
+    result: dict[str, Any] = json.loads(run.stdout.splitlines()[-1])
+    parts = (
+        "{step_s:7.2f} s = rollout {rollout_s:6.2f} + learn {learn_s:6.2f}, {peak_gpu_gib:.1f} GiB"
+    )
+    print(f"{name:<46} {parts.format(**result)}", flush=True)
+    return result
+
+
+def trl_settings(workload: str, gpu: bool) -> list[list[str]]:
+    """The learning and the sampling settings are varied apart, since their times only add up."""
+    sizes = [[f"--micro-batch={size}"] for size in MICRO_BATCHES[workload]]
+    if not sizes:  # TRL cannot force a different length on each sample.
+        return []
+    settings = [*sizes, [*sizes[0], "--sampler=continuous"]]
+    if gpu and importlib.util.find_spec("liger_kernel"):
+        settings += [[*size, "--liger"] for size in sizes]
+    if gpu and importlib.util.find_spec("vllm"):
+        settings.append([*sizes[0], "--sampler=vllm"])
+    return settings
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=MICRO_BATCHES)
+    parser.add_argument("--cohort", default=HERE.parent / "build/cohort")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--steps", type=int, default=2, help="timed steps, after one to warm up")
+    args = parser.parse_args()
+    gpu = torch.cuda.is_available()
+    shared = [f"--threads={args.threads}", f"--steps={args.steps}", "--warmup=1"]
+    placement = ["--device=cuda:0", *ceilings()] if gpu else ["--device=cpu"]
+    torch.cuda.empty_cache()
+    print(torch.cuda.get_device_name() if gpu else f"CPU, {args.threads} threads", *placement[1:])
+
+    with tempfile.TemporaryDirectory() as folder:
+        bench = [args.cohort, "bench", args.workload, "--json", *shared]
+        ours = measure("Cohort", [*bench, f"--keep={folder}", *placement])
+        if ours is None:
+            return 1
+        if gpu:
+            print(f"floor {ours['floor_s']:.2f} s, Cohort {ours['step_s'] / ours['floor_s']:.2f}x")
+            measure("Cohort, running ahead", [*bench, *placement, "--set=max_staleness=2"])
+            measure("Cohort, two processes", [*bench, "--learner-gpus=0", "--rollout-gpus=0"])
+        trl = [sys.executable, HERE / "trl_steps.py", folder, *shared]
+        runs = [measure(f"TRL {' '.join(s)}", trl + s) for s in trl_settings(args.workload, gpu)]
+    if theirs := [run for run in runs if run]:
+        best = min(run["rollout_s"] for run in theirs) + min(run["learn_s"] for run in theirs)
+        print(f"TRL's best rollout plus learn: {best:.2f} s, {best / ours['step_s']:.2f}x Cohort's")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
