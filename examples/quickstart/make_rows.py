@@ -15,18 +15,17 @@ def make_row(draw: random.Random) -> dict[str, object]:
         "city": draw.choice(CITIES.split()),
         "item": draw.choice(ITEMS.split()),
         "color": draw.choice(COLORS.split()),
-        "quantity": str(draw.randrange(2, 100)),
     }
     names = draw.sample(list(fields), len(fields))
     asked = draw.choice(names)
     form = "\n".join(f"{name}: {fields[name]}" for name in names)
-    question = f"{form}\n\nWhat is the {asked}? Give only the value."
+    question = f"{form}\nWhat is the {asked}?"
     return {"prompt": [{"role": "user", "content": question}], "answer": fields[asked]}
 
 
 def main() -> None:
     draw = random.Random(0)
-    for name, count in (("train.jsonl", 256), ("test.jsonl", 64)):
+    for name, count in (("train.jsonl", 256), ("test.jsonl", 48)):
         lines = (json.dumps(make_row(draw)) + "\n" for _ in range(count))
         (Path(__file__).parent / name).write_text("".join(lines))
 

@@ -84,7 +84,9 @@ std::string TokenText(int id) {
 }
 
 std::string TokenizerJson(int vocabulary) {
-  std::string json = R"({"version": "1.0", "decoder": {"type": "Fuse"}, "added_tokens": [)";
+  std::string json = R"({"version": "1.0", "decoder": {"type": "Sequence", "decoders": [
+    {"type": "Replace", "pattern": {"String": "_"}, "content": " "}, {"type": "ByteFallback"},
+    {"type": "Fuse"}]}, "added_tokens": [)";
   for (int id = 0; id < kFirstPlainId; ++id) {
     absl::StrAppend(&json, id > 0 ? "," : "", R"({"id": )", id, R"(, "content": ")", TokenText(id),
                     R"(", "special": true, "normalized": false, "single_word": false, )",
