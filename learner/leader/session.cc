@@ -27,6 +27,8 @@ absl::Status Session::Load(const Start& start) {
   reporter_.Phase("loading " + spec.model());
   v1::StartRollout rollout;
   *rollout.mutable_spec() = rewards_->spec();
+  // Rewards may follow a schedule, also in a job whose length is given in epochs.
+  if (start.trains) rollout.mutable_spec()->set_max_steps(start.total_steps);
   rollout.set_prompt_tokens(start.prompt_tokens);
   cluster_.workers().BeginRun(std::move(rollout), start.job.config.vocab_size);
 

@@ -22,6 +22,7 @@ class Session {
     bool trains = true;
     std::filesystem::path checkpoint;
     int version = 0;
+    int total_steps = 0;
   };
 
   Session(Cluster& cluster, const Reporter& reporter);

@@ -82,7 +82,8 @@ class TrainingRun {
     RETURN_IF_ERROR(session_.Load({.job = job_,
                                    .prompt_tokens = prompt_tokens,
                                    .checkpoint = output_.resumed_path(),
-                                   .version = state_.step()}));
+                                   .version = state_.step(),
+                                   .total_steps = total_steps_}));
     if (output_.resumed() && state_.model_fingerprint() != session_.fingerprint()) {
       return CannotResume(spec_, absl::StrCat("it began on another model than ", spec_.model()));
     }

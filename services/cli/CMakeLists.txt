@@ -15,6 +15,7 @@ target_link_libraries(cohort PRIVATE
   cohort_export
   cohort_hub
   cohort_jobs
+  cohort_learner_plan
   cohort_model_config
   cohort_node
   cohort_readers

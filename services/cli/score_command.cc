@@ -8,6 +8,8 @@
 #include "data/example.h"
 #include "data/prompt_source.h"
 #include "data/readers/dataset.h"
+#include "learner/plan/advantages.h"
+#include "learner/plan/schedule.h"
 #include "model/config/model_config.h"
 #include "model/hub/hub.h"
 #include "model/text/tokenizer.h"
@@ -168,22 +170,23 @@ class Report {
 
   void Add(int64_t row, const std::vector<v1::RewardOutcome>& outcomes) {
     if (lines_ == 0) PrintRow("row", [](const Column& column) { return column.name; });
-    for (int sample = 0; sample < outcomes.front().scores_size(); ++sample) {
-      Json line = {{"row", row}, {"reward", nullptr}};
-      std::optional<double> total;
+    v1::Group group;
+    group.mutable_rewards()->Add(outcomes.begin(), outcomes.end());
+    while (group.samples_size() < outcomes.front().scores_size()) group.add_samples();
+    const Rewards totals = TotalRewards(job_, group);
+    for (int sample = 0; sample < totals.size(); ++sample) {
+      const std::optional<double>& total = totals[sample];
+      Json line = {{"row", row}, {"reward", total ? Json(*total) : Json()}};
       for (size_t i = 0; i < outcomes.size(); ++i) {
         const std::string& name = job_.rewards(i).name();
         const v1::RewardScore& score = outcomes[i].scores(sample);
         columns_[i + 1].Add(score.has_value() ? std::optional(score.value()) : std::nullopt,
                             score.failed());
         line["rewards"][name] = score.has_value() ? Json(score.value()) : Json();
-        if (score.has_value()) total = total.value_or(0) + job_.rewards(i).weight() * score.value();
         if (score.failed()) line["errors"][name] = last_error_ = outcomes[i].error();
         for (const auto& [key, value] : outcomes[i].metrics()) line["metrics"][name][key] = value;
       }
       const bool failed = line.contains("errors");
-      if (failed) total.reset();
-      if (total) line["reward"] = *total;
       columns_.front().Add(total, failed);
       ++lines_;
       failures_ += failed;
@@ -233,11 +236,12 @@ class Report {
 };
 
 absl::Status Score(const ScoreFlags& flags) {
-  ASSIGN_OR_RETURN(const v1::JobSpec job, LoadJob(flags.job, flags.overrides));
+  ASSIGN_OR_RETURN(v1::JobSpec job, LoadJob(flags.job, flags.overrides));
   ASSIGN_OR_RETURN(const Dataset file, Dataset::Open({.paths = {flags.completions},
                                                       .key_columns = {"text", "completion"}}));
   if (file.size() == 0) return InputError(flags.completions, " has no completions");
   ASSIGN_OR_RETURN(const Inputs inputs, Inputs::Open(job, flags.eval));
+  if (!flags.eval) job.set_max_steps(TotalSteps(job, inputs.rows()));
   const auto read = [&](int64_t index) -> absl::StatusOr<Saved> {
     const absl::StatusOr<Json> line = file.Read(index);
     absl::StatusOr<Saved> saved = line.ok() ? ParseSaved(*line, inputs.rows()) : line.status();

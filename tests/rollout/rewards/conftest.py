@@ -4,19 +4,18 @@ import subprocess
 import pytest
 from support.paths import COHORT
 from support.reward_servers import python_environment
+from support.training import write_rows
 
 
 @pytest.fixture(scope="session")
-def model(tmp_path_factory):
-    from support.tiny_models import tiny_model
-
-    return tiny_model("qwen3", tmp_path_factory.mktemp("model"))
+def model(tiny):
+    return tiny()
 
 
 @pytest.fixture
 def write_job(tmp_path, model):
     def write(rewards, rows=({"prompt": "Count: ", "answer": "1"},), **settings):
-        (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        write_rows(tmp_path / "train.jsonl", rows)
         job = {"model": str(model), "dataset": {"path": "train.jsonl"}, "rewards": rewards}
         (tmp_path / "job.yaml").write_text(json.dumps(job | settings))
         return tmp_path / "job.yaml"
@@ -31,7 +30,7 @@ def score(tmp_path):
     def run(job, completions, *flags, code=0, **variables):
         lines = [one if isinstance(one, dict) else {"row": 0, "text": one} for one in completions]
         file = tmp_path / "saved.jsonl"
-        file.write_text("".join(json.dumps(line) + "\n" for line in lines))
+        write_rows(file, lines)
         result = subprocess.run(
             [COHORT, "score", job, file, "--json", *flags],
             env=python_environment(**variables),

@@ -21,7 +21,7 @@ EXAMPLE = ROOT / "examples/rewards"
 
 
 def test_text_without_ids_is_tokenized_and_cut_off_ids_are_noticed(write_job, score, model):
-    end = json.loads((model / "config.json").read_text())["eos_token_id"]
+    end = json.loads((model / "config.json").read_text())["eos_token_id"][0]
     ids = Tokenizer.from_file(str(model / "tokenizer.json")).encode("The total").ids
     saved = [{"row": 0, "completion": "The total"}]
     saved += [{"row": 0, "text": "", "completion_ids": [9, 9, last]} for last in (9, end)]
