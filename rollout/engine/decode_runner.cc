@@ -2,6 +2,7 @@
 
 #include <ATen/cuda/CUDAGraph.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/mm.h>
 
 #include <algorithm>
 #include <bit>
@@ -65,12 +66,16 @@ struct DecodeRunner::GraphPool {
 };
 
 DecodeRunner::DecodeRunner(const Model& model, const AdapterWeights& adapter,
-                           std::span<const kernels::KvPages> cache, bool pad)
+                           std::span<const kernels::KvPages> cache, int max_rows, bool pad)
     : model_(model),
       adapter_(adapter),
       cache_(cache),
       use_graphs_(model.device().is_cuda() && kernels::GetBackend() == kernels::Backend::kFused),
-      pad_(pad || use_graphs_) {}
+      pad_(pad || use_graphs_) {
+  if (!use_graphs_) return;
+  graph_logits_ =
+      at::empty({PaddedRows(max_rows), model.config.vocab_size}, model.options.dtype(at::kFloat));
+}
 
 DecodeRunner::~DecodeRunner() = default;
 
@@ -128,14 +133,18 @@ void DecodeRunner::Compute(Step& step) const {
                                                     .cache = cache_,
                                                     .slots = step.device.slots,
                                                     .lora = {&adapter_}});
-  step.sampled = kernels::Sample(kernels::MatmulFloat(hidden, model_.decoder.output_weight().t()),
-                                 step.device.keys, step.sampling);
+  const at::Tensor weight = model_.decoder.output_weight().t();
+  at::Tensor logits = use_graphs_ ? graph_logits_.narrow(0, 0, step.shape.rows)
+                                  : kernels::MatmulFloat(hidden, weight);
+  if (use_graphs_) at::mm_out(logits, hidden, weight, at::kFloat);
+  step.sampled = kernels::Sample(logits, step.device.keys, step.sampling);
 }
 
 void DecodeRunner::Capture(Step& step) {
   // A plain run first lets cuBLAS set itself up. Running a step twice changes nothing.
   Compute(step);
   Synchronize(model_.device());
+  MakeRoomForCapture(model_.device());
   if (!pool_) pool_ = std::make_unique<GraphPool>();
   step.graph = std::make_unique<at::cuda::CUDAGraph>();
   // Thread-local, so that a learner in this process may go on calling CUDA.

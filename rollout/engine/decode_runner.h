@@ -27,7 +27,7 @@ class DecodeRunner {
 
   // The arguments must outlive the runner. `pad` is for tests of the padded shapes on a CPU.
   DecodeRunner(const Model& model, const AdapterWeights& adapter,
-               std::span<const kernels::KvPages> cache, bool pad = false);
+               std::span<const kernels::KvPages> cache, int max_rows, bool pad = false);
   ~DecodeRunner();
 
   // The result is on the CPU, has at least as many rows as were given, and holds until the next
@@ -52,6 +52,8 @@ class DecodeRunner {
   const std::span<const kernels::KvPages> cache_;
   const bool use_graphs_;
   const bool pad_;
+  // All graphs write here. In their pool, each larger batch would leave its own logits behind.
+  at::Tensor graph_logits_;
   std::unique_ptr<GraphPool> pool_;
   std::map<std::tuple<Shape, double, double, int>, std::unique_ptr<Step>> steps_;
 };

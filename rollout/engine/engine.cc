@@ -50,7 +50,7 @@ Engine::Engine(std::shared_ptr<const Model> model, const LoraConfig& lora, const
       adapter_(model_->config, lora, model_->options),
       cache_(NewCache(*model_, size.pages)),
       scheduler_(size),
-      runner_(*model_, adapter_, cache_, pad_batches) {}
+      runner_(*model_, adapter_, cache_, size.max_rows, pad_batches) {}
 
 void Engine::SetAdapter(const at::Tensor& flat, int version) {
   adapter_.Load(flat);

@@ -26,7 +26,7 @@ absl::StatusOr<Scheduler::Options> SizeEngine(const Model& model, const v1::JobS
 
   const int64_t page_bytes = 2 * std::ssize(config.layers) * config.num_kv_heads * config.head_dim *
                              kernels::kPageTokens * model.options.dtype().itemsize();
-  // A graph keeps its logits, and the run before its capture has had its own.
+  // The logits, and as much again for padding rows and the graphs' other tensors.
   const int64_t scratch =
       2 * rows * config.vocab_size * 4 +
       2 * int64_t{prefill_tokens + prompt + completion} * model.decoder.InferenceBytesPerToken();

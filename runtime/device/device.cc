@@ -155,6 +155,13 @@ void ReleaseCachedMemory(c10::Device device) {
   ::malloc_trim(0);
 }
 
+void MakeRoomForCapture(c10::Device device) {
+  const auto stats = GpuStats(device);
+  const int64_t cached = stats.reserved_bytes[0].current - stats.allocated_bytes[0].current;
+  const int64_t untouched = AvailableMemory(device) + kGpuReserve - cached;
+  if (untouched < kGpuReserve / 2) ReleaseCachedMemory(device);
+}
+
 v1::MemoryUse MeasureMemory(c10::Device device) {
   v1::MemoryUse use;
   int64_t mapped = 0;

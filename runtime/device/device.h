@@ -38,6 +38,10 @@ int64_t AvailableMemory(c10::Device device);
 // Returns freed tensors' memory to the system. No thread may be capturing a CUDA graph.
 void ReleaseCachedMemory(c10::Device device);
 
+// While a graph is captured, the allocator cannot give cached memory back to get other memory. So
+// this does it beforehand, if the cache has taken nearly all.
+void MakeRoomForCapture(c10::Device device);
+
 // Never waits for the device.
 v1::MemoryUse MeasureMemory(c10::Device device);
 
