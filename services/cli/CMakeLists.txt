@@ -11,6 +11,7 @@ set_source_files_properties(command.cc PROPERTIES COMPILE_OPTIONS -O0) # CLI11 i
 add_executable(cohort ${commands})
 target_link_libraries(cohort PRIVATE
   cohort_cli
+  cohort_probes
   cohort_data
   cohort_export
   cohort_hub

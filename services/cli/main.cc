@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "services/cli/command.h"
+#include "services/doctor/probes/probes.h"
 
 namespace cohort {
 
@@ -24,6 +25,7 @@ void DefinePause(Command& command);
 void DefineResume(Command& command);
 void DefineCancel(Command& command);
 void DefineDownload(Command& command);
+void DefineDoctor(Command& command);
 void DefineCompletion(Command& command);
 
 }  // namespace cohort
@@ -48,9 +50,10 @@ int main(int argc, char** argv) {
       {"resume", cohort::DefineResume, "Queue a paused, failed or cancelled job again"},
       {"cancel", cohort::DefineCancel, "End a job"},
       {"download", cohort::DefineDownload, "Fetch a finished job's adapter"},
+      {"doctor", cohort::DefineDoctor, "Check this machine, and predict a job's speed on it"},
       {"completion", cohort::DefineCompletion, "Print a script that completes commands in a shell"},
   };
-  const int code = cohort::RunCommandLine(commands, argc, argv);
+  const int code = cohort::RunCommandLine(commands, argc, argv, cohort::LibraryVersions);
   // Skips the libraries' static destructors, under which a transfer to a lost worker may still run.
   std::fflush(nullptr);
   std::_Exit(code);

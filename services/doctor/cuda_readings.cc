@@ -52,15 +52,20 @@ v1::GpuReading ReadCudaDevice(int index, int count, const v1::MachineReadings& d
 
 }  // namespace
 
+void ReadBuild(v1::SoftwareReading& software) {
+  ReadArchitectures(software);
+  int version = 0;
+  software.set_runtime_cuda(cudaRuntimeGetVersion(&version) == cudaSuccess ? version
+                                                                           : CUDART_VERSION);
+}
+
 void ReadGpus(v1::MachineReadings& machine) {
   v1::MachineReadings driver;
   Nvml::Get().Read(driver);
   v1::SoftwareReading& software = *machine.mutable_software();
   software.MergeFrom(driver.software());
-  ReadArchitectures(software);
+  ReadBuild(software);
   int version = 0;
-  software.set_runtime_cuda(cudaRuntimeGetVersion(&version) == cudaSuccess ? version
-                                                                           : CUDART_VERSION);
   // With a forward-compatibility package this is newer than the kernel driver's own.
   if (cudaDriverGetVersion(&version) == cudaSuccess && version > 0) {
     software.set_driver_cuda(version);

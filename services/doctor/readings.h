@@ -15,6 +15,9 @@ namespace cohort {
 v1::HostReading ReadHost(const std::vector<std::filesystem::path>& folders,
                          const std::filesystem::path& root = "/");
 
+// The CUDA runtime's version, and what the kernels were compiled for.
+void ReadBuild(v1::SoftwareReading& software);
+
 // Fills `software` and `gpus` from the driver and the CUDA runtime. Makes no CUDA context.
 void ReadGpus(v1::MachineReadings& machine);
 

@@ -22,7 +22,6 @@ using Gpu = v1::GpuReading;
 using Machine = v1::MachineReadings;
 
 constexpr int64_t kGiB = int64_t{1} << 30;
-constexpr int kOldestArchitecture = 80;  // The first with bfloat16 tensor cores.
 
 Finding Ok(std::string detail) { return {Verdict::kOk, std::move(detail)}; }
 Finding Skipped(std::string detail) { return {Verdict::kSkipped, std::move(detail)}; }
@@ -33,8 +32,6 @@ Finding Fail(std::string detail, std::string remedy) {
   return {Verdict::kFail, std::move(detail), std::move(remedy)};
 }
 
-std::string CudaName(int version) { return StrCat(version / 1000, ".", version % 1000 / 10); }
-std::string NcclName(int v) { return StrCat(v / 10000, ".", v % 10000 / 100, ".", v % 100); }
 std::string Rate(double bytes_per_second) { return StrFormat("%.1f GB/s", bytes_per_second / 1e9); }
 std::string LinkName(int generation, int width) { return StrCat("Gen ", generation, " x", width); }
 
@@ -304,6 +301,9 @@ Finding JudgeDisks(const v1::HostReading& host) {
 }
 
 }  // namespace
+
+std::string CudaName(int version) { return StrCat(version / 1000, ".", version % 1000 / 10); }
+std::string NcclName(int v) { return StrCat(v / 10000, ".", v % 10000 / 100, ".", v % 100); }
 
 absl::string_view VerdictName(Verdict verdict) {
   constexpr absl::string_view kNames[] = {"ok", "skipped", "warn", "fail"};

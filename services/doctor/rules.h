@@ -9,11 +9,17 @@
 // The doctor's judgements. They are pure functions of the readings.
 namespace cohort {
 
+inline constexpr int kOldestArchitecture = 80;  // The first with bfloat16 tensor cores.
+
 // From least to most pressing. A check of several GPUs gets the last verdict that any of them gets.
 enum class Verdict { kOk, kSkipped, kWarn, kFail };
 
 // "ok", "skipped", "warn" or "fail".
 absl::string_view VerdictName(Verdict verdict);
+
+// 13000 is "13.0", and 22809 is "2.28.9".
+std::string CudaName(int version);
+std::string NcclName(int v);
 
 struct Finding {
   Verdict verdict = Verdict::kSkipped;
