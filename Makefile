@@ -7,7 +7,7 @@ CUDA_ARCHS ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,nohea
 	| grep -E '^[0-9]+\.[0-9]$$' | tr -d . | sort -u | paste -sd';'),90)
 VENV := .deps/venv/bin
 
-.PHONY: build demo install build-tests configure test lint format clean
+.PHONY: build demo install bundle archive build-tests configure test lint format clean
 
 build: configure
 	cmake --build $(BUILD)
@@ -17,6 +17,14 @@ install: build
 
 demo: build
 	$(BUILD)/cohort train examples/quickstart/job.yaml
+
+bundle: configure
+	cmake --build $(BUILD) --target all cohort_tests cohort_benchmarks
+	$(VENV)/python tools/bundle.py bundle --build $(BUILD)
+
+archive: CUDA_ARCHS = 80-real;86-real;89-real;90-real;100-real;120
+archive: build
+	$(VENV)/python tools/bundle.py archive --build $(BUILD)
 
 configure:
 	@tools/setup.sh build

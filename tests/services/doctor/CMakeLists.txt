@@ -6,4 +6,3 @@ set_target_properties(fake_nvml PROPERTIES OUTPUT_NAME nvidia-ml SUFFIX .so.1
 
 cohort_test(doctor_test cohort_doctor)
 add_dependencies(doctor_test fake_nvml)
-target_compile_definitions(doctor_test PRIVATE FAKE_NVML="$<TARGET_FILE:fake_nvml>")

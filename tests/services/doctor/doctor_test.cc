@@ -155,7 +155,8 @@ TEST(QuickChecks, StopOnlyWhereNoGpuCouldWork) {
 
 TEST(Readings, ComeFromTheDriversLibrary) {
   v1::MachineReadings machine;
-  Nvml(FAKE_NVML).Read(machine);
+  const fs::path folder = fs::read_symlink("/proc/self/exe").parent_path();
+  Nvml((folder / "fake_nvml/libnvidia-ml.so.1").c_str()).Read(machine);
   const auto expected = Changed(v1::MachineReadings(), R"(
       software { driver_version: "550.54.15" driver_cuda: 12040 }
       gpus { name: "NVIDIA H100 PCIe" bus_id: "0000:3b:00.0" architecture: 90

@@ -1,8 +1,8 @@
+#include "tests/support/property.h"
+
 #include <google/protobuf/util/message_differencer.h>
-#include <rapidcheck.h>
 
 #include <cmath>
-#include <cstdlib>
 
 #include "services/spec/job_file.h"
 #include "tests/support/testing.h"
@@ -11,17 +11,6 @@ namespace cohort {
 namespace {
 
 using google::protobuf::util::MessageDifferencer;
-
-// RapidCheck reads its settings once, at the first check.
-template <typename Property>
-bool Holds(Property property) {
-  setenv("RC_PARAMS", "seed=1 max_success=1500", /*overwrite=*/0);
-  return rc::check(property);
-}
-
-int Pick(size_t count) {
-  return *rc::gen::resize(rc::kNominalSize, rc::gen::inRange<int>(0, count));
-}
 
 // Text made of the pieces that mean something in YAML.
 std::string AwkwardText() {

@@ -1,0 +1,55 @@
+"""The release archive, unpacked far from the checkout."""
+
+import re
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+from support.paths import BUILD, ROOT
+from support.programs import run_program
+from support.training import Run, write_job
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("archive")
+    command = [ROOT / "tools/bundle.py", "archive", "--build", BUILD, "--output", folder]
+    run_program("tar", "-C", folder, "-xf", run_program(sys.executable, *command).strip())
+    (unpacked,) = [path for path in folder.iterdir() if path.is_dir()]
+    run_program(unpacked / "bin/cohort-setup", sys.executable)
+    return unpacked.rename(folder / "moved here")
+
+
+def test_it_loads_nothing_from_the_build_and_brings_debians_libraries(prefix):
+    listing = run_program("ldd", prefix / "bin/cohort")
+    assert "not found" not in listing
+    loaded = {name: Path(path).resolve() for name, path in re.findall(r"(\S+) => (.*) \(", listing)}
+    assert not any(path.is_relative_to(BUILD.resolve()) for path in loaded.values())
+    for stem in ("libcohort_base", "libgrpc", "libabsl", "libprotobuf", "libcurl", "libLerc"):
+        folders = {path.parent for name, path in loaded.items() if name.startswith(stem)}
+        assert folders == {prefix / "lib/cohort"}, stem
+
+
+def test_it_trains_with_a_worker_and_a_python_reward(prefix, tiny, tmp_path):
+    (tmp_path / "where.py").write_text(
+        "import cohort\n"
+        "def score(completions, **_):\n"
+        f"    return [float(cohort.__file__.startswith({str(prefix)!r}))] * len(completions)\n"
+    )
+    job = write_job(tmp_path, tiny(), rewards=[{"python": "where.py:score"}])
+    environment = {
+        "COHORT_PYTHON": sys.executable,
+        "PYTHONPATH": prefix / "share/cohort/python/src",
+    }
+    run_program(prefix / "bin/cohort", "train", job, "--device=cpu", cwd="/", env=environment)
+    assert [line["reward"] for line in Run(tmp_path / "out").metrics] == [1, 1]
+
+
+def test_a_python_without_the_pinned_wheels_is_refused(prefix, tmp_path):
+    venv.create(tmp_path)
+    command = [prefix / "bin/cohort-setup", tmp_path / "bin/python"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "lacks torch" in result.stderr

@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Usage: tools/fuzz.sh [SECONDS [PARSER...]]
+# Runs libFuzzer under AddressSanitizer on each parser in turn, for 600 s each by default. Needs
+# Debian's clang and libclang-rt-dev. The corpus grows in build-fuzz/, where a finding is left too.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+seconds=${1:-600}
+parsers=("${@:2}")
+((${#parsers[@]})) || mapfile -t parsers < <(ls tests/fuzz/seeds)
+
+# Only the parsers are compiled again. They take the place of their copies in the usual libraries.
+sources=(model/text/*.cc model/text/*/*.cc model/weights/safetensors*.cc services/spec/*.cc
+  data/{example,conversation}.cc data/readers/{csv_reader,json_reader,text_file}.cc
+  runtime/base/{json,strings}.cc tests/fuzz/{fuzzer,parsers}.cc)
+objects=("${sources[@]/#/build-fuzz/}")
+objects=("${objects[@]/%/.o}")
+sanitize=-fsanitize=address,fuzzer
+[[ -x build/cohort ]] || make build
+dirname "${objects[@]}" | xargs mkdir -p
+printf '%s\n' "${sources[@]}" | xargs -P "${JOBS:-$(nproc)}" -I{} \
+  ccache clang++ -std=c++20 -O1 -gline-tables-only -w $sanitize -DNDEBUG -D_GLIBCXX_ASSERTIONS \
+  -I. -isystem build/generated -isystem .deps/include -c {} -o build-fuzz/{}.o
+clang++ $sanitize -o build-fuzz/fuzzer "${objects[@]}" -Wl,--copy-dt-needed-entries \
+  -Wl,-rpath,"$PWD/build/lib" build/lib/libcohort_{data,readers,spec,text,weights}.so
+
+for parser in "${parsers[@]}"; do
+  mkdir -p "build-fuzz/corpus/$parser"
+  echo "== $parser"
+  COHORT_FUZZ_PARSER=$parser build-fuzz/fuzzer -max_total_time="$seconds" -timeout=60 \
+    -rss_limit_mb=4096 -print_final_stats=1 -verbosity=0 -artifact_prefix="build-fuzz/$parser-" \
+    "build-fuzz/corpus/$parser" "tests/fuzz/seeds/$parser"
+done
