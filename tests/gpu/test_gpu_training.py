@@ -1,0 +1,112 @@
+"""Whole jobs on a GPU: the numbers, the CUDA graphs, NCCL, and the 8B shape."""
+
+import json
+import math
+import re
+
+import pytest
+import torch
+from support.reference import (
+    KEEP_GRADIENT,
+    Policy,
+    Step,
+    largest_gap,
+    random_adapter,
+    relative_error,
+    saved_gradient,
+)
+from support.training import QUESTIONS, Process, train, write_job
+
+# Samples end at different times and cross pages of the cache, so the decode graph changes.
+UNEVEN = {"benchmark": {"completion_lengths": [1, 7, 33, 70]}, "max_completion_length": 70}
+LONG_PROMPTS = [{"prompt": "Read the form and answer with the number alone. " * 12}]
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "kernels", "rows"),
+    [
+        ("qwen3", "float32", "fused", QUESTIONS),
+        ("gemma2", "float32", "fused", QUESTIONS),
+        ("gemma2", "float32", "reference", QUESTIONS),
+        ("qwen3", "bfloat16", "fused", QUESTIONS),  # Flash attention.
+        ("gemma3", "bfloat16", "fused", QUESTIONS),  # The same with a window.
+        ("qwen2", "bfloat16", "fused", LONG_PROMPTS),  # Cohort's packed attention.
+        ("gemma2", "bfloat16", "fused", QUESTIONS),  # The same with a soft-cap and a window.
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_step_matches_transformers(tmp_path, tiny, cards, family, dtype, kernels, rows):
+    model = tiny(family)
+    start = random_adapter(model, tmp_path / "start")
+    settings = {"dtype": dtype, "max_steps": 1, "lora": {"init_from": start}}
+    job = write_job(tmp_path, model, rows, **settings, **UNEVEN, **KEEP_GRADIENT)
+    run = train(job, *cards.one_process(), "--kernels", kernels, device=cards.device)
+
+    policy, samples = Policy(model, start), run.completions()
+    loss = Step(samples, {}, [policy.logprobs(sample) for sample in samples]).loss()
+    # The reference is in float32, and bfloat16 keeps 8 bits of every weight and activation.
+    gap, error = (1e-4, 1e-4) if dtype == "float32" else (0.1, 0.05)
+    assert largest_gap(policy, samples) < gap
+    assert relative_error(saved_gradient(run.checkpoint(1)), policy.gradient(loss)) < error
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_sampler_and_learner_agree_in_bfloat16(tmp_path, deep, cards, family):
+    """The temperature sharpens the random model to a trained one's entropy of about 1 nat."""
+    start = random_adapter(deep(family), tmp_path / "start", size=0.02)
+    settings = {"dtype": "bfloat16", "temperature": 0.2, "lora": {"init_from": start}}
+    length, steps = (200, 3) if cards.count else (8, 1)
+    settings |= {"benchmark": {"completion_lengths": [length] * 4}, "max_completion_length": length}
+    job = write_job(tmp_path, deep(family), learning_rate=1e-4, max_steps=steps, **settings)
+    for metrics in train(job, *cards.one_process(), device=cards.device).metrics:
+        assert 0.5 < metrics["entropy"] < 1.5
+        assert metrics["logprob_gap_exp"] < 1.05
+
+
+@pytest.mark.parametrize("learners", [0, 2], ids=["one process", "two ranks and a worker"])
+def test_reward_rises(tmp_path, tiny, cards, learners):
+    settings = {"rewards": [{"builtin": "regex", "pattern": "^[a-z ]"}], "max_completion_length": 2}
+    settings |= {"num_generations": 16, "learning_rate": 0.01, "max_steps": 30, "max_staleness": 1}
+    held_out = {"path": "rows.jsonl", "num_generations": 8}
+    job = write_job(tmp_path, tiny(), dtype="bfloat16", eval=held_out, **settings)
+    flags = cards.place(learners, 1) if learners else cards.one_process()
+    nccl_logs = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": str(tmp_path / "nccl.%p")}
+    run = train(job, *flags, device=cards.device, env=nccl_logs)
+    first, last = run.evaluations
+    assert last["reward"] > first["reward"] + 0.3
+    assert "dropped" not in run.log
+
+    if cards.count and learners:
+        # Each rank is in the all-reduce, and one of them also has a communicator with the worker.
+        logs = [log.read_text() for log in tmp_path.glob("nccl.*")]
+        joined = [set(re.findall(r"comm (\S+) rank \d nranks 2 .*Init COMPLETE", x)) for x in logs]
+        assert sorted(len(communicators) for communicators in joined if communicators) == [1, 1, 2]
+
+
+def test_a_cache_that_preempts_changes_no_token(tmp_path, tiny, cards):
+    def tokens(name, **settings):
+        job = write_job(tmp_path / name, tiny(), dtype="float32", max_steps=1, **UNEVEN, **settings)
+        run = train(job, *cards.one_process(), device=cards.device)
+        return [sample["completion_ids"] for sample in run.completions()]
+
+    assert tokens("tight", kv_cache_tokens=256) == tokens("roomy")
+
+
+@pytest.mark.timeout(1800)
+def test_the_8b_vision_shape_trains_in_24_gib_a_process(tmp_path, cards):
+    limit = 24
+    if cards.count:
+        smallest = min(torch.cuda.get_device_properties(i).total_memory for i in range(cards.count))
+        # A CUDA context and its libraries take up to 1 GiB outside the limit.
+        if smallest < math.ceil(3 / cards.count) * (limit + 1) * 2**30:
+            pytest.skip(f"the GPUs do not hold three processes of {limit} GiB")
+    workload = ["forms"] if cards.count else ["small", "--set=prompts_per_step=2"]
+    flags = ["--device", cards.device, *cards.place(2, 1), "--gpu-memory-gib", limit]
+    with Process(
+        tmp_path / "log", "bench", *workload, *flags, "--warmup=0", "--steps=2", "--json"
+    ) as process:
+        result = json.loads(re.search(r"^\{.*", process.wait(seconds=1700), re.MULTILINE)[0])
+    assert len(result["step_times_s"]) == 2
+    assert result["logprob_gap"] < 0.2
+    assert result["peak_gpu_gib"] <= limit
+    assert result["peak_gpu_gib"] > 16 or not cards.count
