@@ -5,6 +5,9 @@ PREFIX ?= $(HOME)/.local
 # One architecture keeps a developer's build quick: this machine's GPU, or else the H100's.
 CUDA_ARCHS ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
 	| grep -E '^[0-9]+\.[0-9]$$' | tr -d . | sort -u | paste -sd';'),90)
+# Compiles each folder as one unit, which parses LibTorch's and gRPC's headers once and not for each
+# file. UNITY=OFF makes the first build slower and later ones quicker.
+UNITY ?= ON
 VENV := .deps/venv/bin
 
 .PHONY: build demo install bundle archive build-tests configure test lint format clean
@@ -29,7 +32,7 @@ archive: build
 configure:
 	@tools/setup.sh build
 	@cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING \
-		-DCMAKE_CUDA_ARCHITECTURES='$(CUDA_ARCHS)' $(CMAKE_FLAGS)
+		-DCMAKE_UNITY_BUILD=$(UNITY) -DCMAKE_CUDA_ARCHITECTURES='$(CUDA_ARCHS)' $(CMAKE_FLAGS)
 
 build-tests: configure
 	@tools/setup.sh test

@@ -22,3 +22,4 @@ add_library(cohort_proto SHARED ${sources})
 target_include_directories(cohort_proto SYSTEM PUBLIC "${out}")
 target_link_libraries(cohort_proto PUBLIC protobuf::libprotobuf PkgConfig::grpc)
 target_compile_options(cohort_proto PRIVATE -O1 -w)
+set_target_properties(cohort_proto PROPERTIES UNITY_BUILD OFF) # Generated files share local names.

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -29,14 +30,22 @@ def run(tool: str, flags: list[str], files: list[str]) -> bool:
     return result.returncode == 0
 
 
+def sources_of(unit: Path) -> list[Path]:
+    """A unity build's unit only includes the folder's files."""
+    if unit.parent.name != "Unity":
+        return [unit]
+    return [Path(name).resolve() for name in re.findall(r'#include "(.*)"', unit.read_text())]
+
+
 def tidy(build: Path, files: list[str]) -> bool:
-    """Checks each file that the host compiler builds, with the headers that it includes."""
+    """Checks each unit that the host compiler builds from these files, with its headers."""
     entries = json.loads((build / "compile_commands.json").read_text())
-    compiled = {Path(entry["file"]).resolve() for entry in entries}
-    sources = [name for name in files if name.endswith(".cc") and ROOT / name in compiled]
-    flags = ["-p", str(build), "--quiet", "--extra-arg=-w"]
+    wanted = {ROOT / name for name in files if name.endswith(".cc")}
+    units = {Path(entry["file"]).resolve() for entry in entries}
+    chosen = sorted(str(unit) for unit in units if wanted.intersection(sources_of(unit)))
+    flags = ["-p", str(build), f"--config-file={ROOT / '.clang-tidy'}", "--quiet", "--extra-arg=-w"]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = list(pool.map(lambda name: run("clang-tidy", flags, [name]), sources))
+        passed = list(pool.map(lambda unit: run("clang-tidy", flags, [unit]), chosen))
     return all(passed)
 
 
