@@ -70,8 +70,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
-    for seed in range(args.seeds):
-        for name, staleness in TRAINERS.items():
+    for name, staleness in TRAINERS.items():
+        for seed in range(args.seeds):
             if str(seed) in results.setdefault(name, {}):
                 continue
             if staleness is None:

@@ -73,10 +73,11 @@ def main() -> int:
     parser.add_argument("workload", choices=MICRO_BATCHES)
     parser.add_argument("--cohort", default=HERE.parent / "build/cohort")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--steps", type=int, default=2, help="timed steps, after one to warm up")
+    parser.add_argument("--steps", type=int, default=2, help="steps to time")
+    parser.add_argument("--warmup", type=int, default=1, help="steps before those")
     args = parser.parse_args()
     gpu = torch.cuda.is_available()
-    shared = [f"--threads={args.threads}", f"--steps={args.steps}", "--warmup=1"]
+    shared = [f"--threads={args.threads}", f"--steps={args.steps}", f"--warmup={args.warmup}"]
     placement = ["--device=cuda:0", *ceilings()] if gpu else ["--device=cpu"]
     torch.cuda.empty_cache()
     print(torch.cuda.get_device_name() if gpu else f"CPU, {args.threads} threads", *placement[1:])

@@ -290,6 +290,9 @@ absl::Status TrainJob(Cluster& cluster, const v1::JobSpec& spec, const JobContro
   };
   const Reporter reporter(control);
   return Catching([&]() -> absl::Status {
+    for (const char* name : {"checkpoints", "adapter"}) {
+      RETURN_IF_ERROR(control.paths.Check(fs::path(spec.output_dir()) / name));
+    }
     ASSIGN_OR_RETURN(
         OutputFolder output,
         OutputFolder::Open(spec.output_dir(), [&](const auto& text) { reporter.Warn(text); }));

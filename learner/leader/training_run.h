@@ -1,5 +1,8 @@
 #pragma once
 
+#include <functional>
+#include <string>
+
 #include "absl/status/status.h"
 #include "cohort/v1/job.pb.h"
 #include "runtime/base/job_control.h"

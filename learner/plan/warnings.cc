@@ -26,12 +26,14 @@ double Warnings::RecentMean(const std::string& name) const {
 std::vector<std::string> Warnings::AfterStep(const Figures& step) {
   recent_.push_back(step);
   if (recent_.size() > kSteps) recent_.pop_front();
+  // A run's first step is on-policy, so its gap is that of rounding and dropout alone.
+  first_.emplace("logprob_gap", RecentMean("logprob_gap"));
   if (recent_.size() < kSteps) return {};
   const double flat = RecentMean("frac_reward_zero_std");
   const double cut_off = RecentMean("completions/clipped_ratio");
   const double entropy = RecentMean("entropy");
   const double gap = RecentMean("logprob_gap");
-  first_.insert({{"entropy", entropy}, {"logprob_gap", gap}});
+  first_.emplace("entropy", entropy);
 
   std::vector<std::string> warnings;
   // The gap between the two levels keeps a figure that hovers from warning again and again.

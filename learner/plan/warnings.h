@@ -23,7 +23,7 @@ class Warnings {
 
   const v1::JobSpec& spec_;
   std::deque<Figures> recent_;
-  Figures first_;  // Means over the run's first steps.
+  Figures first_;  // What the run began with.
   std::set<std::string> raised_;
 };
 

@@ -93,25 +93,27 @@ at::Tensor GradientPass::Compute(Packed packed, Baselines& baselines,
                                  const at::Tensor& gradient) const {
   const Model& model = context_.model;
   const auto log_probs = [&](const DecoderInput& input, Decoder::Tape* tape) {
-    return kernels::FusedLogProbs(model.decoder.Forward(input, tape).index_select(0, packed.rows),
-                                  model.decoder.output_weight(), packed.targets,
+    const at::Tensor hidden = model.decoder.Forward(input, tape).index_select(0, packed.rows);
+    if (input.interrupted()) return kernels::TokenLogProbs{};
+    return kernels::FusedLogProbs(hidden, model.decoder.output_weight(), packed.targets,
                                   model.Logits(context_.spec.temperature()), tape != nullptr);
   };
   DecoderInput& input = packed.input;
   if (context_.spec.beta() > 0 && !baselines.reference.defined()) {
     DecoderInput frozen = input;
     frozen.lora = {context_.reference};
-    baselines.reference = log_probs(frozen, nullptr).logprobs.to(at::kDouble);
+    baselines.reference = log_probs(frozen, nullptr).logprobs;
   }
   input.lora.weights = &context_.policy;
   Decoder::Tape tape{.recompute = input.tokens.numel() > context_.most_kept_tokens};
   const kernels::TokenLogProbs policy = log_probs(input, packed.has_gradient ? &tape : nullptr);
+  if (input.interrupted()) return {};
 
   LossInput& terms = packed.loss;
   terms.logprobs = policy.logprobs.to(at::kDouble);
   if (!baselines.first_pass.defined()) baselines.first_pass = terms.logprobs;
   terms.first_pass = baselines.first_pass;
-  terms.reference = baselines.reference;
+  if (baselines.reference.defined()) terms.reference = baselines.reference.to(at::kDouble);
   const TokenLoss loss = ComputeLoss(context_.spec, terms);
   if (packed.has_gradient) {
     policy.grad_hidden.mul_(loss.gradient.to(at::kFloat).unsqueeze(1));
@@ -131,10 +133,11 @@ absl::StatusOr<v1::LossSums> GradientPass::Run(int iteration, const at::Tensor& 
   v1::LossSums sums;
   at::Tensor totals;
   for (int index = 0; index < work_.micro_batches_size(); ++index) {
-    if (interrupted()) return absl::CancelledError("the step was interrupted");
     ASSIGN_OR_RETURN(Packed packed, Pack(index, iteration));
+    packed.input.interrupted = interrupted;
     sums.set_tokens(sums.tokens() + static_cast<double>(packed.targets.numel()));
     const at::Tensor part = Compute(std::move(packed), baselines_[index], gradient);
+    if (interrupted()) return absl::CancelledError("the step was interrupted");
     totals = totals.defined() ? totals.add_(part) : part;
   }
   if (!totals.defined()) return sums;

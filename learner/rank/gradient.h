@@ -35,7 +35,7 @@ class GradientPass {
   };
 
   absl::StatusOr<Packed> Pack(int index, int iteration);
-  // Returns the fields of LossSums that follow `tokens`, in their order.
+  // Returns the fields of LossSums that follow `tokens`, in their order, unless interrupted.
   at::Tensor Compute(Packed packed, Baselines& baselines, const at::Tensor& gradient) const;
 
   const Context context_;

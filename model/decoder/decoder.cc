@@ -90,7 +90,7 @@ at::Tensor Decoder::Forward(const DecoderInput& input, Tape* tape) const {
   Stream stream{.update = embeddings_.index_select(0, input.tokens)};
   if (embedding_scale_ != 1) stream.update.mul_(embedding_scale_);
   if (!features.empty()) stream.update.index_copy_(0, input.image_rows, features.front());
-  for (int index = 0; index < std::ssize(layers_); ++index) {
+  for (int index = 0; index < std::ssize(layers_) && !input.interrupted(); ++index) {
     Activations saved;
     stream = LayerForward(index, stream, input, rotaries[config_.layers[index].rope], saved);
     if (index + 1 < std::ssize(features)) {
@@ -108,7 +108,8 @@ void Decoder::Backward(const DecoderInput& input, Tape tape, const at::Tensor& g
                        const at::Tensor& gradient) const {
   const std::vector<kernels::Rotary> rotaries = Rotaries(input.positions);
   at::Tensor grad = AddRmsNormBackward(grad_hidden, {}, tape.last_sum, last_norm_);
-  for (int index = static_cast<int>(layers_.size()) - 1; index >= 0; --index) {
+  for (int index = static_cast<int>(layers_.size()) - 1; index >= 0 && !input.interrupted();
+       --index) {
     const kernels::Rotary& rotary = rotaries[config_.layers[index].rope];
     Activations saved = std::move(tape.layers[index]);
     if (tape.recompute) LayerForward(index, {.update = saved.input}, input, rotary, saved);

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <array>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -32,6 +33,10 @@ struct DecoderInput {
   at::Tensor slots;
 
   LoraPass lora;
+
+  // Asked before each layer, since a pass on a CPU can take minutes. Once it is true it must stay
+  // so: the pass then ends early, and its results mean nothing.
+  std::function<bool()> interrupted = [] { return false; };
 };
 
 // The one definition of every supported language model, for sampler and learner alike. Its weights

@@ -82,6 +82,7 @@ void Engine::Prefill(const std::vector<Scheduler::Prefill>& prefills) {
     Active& active = active_.at(group->id);
     packer.AddPrefix(active.request.prompt);
     active.request.prompt.features.clear();
+    if (cache_prefix) active.prefix_version = version_;
     for (int i = 0; i < group->prefix_length; ++i) {
       slots.push_back(cache_prefix ? SlotOf(group->prefix_pages, i) : 0);
     }
@@ -149,7 +150,8 @@ absl::StatusOr<std::vector<v1::Group>> Engine::Step() {
     Active& active = *owners[i];
     const int index = step.rows[i].sample;
     v1::Sample& sample = *active.result.mutable_samples(index);
-    if (sample.token_ids().empty()) sample.set_policy_version(version_);
+    if (sample.token_ids().empty())
+      sample.set_policy_version(std::min(version_, active.prefix_version));
     sample.add_token_ids(static_cast<int32_t>(tokens[i]));
     sample.add_logprobs(logprobs[i]);
     const bool stops = Stops(sample, index);

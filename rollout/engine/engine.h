@@ -1,5 +1,6 @@
 #pragma once
 
+#include <climits>
 #include <map>
 #include <memory>
 #include <vector>
@@ -42,6 +43,7 @@ class Engine {
   struct Active {
     Request request;
     int64_t last_position = 0;
+    int prefix_version = INT_MAX;  // Of the adapter that the cached prefix was computed under.
     v1::Group result;
   };
 

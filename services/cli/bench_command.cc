@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <cmath>
+#include <map>
 
 #include "absl/strings/str_format.h"
 #include "runtime/base/files.h"
@@ -29,26 +29,19 @@ struct BenchFlags {
 };
 
 // The least time that a step can take on a card with these ceilings, if its two halves take turns.
-absl::StatusOr<Prediction> Floor(v1::JobSpec spec, const BenchFlags& flags) {
+absl::Status AddFloor(v1::JobSpec spec, const BenchFlags& flags, Json& result) {
   constexpr Efficiency kIdeal = {1, 1, 1, 0, 0, 0, false};
   spec.set_max_staleness(0);
   const Card card{int64_t{1} << 50, flags.tflops * 1e12, flags.tb_per_s * 1e12};
   ASSIGN_OR_RETURN(const Plan plan, PlanJob(spec, card, kIdeal));
-  return plan.Predict({});
+  const Prediction floor = plan.Predict({});
+  result["floor_s"] = floor.step;
+  result["rollout_floor_s"] = floor.rollout;
+  result["learn_floor_s"] = floor.learn;
+  return absl::OkStatus();
 }
 
-absl::Status Bench(BenchFlags& flags) {
-  ASSIGN_OR_RETURN(const TemporaryFolder scratch, TemporaryFolder::Create());
-  const fs::path folder = flags.keep.empty() ? scratch.path() : flags.keep;
-  // Generation that runs ahead drains in the last steps, which would flatter them.
-  constexpr int kMostStale = 2;
-  ASSIGN_OR_RETURN(v1::JobSpec spec,
-                   WriteWorkload(flags.workload, flags.warmup + flags.steps + kMostStale, folder));
-  RETURN_IF_ERROR(WriteFileAtomically(folder / "job.yaml", JobToYaml(spec)));
-  ASSIGN_OR_RETURN(spec, LoadJob(folder / "job.yaml", flags.overrides));
-  spec.set_max_steps(flags.warmup + flags.steps + spec.max_staleness());
-  spec.set_output_dir(scratch.path() / "run");
-
+absl::Status AddTimes(const v1::JobSpec& spec, const BenchFlags& flags, Json& result) {
   std::map<std::string, std::vector<double>> timed;
   int64_t peak_bytes = 0;
   const Cluster* cluster = nullptr;
@@ -58,13 +51,14 @@ absl::Status Bench(BenchFlags& flags) {
     if (step <= flags.warmup || step > flags.warmup + flags.steps) return;
     for (const auto& [name, value] : event.step().values()) timed[name].push_back(value);
     const v1::ClusterStatus status = cluster->status();
-    for (const auto& rank : status.ranks())
+    for (const v1::RankStatus& rank : status.ranks()) {
       peak_bytes = std::max(peak_bytes, rank.memory().gpu_peak_bytes());
-    for (const auto& worker : status.workers())
+    }
+    for (const v1::WorkerStatus& worker : status.workers()) {
       peak_bytes = std::max(peak_bytes, worker.memory().gpu_peak_bytes());
-    for (const auto& worker : status.workers()) timed["swap"].push_back(worker.swap_seconds());
+      timed["swap"].push_back(worker.swap_seconds());
+    }
   };
-  flags.cluster.log_json = LogJsonRequested();
   const JobControl control{StopOnSignal(), record};
   RETURN_IF_ERROR(WithLocalCluster(flags.cluster, spec, control.stop_requested,
                                    [&](LeaderNode& leader, Monitor& monitor) {
@@ -72,38 +66,49 @@ absl::Status Bench(BenchFlags& flags) {
                                      return leader.Train("bench", spec, control, monitor);
                                    }));
 
-  const auto median = [&](const char* name) -> double {
-    std::vector<double>& values = timed[name];
-    if (values.empty()) return NAN;
+  constexpr std::pair<const char*, const char*> kMedians[] = {{"step_s", "step_time"},
+                                                              {"rollout_s", "time/rollout"},
+                                                              {"learn_s", "time/learn"},
+                                                              {"sync_s", "time/sync"},
+                                                              {"swap_s", "swap"},
+                                                              {"tokens_per_s", "tokens_per_second"},
+                                                              {"logprob_gap", "logprob_gap"}};
+  for (const auto& [name, measure] : kMedians) {
+    std::vector<double>& values = timed[measure];
+    if (values.empty()) continue;
     std::ranges::sort(values);
-    return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
-  };
-  Json result = {{"workload", flags.workload},
-                 {"step_s", median("step_time")},
-                 {"rollout_s", median("time/rollout")},
-                 {"learn_s", median("time/learn")},
-                 {"sync_s", median("time/sync")},
-                 {"swap_s", median("swap")},
-                 {"tokens_per_s", median("tokens_per_second")},
-                 {"logprob_gap", median("logprob_gap")},
-                 {"peak_gpu_gib", static_cast<double>(peak_bytes) / (1 << 30)},
-                 {"step_times_s", timed["step_time"]}};
-  if (flags.tflops > 0 && flags.tb_per_s > 0) {
-    ASSIGN_OR_RETURN(const Prediction floor, Floor(spec, flags));
-    result.update({{"floor_s", floor.step},
-                   {"rollout_floor_s", floor.rollout},
-                   {"learn_floor_s", floor.learn}});
-    if (!flags.json)
-      PrintLine(absl::StrFormat("floor: %.3g s a step (rollout %.3g, learn %.3g)", floor.step,
-                                floor.rollout, floor.learn));
+    result[name] = (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
   }
-  PrintLine(flags.json ? DumpJson(result)
-                       : absl::StrFormat(
-                             "%s: %.3g s a step (rollout %.3g, learn %.3g, sync %.3g), %.0f "
-                             "tokens/s, %.1f GiB of GPU memory at most. Medians of %d steps.",
-                             flags.workload, median("step_time"), median("time/rollout"),
-                             median("time/learn"), median("time/sync"), median("tokens_per_second"),
-                             result["peak_gpu_gib"].get<double>(), flags.steps));
+  result["peak_gpu_gib"] = static_cast<double>(peak_bytes) / (1 << 30);
+  return absl::OkStatus();
+}
+
+absl::Status Bench(BenchFlags& flags) {
+  flags.cluster.log_json = LogJsonRequested();
+  ASSIGN_OR_RETURN(const TemporaryFolder scratch, TemporaryFolder::Create());
+  const fs::path folder = flags.keep.empty() ? scratch.path() : flags.keep;
+  if (IsFile(folder / "job.yaml")) return InputError(folder.string(), " already holds a job");
+  // Generation that runs ahead drains in the last steps, so those are not timed.
+  constexpr int kUsualStaleness = 2;
+  const int steps = flags.warmup + flags.steps;
+  ASSIGN_OR_RETURN(v1::JobSpec spec,
+                   WriteWorkload(flags.workload, steps + kUsualStaleness, folder));
+  RETURN_IF_ERROR(CompleteJob(spec, fs::absolute(folder)));
+  RETURN_IF_ERROR(WriteFileAtomically(folder / "job.yaml", JobToYaml(spec)));
+  ASSIGN_OR_RETURN(spec, LoadJob(folder / "job.yaml", flags.overrides));
+  spec.set_max_steps(steps + spec.max_staleness());
+  spec.set_output_dir(scratch.path() / "run");
+
+  Json result = Json::object();
+  if (flags.steps > 0) RETURN_IF_ERROR(AddTimes(spec, flags, result));
+  if (flags.tflops > 0 && flags.tb_per_s > 0) RETURN_IF_ERROR(AddFloor(spec, flags, result));
+  if (flags.json) {
+    PrintLine(DumpJson(result));
+    return absl::OkStatus();
+  }
+  for (const auto& [name, value] : result.items()) {
+    PrintLine(absl::StrFormat("%-16s %.4g", name, value.get<double>()));
+  }
   return absl::OkStatus();
 }
 
@@ -112,10 +117,10 @@ absl::Status Bench(BenchFlags& flags) {
 void DefineBench(Command& command) {
   auto& flags = command.Keep<BenchFlags>();
   command.Argument("WORKLOAD", &flags.workload, "What to time").OneOf(WorkloadNames());
-  command.Option("--steps", &flags.steps, "How many steps to time").Between(1, 1000);
+  command.Option("--steps", &flags.steps, "How many steps to take the median of. 0 runs none")
+      .Between(0, 1000);
   command.Option("--warmup", &flags.warmup, "How many steps to run before those").Between(0, 1000);
-  command.Option("--keep", &flags.keep,
-                 "Write the model's config, the rows and the job to this folder");
+  command.Option("--keep", &flags.keep, "Write the model's config, the rows and the job here");
   command.Option("--tflops", &flags.tflops,
                  "The GPU's bfloat16 matrix rate, to work out the floor");
   command.Option("--tb-per-s", &flags.tb_per_s,

@@ -2,6 +2,7 @@
 
 import json
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -179,3 +180,18 @@ def test_optimizer_and_schedule_match_torch(tmp_path, tiny, schedule):
     theirs = {name.replace(".default", ""): factor for name, factor in factors.items()}
     moved = [{name: side[name] - before[name] for name in before} for side in (ours, theirs)]
     assert relative_error(*moved) < 1e-3
+
+
+def test_published_weights(tmp_path):
+    try:
+        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        folder = huggingface_hub.snapshot_download(
+            name, allow_patterns=["*.json", "model.safetensors"]
+        )
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    rows = [{"prompt": "The capital of France is"}]
+    settings = {"max_steps": 1, "prompts_per_step": 1, "num_generations": 2}
+    run = train(write_job(tmp_path, name, rows, max_completion_length=8, **settings), *ONE_PROCESS)
+    assert run.metrics[0]["logprob_gap"] < 1e-4
+    assert largest_gap(Policy(folder), run.completions()) < 1e-4
