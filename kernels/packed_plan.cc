@@ -16,7 +16,7 @@ constexpr int64_t kMostKeysPerToken = 2;
 // Pinned memory lets the copy go on without the host.
 template <typename Row>
 at::Tensor Upload(const std::vector<Row>& rows, at::Device device) {
-  constexpr int64_t kFields = sizeof(Row) / sizeof(int32_t);
+  constexpr int64_t kFields = sizeof(Row) / 4;  // Each is an int32.
   const at::Tensor host = at::empty({std::ssize(rows), kFields},
                                     at::TensorOptions(at::kInt).pinned_memory(device.is_cuda()));
   std::ranges::copy(rows, static_cast<Row*>(host.data_ptr()));

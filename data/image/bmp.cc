@@ -156,12 +156,12 @@ absl::Status DecodeRuns(const Bitmap& bitmap, RgbImage& image) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<ImageHeader> ReadHeader(absl::string_view file) {
+absl::StatusOr<ImageHeader> ReadBmpHeader(absl::string_view file) {
   ASSIGN_OR_RETURN(const Bitmap bitmap, Parse(file));
   return ImageHeader{.size = bitmap.size};
 }
 
-absl::Status Decode(absl::string_view file, RgbImage& image) {
+absl::Status DecodeBmp(absl::string_view file, RgbImage& image) {
   ASSIGN_OR_RETURN(const Bitmap bitmap, Parse(file));
   if (bitmap.run_length_coded()) return DecodeRuns(bitmap, image);
   DecodeRows(bitmap, image);
@@ -170,6 +170,6 @@ absl::Status Decode(absl::string_view file, RgbImage& image) {
 
 }  // namespace
 
-const Codec kBmpCodec = {"BMP", ReadHeader, Decode};
+const Codec kBmpCodec = {"BMP", ReadBmpHeader, DecodeBmp};
 
 }  // namespace cohort

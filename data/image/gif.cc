@@ -103,16 +103,16 @@ class GifReader {
   GifFileType* gif_;
 };
 
-absl::StatusOr<ImageHeader> ReadHeader(absl::string_view file) {
+absl::StatusOr<ImageHeader> ReadGifHeader(absl::string_view file) {
   return GifReader(file).ReadHeader();
 }
 
-absl::Status Decode(absl::string_view file, RgbImage& image) {
+absl::Status DecodeGif(absl::string_view file, RgbImage& image) {
   return GifReader(file).Decode(image);
 }
 
 }  // namespace
 
-const Codec kGifCodec = {"GIF", ReadHeader, Decode};
+const Codec kGifCodec = {"GIF", ReadGifHeader, DecodeGif};
 
 }  // namespace cohort

@@ -77,7 +77,7 @@ class JpegReader {
   std::jmp_buf jump_;
 };
 
-absl::StatusOr<ImageHeader> ReadHeader(absl::string_view file) {
+absl::StatusOr<ImageHeader> ReadJpegHeader(absl::string_view file) {
   JpegReader reader(file);
   ImageHeader header;
   absl::string_view exif;
@@ -104,7 +104,7 @@ bool Start(jpeg_decompress_struct& info) {
   return inks;
 }
 
-absl::Status Decode(absl::string_view file, RgbImage& image) {
+absl::Status DecodeJpeg(absl::string_view file, RgbImage& image) {
   std::vector<uint8_t> cmyk(size_t{4} * image.width);
   return JpegReader(file).Run([&](jpeg_decompress_struct& info) {
     const bool inks = Start(info);
@@ -121,7 +121,7 @@ absl::Status Decode(absl::string_view file, RgbImage& image) {
 }
 
 // At an eighth of the size all the coded data is still read, but little else is done.
-absl::Status Verify(absl::string_view file) {
+absl::Status VerifyJpeg(absl::string_view file) {
   std::vector<uint8_t> buffer(4 * (JPEG_MAX_DIMENSION / 8 + 1));
   return JpegReader(file).Run([&](jpeg_decompress_struct& info) {
     info.scale_num = 1;
@@ -134,6 +134,6 @@ absl::Status Verify(absl::string_view file) {
 
 }  // namespace
 
-const Codec kJpegCodec = {"JPEG", ReadHeader, Decode, Verify};
+const Codec kJpegCodec = {"JPEG", ReadJpegHeader, DecodeJpeg, VerifyJpeg};
 
 }  // namespace cohort

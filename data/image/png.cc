@@ -17,7 +17,7 @@ int ReadCount(absl::string_view bytes) {
 }
 
 // Walks the chunks by hand, because libpng reaches those after the pixels only by inflating them.
-absl::StatusOr<ImageHeader> ReadHeader(absl::string_view file) {
+absl::StatusOr<ImageHeader> ReadPngHeader(absl::string_view file) {
   constexpr size_t kSignatureBytes = 8;
   constexpr size_t kFramingBytes = 12;  // A chunk's length, type and checksum.
   ImageHeader header;
@@ -112,15 +112,15 @@ class PngReader {
   png_infop info_;
 };
 
-absl::Status Decode(absl::string_view file, RgbImage& image) {
+absl::Status DecodePng(absl::string_view file, RgbImage& image) {
   return PngReader(file).Read(&image);
 }
 
-absl::Status Verify(absl::string_view file) { return PngReader(file).Read(nullptr); }
+absl::Status VerifyPng(absl::string_view file) { return PngReader(file).Read(nullptr); }
 
 }  // namespace
 
-const Codec kPngCodec = {"PNG", ReadHeader, Decode, Verify};
+const Codec kPngCodec = {"PNG", ReadPngHeader, DecodePng, VerifyPng};
 
 absl::StatusOr<std::string> EncodePng(const RgbImage& image) {
   png_image png{};

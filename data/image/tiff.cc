@@ -151,16 +151,16 @@ class TiffReader {
   TIFF* tiff_;
 };
 
-absl::StatusOr<ImageHeader> ReadHeader(absl::string_view file) {
+absl::StatusOr<ImageHeader> ReadTiffHeader(absl::string_view file) {
   return TiffReader(file).ReadHeader();
 }
 
-absl::Status Decode(absl::string_view file, RgbImage& image) {
+absl::Status DecodeTiff(absl::string_view file, RgbImage& image) {
   return TiffReader(file).Decode(image);
 }
 
 }  // namespace
 
-const Codec kTiffCodec = {"TIFF", ReadHeader, Decode};
+const Codec kTiffCodec = {"TIFF", ReadTiffHeader, DecodeTiff};
 
 }  // namespace cohort

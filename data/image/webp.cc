@@ -21,7 +21,7 @@ absl::StatusOr<Demuxer> OpenDemuxer(absl::string_view file) {
   return demuxer;
 }
 
-absl::StatusOr<ImageHeader> ReadHeader(absl::string_view file) {
+absl::StatusOr<ImageHeader> ReadWebpHeader(absl::string_view file) {
   ASSIGN_OR_RETURN(const Demuxer demuxer, OpenDemuxer(file));
   const auto get = [&](WebPFormatFeature feature) {
     return static_cast<int>(WebPDemuxGetI(demuxer.get(), feature));
@@ -37,7 +37,7 @@ absl::StatusOr<ImageHeader> ReadHeader(absl::string_view file) {
   return header;
 }
 
-absl::Status Decode(absl::string_view file, RgbImage& image) {
+absl::Status DecodeWebp(absl::string_view file, RgbImage& image) {
   ASSIGN_OR_RETURN(const Demuxer demuxer, OpenDemuxer(file));
   WebPIterator frame;
   if (!WebPDemuxGetFrame(demuxer.get(), 1, &frame)) return Damaged("it has no picture");
@@ -54,6 +54,6 @@ absl::Status Decode(absl::string_view file, RgbImage& image) {
 
 }  // namespace
 
-const Codec kWebpCodec = {"WebP", ReadHeader, Decode};
+const Codec kWebpCodec = {"WebP", ReadWebpHeader, DecodeWebp};
 
 }  // namespace cohort

@@ -34,7 +34,7 @@ at::Tensor Masked(const at::Tensor& scores, const AttentionOptions& options) {
   return scores.masked_fill(hidden, -INFINITY);
 }
 
-struct Block {
+struct QueryBlock {
   Segment segment;
   int begin, end;  // Its queries' rows.
 
@@ -51,8 +51,8 @@ struct Block {
   }
 };
 
-std::vector<Block> Blocks(const PackedPlan& plan) {
-  std::vector<Block> blocks;
+std::vector<QueryBlock> Blocks(const PackedPlan& plan) {
+  std::vector<QueryBlock> blocks;
   for (const Segment& segment : plan.segments) {
     const int end = segment.begin + segment.length;
     for (int begin = segment.begin; begin < end; begin += kBlockQueries) {
@@ -100,7 +100,7 @@ AttentionOutput Ops::PackedAttention(const Qkv& qkv, const PackedPlan& plan,
   const int64_t kv_heads = qkv.k.size(1);
   AttentionOutput result = {.out = qkv.q.new_empty(qkv.q.sizes()),
                             .lse = qkv.q.new_empty({qkv.q.size(1), plan.tokens}, at::kFloat)};
-  for (const Block& block : Blocks(plan)) {
+  for (const QueryBlock& block : Blocks(plan)) {
     const at::Tensor q = ByHead(block.Queries(qkv.q), kv_heads);
     const at::Tensor k = ByHead(block.Keys(qkv.k), kv_heads);
     const at::Tensor v = ByHead(block.Keys(qkv.v), kv_heads);
@@ -117,7 +117,7 @@ Qkv Ops::PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
   const int64_t kv_heads = qkv.k.size(1);
   const Qkv grad = {qkv.q.new_empty(qkv.q.sizes()), qkv.k.new_zeros(qkv.k.sizes(), at::kFloat),
                     qkv.v.new_zeros(qkv.v.sizes(), at::kFloat)};
-  for (const Block& block : Blocks(plan)) {
+  for (const QueryBlock& block : Blocks(plan)) {
     const at::Tensor q = ByHead(block.Queries(qkv.q), kv_heads);
     const at::Tensor k = ByHead(block.Keys(qkv.k), kv_heads);
     const at::Tensor v = ByHead(block.Keys(qkv.v), kv_heads);

@@ -96,7 +96,7 @@ TokenLogProbs Ops::FusedLogProbs(const at::Tensor& hidden, const at::Tensor& wei
     rows(result.entropy).copy_(probabilities.xlogy(probabilities).sum(1).neg());
     if (!with_grad) continue;
 
-    const at::Tensor grad = probabilities.neg_();
+    const at::Tensor& grad = probabilities.neg_();
     grad.scatter_(1, ids, grad.gather(1, ids).add(1)).div_(options.temperature);
     if (options.softcap > 0) grad.mul_(capped.div_(options.softcap).square_().neg_().add_(1));
     rows(result.grad_hidden).copy_(MatmulFloat(grad.to(layer.scalar_type()), layer));

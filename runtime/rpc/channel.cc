@@ -46,7 +46,8 @@ class TokenSender final : public experimental::ClientInterceptorFactoryInterface
   const std::string header_;
 };
 
-absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(const ClientAccess& access) {
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ClientCredentials(
+    const ClientAccess& access) {
   if (!access.tls) return grpc::InsecureChannelCredentials();
   grpc::SslCredentialsOptions options;
   if (!access.tls_ca.empty()) {
@@ -66,7 +67,7 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> MakeChannel(absl::string_view add
   ASSIGN_OR_RETURN(const Address address, Address::Parse(address_text));
   RETURN_IF_ERROR(access.Check(address));
   QuietGrpcLog();
-  ASSIGN_OR_RETURN(const auto credentials, Credentials(access));
+  ASSIGN_OR_RETURN(const auto credentials, ClientCredentials(access));
 
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);

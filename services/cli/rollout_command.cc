@@ -24,7 +24,7 @@ std::string DefaultName() {
   return absl::StrCat(host, ":", ::getpid());
 }
 
-absl::Status Rollout(RolloutFlags& flags) {
+absl::Status RunWorker(RolloutFlags& flags) {
   if (flags.worker.name.empty()) flags.worker.name = DefaultName();
   ConfigureLog(flags.worker.name, LogJsonRequested());
   ASSIGN_OR_RETURN(flags.worker.access, flags.access.Client());
@@ -61,7 +61,7 @@ void DefineRollout(Command& command) {
   flags.access.AddServerFlags(command);
   command.Flag("--child", &flags.worker.quiet, "Started by the leader, which reports errors")
       .Hidden();
-  command.Run([&flags] { return Rollout(flags); });
+  command.Run([&flags] { return RunWorker(flags); });
 }
 
 }  // namespace cohort

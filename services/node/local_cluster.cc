@@ -7,6 +7,7 @@
 #include "runtime/base/status.h"
 #include "runtime/base/subprocess.h"
 #include "runtime/device/device.h"
+#include "services/doctor/forecast.h"
 #include "services/doctor/readings.h"
 #include "services/node/job_plan.h"
 #include "services/node/placement.h"
@@ -52,7 +53,8 @@ class Children {
 
   absl::Status Start(const LocalClusterOptions& options, const Placement& placement,
                      const v1::JobSpec& spec, const LeaderNode& leader) {
-    const auto start = [&](bool learner, int index, std::vector<std::string> arguments) {
+    const auto start = [&](bool learner, int index,
+                           std::vector<std::string> arguments) -> absl::Status {
       const std::string name = absl::StrCat(learner ? "learner rank " : "worker ", index);
       const ProcessOptions own =
           OptionsFor((learner ? placement.learners : placement.workers)[index], learner, placement,
@@ -66,9 +68,10 @@ class Children {
       if (options.log_json) arguments.emplace_back("--log-json");
       auto environment = NcclEnvironment(placement, name);
       environment[kTokenVariable] = leader.worker_token();
-      auto process = Subprocess::Start({std::move(arguments), std::move(environment)});
-      if (process.ok()) children_.push_back({name, learner, *std::move(process)});
-      return process.status();
+      ASSIGN_OR_RETURN(auto process,
+                       Subprocess::Start({std::move(arguments), std::move(environment)}));
+      children_.push_back({name, learner, std::move(process)});
+      return absl::OkStatus();
     };
     for (int rank = 1; rank < std::ssize(placement.learners); ++rank) {
       RETURN_IF_ERROR(
@@ -125,8 +128,7 @@ absl::StatusOr<Placement> PlaceJob(const LocalClusterOptions& options, const v1:
                  if (count == 1) return Split{};
                  v1::MachineReadings machine;
                  ReadGpus(machine);
-                 if (machine.gpus().empty()) return Split{count / 2, count - count / 2};
-                 ASSIGN_OR_RETURN(const Plan plan, PlanJob(spec, NominalCard(machine.gpus(0))));
+                 ASSIGN_OR_RETURN(const Plan plan, PlanJob(spec, CardOf(machine)));
                  RETURN_IF_ERROR(plan.Fits(count));
                  return plan.ChooseSplit(count);
                });

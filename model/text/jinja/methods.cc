@@ -9,7 +9,7 @@
 namespace cohort::jinja {
 namespace {
 
-constexpr size_t kNotFound = std::string_view::npos;
+constexpr size_t kNowhere = std::string_view::npos;
 
 bool IsOneOf(std::string_view name, std::initializer_list<std::string_view> names) {
   return std::ranges::find(names, name) != names.end();
@@ -26,7 +26,7 @@ std::string_view Strip(Heap& heap, std::string_view text, std::string_view side,
     heap.Scan(characters.String());
     std::string bytes;
     unicode::Append(character, bytes);
-    return characters.String().find(bytes) != kNotFound;
+    return characters.String().find(bytes) != kNowhere;
   };
   if (side != "rstrip") text = unicode::StripStart(text, strips);
   return side == "lstrip" ? text : unicode::StripEnd(text, strips);
@@ -44,7 +44,7 @@ Value Split(Heap& heap, std::string_view text, Value separator, int64_t cuts) {
     return heap.NewSequence(std::move(parts));
   }
   if (separator.String().empty()) throw Error("cannot split by an empty separator");
-  for (size_t at = 0; cuts-- > 0 && (at = unicode::Find(text, separator.String())) != kNotFound;) {
+  for (size_t at = 0; cuts-- > 0 && (at = unicode::Find(text, separator.String())) != kNowhere;) {
     heap.Append(parts, text.substr(0, at));
     text.remove_prefix(at + separator.String().size());
   }

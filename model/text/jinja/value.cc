@@ -80,12 +80,12 @@ void Heap::Append(std::vector<Value>& items, Value item) {
 }
 
 Value Heap::NewString(std::string text) {
-  Reserve(2, sizeof(text));
+  Reserve(2, sizeof(decltype(text)));
   return std::string_view(strings_.emplace_back(std::move(text)));
 }
 
 Value Heap::NewSequence(std::vector<Value> items, Sequence::Kind kind) {
-  Reserve(2, sizeof(items));
+  Reserve(2, sizeof(decltype(items)));
   return Sequence{&sequences_.emplace_back(std::move(items)), kind};
 }
 
