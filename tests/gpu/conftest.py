@@ -52,6 +52,7 @@ def deep(tmp_path_factory):
         if family == "gemma2":
             shape |= {"query_pre_attn_scalar": 256, "sliding_window": 48}
             shape |= {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+            shape["tie_word_embeddings"] = False  # Tied, a random model repeats its last token.
         return tiny_model(family, tmp_path_factory.mktemp(family), **shape)
 
     return make

@@ -54,7 +54,7 @@ def test_a_step_matches_transformers(tmp_path, tiny, cards, family, dtype, kerne
 def test_sampler_and_learner_agree_in_bfloat16(tmp_path, deep, cards, family):
     """The temperature sharpens the random model to a trained one's entropy of about 1 nat."""
     start = random_adapter(deep(family), tmp_path / "start", size=0.02)
-    settings = {"dtype": "bfloat16", "temperature": 0.2, "lora": {"init_from": start}}
+    settings = {"dtype": "bfloat16", "temperature": 0.17, "lora": {"init_from": start}}
     length, steps = (200, 3) if cards.count else (8, 1)
     settings |= {"benchmark": {"completion_lengths": [length] * 4}, "max_completion_length": length}
     job = write_job(tmp_path, deep(family), learning_rate=1e-4, max_steps=steps, **settings)
