@@ -105,6 +105,9 @@ def make_bundle(build: Path, output: Path) -> None:
     prefix = output / "cohort-bundle"
     shutil.rmtree(prefix, ignore_errors=True)
     assemble(build, prefix, with_tests=True)
+    # Each test program has its own copy of GoogleTest, so together they shrink well.
+    folder = prefix / "share/cohort/build"
+    run("tar", "-C", folder, "--remove-files", "-Ixz -2", "-cf", folder / "test.txz", "test")
     size = sum(path.lstat().st_size for path in prefix.rglob("*")) / 2**20
     print(f"{prefix} ({size:.1f} MiB)")
     if size >= MAX_BUNDLE_MIB:

@@ -8,19 +8,23 @@ seconds=${1:-600}
 parsers=("${@:2}")
 ((${#parsers[@]})) || mapfile -t parsers < <(ls tests/fuzz/seeds)
 
-# Only the parsers are compiled again. They take the place of their copies in the usual libraries.
-sources=(model/text/*.cc model/text/*/*.cc model/weights/safetensors*.cc services/spec/*.cc
-  data/{example,conversation}.cc data/readers/{csv_reader,json_reader,text_file}.cc
-  runtime/base/{json,strings}.cc tests/fuzz/{fuzzer,parsers}.cc)
-objects=("${sources[@]/#/build-fuzz/}")
-objects=("${objects[@]/%/.o}")
-sanitize=-fsanitize=address,fuzzer
+# Only the parsers are compiled again, each folder as one file. They take the place of their copies
+# in the usual libraries.
 [[ -x build/cohort ]] || make build
-dirname "${objects[@]}" | xargs mkdir -p
-printf '%s\n' "${sources[@]}" | xargs -P "${JOBS:-$(nproc)}" -I{} \
-  ccache clang++ -std=c++20 -O1 -gline-tables-only -w $sanitize -DNDEBUG -D_GLIBCXX_ASSERTIONS \
-  -I. -isystem build/generated -isystem .deps/include -c {} -o build-fuzz/{}.o
-clang++ $sanitize -o build-fuzz/fuzzer "${objects[@]}" -Wl,--copy-dt-needed-entries \
+units=build-fuzz/units
+rm -rf "$units"
+mkdir -p "$units"
+for source in model/text/*.cc model/text/*/*.cc model/weights/safetensors*.cc services/spec/*.cc \
+  data/{example,conversation}.cc data/readers/{csv_reader,json_reader,text_file}.cc \
+  runtime/base/{json,strings}.cc tests/fuzz/{fuzzer,parsers}.cc; do
+  echo "#include \"$source\"" >>"$units/$(basename "$(dirname "$source")").cc"
+done
+sanitize=-fsanitize=address,fuzzer
+# shellcheck disable=SC2086
+find "$units" -name '*.cc' | xargs -P "${JOBS:-$(nproc)}" -I{} \
+  ccache clang++ -std=c++20 ${CXXFLAGS:--O1} -gline-tables-only -w $sanitize -DNDEBUG \
+  -D_GLIBCXX_ASSERTIONS -I. -isystem build/generated -isystem .deps/include -c {} -o {}.o
+clang++ $sanitize -o build-fuzz/fuzzer "$units"/*.o -Wl,--copy-dt-needed-entries \
   -Wl,-rpath,"$PWD/build/lib" build/lib/libcohort_{data,readers,spec,text,weights}.so
 
 for parser in "${parsers[@]}"; do
