@@ -31,6 +31,7 @@ option(COHORT_WERROR "Treat compiler warnings as errors" OFF)
 set(warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   list(APPEND warnings -Wno-restrict -Wno-maybe-uninitialized)
+  list(APPEND warnings -Wno-subobject-linkage) # It takes a unity build's files for headers.
 endif()
 if(COHORT_WERROR)
   list(APPEND warnings -Werror)
