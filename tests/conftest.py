@@ -6,6 +6,9 @@ import pytest
 # Tests run several processes at once, and threads that spin for a core slow them all.
 os.environ.setdefault("COHORT_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# These belong to a service that the developer may have running.
+for name in ("COHORT_SERVER", "COHORT_TOKEN", "COHORT_TLS_CA"):
+    os.environ.pop(name, None)
 
 
 @pytest.fixture(scope="session")
@@ -17,8 +20,8 @@ def tiny(tmp_path_factory):
     from support.tiny_models import tiny_model
 
     @functools.cache
-    def make(family="qwen3"):
+    def make(family):
         folder = tmp_path_factory.mktemp(family)
         return tiny_model(family, folder, eos_token_id=list(range(200, 232)))
 
-    return make
+    return lambda family="qwen3": make(family)

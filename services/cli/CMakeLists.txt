@@ -1,11 +1,12 @@
 find_package(CLI11 REQUIRED)
 
 # What the commands share is a library, so that tests can link it.
-file(GLOB commands CONFIGURE_DEPENDS main.cc *_command.cc *_commands.cc)
+file(GLOB commands CONFIGURE_DEPENDS main.cc *_command.cc)
 file(GLOB shared CONFIGURE_DEPENDS *.cc)
 list(REMOVE_ITEM shared ${commands})
 add_library(cohort_cli SHARED ${shared})
-target_link_libraries(cohort_cli PUBLIC cohort_base cohort_proto cohort_rpc PRIVATE CLI11::CLI11)
+target_link_libraries(cohort_cli PUBLIC cohort_base cohort_proto cohort_rpc
+  PRIVATE cohort_spec CLI11::CLI11)
 set_source_files_properties(command.cc PROPERTIES COMPILE_OPTIONS -O0) # CLI11 is slow to optimise.
 
 add_executable(cohort ${commands})

@@ -1,4 +1,4 @@
-// The clients of the job API.
+#include "services/cli/job_commands.h"
 
 #include <google/protobuf/util/json_util.h>
 
@@ -8,7 +8,6 @@
 #include "runtime/base/hash.h"
 #include "runtime/base/status.h"
 #include "services/cli/access_flags.h"
-#include "services/cli/command.h"
 #include "services/cli/job_client.h"
 #include "services/cli/progress.h"
 #include "services/jobs/job_state.h"

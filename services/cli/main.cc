@@ -3,11 +3,12 @@
 #include <vector>
 
 #include "services/cli/command.h"
+#include "services/cli/job_commands.h"
 #include "services/doctor/probes/probes.h"
 
 namespace cohort {
 
-// Each of these is in its own <name>_command.cc, or in job_commands.cc.
+// Each of these is in its own <name>_command.cc.
 void DefineInit(Command& command);
 void DefineCheck(Command& command);
 void DefineScore(Command& command);
@@ -17,14 +18,6 @@ void DefineExport(Command& command);
 void DefineBench(Command& command);
 void DefineLearner(Command& command);
 void DefineRollout(Command& command);
-void DefineSubmit(Command& command);
-void DefineValidate(Command& command);
-void DefineJobs(Command& command);
-void DefineWatch(Command& command);
-void DefinePause(Command& command);
-void DefineResume(Command& command);
-void DefineCancel(Command& command);
-void DefineDownload(Command& command);
 void DefineDoctor(Command& command);
 void DefineCompletion(Command& command);
 

@@ -7,12 +7,15 @@ endif()
 find_package(SQLite3 REQUIRED)
 cohort_test(races_test cohort_proto SQLite::SQLite3)
 set(parts
+  runtime/base/thread_pool.cc
   services/jobs/database.cc
   services/jobs/job_queue.cc
   services/jobs/job_store.cc
   services/jobs/rate_limiter.cc)
 list(TRANSFORM parts PREPEND "${PROJECT_SOURCE_DIR}/")
 target_sources(races_test PRIVATE ${parts})
+set_source_files_properties(runtime_test.cc "${PROJECT_SOURCE_DIR}/runtime/base/thread_pool.cc"
+  PROPERTIES INCLUDE_DIRECTORIES "${CMAKE_CURRENT_SOURCE_DIR}/include")
 # Protobuf lays its messages out differently if it sees the macro, and its library did not.
 target_compile_options(races_test PRIVATE -fsanitize=thread -U__SANITIZE_THREAD__ -g1)
 target_link_options(races_test PRIVATE -fsanitize=thread)

@@ -1,119 +1,43 @@
-"""Starts a job service's processes, and calls its API through grpcio."""
+"""Submits jobs to a service: a real one, or one whose jobs only follow a script."""
 
 import json
 import os
-import re
-import signal
 import subprocess
+import tempfile
 
-import grpc
-from cohort.v1 import job_service_pb2 as api
-from google.protobuf import json_format, message_factory
+from cohort.v1.job_service_pb2 import Job
 
+from support.job_api import Api
 from support.paths import BUILD, COHORT
-from support.reward_servers import wait_until
+from support.training import QUESTIONS, Process, Run, write_job
 
-FINISHED = (api.Job.SUCCEEDED, api.Job.FAILED, api.Job.CANCELLED)
-
-
-def environment(**variables):
-    """This process's, without the variables that would point a client elsewhere."""
-    theirs = ("COHORT_SERVER", "COHORT_TOKEN", "COHORT_TLS_CA")
-    return {k: v for k, v in os.environ.items() if k not in theirs} | variables
+SCRIPTED = BUILD / "test/scripted_learner"
 
 
-def cohort(*arguments, code=0, **variables):
+def cohort(*arguments, code=0, program=COHORT, **variables):
     """Runs a command to its end, and checks its exit code."""
-    command = [COHORT, *map(str, arguments)]
+    command = [program, *map(str, arguments)]
     result = subprocess.run(
-        command, capture_output=True, text=True, timeout=120, env=environment(**variables)
+        command, capture_output=True, text=True, timeout=120, env=os.environ | variables
     )
     assert result.returncode == code, f"{command}:\n{result.stdout}{result.stderr}"
     return result
 
 
-class Process:
-    """A program that goes on in the background, with its output in a file."""
-
-    def __init__(self, log, *command, **variables):
-        self._log = log
-        with log.open("ab") as output:
-            self._start = output.tell()
-            self.popen = subprocess.Popen(
-                list(map(str, command)),
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                env=environment(**variables),
-            )
-
-    def log(self):
-        return self._log.read_bytes()[self._start :].decode(errors="replace")
-
-    def running(self):
-        return self.popen.poll() is None
-
-    def await_line(self, pattern, seconds=90):
-        wait_until(lambda: not self.running() or re.search(pattern, self.log()), seconds)
-        found = re.search(pattern, self.log())
-        assert found, self.log()
-        return found
-
-    def await_address(self):
-        return self.await_line(r"listening on ([\d.]+:\d+)")[1]
-
-    def wait(self, seconds=60):
-        return self.popen.wait(seconds)
-
-    def send(self, number):
-        self.popen.send_signal(number)
-
-    def stop(self):
-        """Returns the exit code after SIGTERM."""
-        self.send(signal.SIGTERM)
-        return self.wait()
-
-    def kill(self):
-        self.popen.kill()
-        self.popen.wait()
+def small_spec(root, model, rows=QUESTIONS, **settings):
+    """write_job's job as the API takes it, with its rows in a new folder of the data root."""
+    folder = tempfile.mkdtemp(dir=root)
+    defaults = {"dataset": {"path": [f"{folder}/rows.jsonl"]}, "output_dir": None}
+    return json.loads(write_job(folder, model, rows, **defaults | settings).read_text())
 
 
-class Api:
-    """Each method of JobService, with its request's fields as keyword arguments."""
+def submit(service, *arguments, **settings):
+    return service.api.SubmitJob(spec=small_spec(service.folder, *arguments, **settings)).id
 
-    def __init__(self, address, timeout=60):
-        options = [
-            ("grpc.enable_http_proxy", 0),
-            ("grpc.use_local_subchannel_pool", 1),
-            ("grpc.initial_reconnect_backoff_ms", 100),
-            ("grpc.max_reconnect_backoff_ms", 200),
-        ]
-        self.channel = grpc.insecure_channel(address, options)
-        self._timeout = timeout
 
-    def __getattr__(self, name):
-        method = api.DESCRIPTOR.services_by_name["JobService"].methods_by_name[name]
-        request, reply = map(
-            message_factory.GetMessageClass, (method.input_type, method.output_type)
-        )
-        make = self.channel.unary_stream if method.server_streaming else self.channel.unary_unary
-        call = make(f"/cohort.v1.JobService/{name}", request.SerializeToString, reply.FromString)
-        return lambda **fields: call(
-            json_format.ParseDict(fields, request()), self._timeout, wait_for_ready=True
-        )
-
-    def await_step(self, job_id, step):
-        def reached():
-            job = self.GetJob(id=job_id)
-            assert job.step >= step or job.state not in FINISHED, job
-            return job.step >= step
-
-        wait_until(reached, self._timeout)
-
-    def await_state(self, job_id, *states):
-        wait_until(lambda: self.GetJob(id=job_id).state in (*states, *FINISHED), self._timeout)
-        job = self.GetJob(id=job_id)
-        assert job.state in states, job
-        return job
+def finish(service, job_id, state=Job.SUCCEEDED):
+    """Returns the job's output, once it has ended in this state."""
+    return Run(service.api.await_state(job_id, state).spec.output_dir)
 
 
 class ScriptedService:
@@ -126,23 +50,30 @@ class ScriptedService:
         (self.root / "train.jsonl").touch()
         self.address = "127.0.0.1:0"
         self._flags, self._variables = flags, variables
+        self._started = 0
         self.start()
         self.api = Api(self.address)
 
     def launch(self, address):
+        self._started += 1
         return Process(
-            self.folder / "learner.log",
-            *(BUILD / "test/scripted_learner", "learner", "--listen", address),
-            *("--state-dir", self.folder / "state", "--data-root", self.root, *self._flags),
-            **self._variables,
+            self.folder / f"learner-{self._started}.log",
+            *("learner", "--listen", address, "--state-dir", self.folder / "state"),
+            *("--data-root", self.root, *self._flags),
+            program=SCRIPTED,
+            env=self._variables,
         )
 
     def start(self):
         self.process = self.launch(self.address)
-        self.address = self.process.await_address()
+        self.address = self.process.wait_for(r"listening on (\S+)")[1]
+
+    def kill(self):
+        self.process.popen.kill()
+        self.process.popen.wait()
 
     def close(self):
-        self.process.kill()
+        self.kill()
         self.api.channel.close()
 
     @staticmethod
@@ -167,4 +98,4 @@ class ScriptedService:
         (self.root / "release").touch()
 
     def run(self, *arguments, **options):
-        return cohort(*arguments, "--server", self.address, **options)
+        return cohort(*arguments, "--server", self.address, program=SCRIPTED, **options)

@@ -5,8 +5,10 @@ import json
 import os
 import re
 import subprocess
+import urllib.request
 from pathlib import Path
 
+from support.job_api import Api
 from support.paths import COHORT
 from support.reward_servers import is_running, python_environment, wait_until
 
@@ -48,11 +50,11 @@ def write_job(folder, model, rows=QUESTIONS, **settings):
 class Process:
     """A `cohort` command in the background, whose output goes to a file."""
 
-    def __init__(self, log, *arguments, env=None, prefix=(), **options):
+    def __init__(self, log, *arguments, env=None, prefix=(), program=COHORT, **options):
         self._log = Path(log)
         with self._log.open("w") as out:
             self.popen = subprocess.Popen(
-                [*prefix, COHORT, *map(str, arguments)],
+                [*prefix, program, *map(str, arguments)],
                 env=python_environment(**(env or {})),
                 stdout=out,
                 stderr=out,
@@ -153,6 +155,8 @@ class Service:
         self._started = 0
         try:
             self.start_learner()
+            self.api = Api(self.address)
+            self._processes.callback(self.api.channel.close)
             for _ in range(workers):
                 self.add_worker()
         except BaseException:
@@ -176,6 +180,10 @@ class Service:
         name = f"--name=worker-{len(self.workers)}"
         self.workers.append(self._start("rollout", f"--learner={self.address}", name, *flags))
         return self.workers[-1]
+
+    def metrics(self):
+        with urllib.request.urlopen(self.http + "/metrics", timeout=60) as reply:
+            return reply.read().decode()
 
     def client(self, *arguments, code=0):
         """Runs a client command, and returns its standard output."""

@@ -1,4 +1,5 @@
 // The job service over a runner that needs no model, for tests of the API and its clients.
+// The clients are here too, since `cohort` takes most of a second to load LibTorch.
 // A job's dataset.system_prompt is its script:
 //   hold      after step 1, wait until the data root has a file named `release`
 //   refuse    fail as wrong input does
@@ -12,6 +13,7 @@
 #include "runtime/base/status.h"
 #include "runtime/rpc/server.h"
 #include "services/cli/access_flags.h"
+#include "services/cli/job_commands.h"
 #include "services/cli/job_server_flags.h"
 #include "services/cli/stop_signal.h"
 #include "services/jobs/job_server.h"
@@ -71,6 +73,12 @@ void Define(Command& command) {
 }  // namespace cohort
 
 int main(int argc, char** argv) {
-  const cohort::CommandEntry commands[] = {{"learner", cohort::Define, ""}};
+  const cohort::CommandEntry commands[] = {
+      {"learner", cohort::Define, ""},          {"submit", cohort::DefineSubmit, ""},
+      {"validate", cohort::DefineValidate, ""}, {"jobs", cohort::DefineJobs, ""},
+      {"watch", cohort::DefineWatch, ""},       {"pause", cohort::DefinePause, ""},
+      {"resume", cohort::DefineResume, ""},     {"cancel", cohort::DefineCancel, ""},
+      {"download", cohort::DefineDownload, ""},
+  };
   return cohort::RunCommandLine(commands, argc, argv);
 }

@@ -94,7 +94,7 @@ def test_a_watch_reconnects_across_a_kill_without_a_gap_or_a_repeat(service):
     stream = service.api.WatchJob(id=job_id)
     before = [next(stream), next(stream)]
     assert list(map(describe, before)) == ["RUNNING", 1]
-    service.process.kill()
+    service.kill()
     with refused(StatusCode.UNAVAILABLE):
         next(stream)
     service.release()
@@ -123,7 +123,7 @@ def test_a_waiting_job_is_checked_again_when_it_starts(service):
 def test_a_download_follows_no_link_out_of_the_data_root(service):
     job_id = service.submit(output_dir="out")
     service.api.await_state(job_id, Job.SUCCEEDED)
-    (service.root / "out/adapter/z").symlink_to(service.folder / "learner.log")
+    (service.root / "out/adapter/z").symlink_to(service.folder / "learner-1.log")
     with refused(StatusCode.PERMISSION_DENIED):
         next(service.api.DownloadAdapter(id=job_id))
 
@@ -152,6 +152,5 @@ def test_streams_are_limited_and_one_that_is_dropped_frees_its_place(start_servi
 
 
 def test_two_learners_cannot_share_a_state_folder(service):
-    second = service.launch("127.0.0.1:0")
-    assert second.wait() == 1
-    assert "Another learner is using this --state-dir" in second.log()
+    with service.launch("127.0.0.1:0") as second:
+        assert "Another learner is using this --state-dir" in second.wait(1)

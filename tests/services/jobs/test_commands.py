@@ -6,9 +6,9 @@ import signal
 
 import yaml
 from cohort.v1.job_service_pb2 import Job
-from support.job_service import Process, cohort
-from support.paths import COHORT
+from support.job_service import cohort
 from support.reward_servers import closed_port
+from support.training import Process
 
 
 def test_submit_watch_list_and_download(service, tmp_path):
@@ -69,16 +69,14 @@ def test_validate_shows_the_settings_and_queues_nothing(service):
 
 def test_watch_outlasts_a_restart(service, tmp_path):
     job_id = service.submit("hold")
-    watch = Process(tmp_path / "watch.log", COHORT, "watch", job_id, "--server", service.address)
-    try:
-        watch.await_line("step 1/3")
-        assert service.process.stop() == 0
-        watch.await_line("lost the learner")
+    with Process(tmp_path / "watch.log", "watch", job_id, "--server", service.address) as watch:
+        watch.wait_for("step 1/3")
+        service.process.popen.terminate()
+        service.process.wait()
+        watch.wait_for("lost the learner")
         service.release()
         service.start()
-        assert watch.wait() == 0
-    finally:
-        watch.kill()
+        watch.wait()
     steps = [line[:8] for line in watch.log().splitlines() if line.startswith("step")]
     assert steps == ["step 1/3", "step 2/3", "step 3/3"]
 
@@ -87,7 +85,7 @@ def test_a_learner_that_is_away_or_frozen_is_named(service):
     with closed_port() as address:
         away = cohort("submit", service.job_file(), "--server", address, "--timeout", 0.2, code=1)
     assert address in away.stderr and "--request-id" in away.stderr and not away.stdout
-    service.process.send(signal.SIGSTOP)
+    service.process.popen.send_signal(signal.SIGSTOP)
     assert service.address in service.run("watch", "job-0", "--timeout", 0.2, code=1).stderr
 
 

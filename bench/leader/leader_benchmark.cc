@@ -1,0 +1,158 @@
+// What one leader sustains: a real `cohort learner` with simulated workers that are never the
+// limit. The model is tiny and the groups are flat, so the learner's own compute is not the limit
+// either.
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <future>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/time/clock.h"
+#include "bench/leader/simulated_worker.h"
+#include "runtime/base/files.h"
+#include "runtime/base/json.h"
+#include "runtime/base/status.h"
+#include "runtime/base/subprocess.h"
+#include "services/cli/command.h"
+#include "services/cli/job_client.h"
+#include "services/jobs/job_state.h"
+#include "services/workloads/workloads.h"
+
+namespace cohort {
+namespace {
+
+using Stub = JobClient::Stub;
+
+// The first steps also open the workers' links.
+constexpr int kWarmupSteps = 2;
+constexpr absl::Duration kStatusInterval = absl::Milliseconds(20);
+
+struct Flags {
+  int workers = 256;
+  int steps = 40;
+  int tokens = 1024;
+};
+
+// Each step has one group of 8 completions for each worker.
+absl::StatusOr<v1::JobSpec> WriteJob(const Flags& flags, const fs::path& folder) {
+  ASSIGN_OR_RETURN(v1::JobSpec job, WriteWorkload("small", flags.workers, folder));
+  const fs::path config_file = folder / "model/config.json";
+  ASSIGN_OR_RETURN(Json config, ReadJsonFile(config_file));
+  config.update({{"hidden_size", 64},
+                 {"intermediate_size", 96},
+                 {"num_hidden_layers", 2},
+                 {"num_attention_heads", 1},
+                 {"num_key_value_heads", 1}});
+  RETURN_IF_ERROR(WriteFileAtomically(config_file, DumpJson(config)));
+  job.mutable_benchmark()->clear_completion_lengths();
+  job.set_dtype("float32");
+  job.set_max_steps(kWarmupSteps + flags.steps);
+  job.set_prompts_per_step(flags.workers);
+  job.set_max_completion_length(flags.tokens);
+  job.set_max_staleness(1);
+  return job;
+}
+
+absl::StatusOr<std::string> AwaitAddress(Subprocess& learner, const fs::path& log) {
+  constexpr absl::string_view kGreeting = "listening on ";
+  const absl::Time deadline = absl::Now() + absl::Minutes(2);
+  while (true) {
+    const bool over = learner.Wait(absl::Milliseconds(50)) || absl::Now() > deadline;
+    ASSIGN_OR_RETURN(const std::string text, ReadFile(log));
+    if (over) return Fault("the learner did not start:\n", text);
+    if (!absl::StrContains(text, kGreeting)) continue;
+    const size_t start = text.find(kGreeting.data()) + kGreeting.size();
+    return text.substr(start, text.find('\n', start) - start);
+  }
+}
+
+// Asks for the job and for the list in turn until the job ends, and adds their times to `report`.
+absl::Status TimeStatusCalls(const JobClient& client, v1::Job job, Json& report) {
+  std::vector<double> times;
+  while (!IsFinished(job.state())) {
+    absl::SleepFor(kStatusInterval);
+    const absl::Time began = absl::Now();
+    if (times.size() % 2 == 0) {
+      ASSIGN_OR_RETURN(job, client.Get(job.id()));
+    } else {
+      RETURN_IF_ERROR(client.Call(&Stub::ListJobs, v1::ListJobsRequest()).status());
+    }
+    times.push_back(absl::ToDoubleMilliseconds(absl::Now() - began));
+  }
+  if (job.state() != v1::Job::SUCCEEDED) return Fault("the job failed: ", job.error());
+  std::ranges::sort(times);
+  report["status_calls"] = times.size();
+  report["status_median_ms"] = times[times.size() / 2];
+  report["status_p99_ms"] = times[times.size() * 99 / 100];
+  report["status_max_ms"] = times.back();
+  return absl::OkStatus();
+}
+
+absl::Status AddThroughput(const JobClient& client, const std::string& id, Json& report) {
+  double tokens = 0;
+  double seconds = 0;
+  const auto add = [&](const v1::WatchJobResponse& update) {
+    const v1::Measures& step = update.event().step();
+    if (step.step() <= kWarmupSteps) return;
+    tokens += step.values().at("completion_tokens");
+    seconds += step.values().at("step_time");
+  };
+  RETURN_IF_ERROR(client.Watch(id, absl::ZeroDuration(), add).status());
+  report["seconds"] = seconds;
+  report["completion_tokens_per_s"] = tokens / seconds;
+  return absl::OkStatus();
+}
+
+absl::Status Benchmark(const Flags& flags) {
+  ASSIGN_OR_RETURN(const TemporaryFolder scratch, TemporaryFolder::Create());
+  const fs::path& folder = scratch.path();
+  v1::SubmitJobRequest request;
+  ASSIGN_OR_RETURN(*request.mutable_spec(), WriteJob(flags, folder));
+
+  // The workers end only when the learner does, so it must be the first to be destroyed.
+  std::vector<std::future<absl::Status>> workers;
+  ASSIGN_OR_RETURN(const File log, File::Open(folder / "learner.log", O_WRONLY | O_CREAT));
+  const fs::path build = fs::canonical("/proc/self/exe").parent_path().parent_path();
+  ASSIGN_OR_RETURN(
+      const auto learner,
+      Subprocess::Start({.arguments = {build / "cohort", "learner", "--device=cpu", "--threads=1",
+                                       "--listen=127.0.0.1:0", "--state-dir", folder / "state",
+                                       "--data-root", folder, "--worker-wait=120",
+                                       absl::StrCat("--min-workers=", flags.workers)},
+                         .stdout_fd = log.fd(),
+                         .stderr_fd = log.fd()}));
+  ASSIGN_OR_RETURN(const std::string address, AwaitAddress(*learner, log.path()));
+  ASSIGN_OR_RETURN(const JobClient client, JobClient::Create(address, {}, absl::Minutes(1)));
+  ASSIGN_OR_RETURN(const v1::Job job, client.Call(&Stub::SubmitJob, request));
+  ASSIGN_OR_RETURN(const ModelFacts model, LoadModelFacts(job.spec()));
+  for (int i = 0; i < flags.workers; ++i) {
+    workers.push_back(
+        std::async(std::launch::async, SimulateWorker, address, absl::StrCat("worker ", i), model));
+  }
+
+  Json report = {{"workers", flags.workers}, {"adapter_bytes", 4 * model.adapter_size}};
+  RETURN_IF_ERROR(TimeStatusCalls(client, job, report));
+  // A worker that was dropped on the way spoils the result.
+  for (auto& worker : workers) RETURN_IF_ERROR(worker.get());
+  RETURN_IF_ERROR(AddThroughput(client, job.id(), report));
+  PrintLine(DumpJson(report, 2));
+  return absl::OkStatus();
+}
+
+void Define(Command& command) {
+  auto& flags = command.Keep<Flags>();
+  command.Option("--workers", &flags.workers, "Simulated workers").Between(1, 4096);
+  command.Option("--steps", &flags.steps, "Timed steps").Between(1, 100'000);
+  command.Option("--tokens", &flags.tokens, "The length of each completion").Between(1, 8000);
+  command.Run([&flags] { return Benchmark(flags); });
+}
+
+}  // namespace
+}  // namespace cohort
+
+int main(int argc, char** argv) {
+  const cohort::CommandEntry commands[] = {{"run", cohort::Define, "Time one leader"}};
+  return cohort::RunCommandLine(commands, argc, argv);
+}
