@@ -1,6 +1,5 @@
 import pytest
 from support.data_driver import DataDriver
-from support.tiny_models import tiny_model
 
 
 @pytest.fixture
@@ -10,10 +9,10 @@ def driver(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def vision_model(tmp_path_factory):
-    return tiny_model("qwen3_vl", tmp_path_factory.mktemp("vision"))
+def vision_model(tiny):
+    return tiny("qwen3_vl")
 
 
 @pytest.fixture(scope="session")
-def model_with_bos(tmp_path_factory):
-    return tiny_model("llama3", tmp_path_factory.mktemp("text"))
+def model_with_bos(tiny):
+    return tiny("llama3")
