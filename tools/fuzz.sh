@@ -25,12 +25,15 @@ find "$units" -name '*.cc' | xargs -P "${JOBS:-$(nproc)}" -I{} \
   ccache clang++ -std=c++20 ${CXXFLAGS:--O1} -gline-tables-only -w $sanitize -DNDEBUG \
   -D_GLIBCXX_ASSERTIONS -I. -isystem build/generated -isystem .deps/include -c {} -o {}.o
 clang++ $sanitize -o build-fuzz/fuzzer "$units"/*.o -Wl,--copy-dt-needed-entries \
-  -Wl,-rpath,"$PWD/build/lib" build/lib/libcohort_{data,readers,spec,text,weights}.so
+  -Wl,-rpath,"$PWD/build/lib:$PWD/.deps/site/torch/lib" \
+  build/lib/libcohort_{data,readers,spec,text,weights}.so
 
+# nlohmann's ordered_map ends in an empty member, which takes room under clang but not under GCC.
+export ASAN_OPTIONS=new_delete_type_mismatch=0
 for parser in "${parsers[@]}"; do
   mkdir -p "build-fuzz/corpus/$parser"
   echo "== $parser"
   COHORT_FUZZ_PARSER=$parser build-fuzz/fuzzer -max_total_time="$seconds" -timeout=60 \
-    -rss_limit_mb=4096 -print_final_stats=1 -verbosity=0 -artifact_prefix="build-fuzz/$parser-" \
-    "build-fuzz/corpus/$parser" "tests/fuzz/seeds/$parser"
+    -rss_limit_mb=4096 -print_final_stats=1 -verbosity=0 -print_funcs=0 \
+    -artifact_prefix="build-fuzz/$parser-" "build-fuzz/corpus/$parser" "tests/fuzz/seeds/$parser"
 done
