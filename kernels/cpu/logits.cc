@@ -168,8 +168,13 @@ TokenLogProbs CpuOps::FusedLogProbs(const at::Tensor& hidden, const at::Tensor& 
                     Data<bool>(options.banned), options, with_grad);
     });
     if (!with_grad) continue;
-    at::Tensor grad = result.grad_hidden.narrow(0, begin, rows);
-    at::mm_out(grad, logits, weight);
+    // One float32 sum over a whole vocabulary would round its many small terms away.
+    constexpr int64_t kTerms = 1024;
+    const at::Tensor grad = hidden.new_zeros({rows, hidden.size(1)}, at::kDouble);
+    for (int64_t id = 0; id < vocabulary; id += kTerms) {
+      grad.add_(logits.slice(1, id, id + kTerms).mm(weight.slice(0, id, id + kTerms)));
+    }
+    result.grad_hidden.narrow(0, begin, rows).copy_(grad);
   }
   return result;
 }

@@ -99,7 +99,10 @@ TokenLogProbs Ops::FusedLogProbs(const at::Tensor& hidden, const at::Tensor& wei
     const at::Tensor& grad = probabilities.neg_();
     grad.scatter_(1, ids, grad.gather(1, ids).add(1)).div_(options.temperature);
     if (options.softcap > 0) grad.mul_(capped.div_(options.softcap).square_().neg_().add_(1));
-    rows(result.grad_hidden).copy_(MatmulFloat(grad.to(layer.scalar_type()), layer));
+    // A CPU's float32 product loses the many small terms of a sum over the vocabulary.
+    rows(result.grad_hidden)
+        .copy_(layer.is_cpu() ? grad.to(at::kDouble).mm(layer.to(at::kDouble))
+                              : MatmulFloat(grad.to(layer.scalar_type()), layer));
   }
   return result;
 }

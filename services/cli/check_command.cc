@@ -23,8 +23,6 @@
 namespace cohort {
 namespace {
 
-using Split = PromptSource::Split;
-
 struct CheckFlags {
   fs::path job;
   std::vector<std::string> overrides;
@@ -104,8 +102,9 @@ absl::Status CheckRows(const CheckFlags& flags, const v1::JobSpec& job, const fs
       .threads = std::min(UsableCpus(), kMaxThreads),
       .check = [&](const v1::Prompt& prompt) { return CheckRewardColumns(job, prompt); }};
   std::vector<Findings> splits;
-  for (const auto& [name, split] : {std::pair("dataset", Split::kTrain), {"eval", Split::kEval}}) {
-    if (split == Split::kEval && !job.has_eval()) continue;
+  for (const auto& [name, split] :
+       {std::pair("dataset", PromptSource::Split::kTrain), {"eval", PromptSource::Split::kEval}}) {
+    if (split == PromptSource::Split::kEval && !job.has_eval()) continue;
     ASSIGN_OR_RETURN(auto source, PromptSource::Open(job, split, model, PathPolicy()));
     splits.push_back({name, std::move(source)});
   }
@@ -134,7 +133,9 @@ absl::Status ShowRow(const CheckFlags& flags, const v1::JobSpec& job, const fs::
   const int row = *flags.show;
   ASSIGN_OR_RETURN(
       const auto source,
-      PromptSource::Open(job, flags.held_out ? Split::kEval : Split::kTrain, model, PathPolicy()));
+      PromptSource::Open(job,
+                         flags.held_out ? PromptSource::Split::kEval : PromptSource::Split::kTrain,
+                         model, PathPolicy()));
   if (row < 0 || row >= source->size()) {
     return InputError("there is no row ", row, ". The rows are 0 to ", source->size() - 1, ".");
   }
@@ -175,7 +176,7 @@ absl::Status ShowRow(const CheckFlags& flags, const v1::JobSpec& job, const fs::
   return WithContext(CheckRewardColumns(job, prompt), source->Locate(row));
 }
 
-absl::Status Check(const CheckFlags& flags) {
+absl::Status CheckJob(const CheckFlags& flags) {
   if (!flags.show && (flags.held_out || !flags.image_folder.empty())) {
     return InputError(flags.held_out ? "--eval" : "--save-images", " needs --show ROW");
   }
@@ -199,7 +200,7 @@ void DefineCheck(Command& command) {
   command.Flag("--eval", &flags.held_out, "With --show, take the row from the held-out rows");
   command.Option("--save-images", &flags.image_folder, "With --show, save the resized images here")
       .ValueName("DIR");
-  command.Run([&flags] { return Check(flags); });
+  command.Run([&flags] { return CheckJob(flags); });
 }
 
 }  // namespace cohort

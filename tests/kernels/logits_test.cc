@@ -129,14 +129,9 @@ class LogProbsTest : public OpsTest {
  protected:
   void ExpectFormula(const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& targets,
                      const LogitOptions& options, double tolerance = 1e-5) {
-    const at::Tensor logits = hidden.requires_grad_().mm(weight.t());
-    logits.retain_grad();
-    const at::Tensor all = LogProbFormula(logits, options);
+    const at::Tensor all = LogProbFormula(hidden.requires_grad_().mm(weight.t()), options);
     const at::Tensor logprobs = all.gather(1, targets.unsqueeze(1)).squeeze(1);
     logprobs.sum().backward();
-    // What the device's float32 product loses in a sum over the vocabulary, given exact operands.
-    const at::Tensor product = Put(logits.grad().to(at::kFloat)).mm(Put(weight.to(at::kFloat)));
-    const double product_error = RelativeError(product, hidden.grad());
     const at::Tensor entropy = all.exp().mul(all.clamp_min(-1e4)).sum(1).neg();
     for (const bool with_grad : {false, true}) {
       const TokenLogProbs actual =
@@ -147,7 +142,7 @@ class LogProbsTest : public OpsTest {
       ASSERT_EQ(actual.grad_hidden.defined(), with_grad);
       if (!with_grad) continue;
       EXPECT_EQ(actual.grad_hidden.scalar_type(), type());
-      EXPECT_LT(RelativeError(actual.grad_hidden, hidden.grad()), 2 * Rounding() + product_error);
+      EXPECT_LT(RelativeError(actual.grad_hidden, hidden.grad()), 2 * Rounding());
     }
   }
 };
