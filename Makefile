@@ -40,7 +40,8 @@ build-tests: configure
 
 test: build-tests
 	ctest --test-dir $(BUILD) --output-on-failure -j2
-	env -u PYTHONDONTWRITEBYTECODE COHORT_BUILD=$(abspath $(BUILD)) $(VENV)/python -m pytest
+	env -u PYTHONDONTWRITEBYTECODE COHORT_BUILD=$(abspath $(BUILD)) $(VENV)/python -m pytest \
+		-n 2 --dist loadfile
 
 lint: build-tests
 	$(VENV)/python tools/lint.py --build $(BUILD)
