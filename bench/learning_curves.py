@@ -59,7 +59,7 @@ def draw(results: dict[str, dict[str, Curve]], path: Path) -> None:
                 panel.plot(*points, f"C{colour}.-", alpha=0.7, label=None if index else name)
         panel.set(xlabel=title, ylim=(0, 1.02))
     panels[0].set(ylabel="held-out reward", xticks=[point[0] for point in curve])
-    panels[0].legend(loc="lower right", frameon=False)
+    panels[1].legend(loc="lower right", frameon=False)
     figure.savefig(path, dpi=100)
 
 

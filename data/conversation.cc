@@ -45,6 +45,7 @@ absl::StatusOr<Conversation::Part> Conversation::ParsePart(Json part) {
                       ", but only text and image are supported");
   }
   for (const char* field : {"image", "image_url", "url", "path", "base64"}) {
+    // NOLINTNEXTLINE(readability-container-size-empty): no JSON string is empty().
     if (part.contains(field) && part[field] != "") {
       return Part{.is_image = true, .image = std::move(part[field])};
     }

@@ -101,6 +101,7 @@ absl::StatusOr<ImageSource> ImageSource::Parse(const Json& value, const fs::path
   }
   // The datasets library keeps the original file's name in `path` beside the bytes.
   for (const char* field : {"bytes", "image", "image_url", "url", "path"}) {
+    // NOLINTNEXTLINE(readability-container-size-empty): no JSON string is empty().
     if (value.contains(field) && !value[field].is_null() && value[field] != "") {
       return Parse(value[field], folder, policy);
     }

@@ -23,6 +23,7 @@ absl::StatusOr<bpe::Model::Options> ParseModelOptions(const Json& model) {
   }
   for (const char* option : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
     const Json value = model.value(option, Json());
+    // NOLINTNEXTLINE(readability-container-size-empty): no JSON string is empty().
     if (!value.is_null() && value != "" && value != 0) {
       return InputError("the BPE option ", option, " is not supported");
     }
