@@ -4,6 +4,7 @@
 # The checks are doctor, kernels, sanitizer, jobs and benchmarks; without names, all of them run.
 # Each leaves a log in FOLDER (runs/gpu-checks). `jobs` needs a Python with requirements/test.txt.
 # The exit code is 0 only if every check ran and passed.
+# shellcheck disable=SC2317 # The checks are called by name.
 set -uo pipefail
 root=$(realpath "$(dirname "$0")/..")
 build=$(realpath -m "${COHORT_BUILD:-$root/build}")
@@ -65,7 +66,7 @@ check_sanitizer() {
       "$sanitizer" --tool "$tool" --error-exitcode 1 --kernel-name kns=cohort \
       "$build/test/kernels_test" --gtest_filter='*/GpuFloat:*/GpuBFloat16-GraphTest.*' || status=1
   done
-  return $status
+  return "$status"
 }
 
 check_jobs() {
@@ -82,7 +83,7 @@ check_benchmarks() {
   }
   for workload in math ragged forms; do bench "$workload" "$workload" --learners 1 --workers 0; done
   bench math-two-processes math --learner-gpus 0 --rollout-gpus 0
-  return $status
+  return "$status"
 }
 
 gpus=$(nvidia-smi --query-gpu=name,memory.total,driver_version --format=csv,noheader 2>&1) ||
@@ -97,4 +98,4 @@ for check in "${chosen[@]}"; do
   if "check_$check" >"$out/$check.log" 2>&1; then verdict=passed; else verdict=FAILED failed=1; fi
   printf '%-10s %s in %d s, see %s\n' "$check" "$verdict" "$SECONDS" "$out/$check.log"
 done
-exit $failed
+exit "$failed"
