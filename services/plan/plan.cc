@@ -191,7 +191,8 @@ double Plan::RolloutSeconds(double groups, bool shared) const {
   if (job_.max_decode_batch() > 0) {
     turns = std::max(turns, groups * job_.num_generations() / job_.max_decode_batch());
   }
-  const double decode_steps = turns * longest_;
+  const double decode_steps =
+      turns * (efficiency_.batch_stays_full ? tokens_ / job_.num_generations() : longest_);
   const double weights = std::max(decode_steps * (body_ + head_) * value_bytes_ / bandwidth,
                                   2 * (body_ + head_) * groups * tokens_ / flops);
   // A group reads its prompt's keys once for all its samples.

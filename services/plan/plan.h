@@ -45,6 +45,8 @@ struct Efficiency {
   double learn_layer_seconds = 400e-6;  // Launching one layer's forward and backward.
   double message_seconds = 200e-6;
   bool count_small_ops = true;  // Norms, activations and the adapter's own products.
+  // As a floor assumes: a sample that ends is replaced at once, so the longest sets no pace.
+  bool batch_stays_full = false;
 };
 
 // With no workers, the one learner also generates.
