@@ -44,6 +44,7 @@ def tidy(build: Path, files: list[str]) -> bool:
     units = {Path(entry["file"]).resolve() for entry in entries}
     chosen = sorted(str(unit) for unit in units if wanted.intersection(sources_of(unit)))
     flags = ["-p", str(build), f"--config-file={ROOT / '.clang-tidy'}", "--quiet", "--extra-arg=-w"]
+    flags.append("--extra-arg=-fno-openmp")  # clang-tidy's wheel has no omp.h.
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         passed = list(pool.map(lambda unit: run("clang-tidy", flags, [unit]), chosen))
     return all(passed)
