@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "runtime/base/status.h"
+#include "runtime/base/strings.h"
 
 namespace cohort {
 namespace {
@@ -23,10 +24,6 @@ void DropNulls(Json& object) {
 
 std::string Quote(const Json& value) {
   return value.is_string() ? DumpJson(StringOf(value).substr(0, 40)) : value.type_name();
-}
-
-std::string Count(size_t count, const char* noun) {
-  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
 }
 
 }  // namespace
@@ -119,8 +116,8 @@ absl::Status Conversation::PlaceImages(std::vector<Json> images) {
     marks += std::ranges::count_if(turn.parts, is_open);
   }
   if (marks > images.size()) {
-    return InputError("the prompt has ", Count(marks, "<image> mark"),
-                      " or image parts, but the row has ", Count(images.size(), "image"),
+    return InputError("the prompt has ", Counted(marks, "<image> mark"),
+                      " or image parts, but the row has ", Counted(images.size(), "image"),
                       " in 'image' or 'images'");
   }
   if (marks < images.size()) {

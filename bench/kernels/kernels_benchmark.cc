@@ -16,7 +16,7 @@
 
 #include "kernels/ops.h"
 #include "kernels/synthetic.h"
-#include "runtime/base/thread_pool.h"
+#include "runtime/base/host.h"
 #include "runtime/device/device.h"
 
 namespace cohort::kernels {

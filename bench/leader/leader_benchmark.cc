@@ -1,8 +1,9 @@
-// What one leader sustains: a real `cohort learner` with simulated workers that are never the
-// limit. The model is tiny and the groups are flat, so the learner's own compute is not the limit
-// either.
+// What one leader sustains: a real `cohort learner` with simulated workers. The model is tiny and
+// the groups are flat, so the learner's own compute is not the limit. The workers stand for other
+// machines, so they have a process of their own, and half of the CPUs.
 
 #include <fcntl.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <future>
@@ -33,7 +34,18 @@ struct Flags {
   int workers = 256;
   int steps = 40;
   int tokens = 1024;
+  double rate = 4000;
+  std::string learner, job;  // For the workers' process.
 };
+
+// Confines this thread, and the threads and processes that it starts, to one half of `cpus`.
+void UseHalf(cpu_set_t cpus, bool second) {
+  const int count = CPU_COUNT(&cpus);
+  for (int cpu = 0, seen = 0; cpu < CPU_SETSIZE && count > 1; ++cpu) {
+    if (CPU_ISSET(cpu, &cpus) && (seen++ < count / 2) == second) CPU_CLR(cpu, &cpus);
+  }
+  ::sched_setaffinity(0, sizeof(cpus), &cpus);
+}
 
 // Each step has one group of 8 completions for each worker.
 absl::StatusOr<v1::JobSpec> WriteJob(const Flags& flags, const fs::path& folder) {
@@ -111,10 +123,12 @@ absl::Status Benchmark(const Flags& flags) {
   v1::SubmitJobRequest request;
   ASSIGN_OR_RETURN(*request.mutable_spec(), WriteJob(flags, folder));
 
-  // The workers end only when the learner does, so it must be the first to be destroyed.
-  std::vector<std::future<absl::Status>> workers;
+  cpu_set_t cpus;
+  ::sched_getaffinity(0, sizeof(cpus), &cpus);
+  UseHalf(cpus, /*second=*/false);
   ASSIGN_OR_RETURN(const File log, File::Open(folder / "learner.log", O_WRONLY | O_CREAT));
-  const fs::path build = fs::canonical("/proc/self/exe").parent_path().parent_path();
+  const fs::path self = fs::canonical("/proc/self/exe");
+  const fs::path build = self.parent_path().parent_path();
   ASSIGN_OR_RETURN(
       const auto learner,
       Subprocess::Start({.arguments = {build / "cohort", "learner", "--device=cpu", "--threads=1",
@@ -126,33 +140,60 @@ absl::Status Benchmark(const Flags& flags) {
   ASSIGN_OR_RETURN(const std::string address, AwaitAddress(*learner, log.path()));
   ASSIGN_OR_RETURN(const JobClient client, JobClient::Create(address, {}, absl::Minutes(1)));
   ASSIGN_OR_RETURN(const v1::Job job, client.Call(&Stub::SubmitJob, request));
-  ASSIGN_OR_RETURN(const ModelFacts model, LoadModelFacts(job.spec()));
-  for (int i = 0; i < flags.workers; ++i) {
-    workers.push_back(
-        std::async(std::launch::async, SimulateWorker, address, absl::StrCat("worker ", i), model));
-  }
+  UseHalf(cpus, /*second=*/true);
+  ASSIGN_OR_RETURN(const auto workers, Subprocess::Start({{self, "workers", address, job.id(),
+                                                           absl::StrCat("--rate=", flags.rate)}}));
+  UseHalf(cpus, /*second=*/false);
 
-  Json report = {{"workers", flags.workers}, {"adapter_bytes", 4 * model.adapter_size}};
+  Json report = {{"workers", flags.workers}};
   RETURN_IF_ERROR(TimeStatusCalls(client, job, report));
   // A worker that was dropped on the way spoils the result.
-  for (auto& worker : workers) RETURN_IF_ERROR(worker.get());
+  if (workers->Wait(absl::Minutes(1)) != 0) return Fault("a simulated worker failed");
   RETURN_IF_ERROR(AddThroughput(client, job.id(), report));
   PrintLine(DumpJson(report, 2));
   return absl::OkStatus();
 }
 
-void Define(Command& command) {
+absl::Status RunWorkers(const Flags& flags) {
+  ASSIGN_OR_RETURN(const JobClient client, JobClient::Create(flags.learner, {}, absl::Minutes(1)));
+  ASSIGN_OR_RETURN(const v1::Job job, client.Get(flags.job));
+  ASSIGN_OR_RETURN(const ModelFacts model, LoadModelFacts(job.spec()));
+  std::vector<std::future<absl::Status>> workers(job.spec().prompts_per_step());
+  for (size_t i = 0; i < workers.size(); ++i) {
+    workers[i] = std::async(std::launch::async, SimulateWorker, flags.learner,
+                            absl::StrCat("worker ", i), model, flags.rate);
+  }
+  for (auto& worker : workers) RETURN_IF_ERROR(worker.get());
+  return absl::OkStatus();
+}
+
+Flags& DefineShared(Command& command, absl::Status (*body)(const Flags&)) {
   auto& flags = command.Keep<Flags>();
+  command.Option("--rate", &flags.rate, "Tokens a second from each worker. 0 is no limit")
+      .Between(0, 1e9);
+  command.Run([&flags, body] { return body(flags); });
+  return flags;
+}
+
+void DefineRun(Command& command) {
+  Flags& flags = DefineShared(command, Benchmark);
   command.Option("--workers", &flags.workers, "Simulated workers").Between(1, 4096);
   command.Option("--steps", &flags.steps, "Timed steps").Between(1, 100'000);
   command.Option("--tokens", &flags.tokens, "The length of each completion").Between(1, 8000);
-  command.Run([&flags] { return Benchmark(flags); });
+}
+
+void DefineWorkers(Command& command) {
+  Flags& flags = DefineShared(command, RunWorkers);
+  command.Argument("LEARNER", &flags.learner, "Its address");
+  command.Argument("ID", &flags.job, "The job");
 }
 
 }  // namespace
 }  // namespace cohort
 
 int main(int argc, char** argv) {
-  const cohort::CommandEntry commands[] = {{"run", cohort::Define, "Time one leader"}};
+  const cohort::CommandEntry commands[] = {
+      {"run", cohort::DefineRun, "Time one leader"},
+      {"workers", cohort::DefineWorkers, "The simulated workers, which `run` starts"}};
   return cohort::RunCommandLine(commands, argc, argv);
 }

@@ -3,10 +3,12 @@
 #include <ATen/ops/empty.h>
 #include <grpcpp/channel.h>
 
+#include "absl/time/clock.h"
 #include "cohort/v1/rollout.grpc.pb.h"
 #include "data/model_input/model_input.h"
 #include "model/lora/adapter.h"
 #include "runtime/base/status.h"
+#include "runtime/base/thread_pool.h"
 #include "runtime/comm/adapter_link.h"
 #include "runtime/device/device.h"
 #include "runtime/rpc/channel.h"
@@ -39,8 +41,8 @@ class Simulation {
  public:
   using Call = grpc::ClientReaderWriter<v1::WorkerMessage, v1::LeaderMessage>;
 
-  Simulation(Call* call, grpc::ClientContext* context, const ModelFacts& model)
-      : model_(model), stream_(call, context, absl::Minutes(1), [] {
+  Simulation(Call* call, grpc::ClientContext* context, const ModelFacts& model, double rate)
+      : model_(model), rate_(rate), stream_(call, context, absl::Minutes(1), [] {
           v1::WorkerMessage message;
           message.mutable_heartbeat();
           return message;
@@ -73,8 +75,12 @@ class Simulation {
       stream_.Send(reply);
     }
     for (const v1::Assignment& assignment : message.assignments().groups()) {
-      *reply.mutable_group() = Answer(assignment, version_);
-      stream_.Send(reply);
+      decoder_.Run([this, reply, assignment, version = version_]() mutable {
+        const int tokens = assignment.sampling().samples() * assignment.sampling().max_tokens();
+        if (rate_ > 0) absl::SleepFor(absl::Seconds(tokens / rate_));
+        *reply.mutable_group() = Answer(assignment, version);
+        stream_.Send(std::move(reply));
+      });
     }
     return absl::OkStatus();
   }
@@ -91,9 +97,11 @@ class Simulation {
   }
 
   const ModelFacts model_;
+  const double rate_;
   int version_ = -1;
   std::unique_ptr<AdapterLink> link_;
   LiveStream<v1::LeaderMessage, v1::WorkerMessage> stream_;
+  ThreadPool decoder_{1};
 };
 
 }  // namespace
@@ -107,11 +115,11 @@ absl::StatusOr<ModelFacts> LoadModelFacts(const v1::JobSpec& spec) {
 }
 
 absl::Status SimulateWorker(const std::string& learner, const std::string& name,
-                            const ModelFacts& model) {
+                            const ModelFacts& model, double rate) {
   ASSIGN_OR_RETURN(const auto channel, MakeChannel(learner, {}));
   grpc::ClientContext context;
   const auto call = v1::RolloutService::NewStub(channel)->Work(&context);
-  absl::Status status = Simulation(call.get(), &context, model).Serve(name);
+  absl::Status status = Simulation(call.get(), &context, model, rate).Serve(name);
   context.TryCancel();
   call->Finish();
   return WithContext(status, name);

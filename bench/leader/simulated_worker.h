@@ -17,8 +17,9 @@ struct ModelFacts {
 absl::StatusOr<ModelFacts> LoadModelFacts(const v1::JobSpec& spec);
 
 // Serves one job as a worker does, on a connection of its own and with a Gloo link for the adapter,
-// but answers each assignment at once with samples of full length. All get the same reward.
+// but with made-up samples of full length, which all get the same reward. It takes as long over
+// them as generating `rate` tokens a second would, or with 0 no time.
 absl::Status SimulateWorker(const std::string& learner, const std::string& name,
-                            const ModelFacts& model);
+                            const ModelFacts& model, double rate);
 
 }  // namespace cohort

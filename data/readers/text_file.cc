@@ -28,14 +28,6 @@ uint32_t Saturate(int64_t value) {
   return std::min<int64_t>(value, std::numeric_limits<uint32_t>::max());
 }
 
-// A lone surrogate gives an invalid sequence.
-void AppendUtf8(char32_t code, std::string& text) {
-  constexpr uint8_t kLeads[] = {0, 0xC0, 0xE0, 0xF0};
-  const int extra = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  text += static_cast<char>(kLeads[extra] | code >> 6 * extra);
-  for (int i = extra - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> 6 * i & 0x3F));
-}
-
 }  // namespace
 
 TextSpan::TextSpan(int64_t begin, int64_t end, int64_t first_line)
@@ -63,18 +55,12 @@ absl::StatusOr<std::string> TextFile::ReadBytes(int64_t offset, int64_t length) 
   return source_.Read(mark_bytes_ + offset * unit_bytes_, length * unit_bytes_);
 }
 
-char32_t TextFile::Utf16Unit(const std::string& bytes, size_t index) const {
-  const auto first = static_cast<uint8_t>(bytes[2 * index]);
-  const auto second = static_cast<uint8_t>(bytes[2 * index + 1]);
-  return big_endian_ ? first << 8 | second : second << 8 | first;
-}
-
 absl::StatusOr<std::string> TextFile::ReadUnits(int64_t offset, int64_t length) const {
   ASSIGN_OR_RETURN(std::string bytes, ReadBytes(offset, length));
   if (unit_bytes_ == 1) return bytes;
   std::string units(bytes.size() / 2, '\0');
   for (size_t i = 0; i < units.size(); ++i) {
-    units[i] = static_cast<char>(std::min<char32_t>(Utf16Unit(bytes, i), 0x80));
+    units[i] = bytes[2 * i + !big_endian_] == 0 ? bytes[2 * i + big_endian_] : '\x80';
   }
   return units;
 }
@@ -83,16 +69,7 @@ absl::StatusOr<std::string> TextFile::ReadText(const TextSpan& span) const {
   RETURN_IF_ERROR(CheckRowSize(int64_t{span.length} * unit_bytes_));
   ASSIGN_OR_RETURN(std::string bytes, ReadBytes(span.offset, span.length));
   if (unit_bytes_ == 1) return bytes;
-  std::string text;
-  const size_t count = bytes.size() / 2;
-  for (size_t i = 0; i < count; ++i) {
-    char32_t code = Utf16Unit(bytes, i);
-    if (code >> 10 == 0x36 && i + 1 < count && Utf16Unit(bytes, i + 1) >> 10 == 0x37) {
-      code = 0x10000 + ((code & 0x3FF) << 10 | (Utf16Unit(bytes, ++i) & 0x3FF));
-    }
-    AppendUtf8(code, text);
-  }
-  return text;
+  return FromUtf16(bytes, big_endian_);
 }
 
 absl::Status CheckUtf8(absl::string_view text) {

@@ -57,7 +57,6 @@ class TextFile {
   explicit TextFile(SourceFile source) : source_(std::move(source)) {}
 
   absl::StatusOr<std::string> ReadBytes(int64_t offset, int64_t length) const;
-  char32_t Utf16Unit(const std::string& bytes, size_t index) const;
 
   SourceFile source_;
   int mark_bytes_ = 0;

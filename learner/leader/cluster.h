@@ -5,6 +5,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "learner/leader/rank_group.h"
+#include "learner/leader/reward_hooks.h"
 #include "learner/leader/worker_hub.h"
 
 namespace cohort {
@@ -17,9 +18,7 @@ class Cluster {
     Deadlines deadlines;
     // How many workers a job waits for before it begins. An error means that none will come.
     std::function<absl::StatusOr<int>()> expected_workers = [] { return 1; };
-    // For Python rewards: the interpreter, and how workers reach this machine.
-    std::string python;
-    std::string advertise_host = "127.0.0.1";
+    RewardHooks rewards;
   };
 
   Cluster(Options options, LocalRank local)

@@ -7,10 +7,12 @@
 namespace cohort {
 
 absl::StatusOr<std::unique_ptr<Evaluator>> Evaluator::Open(const ResolvedJob& job,
+                                                           const RewardHooks& rewards,
                                                            const Reporter& reporter) {
   ASSIGN_OR_RETURN(auto source, PromptSource::Open(job.spec, PromptSource::Split::kEval,
                                                    job.model_folder, reporter.control().paths));
-  std::unique_ptr<Evaluator> evaluator(new Evaluator(std::move(source), job.spec, reporter));
+  std::unique_ptr<Evaluator> evaluator(
+      new Evaluator(std::move(source), job.spec, rewards, reporter));
   evaluator->feeder_.Seek(0, evaluator->source_->size());
   ASSIGN_OR_RETURN(evaluator->prompt_tokens_, evaluator->feeder_.LongestAhead());
   return evaluator;
@@ -75,10 +77,12 @@ absl::StatusOr<Figures> EvaluateJob(Cluster& cluster, const v1::JobSpec& spec,
   const Reporter reporter(control);
   ASSIGN_OR_RETURN(const ResolvedJob job,
                    ResolveJob(spec, nullptr, cluster.ranks().on_gpu(), control.stop_requested));
-  ASSIGN_OR_RETURN(const auto evaluator, Evaluator::Open(job, reporter));
+  ASSIGN_OR_RETURN(const auto evaluator, Evaluator::Open(job, cluster.options().rewards, reporter));
   Session session(cluster, reporter);
-  RETURN_IF_ERROR(
-      session.Load({.job = job, .prompt_tokens = evaluator->prompt_tokens(), .trains = false}));
+  RETURN_IF_ERROR(session.Load({.job = job,
+                                .prompt_tokens = evaluator->prompt_tokens(),
+                                .trains = false,
+                                .total_steps = std::max(spec.max_steps(), 1)}));
   RETURN_IF_ERROR(session.AwaitWorkers());
   return evaluator->Run(session, 0, {});
 }

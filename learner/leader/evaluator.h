@@ -12,8 +12,9 @@ namespace cohort {
 // the same at every step, so they neither disturb training nor add noise between evaluations.
 class Evaluator {
  public:
-  // The job and the reporter must outlive the evaluator.
+  // The arguments must outlive the evaluator.
   static absl::StatusOr<std::unique_ptr<Evaluator>> Open(const ResolvedJob& job,
+                                                         const RewardHooks& rewards,
                                                          const Reporter& reporter);
 
   int prompt_tokens() const { return prompt_tokens_; }
@@ -23,8 +24,9 @@ class Evaluator {
                               const std::function<void(v1::Group)>& other);
 
  private:
-  Evaluator(std::unique_ptr<PromptSource> source, const v1::JobSpec& spec, const Reporter& reporter)
-      : spec_(spec), source_(std::move(source)), feeder_(*source_, spec, reporter) {}
+  Evaluator(std::unique_ptr<PromptSource> source, const v1::JobSpec& spec,
+            const RewardHooks& rewards, const Reporter& reporter)
+      : spec_(spec), source_(std::move(source)), feeder_(*source_, spec, rewards, reporter) {}
 
   // Calls `take` with each row's group, in the rows' order.
   absl::Status Sample(Session& session, int step, const std::function<void(const v1::Group&)>& take,

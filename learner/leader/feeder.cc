@@ -1,6 +1,6 @@
 #include "learner/leader/feeder.h"
 
-#include "rollout/rewards/scorer.h"
+#include "runtime/base/host.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -10,8 +10,13 @@ constexpr size_t kMostNamed = 10;
 
 }  // namespace
 
-Feeder::Feeder(const PromptSource& source, const v1::JobSpec& spec, const Reporter& reporter)
-    : source_(source), spec_(spec), reporter_(reporter), readers_(std::min(UsableCpus(), 8)) {}
+Feeder::Feeder(const PromptSource& source, const v1::JobSpec& spec, const RewardHooks& rewards,
+               const Reporter& reporter)
+    : source_(source),
+      spec_(spec),
+      rewards_(rewards),
+      reporter_(reporter),
+      readers_(HelperThreads()) {}
 
 void Feeder::Seek(int64_t position, int64_t end) {
   peeked_.clear();
@@ -28,7 +33,7 @@ void Feeder::ReadAhead() {
     reading_.push_back(readers_.Run([this, row = source_.RowAt(next)] {
       return Catching([&]() -> absl::StatusOr<v1::Prompt> {
         ASSIGN_OR_RETURN(v1::Prompt prompt, source_.Get(row));
-        if (const absl::Status status = CheckRewardColumns(spec_, prompt); !status.ok()) {
+        if (const absl::Status status = rewards_.check_row(spec_, prompt); !status.ok()) {
           return WithContext(status, source_.Locate(row));
         }
         return prompt;

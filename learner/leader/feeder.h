@@ -7,6 +7,7 @@
 
 #include "data/prompt_source.h"
 #include "learner/leader/reporter.h"
+#include "learner/leader/reward_hooks.h"
 #include "runtime/base/thread_pool.h"
 
 namespace cohort {
@@ -20,7 +21,8 @@ class Feeder {
   };
 
   // The arguments must outlive the feeder.
-  Feeder(const PromptSource& source, const v1::JobSpec& spec, const Reporter& reporter);
+  Feeder(const PromptSource& source, const v1::JobSpec& spec, const RewardHooks& rewards,
+         const Reporter& reporter);
 
   // Reads on from `position`, up to `end`.
   void Seek(int64_t position, int64_t end = INT64_MAX);
@@ -35,6 +37,7 @@ class Feeder {
 
   const PromptSource& source_;
   const v1::JobSpec& spec_;
+  const RewardHooks& rewards_;
   const Reporter& reporter_;
   int64_t position_ = 0;  // Of the first of `reading_`.
   int64_t end_ = 0;

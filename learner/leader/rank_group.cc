@@ -185,8 +185,7 @@ absl::Status RankGroup::AwaitReplies(absl::Duration limit, bool collective, cons
     mutex_.AwaitWithTimeout(absl::Condition(&broken), absl::Seconds(2));
     Break(error.message());
   }
-  // A fault in the device outlives the job, and only a new process clears it.
-  if (error.message().find("CUDA error") != absl::string_view::npos) Break(error.message());
+  if (SpoilsDevice(error)) Break(error.message());
   return broken() ? health_ : error;
 }
 

@@ -15,13 +15,6 @@ void FillMeasures(v1::Measures& measures, int step, int total_steps, const Figur
   }
 }
 
-std::string Shorten(const std::string& text) {
-  constexpr size_t kEnd = 1000;
-  if (text.size() <= 2 * kEnd) return text;
-  return ToValidUtf8(
-      absl::StrCat(text.substr(0, kEnd), " [...] ", text.substr(text.size() - kEnd)));
-}
-
 }  // namespace
 
 template <typename Fill>
@@ -57,14 +50,15 @@ void Reporter::Evaluation(int step, int total_steps, const Figures& figures) con
 
 void Reporter::Example(int step, const Rollout& rollout, std::span<const double> advantages) const {
   constexpr int kMostShown = 16;
+  constexpr size_t kMaxTextBytes = 2000;
   Report([&](v1::JobEvent& event) {
     v1::Example& example = *event.mutable_example();
     example.set_step(step);
     example.set_row(rollout.assignment->prompt().row());
-    example.set_prompt(Shorten(rollout.assignment->prompt().text()));
+    example.set_prompt(KeepEnds(rollout.assignment->prompt().text(), kMaxTextBytes));
     for (int index = 0; index < std::min(rollout.group.samples_size(), kMostShown); ++index) {
       v1::Example::Completion& completion = *example.add_completions();
-      completion.set_text(Shorten(rollout.group.samples(index).text()));
+      completion.set_text(KeepEnds(rollout.group.samples(index).text(), kMaxTextBytes));
       if (rollout.rewards[index]) completion.set_reward(*rollout.rewards[index]);
       completion.set_advantage(advantages[index]);
     }

@@ -4,7 +4,6 @@
 #include <set>
 
 #include "absl/time/clock.h"
-#include "rollout/rewards/reward_servers.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -22,13 +21,12 @@ Session::~Session() {
 absl::Status Session::Load(const Start& start) {
   const v1::JobSpec& spec = start.job.spec;
   const std::function<bool()>& stop = reporter_.control().stop_requested;
-  ASSIGN_OR_RETURN(rewards_, RewardServers::Start(spec, {cluster_.options().python,
-                                                         cluster_.options().advertise_host, stop}));
+  ASSIGN_OR_RETURN(workers_job_, cluster_.options().rewards.start(spec, stop));
   reporter_.Phase("loading " + spec.model());
   v1::StartRollout rollout;
-  *rollout.mutable_spec() = rewards_->spec();
+  *rollout.mutable_spec() = *workers_job_;
   // Rewards may follow a schedule, also in a job whose length is given in epochs.
-  if (start.trains) rollout.mutable_spec()->set_max_steps(start.total_steps);
+  rollout.mutable_spec()->set_max_steps(start.total_steps);
   rollout.set_prompt_tokens(start.prompt_tokens);
   cluster_.workers().BeginRun(std::move(rollout), start.job.config.vocab_size);
 
@@ -88,7 +86,6 @@ absl::StatusOr<std::map<uint64_t, std::string>> Session::OpenLinks(
     ++links[rank];
     rank_of_worker_[member.id] = static_cast<int>(rank);
     v1::OpenLinks& request = *commands[rank].mutable_open_links();
-    request.set_timeout_seconds(absl::ToDoubleSeconds(deadlines_.adapter));
     (*request.mutable_transports())[member.id] = member.local                   ? "local"
                                                  : member.gpu && ranks.on_gpu() ? "nccl"
                                                                                 : "gloo";

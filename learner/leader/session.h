@@ -10,8 +10,6 @@
 
 namespace cohort {
 
-class RewardServers;
-
 // A cluster's time with one job: the model loaded on every rank and worker, the rewards running,
 // and the workers kept supplied with the current adapter.
 class Session {
@@ -58,7 +56,7 @@ class Session {
   Cluster& cluster_;
   const Reporter& reporter_;
   const Deadlines& deadlines_;
-  std::unique_ptr<RewardServers> rewards_;
+  std::shared_ptr<const v1::JobSpec> workers_job_;  // Keeps the reward servers running.
   uint64_t fingerprint_ = 0;
   int micro_batch_tokens_ = 0;
   int version_ = 0;

@@ -41,7 +41,7 @@ class TrainingRun {
         output_(output),
         total_steps_(TotalSteps(spec_, source.size())),
         state_(output.resumed().value_or(v1::CheckpointState())),
-        feeder_(source, spec_, reporter),
+        feeder_(source, spec_, cluster.options().rewards, reporter),
         window_(spec_, total_steps_ - state_.step()),
         warnings_(spec_),
         session_(cluster, reporter) {
@@ -76,7 +76,7 @@ class TrainingRun {
     feeder_.Seek(state_.position());
     ASSIGN_OR_RETURN(int prompt_tokens, feeder_.LongestAhead());
     if (spec_.has_eval()) {
-      ASSIGN_OR_RETURN(evaluator_, Evaluator::Open(job_, reporter_));
+      ASSIGN_OR_RETURN(evaluator_, Evaluator::Open(job_, cluster_.options().rewards, reporter_));
       prompt_tokens = std::max(prompt_tokens, evaluator_->prompt_tokens());
     }
     RETURN_IF_ERROR(session_.Load({.job = job_,

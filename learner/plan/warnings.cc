@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "runtime/base/strings.h"
 
 namespace cohort {
 namespace {
@@ -52,9 +53,9 @@ std::vector<std::string> Warnings::AfterStep(const Figures& step) {
                         kSteps, 100 * flat, absl::StrJoin(spec_.rewards(), " + ", name_of),
                         RecentMean("reward")));
   watch("cut off", cut_off, 0.5, 0.3,
-        absl::StrFormat("in the last %d steps, %.0f%% of completions were cut off at %d tokens. "
+        absl::StrFormat("in the last %d steps, %.0f%% of completions were cut off at %s. "
                         "Raise max_completion_length.",
-                        kSteps, 100 * cut_off, spec_.max_completion_length()));
+                        kSteps, 100 * cut_off, Counted(spec_.max_completion_length(), "token")));
   watch(
       "entropy", first_["entropy"] / entropy, 10, 4,
       absl::StrFormat("entropy is collapsing: it has fallen from %.3g to %.3g nats a token, so the "

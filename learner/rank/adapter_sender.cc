@@ -24,8 +24,7 @@ struct AdapterSender::Link {
 
 absl::Status AdapterSender::Open(const v1::OpenLinks& request, v1::RankResult& result) {
   for (const auto& [worker, transport] : request.transports()) {
-    ASSIGN_OR_RETURN(LinkOffer offer,
-                     OfferLink(transport, host_, absl::Seconds(request.timeout_seconds())));
+    ASSIGN_OR_RETURN(LinkOffer offer, OfferLink(transport, host_));
     links_[worker] = std::make_shared<Link>();
     links_[worker]->transport = std::move(offer.link);
     (*result.mutable_tickets())[worker] = std::move(offer.ticket);

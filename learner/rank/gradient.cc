@@ -5,6 +5,7 @@
 
 #include "data/model_input/model_input.h"
 #include "learner/rank/loss.h"
+#include "runtime/base/host.h"
 #include "runtime/base/random.h"
 #include "runtime/base/status.h"
 
@@ -24,7 +25,7 @@ GradientPass::GradientPass(const Context& context, v1::ComputeGradient work)
       last_use_(work_.prompts_size(), -1),
       prompts_(work_.prompts_size()),
       decoding_(work_.prompts_size()),
-      image_decoders_(context.model.tower ? std::min(UsableCpus(), 8) : 1) {
+      image_decoders_(context.model.tower ? HelperThreads() : 1) {
   for (int index = 0; index < work_.micro_batches_size(); ++index) {
     for (const v1::MicroBatch::Part& part : work_.micro_batches(index).parts()) {
       if (std::exchange(last_use_[part.prompt()], index) >= 0) continue;

@@ -11,6 +11,7 @@
 #include "runtime/base/json.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
+#include "runtime/base/strings.h"
 
 namespace cohort::hub {
 namespace {
@@ -175,9 +176,8 @@ absl::Status Client::Fetch(const std::string& commit, const std::vector<std::str
     ASSIGN_OR_RETURN(missing.emplace_back(), Describe(commit, name));
     bytes += missing.back().size;
   }
-  Progress progress(
-      absl::StrCat(missing.size(), missing.size() == 1 ? " file of " : " files of ", id_), bytes,
-      settings_.show_progress);
+  Progress progress(absl::StrCat(Counted(std::ssize(missing), "file"), " of ", id_), bytes,
+                    settings_.show_progress);
   std::vector<absl::Status> results(missing.size());
   std::atomic<size_t> next = 0;
   const auto work = [&] {

@@ -2,12 +2,10 @@
 
 #include <ATen/ops/empty.h>
 #include <fcntl.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <bit>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
@@ -90,18 +88,15 @@ absl::Status WriteSafetensors(const fs::path& path,
   json.resize((json.size() + 7) / 8 * 8, ' ');
   const uint64_t length = json.size();
 
-  const fs::path partial = absl::StrCat(path.string(), ".partial");
-  ::unlink(partial.c_str());
-  ASSIGN_OR_RETURN(File file, File::Open(partial, O_WRONLY | O_CREAT | O_EXCL));
-  const absl::Cleanup remove_partial = [&] { ::unlink(partial.c_str()); };
-  RETURN_IF_ERROR(file.Write({reinterpret_cast<const char*>(&length), sizeof(length)}));
-  RETURN_IF_ERROR(file.Write(json));
-  for (const auto& [name, tensor] : tensors) {
-    const at::Tensor host = tensor.cpu().contiguous();
-    RETURN_IF_ERROR(file.Write({static_cast<const char*>(host.const_data_ptr()), host.nbytes()}));
-  }
-  RETURN_IF_ERROR(file.Sync());
-  return RenameDurably(partial, path);
+  return FillFileAtomically(path, [&](File& file) {
+    RETURN_IF_ERROR(file.Write({reinterpret_cast<const char*>(&length), sizeof(length)}));
+    RETURN_IF_ERROR(file.Write(json));
+    for (const auto& [name, tensor] : tensors) {
+      const at::Tensor host = tensor.cpu().contiguous();
+      RETURN_IF_ERROR(file.Write({static_cast<const char*>(host.const_data_ptr()), host.nbytes()}));
+    }
+    return absl::OkStatus();
+  });
 }
 
 }  // namespace cohort

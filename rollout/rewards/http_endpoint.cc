@@ -11,6 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "rollout/rewards/columns.h"
 #include "rollout/rewards/endpoint.h"
+#include "runtime/base/host.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
 
@@ -36,10 +37,8 @@ size_t Append(char* bytes, size_t, size_t size, void* reply) {
 
 // The environment's hosts that bypass its proxy, and this machine.
 std::string DirectHosts() {
-  const char* hosts = std::getenv("no_proxy");
-  if (hosts == nullptr) hosts = std::getenv("NO_PROXY");
-  if (hosts == nullptr) hosts = "";
-  return absl::string_view(hosts) == "*" ? "*" : absl::StrCat("localhost,127.0.0.1,::1,", hosts);
+  const std::string hosts = EnvironmentVariable({"no_proxy", "NO_PROXY"});
+  return hosts == "*" ? hosts : "localhost,127.0.0.1,::1," + hosts;
 }
 
 // Python writes NaN and Infinity bare, which is not JSON. Quoted, each spoils only its own score.

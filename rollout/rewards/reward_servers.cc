@@ -11,20 +11,14 @@
 #include "rollout/rewards/remote_reward.h"
 #include "rollout/rewards/reward_spec.h"
 #include "runtime/base/hash.h"
+#include "runtime/base/host.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
 namespace {
 
-std::string Variable(const std::string& name) {
-  const char* const value = std::getenv(name.c_str());
-  return value != nullptr ? value : "";
-}
-
 std::string ChoosePython(const std::string& given) {
-  if (!given.empty()) return given;
-  const std::string from_environment = Variable("COHORT_PYTHON");
-  return from_environment.empty() ? "python3" : from_environment;
+  return given.empty() ? EnvironmentVariable({"COHORT_PYTHON"}, "python3") : given;
 }
 
 std::string Bracketed(const std::string& host) {
@@ -36,7 +30,7 @@ bool IsLoopback(const std::string& host) {
 }
 
 absl::Status ReadToken(v1::RewardSpec& reward) {
-  std::string token = Variable(reward.token_env());
+  std::string token = EnvironmentVariable({reward.token_env().c_str()});
   absl::StripAsciiWhitespace(&token);
   if (token.empty() || !std::ranges::all_of(token, absl::ascii_isgraph)) {
     return InputError("the environment variable ", reward.token_env(),

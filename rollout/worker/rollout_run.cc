@@ -6,6 +6,7 @@
 #include "data/model_input/model_input.h"
 #include "rollout/engine/engine_size.h"
 #include "rollout/rewards/scorer.h"
+#include "runtime/base/host.h"
 #include "runtime/base/status.h"
 #include "runtime/device/device.h"
 
@@ -16,7 +17,7 @@ RolloutRun::RolloutRun(std::shared_ptr<const Model> model, const v1::JobSpec& sp
       spec_(spec),
       output_(std::move(output)),
       adapter_size_(AdapterLayout(model_->config, ToLoraConfig(spec.lora())).size()),
-      image_decoders_(model_->tower ? std::min(UsableCpus(), 8) : 1) {
+      image_decoders_(model_->tower ? HelperThreads() : 1) {
   status_.set_policy_version(-1);
 }
 

@@ -10,7 +10,7 @@
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/comm/adapter_link.h"
-#include "runtime/comm/rank_environment.h"
+#include "runtime/comm/addresses.h"
 #include "runtime/device/device.h"
 #include "runtime/rpc/channel.h"
 #include "runtime/rpc/failure.h"
@@ -146,6 +146,12 @@ class Worker::Connection {
   }
 
   void Fail(uint64_t run, const absl::Status& status) {
+    if (SpoilsDevice(status)) {
+      // The leader then sees a lost worker, not a failed job, and waits for the restarted one.
+      absl::MutexLock lock(&worker_.mutex_);
+      worker_.device_fault_.Update(status);
+      return stream_.Close();
+    }
     if (wanted_run_ != run || stop_requested_()) return;
     if (options_.log_connections) LogError(status.message());
     v1::WorkerMessage message;
@@ -189,6 +195,7 @@ absl::Status Worker::Run(const std::function<bool()>& stop_requested) {
     for (v1::LeaderMessage unread; call->Read(&unread);) {
     }
     const absl::Status status = FromGrpc(call->Finish());
+    if (absl::MutexLock lock(&mutex_); !device_fault_.ok()) return device_fault_;
     if (ExitCode(status) == 2) return WithContext(status, "the learner refuses this worker");
     if ((heard || !waiting) && options_.log_connections && !stop_requested()) {
       LogInfo("waiting for the learner at ", options_.learner, ": ", status.message());

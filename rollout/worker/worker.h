@@ -28,8 +28,8 @@ class Worker {
   // `models` must outlive the worker. A learner in this process shares its weights through it.
   Worker(Options options, ModelCache& models) : options_(std::move(options)), models_(models) {}
 
-  // Connects again whenever the stream breaks. Returns once asked to stop, or with the reason why
-  // the leader refuses this worker.
+  // Connects again whenever the stream breaks. Returns once asked to stop, with the reason why
+  // the leader refuses this worker, or with a fault of the GPU that only a new process clears.
   absl::Status Run(const std::function<bool()>& stop_requested);
 
   // Thread-safe.
@@ -47,6 +47,7 @@ class Worker {
   const char* phase_ ABSL_GUARDED_BY(mutex_) = "starting";
   absl::Time last_progress_ ABSL_GUARDED_BY(mutex_) = absl::Now();
   v1::WorkerStatus status_ ABSL_GUARDED_BY(mutex_);
+  absl::Status device_fault_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace cohort

@@ -101,10 +101,15 @@ absl::StatusOr<std::string> ReadFile(const fs::path& path, int64_t max_bytes) {
 }
 
 absl::Status WriteFileAtomically(const fs::path& path, absl::string_view bytes) {
+  return FillFileAtomically(path, [&](File& file) { return file.Write(bytes); });
+}
+
+absl::Status FillFileAtomically(const fs::path& path,
+                                const std::function<absl::Status(File&)>& fill) {
   const fs::path partial = absl::StrCat(path.string(), ".partial");
   ::unlink(partial.c_str());
   ASSIGN_OR_RETURN(File file, File::Open(partial, O_WRONLY | O_CREAT | O_EXCL));
-  absl::Status status = file.Write(bytes);
+  absl::Status status = Catching([&] { return fill(file); });
   if (status.ok()) status = file.Sync();
   if (status.ok()) status = RenameDurably(partial, path);
   if (!status.ok()) ::unlink(partial.c_str());

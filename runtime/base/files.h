@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 #include <utility>
@@ -48,6 +49,8 @@ absl::StatusOr<std::string> ReadFile(const fs::path& path, int64_t max_bytes = i
 
 // After a crash the path holds the old bytes or the new ones, never a part.
 absl::Status WriteFileAtomically(const fs::path& path, absl::string_view bytes);
+absl::Status FillFileAtomically(const fs::path& path,
+                                const std::function<absl::Status(File&)>& fill);
 
 // Renames, and syncs the folder that holds `to`.
 absl::Status RenameDurably(const fs::path& from, const fs::path& to);

@@ -3,6 +3,8 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "absl/strings/match.h"
+
 namespace cohort {
 
 void CheckFailed(const char* condition, const char* file, int line) {
@@ -30,6 +32,10 @@ int ExitCode(const absl::Status& status) {
     default:
       return 1;
   }
+}
+
+bool SpoilsDevice(const absl::Status& status) {
+  return ExitCode(status) == 1 && absl::StrContains(status.message(), "CUDA error");
 }
 
 absl::Status ExceptionToStatus(const std::exception& error) {

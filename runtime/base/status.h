@@ -47,6 +47,9 @@ absl::Status WithContext(const absl::Status& status, absl::string_view context);
 // 0 for success, 2 for wrong input and 1 for a fault worth retrying.
 int ExitCode(const absl::Status& status);
 
+// Whether the error outlives the job in the GPU's context, so that only a new process clears it.
+bool SpoilsDevice(const absl::Status& status);
+
 absl::Status ExceptionToStatus(const std::exception& error);
 
 // Runs a function that returns a Status or a StatusOr, and turns an exception into an error.

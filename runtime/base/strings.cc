@@ -15,6 +15,10 @@ std::string WithCommas(int64_t value) {
   return digits;
 }
 
+std::string Counted(int64_t count, absl::string_view noun) {
+  return absl::StrCat(WithCommas(count), " ", noun, count == 1 ? "" : "s");
+}
+
 std::string HumanBytes(int64_t bytes) {
   constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB"};
   if (bytes < 1024) return absl::StrCat(bytes, " bytes");
@@ -46,6 +50,43 @@ std::string ToValidUtf8(absl::string_view bytes) {
       text += "\xEF\xBF\xBD";
     }
     at += length;
+  }
+  return text;
+}
+
+std::string KeepEnds(absl::string_view text, size_t max_bytes) {
+  std::string valid = ToValidUtf8(text);
+  if (valid.size() <= max_bytes) return valid;
+  size_t head = max_bytes / 2;
+  size_t tail = valid.size() - head;
+  while ((valid[head] & 0xC0) == 0x80) --head;
+  while ((valid[tail] & 0xC0) == 0x80) ++tail;
+  return valid.replace(head, tail - head, " [...] ");
+}
+
+void AppendUtf8(char32_t code, std::string& text) {
+  constexpr uint8_t kLeads[] = {0, 0xC0, 0xE0, 0xF0};
+  const int extra = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
+  text += static_cast<char>(kLeads[extra] | code >> 6 * extra);
+  for (int i = extra - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> 6 * i & 0x3F));
+}
+
+char32_t JoinSurrogates(char32_t high, char32_t low) {
+  if (high >> 10 != 0x36 || low >> 10 != 0x37) return 0;
+  return 0x10000 + ((high & 0x3FF) << 10 | (low & 0x3FF));
+}
+
+std::string FromUtf16(absl::string_view bytes, bool big_endian) {
+  const auto unit = [&](size_t at) -> char32_t {
+    if (at + 2 > bytes.size()) return 0xD800;
+    return static_cast<uint8_t>(bytes[at + !big_endian]) << 8 |
+           static_cast<uint8_t>(bytes[at + big_endian]);
+  };
+  std::string text;
+  for (size_t at = 0; at < bytes.size();) {
+    const char32_t joined = JoinSurrogates(unit(at), unit(at + 2));
+    AppendUtf8(joined != 0 ? joined : unit(at), text);
+    at += joined != 0 ? 4 : 2;
   }
   return text;
 }

@@ -17,10 +17,25 @@ inline std::string_view StdView(absl::string_view text) { return {text.data(), t
 // 1234567 gives "1,234,567".
 std::string WithCommas(int64_t value);
 
+// 1200 and "row" give "1,200 rows".
+std::string Counted(int64_t count, absl::string_view noun);
+
 // 1610612736 gives "1.5 GiB".
 std::string HumanBytes(int64_t bytes);
 
 // Replaces each maximal invalid sequence with U+FFFD, as Python and Rust do.
 std::string ToValidUtf8(absl::string_view bytes);
+
+// Valid UTF-8. Of a text over `max_bytes`, only that much of its two ends is kept.
+std::string KeepEnds(absl::string_view text, size_t max_bytes);
+
+// A lone surrogate gives an invalid sequence, here and in FromUtf16.
+void AppendUtf8(char32_t code, std::string& text);
+
+// The character that two UTF-16 units stand for, or 0 if they are no surrogate pair.
+char32_t JoinSurrogates(char32_t high, char32_t low);
+
+// An odd last byte counts as a lone surrogate.
+std::string FromUtf16(absl::string_view bytes, bool big_endian);
 
 }  // namespace cohort

@@ -1,10 +1,5 @@
 #include "runtime/base/thread_pool.h"
 
-#include <sched.h>
-
-#include <algorithm>
-#include <fstream>
-
 namespace cohort {
 
 ThreadPool::ThreadPool(int threads) {
@@ -28,20 +23,6 @@ void ThreadPool::Work() {
     }
     task();
   }
-}
-
-int UsableCpus() {
-  cpu_set_t allowed;
-  int64_t count = ::sched_getaffinity(0, sizeof(allowed), &allowed) == 0
-                      ? CPU_COUNT(&allowed)
-                      : std::thread::hardware_concurrency();
-  // A container's limit is a quota of time, which the affinity mask does not show.
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
-    count = std::min(count, (quota + period - 1) / period);
-  }
-  return static_cast<int>(std::max<int64_t>(count, 1));
 }
 
 }  // namespace cohort

@@ -35,7 +35,4 @@ class ThreadPool {
   std::vector<std::jthread> threads_;
 };
 
-// The CPUs that this process may run on.
-int UsableCpus();
-
 }  // namespace cohort

@@ -1,5 +1,6 @@
 #include "runtime/comm/adapter_link.h"
 
+#include <functional>
 #include <map>
 
 #include "absl/strings/numbers.h"
@@ -9,27 +10,24 @@
 #include "runtime/base/status.h"
 #include "runtime/comm/collective.h"
 #include "runtime/comm/nccl_link.h"
+#include "runtime/comm/socket.h"
 
 namespace cohort {
 namespace {
 
 class GlooLink : public AdapterLink {
  public:
-  GlooLink(Rendezvous rendezvous, std::string own_host)
-      : rendezvous_(std::move(rendezvous)),
-        options_{.rank = 0, .size = 2, .host = std::move(own_host)} {}
-  GlooLink(std::string sender_host, int sender_port, std::string own_host)
-      : sender_host_(std::move(sender_host)),
-        sender_port_(sender_port),
-        options_{.rank = 1, .size = 2, .host = std::move(own_host)} {}
+  using Meet = std::function<absl::StatusOr<Socket>(absl::Duration timeout)>;
+
+  GlooLink(Meet meet, int rank, std::string own_host)
+      : meet_(std::move(meet)), options_{.rank = rank, .size = 2, .host = std::move(own_host)} {}
 
   absl::Status Transfer(const at::Tensor& flat, absl::Duration timeout) override {
-    if (!rendezvous_) {
-      ASSIGN_OR_RETURN(rendezvous_, Rendezvous::Join(sender_host_, sender_port_, timeout));
-    }
     if (!pair_) {
+      ASSIGN_OR_RETURN(Socket connection, std::exchange(meet_, nullptr)(timeout));
       options_.timeout = timeout;
-      ASSIGN_OR_RETURN(pair_, Collective::Create(*rendezvous_, options_));
+      ASSIGN_OR_RETURN(pair_,
+                       Collective::Create(Rendezvous::Pair(std::move(connection)), options_));
     }
     const at::Tensor host = flat.cpu();
     RETURN_IF_ERROR(pair_->BroadcastFromFirst(host));
@@ -38,9 +36,7 @@ class GlooLink : public AdapterLink {
   }
 
  private:
-  std::optional<Rendezvous> rendezvous_;
-  std::string sender_host_;
-  int sender_port_ = 0;
+  Meet meet_;
   Collective::Options options_;
   std::unique_ptr<Collective> pair_;
 };
@@ -80,17 +76,18 @@ class LocalLink : public AdapterLink {
 
 }  // namespace
 
-absl::StatusOr<LinkOffer> OfferLink(const std::string& transport, const std::string& host,
-                                    absl::Duration timeout) {
+absl::StatusOr<LinkOffer> OfferLink(const std::string& transport, const std::string& host) {
   if (transport == "nccl") {
     ASSIGN_OR_RETURN(const std::string id, NewNcclId());
     ASSIGN_OR_RETURN(auto link, MakeNcclLink(id, /*sender=*/true));
     return LinkOffer{std::move(link), "nccl " + id};
   }
   if (transport == "gloo") {
-    ASSIGN_OR_RETURN(Rendezvous rendezvous, Rendezvous::Serve(host, 0, timeout));
-    std::string ticket = absl::StrCat("gloo ", rendezvous.port(), " ", host);
-    return LinkOffer{std::make_unique<GlooLink>(std::move(rendezvous), host), std::move(ticket)};
+    ASSIGN_OR_RETURN(Socket socket, Socket::Listen(host, 0));
+    const auto listener = std::make_shared<Socket>(std::move(socket));
+    return LinkOffer{
+        std::make_unique<GlooLink>(std::bind_front(&Socket::Accept, listener), 0, host),
+        absl::StrCat("gloo ", listener->port(), " ", host)};
   }
   const auto mailbox = std::make_shared<Mailbox>();
   const std::string ticket = "local " + RandomHex(8);
@@ -105,7 +102,7 @@ absl::StatusOr<std::unique_ptr<AdapterLink>> AcceptLink(const std::string& ticke
   if (ticket.starts_with("nccl ")) return MakeNcclLink(ticket.substr(5), /*sender=*/false);
   const std::vector<std::string> words = absl::StrSplit(ticket, ' ');
   if (int port = 0; words.size() == 3 && words[0] == "gloo" && absl::SimpleAtoi(words[1], &port)) {
-    return std::make_unique<GlooLink>(words[2], port, host);
+    return std::make_unique<GlooLink>(std::bind_front(&Socket::Connect, words[2], port), 1, host);
   }
   absl::MutexLock lock(&mailboxes_mutex);
   if (auto mailbox = Mailboxes()[ticket].lock()) {

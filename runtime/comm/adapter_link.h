@@ -32,8 +32,7 @@ struct LinkOffer {
 
 // `transport` is "nccl", "gloo", or "local" within one process. `host` is this process's address,
 // as its peer reaches it.
-absl::StatusOr<LinkOffer> OfferLink(const std::string& transport, const std::string& host,
-                                    absl::Duration timeout);
+absl::StatusOr<LinkOffer> OfferLink(const std::string& transport, const std::string& host);
 absl::StatusOr<std::unique_ptr<AdapterLink>> AcceptLink(const std::string& ticket,
                                                         const std::string& host);
 

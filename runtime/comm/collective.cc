@@ -1,17 +1,15 @@
 #include "runtime/comm/collective.h"
 
-#include <arpa/inet.h>
-#include <netinet/in.h>
-#include <sys/socket.h>
-#include <unistd.h>
-
-#include <cstring>
+#include <map>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "absl/synchronization/mutex.h"
+#include "runtime/base/host.h"
 #include "runtime/base/status.h"
+#include "runtime/comm/pair_store.h"
 
 namespace cohort {
 
@@ -25,28 +23,6 @@ struct Collective::Group {
 
 namespace {
 
-// c10d would listen on every interface, so a loopback store is handed a socket that is bound.
-absl::Status BindIfLoopback(const std::string& host, c10d::TCPStoreOptions& options) {
-  sockaddr_in address{.sin_family = AF_INET, .sin_port = htons(options.port)};
-  if (!host.starts_with("127.") || ::inet_pton(AF_INET, host.c_str(), &address.sin_addr) != 1) {
-    return absl::OkStatus();
-  }
-  const int fd = ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  const int on = 1;
-  ::setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-  socklen_t size = sizeof(address);
-  auto* const generic = reinterpret_cast<sockaddr*>(&address);
-  if (::bind(fd, generic, size) != 0 || ::getsockname(fd, generic, &size) != 0) {
-    absl::Status error =
-        Fault("cannot listen on ", host, ":", options.port, ": ", std::strerror(errno));
-    ::close(fd);
-    return error;
-  }
-  options.port = ntohs(address.sin_port);
-  options.masterListenFd = fd;
-  return absl::OkStatus();
-}
-
 c10d::TCPStoreOptions StoreOptions(int port, bool serve, absl::Duration timeout) {
   return {.port = static_cast<uint16_t>(port),
           .isServer = serve,
@@ -54,12 +30,30 @@ c10d::TCPStoreOptions StoreOptions(int port, bool serve, absl::Duration timeout)
           .timeout = absl::ToChronoMilliseconds(timeout)};
 }
 
+// All of a process's groups share a device, since each has a thread that wakes 100 times a second.
+std::shared_ptr<gloo::transport::Device> GlooDevice(const std::string& host) {
+  static absl::Mutex mutex(absl::kConstInit);
+  static auto* const devices = new std::map<std::string, std::shared_ptr<gloo::transport::Device>>;
+  absl::MutexLock lock(&mutex);
+  auto& device = (*devices)[host];
+  if (device != nullptr) return device;
+  const std::string interface = EnvironmentVariable({"GLOO_SOCKET_IFNAME"});
+  device = interface.empty() ? c10d::ProcessGroupGloo::createDeviceForHostname(host)
+                             : c10d::ProcessGroupGloo::createDeviceForInterface(interface);
+  return device;
+}
+
 }  // namespace
 
 absl::StatusOr<Rendezvous> Rendezvous::Serve(const std::string& host, int port,
                                              absl::Duration timeout) {
   c10d::TCPStoreOptions options = StoreOptions(port, /*serve=*/true, timeout);
-  RETURN_IF_ERROR(BindIfLoopback(host, options));
+  // c10d would listen on every interface, so a loopback store is handed its socket.
+  if (IsLoopbackHost(host)) {
+    ASSIGN_OR_RETURN(Socket listener, Socket::Listen(host, port));
+    options.port = listener.port();
+    options.masterListenFd = listener.Release();
+  }
   return Catching([&]() -> absl::StatusOr<Rendezvous> {
     // The server is its own client. The name that others use for it may not resolve here yet.
     const auto store =
@@ -79,6 +73,11 @@ absl::StatusOr<Rendezvous> Rendezvous::Join(const std::string& host, int port,
         std::make_shared<Store>(c10::make_intrusive<c10d::PrefixStore>("cohort" + prefix, store)),
         port);
   });
+}
+
+Rendezvous Rendezvous::Pair(Socket connection) {
+  const int port = connection.port();
+  return {std::make_shared<Store>(MakePairStore(std::move(connection))), port};
 }
 
 absl::Status Rendezvous::Set(const std::string& key, const std::string& value) const {
@@ -105,10 +104,7 @@ absl::StatusOr<std::unique_ptr<Collective>> Collective::Create(const Rendezvous&
           c10::make_intrusive<c10d::ProcessGroupNCCL>(store, options.rank, options.size, nccl);
     } else {
       const auto gloo = c10d::ProcessGroupGloo::Options::create(timeout);
-      const char* const interface = std::getenv("GLOO_SOCKET_IFNAME");
-      gloo->devices.push_back(interface != nullptr
-                                  ? c10d::ProcessGroupGloo::createDeviceForInterface(interface)
-                                  : c10d::ProcessGroupGloo::createDeviceForHostname(options.host));
+      gloo->devices.push_back(GlooDevice(options.host));
       gloo->threads = 1;
       group->backend =
           c10::make_intrusive<c10d::ProcessGroupGloo>(store, options.rank, options.size, gloo);

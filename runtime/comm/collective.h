@@ -10,6 +10,8 @@
 
 namespace cohort {
 
+class Socket;
+
 // The c10d store through which a set of processes find each other.
 class Rendezvous {
  public:
@@ -19,6 +21,8 @@ class Rendezvous {
   // Keys with different prefixes never meet.
   static absl::StatusOr<Rendezvous> Join(const std::string& host, int port, absl::Duration timeout,
                                          const std::string& prefix = "");
+  // For the two ends of a connection.
+  static Rendezvous Pair(Socket connection);
 
   absl::Status Set(const std::string& key, const std::string& value) const;
   // Waits for the key.

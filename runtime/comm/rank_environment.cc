@@ -1,14 +1,5 @@
 #include "runtime/comm/rank_environment.h"
 
-#include <ifaddrs.h>
-#include <net/if.h>
-#include <netdb.h>
-#include <sys/socket.h>
-#include <unistd.h>
-
-#include <cstring>
-
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
 #include "runtime/base/status.h"
 
@@ -51,58 +42,6 @@ absl::StatusOr<RankEnvironment> FindRank(const RankFlags& flags,
   place.agent_store = !flags.master_port && text("TORCHELASTIC_USE_AGENT_STORE") == "True";
   place.attempt = text("TORCHELASTIC_RESTART_COUNT");
   return place;
-}
-
-absl::StatusOr<std::string> LocalAddressToward(const std::string& host) {
-  const addrinfo hints{.ai_socktype = SOCK_DGRAM};
-  addrinfo* found = nullptr;
-  if (const int error = ::getaddrinfo(host.c_str(), "9", &hints, &found); error != 0) {
-    return Fault("cannot find the host ", host, ": ", ::gai_strerror(error));
-  }
-  const absl::Cleanup free_found = [&] { ::freeaddrinfo(found); };
-  for (const int family : {AF_INET, AF_INET6}) {
-    for (const addrinfo* peer = found; peer != nullptr; peer = peer->ai_next) {
-      if (peer->ai_family != family) continue;
-      const int fd = ::socket(family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-      const absl::Cleanup close_socket = [fd] { ::close(fd); };
-      sockaddr_storage own{};
-      socklen_t size = sizeof(own);
-      auto* const address = reinterpret_cast<sockaddr*>(&own);
-      char name[NI_MAXHOST];
-      if (::connect(fd, peer->ai_addr, peer->ai_addrlen) == 0 &&
-          ::getsockname(fd, address, &size) == 0 &&
-          ::getnameinfo(address, size, name, sizeof(name), nullptr, 0, NI_NUMERICHOST) == 0) {
-        return name;
-      }
-    }
-  }
-  return Fault("no network interface leads to ", host);
-}
-
-absl::StatusOr<std::string> GuessOwnAddress(const RankEnvironment& place,
-                                            const std::string& listen_host) {
-  const auto is_loopback = [](const std::string& host) {
-    return host.starts_with("127.") || host == "::1";
-  };
-  if (place.world_size > 1) {
-    ASSIGN_OR_RETURN(std::string toward, LocalAddressToward(place.master_address));
-    if (!is_loopback(toward)) return toward;
-  }
-  if (listen_host != "0.0.0.0" && listen_host != "::") return listen_host;
-  ifaddrs* interfaces = nullptr;
-  if (::getifaddrs(&interfaces) != 0) return Fault("cannot list the network interfaces");
-  const absl::Cleanup free_interfaces = [&] { ::freeifaddrs(interfaces); };
-  for (const ifaddrs* next = interfaces; next != nullptr; next = next->ifa_next) {
-    char name[NI_MAXHOST];
-    if (next->ifa_addr != nullptr && next->ifa_addr->sa_family == AF_INET &&
-        (next->ifa_flags & IFF_RUNNING) != 0 &&
-        ::getnameinfo(next->ifa_addr, sizeof(sockaddr_in), name, sizeof(name), nullptr, 0,
-                      NI_NUMERICHOST) == 0 &&
-        !is_loopback(name)) {
-      return name;
-    }
-  }
-  return "127.0.0.1";
 }
 
 }  // namespace cohort

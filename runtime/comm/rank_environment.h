@@ -29,12 +29,4 @@ struct RankFlags {
 absl::StatusOr<RankEnvironment> FindRank(
     const RankFlags& flags, const std::function<const char*(const char*)>& variable = std::getenv);
 
-// The address of this machine's interface that leads to `host`. Sends nothing.
-absl::StatusOr<std::string> LocalAddressToward(const std::string& host);
-
-// How other processes reach this rank when none was given: by the interface that leads to rank 0,
-// or else by the host that the service listens on, which may be a wildcard.
-absl::StatusOr<std::string> GuessOwnAddress(const RankEnvironment& place,
-                                            const std::string& listen_host);
-
 }  // namespace cohort

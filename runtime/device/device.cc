@@ -15,7 +15,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "runtime/base/files.h"
+#include "runtime/base/host.h"
 #include "runtime/base/status.h"
+#include "runtime/base/version.h"
 
 namespace cohort {
 namespace {
@@ -24,10 +26,6 @@ constexpr int64_t kGpuReserve = int64_t{3} << 29;
 
 std::atomic<int64_t> gpu_limit = INT64_MAX;
 
-std::string CudaVersion(int version) {
-  return absl::StrCat(version / 1000, ".", version % 1000 / 10);
-}
-
 bool GpusAreHidden() {
   const char* const visible = std::getenv("CUDA_VISIBLE_DEVICES");
   return visible != nullptr && (*visible == '\0' || *visible == '-');
@@ -35,18 +33,6 @@ bool GpusAreHidden() {
 
 c10::CachingDeviceAllocator::DeviceStats GpuStats(c10::Device device) {
   return c10::cuda::CUDACachingAllocator::getDeviceStats(device.index());
-}
-
-int64_t AvailableHostMemory() {
-  int64_t available = int64_t{::sysconf(_SC_AVPHYS_PAGES)} * ::getpagesize();
-  std::ifstream meminfo("/proc/meminfo");
-  for (std::string word; meminfo >> word;) {
-    if (word == "MemAvailable:" && meminfo >> available) available *= 1024;
-  }
-  if (int64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) {
-    available = std::min(available, limit - MeasureMemory(c10::kCPU).host_bytes());
-  }
-  return available;
 }
 
 }  // namespace
@@ -62,8 +48,8 @@ absl::StatusOr<int> CountGpus() {
   cudaDriverGetVersion(&driver);
   return InputError(
       "this machine has NVIDIA GPUs, but CUDA cannot start: ", cudaGetErrorString(error),
-      ". The driver supports CUDA ", CudaVersion(driver), " and the runtime is CUDA ",
-      CudaVersion(CUDART_VERSION),
+      ". The driver supports CUDA ", CudaName(driver), " and the runtime is CUDA ",
+      CudaName(CUDART_VERSION),
       ", which needs driver 580 or newer. Run `cohort doctor`, or pass --device cpu.");
 }
 
@@ -132,14 +118,14 @@ void LimitGpuMemory(c10::Device device, int64_t bytes) {
 }
 
 int64_t TotalMemory(c10::Device device) {
-  if (!device.is_cuda()) return int64_t{::sysconf(_SC_PHYS_PAGES)} * ::getpagesize();
+  if (!device.is_cuda()) return ReadHostLimits().memory_bytes;
   cudaDeviceProp properties{};
   C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device.index()));
   return static_cast<int64_t>(properties.totalGlobalMem);
 }
 
 int64_t AvailableMemory(c10::Device device) {
-  if (!device.is_cuda()) return AvailableHostMemory();
+  if (!device.is_cuda()) return ReadHostLimits().available_memory_bytes;
   const c10::cuda::CUDAGuard guard(device);
   size_t free = 0;
   size_t total = 0;

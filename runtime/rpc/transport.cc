@@ -13,12 +13,7 @@ namespace cohort {
 grpc::Status ToGrpc(const absl::Status& status) {
   // Clients take 8 KiB of trailers, and percent-encoding can triple the size.
   constexpr size_t kMaxBytes = 2400;
-  std::string message = ToValidUtf8(status.message());
-  if (message.size() > kMaxBytes) {
-    message = ToValidUtf8(absl::StrCat(message.substr(0, kMaxBytes / 2), " ... ",
-                                       message.substr(message.size() - kMaxBytes / 2)));
-  }
-  return {static_cast<grpc::StatusCode>(status.code()), message};
+  return {static_cast<grpc::StatusCode>(status.code()), KeepEnds(status.message(), kMaxBytes)};
 }
 
 absl::Status FromGrpc(const grpc::Status& status) {

@@ -30,7 +30,6 @@ struct BenchFlags {
 
 // The least time that a step can take on a card with these ceilings, if its two halves take turns.
 absl::Status AddFloor(v1::JobSpec spec, const BenchFlags& flags, Json& result) {
-  constexpr Efficiency kIdeal = {1, 1, 1, 0, 0, 0, false, true};
   spec.set_max_staleness(0);
   const Card card{int64_t{1} << 50, flags.tflops * 1e12, flags.tb_per_s * 1e12};
   ASSIGN_OR_RETURN(const Plan plan, PlanJob(spec, card, kIdeal));

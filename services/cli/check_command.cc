@@ -12,12 +12,13 @@
 #include "rollout/rewards/reward_spec.h"
 #include "rollout/rewards/scorer.h"
 #include "runtime/base/files.h"
+#include "runtime/base/host.h"
 #include "runtime/base/json.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
-#include "runtime/base/thread_pool.h"
 #include "services/cli/command.h"
+#include "services/cli/process_flags.h"
 #include "services/spec/job_file.h"
 
 namespace cohort {
@@ -32,10 +33,6 @@ struct CheckFlags {
   bool held_out = false;
   fs::path image_folder;
 };
-
-std::string Count(int64_t count, const char* noun) {
-  return absl::StrCat(WithCommas(count), " ", noun, count == 1 ? "" : "s");
-}
 
 // The files that a job names, other than its model and rows.
 absl::Status CheckOtherFiles(const v1::JobSpec& job) {
@@ -73,9 +70,9 @@ struct Findings {
     for (const BadRow& bad : survey.bad_rows) {
       PrintLine(absl::StrCat(source->Locate(bad.row), ": ", bad.reason));
     }
-    std::string line = absl::StrCat(name, ": ", Count(survey.rows, "row"), ", ",
+    std::string line = absl::StrCat(name, ": ", Counted(survey.rows, "row"), ", ",
                                     WithCommas(std::ssize(survey.bad_rows)), " bad");
-    if (survey.images > 0) absl::StrAppend(&line, "; ", Count(survey.images, "image"));
+    if (survey.images > 0) absl::StrAppend(&line, "; ", Counted(survey.images, "image"));
     if (survey.good_rows() > 0) {
       absl::StrAppend(&line, "; prompts of ", WithCommas(survey.min_tokens), " to ",
                       WithCommas(survey.max_tokens), " tokens, ", WithCommas(survey.total_tokens),
@@ -89,7 +86,7 @@ struct Findings {
     if (survey.bad_rows.empty()) return absl::OkStatus();
     if (survey.good_rows() == 0) return InputError(name, " has no usable row");
     if (job.dataset().on_bad_row() == "skip") return absl::OkStatus();
-    return InputError(name, " has ", Count(std::ssize(survey.bad_rows), "bad row"),
+    return InputError(name, " has ", Counted(std::ssize(survey.bad_rows), "bad row"),
                       ", and the job would stop at the first that it reads. Mend each, or set "
                       "dataset.on_bad_row to skip.");
   }
@@ -141,7 +138,7 @@ absl::Status ShowRow(const CheckFlags& flags, const v1::JobSpec& job, const fs::
   }
   ASSIGN_OR_RETURN(const v1::Prompt prompt, source->Get(row));
   const std::vector<int32_t> ids(prompt.token_ids().begin(), prompt.token_ids().end());
-  LogInfo(source->Locate(row), " has ", Count(std::ssize(ids), "token"));
+  LogInfo(source->Locate(row), " has ", Counted(std::ssize(ids), "token"));
 
   std::vector<int32_t> shown;  // With one placeholder for each image.
   auto rest = ids.begin();
@@ -153,7 +150,7 @@ absl::Status ShowRow(const CheckFlags& flags, const v1::JobSpec& job, const fs::
     images.push_back(
         {{"width", image.width()}, {"height", image.height()}, {"tokens", rest - first}});
     LogInfo("image ", images.size(), " is resized to ", image.width(), "x", image.height(),
-            ", and its placeholder stands for ", Count(rest - first, "token"));
+            ", and its placeholder stands for ", Counted(rest - first, "token"));
     if (flags.image_folder.empty()) continue;
     const fs::path path =
         flags.image_folder / absl::StrCat("row-", row, "-image-", images.size(), ".png");
@@ -192,7 +189,7 @@ absl::Status CheckJob(const CheckFlags& flags) {
 void DefineCheck(Command& command) {
   auto& flags = command.Keep<CheckFlags>();
   command.Argument("JOB", &flags.job, "The job file");
-  command.Option("--set", &flags.overrides, "Change a field of the job").ValueName("KEY=VALUE");
+  AddSetFlag(command, flags.overrides);
   command.Flag("--json", &flags.json, "Print one JSON object");
   command.Flag("--decode", &flags.decode, "Decode each image, to find damage past its header");
   command.Option("--show", &flags.show, "Print the prompt that the model sees for this row, from 0")

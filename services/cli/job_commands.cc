@@ -9,6 +9,7 @@
 #include "runtime/base/status.h"
 #include "services/cli/access_flags.h"
 #include "services/cli/job_client.h"
+#include "services/cli/process_flags.h"
 #include "services/cli/progress.h"
 #include "services/jobs/job_state.h"
 #include "services/spec/job_file.h"
@@ -60,7 +61,7 @@ void AddId(Command& command, Flags& flags) {
 
 void AddJobFile(Command& command, Flags& flags) {
   command.Argument("JOB", &flags.path, "The job file. Its paths start at the service's data root");
-  command.Option("--set", &flags.overrides, "Change a setting of the job").ValueName("KEY=VALUE");
+  AddSetFlag(command, flags.overrides);
 }
 
 std::string ToJson(const google::protobuf::Message& message) {

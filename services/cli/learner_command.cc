@@ -1,5 +1,6 @@
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
+#include "runtime/comm/addresses.h"
 #include "services/cli/access_flags.h"
 #include "services/cli/job_server_flags.h"
 #include "services/cli/process_flags.h"
@@ -29,12 +30,11 @@ absl::Status Lead(const LearnerFlags& flags, Process& process, const RankEnviron
                   Monitor::Options shown) {
   ASSIGN_OR_RETURN(const auto jobs, JobServer::Open(flags.jobs));
   Cluster::Options options{.deadlines = process.deadlines(),
-                           .expected_workers = [&] { return flags.min_workers; },
-                           .python = flags.python,
-                           .advertise_host = flags.advertise};
+                           .expected_workers = [&] { return flags.min_workers; }};
   options.deadlines.no_worker = absl::Seconds(flags.worker_wait_seconds);
   ASSIGN_OR_RETURN(const auto leader,
-                   LeaderNode::Start(process, {place, std::move(options), flags.local_worker}));
+                   LeaderNode::Start(process, {place, std::move(options), flags.local_worker,
+                                               flags.python, flags.advertise}));
   Cluster& cluster = leader->cluster();
   ASSIGN_OR_RETURN(
       const auto server,

@@ -12,18 +12,13 @@
 #include "runtime/base/log.h"
 #include "runtime/base/strings.h"
 #include "services/cli/command.h"
+#include "services/monitor/measure.h"
 
 namespace cohort {
 namespace {
 
 // The time left follows the recent steps, since completions grow or shrink during a run.
 constexpr size_t kStepsAveraged = 20;
-
-std::optional<double> Find(const v1::Measures& measures, const std::string& name) {
-  const auto found = measures.values().find(name);
-  if (found == measures.values().end()) return std::nullopt;
-  return found->second;
-}
 
 bool CanStyle() {
   const char* const terminal = std::getenv("TERM");
@@ -43,16 +38,17 @@ std::string ShortDuration(double seconds) {
 std::string ProgressPrinter::DescribeStep(const v1::Measures& step) {
   const int width = std::to_string(step.total_steps()).size();
   std::string line = absl::StrFormat("step %*d/%d", width, step.step(), step.total_steps());
-  const std::optional<double> reward = Find(step, "reward");
+  const std::optional<double> reward = FindMeasure(step, "reward");
   line += reward ? absl::StrFormat("  reward %6.3f", *reward) : "  reward   none";
-  if (const auto loss = Find(step, "loss")) absl::StrAppendFormat(&line, "  loss %7.4f", *loss);
-  if (const auto length = Find(step, "completions/mean_length")) {
+  if (const auto loss = FindMeasure(step, "loss"))
+    absl::StrAppendFormat(&line, "  loss %7.4f", *loss);
+  if (const auto length = FindMeasure(step, "completions/mean_length")) {
     absl::StrAppendFormat(&line, "  length %4.0f", *length);
   }
-  if (const auto rate = Find(step, "tokens_per_second")) {
+  if (const auto rate = FindMeasure(step, "tokens_per_second")) {
     absl::StrAppendFormat(&line, "  %6s tokens/s", WithCommas(std::llround(*rate)));
   }
-  if (const auto seconds = Find(step, "step_time")) recent_step_seconds_.push_back(*seconds);
+  if (const auto seconds = FindMeasure(step, "step_time")) recent_step_seconds_.push_back(*seconds);
   if (recent_step_seconds_.size() > kStepsAveraged) recent_step_seconds_.pop_front();
   if (const int left = step.total_steps() - step.step();
       left > 0 && !recent_step_seconds_.empty()) {
@@ -64,7 +60,7 @@ std::string ProgressPrinter::DescribeStep(const v1::Measures& step) {
 }
 
 std::string ProgressPrinter::DescribeEvaluation(const v1::Measures& evaluation) {
-  const std::optional<double> reward = Find(evaluation, "reward");
+  const std::optional<double> reward = FindMeasure(evaluation, "reward");
   std::string line = absl::StrCat("held-out reward at step ", evaluation.step(), ": ",
                                   reward ? absl::StrFormat("%.3f", *reward) : "none");
   if (evaluation.step() == 0) {

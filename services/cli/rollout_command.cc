@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include "runtime/base/host.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "services/cli/access_flags.h"
@@ -18,14 +19,8 @@ struct RolloutFlags {
   AccessFlags access;
 };
 
-std::string DefaultName() {
-  char host[256] = {};
-  ::gethostname(host, sizeof(host) - 1);
-  return absl::StrCat(host, ":", ::getpid());
-}
-
 absl::Status RunWorker(RolloutFlags& flags) {
-  if (flags.worker.name.empty()) flags.worker.name = DefaultName();
+  if (flags.worker.name.empty()) flags.worker.name = absl::StrCat(HostName(), ":", ::getpid());
   ConfigureLog(flags.worker.name, LogJsonRequested());
   ASSIGN_OR_RETURN(flags.worker.access, flags.access.Client());
   ASSIGN_OR_RETURN(const ServerAccess http_access, flags.access.Server());

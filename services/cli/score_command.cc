@@ -19,6 +19,7 @@
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "services/cli/command.h"
+#include "services/cli/process_flags.h"
 #include "services/spec/job_file.h"
 
 namespace cohort {
@@ -241,7 +242,7 @@ absl::Status Score(const ScoreFlags& flags) {
                                                       .key_columns = {"text", "completion"}}));
   if (file.size() == 0) return InputError(flags.completions, " has no completions");
   ASSIGN_OR_RETURN(const Inputs inputs, Inputs::Open(job, flags.eval));
-  if (!flags.eval) job.set_max_steps(TotalSteps(job, inputs.rows()));
+  job.set_max_steps(flags.eval ? std::max(job.max_steps(), 1) : TotalSteps(job, inputs.rows()));
   const auto read = [&](int64_t index) -> absl::StatusOr<Saved> {
     const absl::StatusOr<Json> line = file.Read(index);
     absl::StatusOr<Saved> saved = line.ok() ? ParseSaved(*line, inputs.rows()) : line.status();
@@ -287,9 +288,8 @@ void DefineScore(Command& command) {
   command.Argument("JOB", &flags.job, "The job file");
   command.Argument("COMPLETIONS", &flags.completions,
                    R"(Lines such as {"row": 0, "text": "..."}, or a run's completions.jsonl)");
-  command.Option("--set", &flags.overrides, "Change a setting of the job").ValueName("KEY=VALUE");
-  command.Option("--python", &flags.python, "The Python that runs Python rewards")
-      .Environment("COHORT_PYTHON");
+  AddSetFlag(command, flags.overrides);
+  AddPythonFlag(command, flags.python);
   command.Flag("--eval", &flags.eval, "The rows are those of the held-out set");
   command.Flag("--json", &flags.json, "Print a JSON object for each completion");
   command.Run([&flags] { return Score(flags); });

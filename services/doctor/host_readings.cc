@@ -1,93 +1,17 @@
-#include <sched.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <fstream>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
 #include "runtime/base/files.h"
+#include "runtime/base/host.h"
 #include "services/doctor/readings.h"
 
 namespace cohort {
 namespace {
-
-// The kernel's files report no size, so they are read as streams.
-std::vector<std::string> Words(const fs::path& path) {
-  std::vector<std::string> words;
-  std::ifstream file(path);
-  for (std::string word; file >> word;) words.push_back(word);
-  return words;
-}
-
-// Empty for "max" and -1, which both mean no limit.
-std::optional<int64_t> Number(const std::vector<std::string>& words, size_t index = 0) {
-  int64_t value;
-  if (index >= words.size() || !absl::SimpleAtoi(words[index], &value) || value < 0) return {};
-  return value;
-}
-
-std::optional<int64_t> NumberAfter(const std::vector<std::string>& words, absl::string_view key) {
-  return Number(words, std::find(words.begin(), words.end(), key) - words.begin() + 1);
-}
-
-// This process's control group and all above it, whose limits apply too. Version 2 has one tree,
-// and version 1 a tree for each controller.
-std::vector<fs::path> ControlGroups(const fs::path& root, const std::string& controller) {
-  std::vector<fs::path> groups;
-  for (const std::string& line : Words(root / "proc/self/cgroup")) {
-    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
-    if (fields.size() != 3) continue;
-    fs::path group = root / "sys/fs/cgroup";
-    if (!fields[1].empty()) {
-      if (!absl::StrContains("," + fields[1] + ",", "," + controller + ",")) continue;
-      group /= controller;
-    }
-    groups.push_back(group);
-    for (const fs::path& part : fs::path(fields[2]).relative_path())
-      groups.push_back(group /= part);
-  }
-  return groups;
-}
-
-void ReadCpu(const fs::path& root, v1::HostReading& host) {
-  cpu_set_t cores;
-  host.set_cores(sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores)
-                                                                  : sysconf(_SC_NPROCESSORS_ONLN));
-  for (const fs::path& group : ControlGroups(root, "cpu")) {
-    const std::vector<std::string> limit = Words(group / "cpu.max");
-    const auto quota = limit.empty() ? Number(Words(group / "cpu.cfs_quota_us")) : Number(limit);
-    const auto period =
-        limit.empty() ? Number(Words(group / "cpu.cfs_period_us")) : Number(limit, 1);
-    if (!quota || period.value_or(0) == 0) continue;
-    const double share = static_cast<double>(*quota) / *period;
-    if (host.cpu_quota() == 0 || share < host.cpu_quota()) host.set_cpu_quota(share);
-  }
-}
-
-void ReadMemory(const fs::path& root, v1::HostReading& host) {
-  const std::vector<std::string> info = Words(root / "proc/meminfo");
-  int64_t total = NumberAfter(info, "MemTotal:").value_or(0) * 1024;
-  int64_t available = NumberAfter(info, "MemAvailable:").value_or(0) * 1024;
-  for (const fs::path& group : ControlGroups(root, "memory")) {
-    auto limit = Number(Words(group / "memory.max"));
-    if (!limit) limit = Number(Words(group / "memory.limit_in_bytes"));
-    if (!limit) continue;
-    // The group's total use would count the file cache, which gives way.
-    const std::vector<std::string> use = Words(group / "memory.stat");
-    const int64_t held =
-        NumberAfter(use, "anon").value_or(NumberAfter(use, "total_rss").value_or(0));
-    total = std::min(total, *limit);
-    available = std::min(available, std::max<int64_t>(0, *limit - held));
-  }
-  host.set_memory_bytes(total);
-  host.set_available_memory_bytes(available);
-}
 
 std::optional<int64_t> FreeBytes(const fs::path& path) {
   struct statvfs disk;
@@ -113,9 +37,10 @@ int CountPciGpus(const fs::path& root) {
   int count = 0;
   std::error_code error;
   for (const auto& device : fs::directory_iterator(root / "sys/bus/pci/devices", error)) {
-    const std::vector<std::string> kind = Words(device.path() / "class");
-    const bool display = !kind.empty() && absl::StartsWith(kind[0], "0x03");
-    if (display && Words(device.path() / "vendor") == std::vector<std::string>{"0x10de"}) ++count;
+    std::string kind, vendor;
+    std::ifstream(device.path() / "class") >> kind;
+    std::ifstream(device.path() / "vendor") >> vendor;
+    if (kind.starts_with("0x03") && vendor == "0x10de") ++count;  // NVIDIA's display controllers.
   }
   return count;
 }
@@ -124,10 +49,12 @@ int CountPciGpus(const fs::path& root) {
 
 v1::HostReading ReadHost(const std::vector<fs::path>& folders, const fs::path& root) {
   v1::HostReading host;
-  char name[256] = {};
-  if (gethostname(name, sizeof(name) - 1) == 0) host.set_name(name);
-  ReadCpu(root, host);
-  ReadMemory(root, host);
+  host.set_name(HostName());
+  const HostLimits limits = ReadHostLimits(root);
+  host.set_cores(limits.cores);
+  host.set_cpu_quota(limits.cpu_quota);
+  host.set_memory_bytes(limits.memory_bytes);
+  host.set_available_memory_bytes(limits.available_memory_bytes);
   if (const auto free = FreeBytes(root / "dev/shm")) host.set_free_shared_memory_bytes(*free);
   for (const fs::path& folder : folders) ReadDisk(folder, host);
   host.set_pci_gpus(CountPciGpus(root));

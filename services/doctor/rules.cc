@@ -11,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "runtime/base/strings.h"
+#include "runtime/base/version.h"
 #include "services/plan/plan.h"
 
 namespace cohort {
@@ -301,9 +302,6 @@ Finding JudgeDisks(const v1::HostReading& host) {
 }
 
 }  // namespace
-
-std::string CudaName(int version) { return StrCat(version / 1000, ".", version % 1000 / 10); }
-std::string NcclName(int v) { return StrCat(v / 10000, ".", v % 10000 / 100, ".", v % 100); }
 
 absl::string_view VerdictName(Verdict verdict) {
   constexpr absl::string_view kNames[] = {"ok", "skipped", "warn", "fail"};

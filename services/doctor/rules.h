@@ -17,10 +17,6 @@ enum class Verdict { kOk, kSkipped, kWarn, kFail };
 // "ok", "skipped", "warn" or "fail".
 absl::string_view VerdictName(Verdict verdict);
 
-// 13000 is "13.0", and 22809 is "2.28.9".
-std::string CudaName(int version);
-std::string NcclName(int v);
-
 struct Finding {
   Verdict verdict = Verdict::kSkipped;
   std::string detail;

@@ -52,7 +52,7 @@ class JobQueue {
   absl::StatusOr<News> Await(const std::string& id, int64_t sequence, v1::Job::State state,
                              std::chrono::milliseconds timeout);
 
-  // As JobServer's.
+  // As JobServer's. Stop ends it too.
   absl::Status Run(const JobRunner& runner, const std::function<bool()>& stop_requested = {});
   void Stop();
 

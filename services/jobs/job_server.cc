@@ -43,8 +43,6 @@ absl::Status JobServer::Run(const JobRunner& runner, const std::function<bool()>
   return parts_->queue.Run(confined, stop_requested);
 }
 
-void JobServer::Stop() { parts_->queue.Stop(); }
-
 std::vector<JobSummary> JobServer::Summaries() const {
   constexpr int kLatest = 50;
   JobQueue& queue = parts_->queue;

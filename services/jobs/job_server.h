@@ -31,11 +31,10 @@ class JobServer {
 
   grpc::Service* service();
 
-  // Runs jobs one after another on this thread, until Stop is called or `stop_requested`, which is
-  // polled on this thread, is true. The running job then saves, and goes on at the next start.
+  // Runs jobs one after another on this thread, until `stop_requested`, which is polled on this
+  // thread, is true. The running job then saves, and goes on at the next start.
   // Fails with a runner's kAborted, or if the store stays unwritable.
-  absl::Status Run(const JobRunner& runner, const std::function<bool()>& stop_requested = {});
-  void Stop();
+  absl::Status Run(const JobRunner& runner, const std::function<bool()>& stop_requested);
 
   // For Monitor::Options::jobs: every unfinished job and the latest finished ones, newest first.
   std::vector<JobSummary> Summaries() const;

@@ -15,15 +15,7 @@ constexpr size_t kMaxTextBytes = 4000;
 constexpr int kMaxCompletions = 16;
 
 // Keeps both ends, since a prompt's question and a completion's answer come last.
-std::string Shortened(const std::string& text) {
-  if (text.size() <= kMaxTextBytes) return ToValidUtf8(text);
-  const auto boundary = [&](size_t at) {
-    while (at > 0 && (text[at] & 0xC0) == 0x80) --at;
-    return at;
-  };
-  return ToValidUtf8(text.substr(0, boundary(kMaxTextBytes / 2)) + "\n[…]\n" +
-                     text.substr(boundary(text.size() - kMaxTextBytes / 2)));
-}
+std::string Shortened(const std::string& text) { return KeepEnds(text, kMaxTextBytes); }
 
 void AddValue(std::map<std::string, Series>& all, const std::string& name, int step, double value) {
   // A reward can make up new names of its own at every step, so those get only half the room.

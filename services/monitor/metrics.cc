@@ -14,6 +14,7 @@
 #include "runtime/base/strings.h"
 #include "runtime/base/version.h"
 #include "services/doctor/rules.h"
+#include "services/monitor/measure.h"
 
 namespace cohort {
 namespace {
@@ -60,11 +61,6 @@ constexpr const char* kPhases[] = {"starting", "idle",    "loading",    "generat
                                    "learning", "syncing", "evaluating", "saving"};
 
 double Now() { return absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch()); }
-
-std::optional<double> Find(const v1::Measures& measures, const std::string& name) {
-  const auto found = measures.values().find(name);
-  return found == measures.values().end() ? std::nullopt : std::optional(found->second);
-}
 
 // A gauge with no value is left out.
 void Set(Registry& registry, const char* name, const char* help, std::optional<double> value,
@@ -220,7 +216,7 @@ void Metrics::BeginJob(const v1::JobSpec& spec) {
 }
 
 void Metrics::CountStep(const v1::Measures& step) {
-  const auto value = [&](const char* name) { return Find(step, name).value_or(0); };
+  const auto value = [&](const char* name) { return FindMeasure(step, name).value_or(0); };
   Count(*totals_, "steps", "Steps trained.", step.step() > 0);
   Count(*totals_, "completion_tokens", "Completion tokens of the steps trained.",
         value("completion_tokens"));
@@ -252,7 +248,7 @@ void Metrics::Record(const v1::JobEvent& event) {
     step_time_ = Now();
     CountStep(step_);
     for (auto& [name, errors] : reward_errors_) {
-      errors += Find(step_, "rewards/" + name + "/errors").value_or(0);
+      errors += FindMeasure(step_, "rewards/" + name + "/errors").value_or(0);
     }
   } else if (event.has_evaluation()) {
     evaluation_ = event.evaluation();
@@ -283,26 +279,26 @@ void Metrics::AddJobGauges(Registry& gauges) const {
   Set(gauges, "job_step", "The job's last step.", step_.step());
   Set(gauges, "job_planned_steps", "The job's length in steps.", if_set(step_.total_steps()));
   Count(gauges, "skipped_steps", "The job's steps that had a non-finite gradient.",
-        Find(step_, "skipped_steps").value_or(0));
+        FindMeasure(step_, "skipped_steps").value_or(0));
   for (const Gauge& gauge : kStepGauges) {
-    Set(gauges, gauge.name, gauge.help, Find(step_, gauge.measure));
+    Set(gauges, gauge.name, gauge.help, FindMeasure(step_, gauge.measure));
   }
   for (const std::string& name : rewards_) {
     const Labels labels = {{"reward", name}};
     for (const Gauge& gauge : kRewardGauges) {
-      Set(gauges, gauge.name, gauge.help, Find(step_, "rewards/" + name + "/" + gauge.measure),
-          labels);
+      Set(gauges, gauge.name, gauge.help,
+          FindMeasure(step_, "rewards/" + name + "/" + gauge.measure), labels);
     }
     Count(gauges, "reward_function_errors", "Scores that one reward function failed to give.",
           reward_errors_.at(name), labels);
     Set(gauges, "eval_reward_function_mean", "Mean of one reward function in the last evaluation.",
-        Find(evaluation_, "rewards/" + name + "/mean"), labels);
+        FindMeasure(evaluation_, "rewards/" + name + "/mean"), labels);
   }
   Set(gauges, "eval_reward_mean", "Mean reward of the last evaluation.",
-      Find(evaluation_, "reward"));
+      FindMeasure(evaluation_, "reward"));
   for (const int k : pass_at_k_) {
     Set(gauges, "eval_pass_ratio", "pass@k of the last evaluation.",
-        Find(evaluation_, absl::StrCat("pass@", k)), {{"k", absl::StrCat(k)}});
+        FindMeasure(evaluation_, absl::StrCat("pass@", k)), {{"k", absl::StrCat(k)}});
   }
 }
 

@@ -5,6 +5,8 @@
 #include "absl/strings/str_split.h"
 #include "learner/leader/follower.h"
 #include "learner/leader/training_run.h"
+#include "rollout/rewards/reward_servers.h"
+#include "rollout/rewards/scorer.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
@@ -28,18 +30,29 @@ absl::StatusOr<Rendezvous> Meet(const RankEnvironment& place, absl::Duration tim
   return rendezvous;
 }
 
+RewardHooks HookRewards(const std::string& python, const std::string& host) {
+  const auto start = [python, host](const v1::JobSpec& job, const std::function<bool()>& cancelled)
+      -> absl::StatusOr<std::shared_ptr<const v1::JobSpec>> {
+    ASSIGN_OR_RETURN(const std::shared_ptr<RewardServers> servers,
+                     RewardServers::Start(job, {python, host, cancelled}));
+    return std::shared_ptr<const v1::JobSpec>(servers, &servers->spec());
+  };
+  return {start, CheckRewardColumns};
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, Options options) {
   std::unique_ptr<LeaderNode> node(new LeaderNode);
   const RankEnvironment& place = options.place;
-  const std::string host = options.cluster.advertise_host;
+  const std::string host = options.advertise_host;
   std::optional<Rendezvous> rendezvous;
   if (place.world_size > 1) {
     ASSIGN_OR_RETURN(rendezvous, Meet(place, options.cluster.deadlines.join));
     node->master_port_ = rendezvous->port();
   }
   options.cluster.ranks = place.world_size;
+  options.cluster.rewards = HookRewards(options.python, host);
   node->cluster_ = std::make_unique<Cluster>(
       std::move(options.cluster),
       process.MakeRank(place, host, rendezvous ? &*rendezvous : nullptr, options.local_worker));

@@ -16,9 +16,11 @@ namespace cohort {
 class LeaderNode {
  public:
   struct Options {
-    RankEnvironment place;  // A master_port of 0 picks a free one.
-    Cluster::Options cluster;
+    RankEnvironment place;     // A master_port of 0 picks a free one.
+    Cluster::Options cluster;  // Its ranks and rewards are filled in.
     bool local_worker = false;
+    std::string python;  // The interpreter for Python rewards.
+    std::string advertise_host = "127.0.0.1";
   };
 
   // `process` must outlive the node. Does not wait for the other ranks.

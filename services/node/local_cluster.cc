@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "absl/strings/str_join.h"
+#include "runtime/base/host.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/base/subprocess.h"
@@ -157,9 +158,9 @@ absl::Status WithLocalCluster(const LocalClusterOptions& options, const v1::JobS
           *process,
           {.place = {.world_size = static_cast<int>(placement.learners.size()), .master_port = 0},
            .cluster = {.deadlines = process->deadlines(),
-                       .expected_workers = [&] { return children.Check(); },
-                       .python = options.python},
-           .local_worker = placement.workers.empty()}));
+                       .expected_workers = [&] { return children.Check(); }},
+           .local_worker = placement.workers.empty(),
+           .python = options.python}));
   ASSIGN_OR_RETURN(const auto monitor,
                    Monitor::Start({.http_address = options.http_address,
                                    .access = options.http_access,

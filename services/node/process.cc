@@ -6,6 +6,7 @@
 #include "kernels/backend.h"
 #include "learner/rank/rank.h"
 #include "rollout/worker/worker.h"
+#include "runtime/base/host.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/device/device.h"

@@ -49,6 +49,9 @@ struct Efficiency {
   bool batch_stays_full = false;
 };
 
+// What a floor assumes: every product and copy at the card's ceiling, and nothing else to pay for.
+inline constexpr Efficiency kIdeal = {1, 1, 1, 0, 0, 0, false, true};
+
 // With no workers, the one learner also generates.
 struct Split {
   int learners = 1;

@@ -12,38 +12,6 @@
 #include "runtime/base/strings.h"
 
 namespace cohort {
-namespace {
-
-void AppendUtf8(uint32_t code, std::string& text) {
-  const int more = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  const uint32_t lead = more == 0 ? 0 : 0xFF80 >> more;
-  text += static_cast<char>(lead | code >> (6 * more));
-  for (int i = more - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3F));
-}
-
-bool IsPair(uint32_t high, uint32_t low) { return high >> 10 == 0x36 && low >> 10 == 0x37; }
-
-uint32_t JoinPair(uint32_t high, uint32_t low) {
-  return 0x10000 + ((high & 0x3FF) << 10 | (low & 0x3FF));
-}
-
-// A lone surrogate or an odd byte becomes invalid UTF-8, which the caller then reports.
-std::string FromUtf16(absl::string_view bytes, bool big_endian) {
-  const auto unit = [&](size_t at) -> uint32_t {
-    if (at + 2 > bytes.size()) return 0xDC00;
-    return static_cast<uint8_t>(bytes[at + !big_endian]) << 8 |
-           static_cast<uint8_t>(bytes[at + big_endian]);
-  };
-  std::string text;
-  for (size_t at = 0; at < bytes.size(); at += 2) {
-    const bool pair = at + 4 <= bytes.size() && IsPair(unit(at), unit(at + 2));
-    AppendUtf8(pair ? JoinPair(unit(at), unit(at + 2)) : unit(at), text);
-    if (pair) at += 2;
-  }
-  return text;
-}
-
-}  // namespace
 
 absl::StatusOr<std::string> DecodeTextFile(absl::string_view bytes) {
   const bool long_enough = bytes.size() >= 2;
@@ -71,8 +39,8 @@ std::string JoinJsonSurrogates(std::string text) {
   };
   std::string joined;
   for (size_t at = 0; at < text.size();) {
-    if (escape(at) != 0 && IsPair(escape(at), escape(at + 6))) {
-      AppendUtf8(JoinPair(escape(at), escape(at + 6)), joined);
+    if (const char32_t code = escape(at) == 0 ? 0 : JoinSurrogates(escape(at), escape(at + 6))) {
+      AppendUtf8(code, joined);
       at += 12;
     } else {
       const size_t length = text[at] == '\\' ? 2 : 1;

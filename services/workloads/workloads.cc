@@ -7,6 +7,7 @@
 #include "runtime/base/json.h"
 #include "runtime/base/random.h"
 #include "runtime/base/status.h"
+#include "runtime/base/strings.h"
 
 namespace cohort {
 namespace {
@@ -78,9 +79,9 @@ std::vector<Workload> Workloads() {
 // length.
 std::string TokenText(int id) {
   if (id < kFirstPlainId) return kSpecialTokens[id];
-  const int code = 0x40000 + id;
-  return {static_cast<char>(0xF0 | code >> 18), static_cast<char>(0x80 | (code >> 12 & 63)),
-          static_cast<char>(0x80 | (code >> 6 & 63)), static_cast<char>(0x80 | (code & 63))};
+  std::string text;
+  AppendUtf8(0x40000 + id, text);
+  return text;
 }
 
 std::string TokenizerJson(int vocabulary) {

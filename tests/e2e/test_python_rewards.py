@@ -1,5 +1,6 @@
 """Training with Python rewards, and the Python client against the real service."""
 
+import json
 import os
 import re
 import signal
@@ -151,3 +152,11 @@ def test_the_client_runs_jobs_on_the_service(tmp_path, tiny):
         with pytest.raises(CohortError) as error:
             client.get("absent")
         assert error.value.code == "NOT_FOUND"
+
+
+def test_evaluating_a_job_of_epochs_gives_rewards_a_length_to_divide_by(tmp_path, tiny):
+    settings = {"max_steps": None, "num_train_epochs": 1, "eval": {"path": "rows.jsonl"}}
+    job = write_job(tmp_path, tiny(), rewards=[python("low_ids")], **settings)
+    command = [COHORT, "eval", job, "--json", "--device=cpu"]
+    figures = json.loads(subprocess.check_output(command, env=python_environment()))
+    assert figures["rewards/low_ids/errors"] == figures["rewards/low_ids/metrics/progress"] == 0

@@ -7,6 +7,7 @@
 #include "absl/time/clock.h"
 #include "runtime/base/status.h"
 #include "runtime/base/subprocess.h"
+#include "runtime/comm/addresses.h"
 #include "runtime/comm/collective.h"
 #include "runtime/device/device.h"
 #include "services/doctor/probes/probes.h"

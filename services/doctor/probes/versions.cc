@@ -6,6 +6,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "runtime/base/version.h"
 #include "services/doctor/probes/probes.h"
 #include "services/doctor/readings.h"
 #include "services/doctor/rules.h"

@@ -19,7 +19,22 @@ TEST(Strings, InvalidUtf8IsReplacedAsPythonReplacesIt) {
 TEST(Strings, NumbersAreReadable) {
   EXPECT_EQ(WithCommas(-123456), "-123,456");
   EXPECT_EQ(WithCommas(1210), "1,210");
+  EXPECT_EQ(Counted(1, "row") + ", " + Counted(1200, "row"), "1 row, 1,200 rows");
   EXPECT_EQ(HumanBytes(1610612736), "1.5 GiB");
+}
+
+TEST(Strings, ALongTextKeepsWholeCharactersAtBothEnds) {
+  EXPECT_EQ(KeepEnds("abcd", 4), "abcd");
+  EXPECT_EQ(KeepEnds("abcde", 4), "ab [...] de");
+  EXPECT_EQ(KeepEnds("a€€€z", 6), "a [...] z");
+}
+
+TEST(Strings, Utf16IsReadInBothOrdersAndStaysInvalidWhereItIsCut) {
+  EXPECT_EQ(FromUtf16("\xAC\x20\x3D\xD8\x01\xDE", /*big_endian=*/false), "€😁");
+  EXPECT_EQ(FromUtf16("\x20\xAC\xD8\x3D\xDE\x01", /*big_endian=*/true), "€😁");
+  for (const char* cut : {"\xD8\x3D", "\xD8\x3D\xDE", "\x20"}) {
+    EXPECT_THAT(ToValidUtf8(FromUtf16(cut, /*big_endian=*/true)), testing::StartsWith("\uFFFD"));
+  }
 }
 
 TEST(Random, DeriveIsSplitMix64) {

@@ -10,7 +10,6 @@ using ::testing::AllOf;
 constexpr int64_t kGiB = int64_t{1} << 30;
 constexpr Card kH100 = {
     .memory_bytes = 79 * kGiB, .flops = 672e12, .bandwidth = 3.02e12, .node_bandwidth = 300e9};
-constexpr Efficiency kIdeal = {1, 1, 1, 0, 0, 0, false};
 
 ModelConfig Qwen3(int layers, int hidden, int intermediate, int heads) {
   ModelConfig model;

@@ -1,0 +1,115 @@
+#include "runtime/comm/socket.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <system_error>
+
+#include "runtime/base/status.h"
+
+namespace cohort {
+namespace {
+
+// With a timeout set, a blocking call that runs out of time fails as a non-blocking one would.
+std::string LastSocketError() {
+  const bool late = errno == EAGAIN || errno == EINPROGRESS;
+  return std::generic_category().message(late ? ETIMEDOUT : errno);
+}
+
+void SetOption(int fd, int level, int option, int value) {
+  ::setsockopt(fd, level, option, &value, sizeof(value));
+}
+
+}  // namespace
+
+absl::StatusOr<Peers> LookUp(const std::string& host, int port, int type) {
+  const addrinfo hints{.ai_socktype = type};
+  addrinfo* found = nullptr;
+  const int error = ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
+  if (error != 0) return Fault("cannot find the host ", host, ": ", ::gai_strerror(error));
+  return Peers(found, ::freeaddrinfo);
+}
+
+absl::StatusOr<Socket> Socket::Listen(const std::string& host, int port) {
+  std::string error;
+  // The first wildcard takes both families, where the machine has IPv6.
+  for (const char* wildcard : {"::", "0.0.0.0"}) {
+    ASSIGN_OR_RETURN(const Peers own,
+                     LookUp(IsLoopbackHost(host) ? host : wildcard, port, SOCK_STREAM));
+    Socket socket(::socket(own->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    SetOption(socket.fd_, SOL_SOCKET, SO_REUSEADDR, 1);
+    if (own->ai_family == AF_INET6) SetOption(socket.fd_, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    if (::bind(socket.fd_, own->ai_addr, own->ai_addrlen) == 0 &&
+        ::listen(socket.fd_, SOMAXCONN) == 0) {
+      return socket;
+    }
+    error = LastSocketError();
+  }
+  return Fault("cannot listen on ", host, ":", port, ": ", error);
+}
+
+absl::StatusOr<Socket> Socket::Connect(const std::string& host, int port, absl::Duration timeout) {
+  ASSIGN_OR_RETURN(const Peers found, LookUp(host, port, SOCK_STREAM));
+  std::string error;
+  for (const addrinfo* peer = found.get(); peer != nullptr; peer = peer->ai_next) {
+    Socket socket(::socket(peer->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    socket.SetTimeout(timeout);
+    if (::connect(socket.fd_, peer->ai_addr, peer->ai_addrlen) == 0) return socket;
+    error = LastSocketError();
+  }
+  return Fault("cannot reach ", host, " on port ", port, ": ", error);
+}
+
+Socket& Socket::operator=(Socket&& other) noexcept {
+  std::swap(fd_, other.fd_);
+  return *this;
+}
+
+Socket::~Socket() {
+  if (fd_ >= 0) ::close(fd_);
+}
+
+void Socket::SetTimeout(absl::Duration timeout) const {
+  const timeval limit = absl::ToTimeval(std::max(timeout, absl::Milliseconds(1)));  // 0 is none.
+  ::setsockopt(fd_, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof(limit));
+  ::setsockopt(fd_, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof(limit));
+}
+
+absl::StatusOr<Socket> Socket::Accept(absl::Duration timeout) const {
+  SetTimeout(timeout);
+  Socket peer(TEMP_FAILURE_RETRY(::accept4(fd_, nullptr, nullptr, SOCK_CLOEXEC)));
+  if (peer.fd_ < 0) return Fault("nobody connected to port ", port(), ": ", LastSocketError());
+  peer.SetTimeout(timeout);
+  return peer;
+}
+
+absl::Status Socket::Send(absl::string_view bytes) const {
+  SetOption(fd_, IPPROTO_TCP, TCP_NODELAY, 1);
+  while (!bytes.empty()) {
+    const ssize_t count = TEMP_FAILURE_RETRY(::send(fd_, bytes.data(), bytes.size(), MSG_NOSIGNAL));
+    if (count < 0) return Fault("cannot send to the peer: ", LastSocketError());
+    bytes.remove_prefix(count);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Socket::Receive(std::span<char> buffer) const {
+  while (!buffer.empty()) {
+    const ssize_t count = TEMP_FAILURE_RETRY(::recv(fd_, buffer.data(), buffer.size(), 0));
+    if (count < 0) return Fault("cannot receive from the peer: ", LastSocketError());
+    if (count == 0) return Fault("the peer closed its connection");
+    buffer = buffer.subspan(count);
+  }
+  return absl::OkStatus();
+}
+
+int Socket::port() const {
+  sockaddr_in6 own{};  // Both families keep the port in the same place.
+  socklen_t size = sizeof(own);
+  ::getsockname(fd_, reinterpret_cast<sockaddr*>(&own), &size);
+  return ntohs(own.sin6_port);
+}
+
+}  // namespace cohort

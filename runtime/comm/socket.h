@@ -1,0 +1,55 @@
+#pragma once
+
+#include <netdb.h>
+
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+namespace cohort {
+
+using Peers = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
+
+// `type` is SOCK_STREAM or SOCK_DGRAM.
+absl::StatusOr<Peers> LookUp(const std::string& host, int port, int type);
+
+// A TCP socket on which every wait has a deadline.
+class Socket {
+ public:
+  // Listens on `host` alone if it is a loopback address, and else on every interface. Port 0 picks
+  // a free one.
+  static absl::StatusOr<Socket> Listen(const std::string& host, int port);
+  // Tries each of the host's addresses once. `timeout` also bounds each later wait.
+  static absl::StatusOr<Socket> Connect(const std::string& host, int port, absl::Duration timeout);
+
+  Socket(Socket&& other) noexcept : fd_(other.Release()) {}
+  Socket& operator=(Socket&& other) noexcept;
+  ~Socket();
+
+  // `timeout` also bounds each wait of the result.
+  absl::StatusOr<Socket> Accept(absl::Duration timeout) const;
+  absl::Status Send(absl::string_view bytes) const;
+  // Fills all of `buffer` or fails.
+  absl::Status Receive(std::span<char> buffer) const;
+
+  int port() const;
+  // Gives the descriptor away.
+  int Release() { return std::exchange(fd_, -1); }
+
+ private:
+  explicit Socket(int fd) : fd_(fd) {}
+  void SetTimeout(absl::Duration timeout) const;
+
+  int fd_;
+};
+
+// For a numeric address. Looks no name up.
+inline bool IsLoopbackHost(const std::string& host) {
+  return host.starts_with("127.") || host == "::1";
+}
+
+}  // namespace cohort

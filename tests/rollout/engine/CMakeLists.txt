@@ -1,0 +1,1 @@
+cohort_test(engine_test cohort_engine cohort_workloads)

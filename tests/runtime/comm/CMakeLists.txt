@@ -1,0 +1,1 @@
+cohort_test(comm_test cohort_comm)
