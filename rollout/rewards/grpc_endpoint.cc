@@ -9,6 +9,7 @@
 #include "cohort/v1/reward.grpc.pb.h"
 #include "rollout/rewards/endpoint.h"
 #include "runtime/base/strings.h"
+#include "runtime/rpc/channel.h"
 
 namespace cohort {
 namespace {
@@ -75,11 +76,13 @@ class GrpcEndpoint : public Endpoint {
   GrpcEndpoint(const v1::JobSpec& job, const v1::RewardSpec& spec, const std::string& address)
       : spec_(spec),
         max_steps_(job.max_steps()),
-        stub_(v1::RewardService::NewStub(Connect(address, spec.tls()))) {}
+        channel_(Connect(address, spec.tls())),
+        stub_(v1::RewardService::NewStub(channel_)) {}
 
   absl::StatusOr<v1::RewardOutcome> Call(const RewardGroup& group,
                                          absl::Duration timeout) override {
     const v1::ScoreRequest request = ToRequest(group);
+    HelpReconnect(*channel_);
     grpc::ClientContext context;
     context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
     if (spec_.has_token()) context.AddMetadata("authorization", "Bearer " + spec_.token());
@@ -129,6 +132,7 @@ class GrpcEndpoint : public Endpoint {
 
   const v1::RewardSpec spec_;
   const int32_t max_steps_;
+  const std::shared_ptr<grpc::Channel> channel_;
   const std::unique_ptr<v1::RewardService::Stub> stub_;
   absl::Mutex mutex_;
   bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;

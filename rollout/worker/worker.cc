@@ -201,7 +201,9 @@ absl::Status Worker::Run(const std::function<bool()>& stop_requested) {
       LogInfo("waiting for the learner at ", options_.learner, ": ", status.message());
     }
     waiting = true;
-    if (!stop_requested()) absl::SleepFor(absl::Milliseconds(200));
+    if (stop_requested()) break;
+    absl::SleepFor(absl::Milliseconds(200));
+    HelpReconnect(*channel);
   }
   return absl::OkStatus();
 }

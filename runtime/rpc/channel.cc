@@ -94,4 +94,9 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> MakeChannel(absl::string_view add
       "dns:///" + address.ToString(), credentials, arguments, std::move(interceptors));
 }
 
+void HelpReconnect(grpc::Channel& channel) {
+  if (channel.GetState(/*try_to_connect=*/false) != GRPC_CHANNEL_TRANSIENT_FAILURE) return;
+  channel.WaitForConnected(std::chrono::system_clock::now() + std::chrono::milliseconds(200));
+}
+
 }  // namespace cohort

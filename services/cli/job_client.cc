@@ -1,7 +1,6 @@
 #include "services/cli/job_client.h"
 
 #include <fcntl.h>
-#include <grpcpp/channel.h>
 
 #include <algorithm>
 #include <fstream>
@@ -65,7 +64,7 @@ absl::StatusOr<std::vector<std::string>> ReceiveFiles(grpc::ClientReader<v1::Fil
 absl::StatusOr<JobClient> JobClient::Create(const std::string& address, const ClientAccess& access,
                                             absl::Duration patience) {
   ASSIGN_OR_RETURN(const auto channel, MakeChannel(address, access));
-  return JobClient(address, v1::JobService::NewStub(channel), patience);
+  return JobClient(address, channel, patience);
 }
 
 absl::Status JobClient::Retry(const absl::Time& deadline,
@@ -73,11 +72,12 @@ absl::Status JobClient::Retry(const absl::Time& deadline,
   while (true) {
     absl::Status status = attempt();
     if (!IsOutOfReach(status)) return status;
-    if (absl::Now() + 2 * kRetryPause > deadline) {
+    if (absl::Now() + 3 * kRetryPause > deadline) {
       return Fault("the learner at ", address_, " is not available. Check that it runs, and that ",
                    "--server and the TLS flags match it. The last error: ", status.message());
     }
     absl::SleepFor(kRetryPause);
+    HelpReconnect(*channel_);
   }
 }
 

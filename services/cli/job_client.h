@@ -1,5 +1,7 @@
 #pragma once
 
+#include <grpcpp/channel.h>
+
 #include <filesystem>
 #include <functional>
 #include <memory>
@@ -48,8 +50,11 @@ class JobClient {
                                                               bool replace) const;
 
  private:
-  JobClient(std::string address, std::unique_ptr<Stub> stub, absl::Duration patience)
-      : address_(std::move(address)), stub_(std::move(stub)), patience_(patience) {}
+  JobClient(std::string address, std::shared_ptr<grpc::Channel> channel, absl::Duration patience)
+      : address_(std::move(address)),
+        channel_(std::move(channel)),
+        stub_(v1::JobService::NewStub(channel_)),
+        patience_(patience) {}
 
   absl::Status CallUnary(const std::function<grpc::Status(grpc::ClientContext&)>& call) const;
   // `attempt` may move `deadline` on.
@@ -57,6 +62,7 @@ class JobClient {
                      const std::function<absl::Status()>& attempt) const;
 
   std::string address_;
+  std::shared_ptr<grpc::Channel> channel_;
   std::unique_ptr<Stub> stub_;
   absl::Duration patience_;
 };

@@ -2,6 +2,7 @@
 
 import pytest
 from support.programs import run_program
+from support.reward_servers import NO_BACKUP_POLL
 from support.training import Process, Service, write_job
 
 
@@ -9,16 +10,8 @@ def certificate(folder, name):
     """It is for localhost, and is its own authority."""
     cert, key = folder / f"{name}.pem", folder / f"{name}.key"
     run_program(
-        *[
-            "openssl",
-            "req",
-            "-x509",
-            "-newkey",
-            "ec",
-            "-pkeyopt",
-            "ec_paramgen_curve:P-256",
-            "-nodes",
-        ],
+        *("openssl", "req", "-x509", "-nodes"),
+        *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
         *("-subj", f"/CN={name}", "-addext", "subjectAltName=DNS:localhost"),
         *("-keyout", key, "-out", cert),
     )
@@ -50,6 +43,27 @@ def test_only_those_who_prove_themselves_get_in(tmp_path, tiny, proof):
         written = [path.read_bytes() for path in tmp_path.glob("out/**/*") if path.is_file()]
         logs = (service.learner.log() + worker.log()).encode()
         assert written and not any(b"the-secret-token" in data for data in [logs, *written])
+
+
+def test_workers_and_clients_find_a_learner_that_comes_back(tmp_path, tiny, monkeypatch):
+    for name, value in NO_BACKUP_POLL.items():
+        monkeypatch.setenv(name, value)
+    flags = (*certificate(tmp_path, "learner"), f"--model-dir={tiny()}")
+    trust = (f"--tls-ca={tmp_path}/learner.pem", "--tls-server-name=localhost")
+    with Service(tmp_path, *flags, workers=0) as service:
+        job = write_job(tmp_path, tiny(), max_steps=100_000)
+        job_id = service.client("submit", job, *trust).strip()
+        watching = ("watch", job_id, f"--server={service.address}", *trust)
+        with Process(tmp_path / "watch.log", *watching) as watch:
+            watch.wait_for("running")
+            service.learner.popen.kill()
+            watch.wait_for("lost the learner")
+            worker = service.add_worker(*trust)
+            worker.wait_for("waiting for the learner")
+            service.start_learner()
+            service.client("cancel", job_id, *trust)
+            watch.wait_for("cancelled", seconds=10)
+            worker.wait_for("connected to", seconds=10)
 
 
 @pytest.mark.parametrize("flag", ["--listen", "--http"])

@@ -18,6 +18,9 @@ from cohort.v1.reward_pb2 import ScoreRequest, ScoreResponse
 
 from support.paths import ROOT
 
+# Turns off gRPC's own poll every 5 s, so that a client which depends on it stalls for 20 s.
+NO_BACKUP_POLL = {"GRPC_CLIENT_CHANNEL_BACKUP_POLL_INTERVAL_MS": "0"}
+
 
 def python_environment(**variables):
     """An environment in which Python rewards run under this interpreter and find the package."""
@@ -103,14 +106,14 @@ class _Scripted:
 class GrpcServer(_Scripted):
     kind = "grpc"
 
-    def __init__(self, answer):
+    def __init__(self, answer, port=0):
         super().__init__(answer)
         method = grpc.unary_unary_rpc_method_handler(
             self._score, ScoreRequest.FromString, ScoreResponse.SerializeToString
         )
         service = grpc.method_handlers_generic_handler("cohort.v1.RewardService", {"Score": method})
         self._server = grpc.server(ThreadPoolExecutor(16), [service])
-        self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        self.address = f"127.0.0.1:{self._server.add_insecure_port(f'127.0.0.1:{port}')}"
         self._server.start()
 
     def _score(self, request, context):

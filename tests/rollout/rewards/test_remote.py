@@ -1,10 +1,12 @@
 """gRPC and HTTP rewards, against servers on loopback that misbehave on purpose."""
 
 import json
+import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.reward_servers import GrpcServer, HttpServer, Refusal, closed_port
+from support.reward_servers import NO_BACKUP_POLL, GrpcServer, HttpServer, Refusal, closed_port
 
 
 @pytest.fixture(params=[GrpcServer, HttpServer], ids=["grpc", "http"])
@@ -139,6 +141,19 @@ def test_an_unreachable_server_is_reported_before_any_work(serve, write_job, sco
         result = score(job, ["1"], code=1)
     assert f"cannot reach {dead_address(serve, port)}" in result.stderr
     assert result.lines == []
+
+
+def test_a_grpc_server_that_comes_up_is_found_by_the_retries(write_job, score):
+    with ThreadPoolExecutor() as pool:
+        with socket.create_server(("127.0.0.1", 0)) as absent:
+            port = absent.getsockname()[1]
+            job = write_job([{"grpc": f"127.0.0.1:{port}"}])
+            result = pool.submit(score, job, ["1"], **NO_BACKUP_POLL)
+            absent.settimeout(60)
+            for _ in range(2):  # gRPC makes the second attempt by itself, between two calls.
+                absent.accept()[0].close()
+        with GrpcServer(as_numbers, port):
+            assert result.result().rewards == [1]
 
 
 def test_the_token_comes_from_the_environment(serve, write_job, score):
