@@ -106,7 +106,7 @@ def test_the_8b_vision_shape_trains_in_24_gib_a_process(tmp_path, cards):
         tmp_path / "log", "bench", *workload, *flags, "--warmup=0", "--steps=2", "--json"
     ) as process:
         result = json.loads(re.search(r"^\{.*", process.wait(seconds=1700), re.MULTILINE)[0])
-    assert len(result["step_times_s"]) == 2
+    assert min(result["rollout_s"], result["learn_s"]) > 0
     assert result["logprob_gap"] < 0.2
     assert result["peak_gpu_gib"] <= limit
     assert result["peak_gpu_gib"] > 16 or not cards.count
