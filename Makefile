@@ -10,7 +10,8 @@ CUDA_ARCHS ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,nohea
 UNITY ?= ON
 VENV := .deps/venv/bin
 
-.PHONY: build demo install bundle archive build-tests configure test lint format clean
+.PHONY: build demo install bundle archive configure test lint format clean
+.PHONY: build-tests test-programs test-packages
 
 build: configure
 	cmake --build $(BUILD)
@@ -21,8 +22,7 @@ install: build
 demo: build
 	$(BUILD)/cohort train examples/quickstart/job.yaml
 
-bundle: configure
-	cmake --build $(BUILD) --target all cohort_tests cohort_benchmarks
+bundle: test-programs
 	$(VENV)/python tools/bundle.py bundle --build $(BUILD)
 
 archive: CUDA_ARCHS = 80-real;86-real;89-real;90-real;100-real;120
@@ -34,8 +34,12 @@ configure:
 	@cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING \
 		-DCMAKE_UNITY_BUILD=$(UNITY) -DCMAKE_CUDA_ARCHITECTURES='$(CUDA_ARCHS)' $(CMAKE_FLAGS)
 
-build-tests: configure
+build-tests: test-packages test-programs
+
+test-packages: configure
 	@tools/setup.sh test
+
+test-programs: configure
 	cmake --build $(BUILD) --target all cohort_tests cohort_benchmarks
 
 test: build-tests
@@ -44,7 +48,7 @@ test: build-tests
 		-n 2 --dist loadfile
 
 lint: build-tests
-	$(VENV)/python tools/lint.py --build $(BUILD)
+	nice -n 19 $(VENV)/python tools/lint.py --build $(BUILD)
 
 format:
 	@tools/setup.sh test
