@@ -26,6 +26,9 @@ int HelperThreads();
 
 std::string HostName();
 
+// True only for a literal loopback address. Looks no name up.
+bool IsLoopbackHost(const std::string& host);
+
 // The first of the variables that is set and not empty.
 std::string EnvironmentVariable(std::initializer_list<const char*> names,
                                 std::string fallback = "");

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "absl/cleanup/cleanup.h"
+#include "runtime/base/host.h"
 #include "runtime/base/status.h"
 #include "runtime/comm/socket.h"
 

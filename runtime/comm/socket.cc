@@ -7,6 +7,7 @@
 
 #include <system_error>
 
+#include "runtime/base/host.h"
 #include "runtime/base/status.h"
 
 namespace cohort {

@@ -47,9 +47,4 @@ class Socket {
   int fd_;
 };
 
-// For a numeric address. Looks no name up.
-inline bool IsLoopbackHost(const std::string& host) {
-  return host.starts_with("127.") || host == "::1";
-}
-
 }  // namespace cohort

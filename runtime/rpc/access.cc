@@ -1,6 +1,5 @@
 #include "runtime/rpc/access.h"
 
-#include <arpa/inet.h>
 #include <openssl/crypto.h>
 #include <openssl/err.h>
 #include <openssl/sha.h>
@@ -17,6 +16,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "runtime/base/files.h"
+#include "runtime/base/host.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -79,12 +79,7 @@ absl::StatusOr<Address> Address::Parse(absl::string_view text) {
   return address;
 }
 
-bool Address::IsLoopback() const {
-  in_addr v4;
-  if (inet_pton(AF_INET, host.c_str(), &v4) == 1) return ntohl(v4.s_addr) >> 24 == 127;
-  in6_addr v6;
-  return inet_pton(AF_INET6, host.c_str(), &v6) == 1 && IN6_IS_ADDR_LOOPBACK(&v6);
-}
+bool Address::IsLoopback() const { return IsLoopbackHost(host); }
 
 std::string Address::ToString() const {
   return absl::StrContains(host, ':') ? absl::StrCat("[", host, "]:", port)
