@@ -2,9 +2,10 @@
 
 BUILD ?= build
 PREFIX ?= $(HOME)/.local
-# One architecture keeps a developer's build quick: this machine's GPU, or else the H100's.
+# The cards of this machine that Cohort can use. Without any, as on a login node, the build runs on
+# compute capability 8.0 to 9.0: code for 8.0 also runs on 8.6 and 8.9.
 CUDA_ARCHS ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
-	| grep -E '^[0-9]+\.[0-9]$$' | tr -d . | sort -u | paste -sd';'),90)
+	| grep -E '^([89]|[1-9][0-9])\.[0-9]$$' | tr -d . | sort -u | paste -sd';'),80-real;90)
 # Compiles each folder as one unit, which parses LibTorch's and gRPC's headers once and not for each
 # file. UNITY=OFF makes the first build slower and later ones quicker.
 UNITY ?= ON

@@ -75,6 +75,7 @@ def main() -> int:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--steps", type=int, default=2, help="steps to time")
     parser.add_argument("--warmup", type=int, default=1, help="steps before those")
+    parser.add_argument("--without-trl", action="store_true", help="time only Cohort")
     args = parser.parse_args()
     gpu = torch.cuda.is_available()
     shared = [f"--threads={args.threads}", f"--steps={args.steps}", f"--warmup={args.warmup}"]
@@ -89,6 +90,10 @@ def main() -> int:
             return 1
         if gpu:
             print(f"floor {ours['floor_s']:.2f} s, Cohort {ours['step_s'] / ours['floor_s']:.2f}x")
+            print(f"a worker's pause for an adapter: {1000 * ours['swap_s']:.1f} ms")
+        if args.without_trl:
+            return 0
+        if gpu:
             measure("Cohort, running ahead", [*bench, *placement, "--set=max_staleness=2"])
             measure("Cohort, two processes", [*bench, "--learner-gpus=0", "--rollout-gpus=0"])
         trl = [sys.executable, HERE / "trl_steps.py", folder, *shared]

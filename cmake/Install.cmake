@@ -18,7 +18,8 @@ while(pending)
   endforeach()
 endwhile()
 
-set(search "" /wheels/torch/lib /wheels/nvidia/cu13/lib /wheels/nvidia/nccl/lib /wheels/pyarrow)
+set(search "" /wheels/torch/lib /wheels/nvidia/cu13/lib /wheels/nvidia/cudnn/lib
+  /wheels/nvidia/nccl/lib /wheels/pyarrow)
 list(TRANSFORM search PREPEND "$ORIGIN" OUTPUT_VARIABLE from_library)
 list(TRANSFORM search PREPEND "$ORIGIN/../lib/cohort" OUTPUT_VARIABLE from_program)
 set_target_properties(${libraries} PROPERTIES INSTALL_RPATH "${from_library}")

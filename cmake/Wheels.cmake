@@ -20,6 +20,10 @@ cohort_wheel_library(wheel::cudart
 cohort_wheel_library(wheel::nccl
   INCLUDE "${site}/nvidia/nccl/include"
   LINK "${site}/nvidia/nccl/lib/libnccl.so.2" wheel::cudart)
+cohort_wheel_library(wheel::cudnn
+  INCLUDE "${site}/nvidia/cudnn/include" "${site}/include"
+  LINK "${site}/nvidia/cudnn/lib/libcudnn.so.9" wheel::cudart
+  DEFINE CUDNN_FRONTEND_SKIP_JSON_LIB)
 # libtorch_cuda registers its operators when it loads, so it must stay even where no symbol is used.
 cohort_wheel_library(wheel::torch
   INCLUDE "${COHORT_DEPS}/include"

@@ -38,6 +38,8 @@ class PromptBuilder {
                                    Images images) const;
 
   bool takes_images() const { return vision_.has_value(); }
+  int64_t Tokens(const v1::PromptImage& image) const;
+  int64_t MostImageTokens() const { return vision_ ? vision_->sizing.MostTokens() : 0; }
 
  private:
   struct Vision {
@@ -54,7 +56,6 @@ class PromptBuilder {
   absl::StatusOr<std::vector<int32_t>> Encode(const std::string& text, bool is_chat) const;
   absl::Status CheckText(absl::string_view text) const;
   absl::Status CheckLength(int64_t text_tokens, const v1::Prompt& prompt) const;
-  int64_t Tokens(const v1::PromptImage& image) const;
 
   std::shared_ptr<const Tokenizer> tokenizer_;
   absl::StatusOr<ChatTemplate> template_;  // Its error matters only to chat rows.

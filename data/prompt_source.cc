@@ -86,6 +86,12 @@ int64_t PromptSource::RowAt(int64_t position) const {
   return Permute(index, size(), RandomKey(*parts_->shuffle_seed, Stream::kShuffle, epoch));
 }
 
+int64_t PromptSource::ImageTokens(const v1::PromptImage& image) const {
+  return parts_->builder.Tokens(image);
+}
+
+int64_t PromptSource::MostImageTokens() const { return parts_->builder.MostImageTokens(); }
+
 std::string PromptSource::Locate(int64_t row) const { return parts_->dataset.Locate(row); }
 
 }  // namespace cohort

@@ -41,6 +41,10 @@ class PromptSource {
   // has every row once. Held-out rows are never shuffled.
   int64_t RowAt(int64_t position) const;
 
+  int64_t ImageTokens(const v1::PromptImage& image) const;
+  // No image can have more. 0 for a model that takes none.
+  int64_t MostImageTokens() const;
+
   // Where a row is, for messages: "train.jsonl row 41 (line 42)".
   std::string Locate(int64_t row) const;
 

@@ -7,6 +7,7 @@
 
 #include "absl/strings/strip.h"
 #include "absl/synchronization/mutex.h"
+#include "runtime/base/host.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -18,10 +19,15 @@ constexpr int64_t kMaxRowsApart = 48;
 class Surveyor {
  public:
   Surveyor(const PromptSource& source, const SurveyOptions& options)
-      : source_(source), options_(options) {}
+      : source_(source),
+        options_(options),
+        is_sample_(options.sample > 0 && options.sample < source.size()) {}
 
   void Work() {
-    while (const std::optional<int64_t> row = Claim()) Record(*row, Examine(*row));
+    while (const std::optional<int64_t> index = Claim()) {
+      const int64_t row = is_sample_ ? source_.RowAt(*index) : *index;
+      Record(*index, row, Examine(row));
+    }
   }
 
   absl::StatusOr<Survey> Finish() {
@@ -37,8 +43,11 @@ class Surveyor {
   }
 
   std::optional<int64_t> Claim() {
+    const bool cancelled = options_.cancelled && options_.cancelled();
     absl::MutexLock lock(&mutex_, absl::Condition(this, &Surveyor::MayClaim));
-    if (next_row_ == source_.size() || !fault_.ok()) return std::nullopt;
+    if (cancelled) fault_.Update(absl::CancelledError("stopped while reading the rows"));
+    const int64_t end = is_sample_ ? options_.sample : source_.size();
+    if (next_row_ == end || !fault_.ok()) return std::nullopt;
     claimed_.insert(next_row_);
     return next_row_++;
   }
@@ -52,17 +61,13 @@ class Surveyor {
     return prompt;
   }
 
-  void Record(int64_t row, const absl::StatusOr<v1::Prompt>& prompt) {
+  void Record(int64_t index, int64_t row, const absl::StatusOr<v1::Prompt>& prompt) {
     absl::MutexLock lock(&mutex_);
-    claimed_.erase(row);
-    ++survey_.rows;
+    claimed_.erase(index);
     if (prompt.ok()) {
-      const int64_t tokens = prompt->token_ids_size();
-      survey_.min_tokens = survey_.good_rows() == 1 ? tokens : std::min(survey_.min_tokens, tokens);
-      survey_.max_tokens = std::max(survey_.max_tokens, tokens);
-      survey_.total_tokens += tokens;
-      survey_.images += prompt->images_size();
+      survey_.AddGoodRow(source_, *prompt);
     } else if (absl::IsInvalidArgument(prompt.status())) {
+      ++survey_.rows;
       const std::string place = source_.Locate(row) + ": ";
       survey_.bad_rows.push_back(
           {row, std::string(absl::StripPrefix(prompt.status().message(), place))});
@@ -73,6 +78,7 @@ class Surveyor {
 
   const PromptSource& source_;
   const SurveyOptions& options_;
+  const bool is_sample_;
   absl::Mutex mutex_;
   int64_t next_row_ ABSL_GUARDED_BY(mutex_) = 0;
   std::set<int64_t> claimed_ ABSL_GUARDED_BY(mutex_);
@@ -81,6 +87,24 @@ class Surveyor {
 };
 
 }  // namespace
+
+void Survey::AddGoodRow(const PromptSource& source, const v1::Prompt& prompt) {
+  ++rows;
+  const int64_t tokens = prompt.token_ids_size();
+  min_tokens = good_rows() == 1 ? tokens : std::min(min_tokens, tokens);
+  max_tokens = std::max(max_tokens, tokens);
+  total_tokens += tokens;
+  images += prompt.images_size();
+  int64_t image_tokens = 0;
+  for (const v1::PromptImage& image : prompt.images()) {
+    largest_image = std::max(largest_image, source.ImageTokens(image));
+    image_tokens += source.ImageTokens(image);
+  }
+  most_image_tokens = std::max(most_image_tokens, image_tokens);
+  total_image_tokens += image_tokens;
+}
+
+int SurveyThreads() { return std::min(UsableCpus(), 16); }
 
 absl::StatusOr<Survey> SurveyRows(const PromptSource& source, const SurveyOptions& options) {
   Surveyor surveyor(source, options);

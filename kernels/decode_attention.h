@@ -24,6 +24,6 @@ struct DecodeLayout {
 
 // q and the result: [rows, heads, head_dim]. Padding rows give zeros.
 at::Tensor DecodeAttention(const at::Tensor& q, const KvPages& cache, const DecodeLayout& layout,
-                           const AttentionOptions& options);
+                           const AttentionOptions& options, Margins margins = {});
 
 }  // namespace cohort::kernels

@@ -28,12 +28,23 @@ class Call {
 
   void Check(const char* name, const at::Tensor& tensor, at::IntArrayRef sizes,
              at::ScalarType type) const {
+    CheckKind(name, tensor, sizes, type);
+    TORCH_CHECK(tensor.is_contiguous(), op_, ": ", name, " must be contiguous");
+  }
+
+  // A matrix like the first, whose rows may lie apart.
+  void CheckRows(const char* name, const at::Tensor& tensor) const {
+    CheckKind(name, tensor, first_.sizes(), first_.scalar_type());
+    TORCH_CHECK(tensor.stride(1) == 1, op_, ": each row of ", name, " must be contiguous");
+  }
+
+  void CheckKind(const char* name, const at::Tensor& tensor, at::IntArrayRef sizes,
+                 at::ScalarType type) const {
     TORCH_CHECK(tensor.defined(), op_, " needs ", name);
     TORCH_CHECK(tensor.sizes() == sizes && tensor.scalar_type() == type &&
                     tensor.device() == first_.device(),
                 op_, ": ", name, " must be ", type, sizes, " on ", first_.device(), ", but is ",
                 tensor.scalar_type(), tensor.sizes(), " on ", tensor.device());
-    TORCH_CHECK(tensor.is_contiguous(), op_, ": ", name, " must be contiguous");
   }
 
   void Check(const char* name, const at::Tensor& tensor, at::IntArrayRef sizes) const {
@@ -100,20 +111,21 @@ const Ops& FusedOps(at::Device device) {
   return cpu;
 }
 
-NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual, const Norm& norm) {
+NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual, const Norm& norm,
+                      Margins margins) {
   const Call call(__func__, x, 2);
   call.CheckIfGiven("residual", residual, x.sizes());
   call.Check("the weight", norm.weight, {x.size(1)});
-  return call.ops().AddRmsNorm(x, residual, norm);
+  return call.ops().AddRmsNorm(x, residual, norm, margins);
 }
 
 at::Tensor AddRmsNormBackward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
-                              const at::Tensor& sum, const Norm& norm) {
+                              const at::Tensor& sum, const Norm& norm, Margins margins) {
   const Call call(__func__, sum, 2);
-  call.Check("grad_normed", grad_normed, sum.sizes());
-  call.CheckIfGiven("grad_sum", grad_sum, sum.sizes());
+  call.CheckRows("grad_normed", grad_normed);
+  if (grad_sum.defined()) call.CheckRows("grad_sum", grad_sum);
   call.Check("the weight", norm.weight, {sum.size(1)});
-  return call.ops().AddRmsNormBackward(grad_normed, grad_sum, sum, norm);
+  return call.ops().AddRmsNormBackward(grad_normed, grad_sum, sum, norm, margins);
 }
 
 Qkv SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout, const Rotary& rotary,
@@ -129,7 +141,7 @@ Qkv SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout, const Rot
 }
 
 at::Tensor SplitAndRotateBackward(const Qkv& grad, const at::Tensor& joined,
-                                  const HeadLayout& layout, const Rotary& rotary) {
+                                  const HeadLayout& layout, const Rotary& rotary, Margins margins) {
   const Call call(__func__, grad.q, 3);
   const int64_t tokens = grad.q.size(0);
   call.Check("q", grad.q, {tokens, layout.heads, layout.head_dim});
@@ -139,20 +151,20 @@ at::Tensor SplitAndRotateBackward(const Qkv& grad, const at::Tensor& joined,
     call.Check("joined", joined, {tokens, JoinedWidth(layout)});
   }
   call.CheckHeads(layout, rotary);
-  return call.ops().SplitAndRotateBackward(grad, joined, layout, rotary);
+  return call.ops().SplitAndRotateBackward(grad, joined, layout, rotary, margins);
 }
 
-at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation) {
+at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation, Margins margins) {
   const Call call(__func__, gate_up, 2);
   TORCH_CHECK(gate_up.size(1) % 2 == 0, "gate_up must have two halves of one width");
-  return call.ops().GatedActivation(gate_up, activation);
+  return call.ops().GatedActivation(gate_up, activation, margins);
 }
 
 at::Tensor GatedActivationBackward(const at::Tensor& grad, const at::Tensor& gate_up,
-                                   Activation activation) {
+                                   Activation activation, Margins margins) {
   const Call call(__func__, grad, 2);
   call.Check("gate_up", gate_up, {grad.size(0), 2 * grad.size(1)});
-  return call.ops().GatedActivationBackward(grad, gate_up, activation);
+  return call.ops().GatedActivationBackward(grad, gate_up, activation, margins);
 }
 
 at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt, float probability) {
@@ -183,22 +195,16 @@ TokenLogProbs FusedLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
   return call.ops().FusedLogProbs(hidden, weight, targets, options, with_grad);
 }
 
-int64_t FusedLogProbsScratchBytes(int64_t vocabulary, at::Device device) {
-  constexpr int64_t kMiB = 1 << 20;
-  constexpr int64_t kMostBytesPerLogit = 32;  // One row always fits.
-  return std::max(device.is_cpu() ? 128 * kMiB : 1024 * kMiB, kMostBytesPerLogit * vocabulary);
-}
-
 int64_t LogitChunkRows(int64_t vocabulary, int bytes_per_logit, at::Device device) {
   constexpr int64_t kTileRows = 256;   // Whole tiles keep the matrix products at full speed.
   constexpr int64_t kMostRows = 4096;  // More gain nothing.
   const int64_t rows =
-      FusedLogProbsScratchBytes(vocabulary, device) / (vocabulary * bytes_per_logit);
+      LogitScratchBytes(vocabulary, device.is_cuda()) / (vocabulary * bytes_per_logit);
   return std::min(rows < kTileRows ? rows : rows - rows % kTileRows, kMostRows);
 }
 
 at::Tensor DecodeAttention(const at::Tensor& q, const KvPages& cache, const DecodeLayout& layout,
-                           const AttentionOptions& options) {
+                           const AttentionOptions& options, Margins margins) {
   const Call call(__func__, q, 3);
   const int64_t rows = q.size(0);
   call.CheckCache(cache, cache.keys.size(1), q.size(2));
@@ -209,7 +215,7 @@ at::Tensor DecodeAttention(const at::Tensor& q, const KvPages& cache, const Deco
   call.Check("prompt_pages", layout.prompt_pages, {rows, layout.prompt_pages.size(1)}, at::kInt);
   call.Check("own_lengths", layout.own_lengths, {rows}, at::kInt);
   call.Check("own_pages", layout.own_pages, {rows, layout.own_pages.size(1)}, at::kInt);
-  return call.ops().DecodeAttention(q, cache, layout, options);
+  return call.ops().DecodeAttention(q, cache, layout, options, margins);
 }
 
 AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,

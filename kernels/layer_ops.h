@@ -4,10 +4,14 @@
 
 #include <cstdint>
 
+#include "kernels/margins.h"
+#include "kernels/scratch.h"
+
 // The memory-bound parts of a decoder layer, forward and backward. Activations and weights share
 // one type, float32 or bfloat16, and are contiguous; arithmetic is in float32. Weights are frozen,
 // so a backward op returns only the gradient of its input. No op synchronises with the host, and a
-// CUDA graph can capture each. An undefined tensor means "none".
+// CUDA graph can capture each. An undefined tensor means "none". `margins` are those of the result
+// that a projection reads next.
 namespace cohort::kernels {
 
 struct Norm {
@@ -22,11 +26,13 @@ struct NormOutput {
 };
 
 // x, residual: [tokens, width]. The inputs are left as they are.
-NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual, const Norm& norm);
+NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual, const Norm& norm,
+                      Margins margins = {});
 
 // The gradient of `sum`: what flows back through the norm, plus `grad_sum` if there is one.
+// Both may have margins of their own.
 at::Tensor AddRmsNormBackward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
-                              const at::Tensor& sum, const Norm& norm);
+                              const at::Tensor& sum, const Norm& norm, Margins margins = {});
 
 struct Rotary {
   at::Tensor cos, sin;  // [tokens, head_dim / 2] float32, applied in the rotate-half form.
@@ -44,8 +50,6 @@ struct Qkv {
   at::Tensor k, v;  // [tokens, kv_heads, head_dim]
 };
 
-inline constexpr int kPageTokens = 32;
-
 // One layer's paged cache. A token's slot is page * kPageTokens + its place in the page. Slots that
 // hold no token have finite leftovers.
 struct KvPages {
@@ -60,14 +64,15 @@ Qkv SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout, const Rot
 
 // The gradient of `joined`. Only the norms read `joined`, so it may be undefined without them.
 at::Tensor SplitAndRotateBackward(const Qkv& grad, const at::Tensor& joined,
-                                  const HeadLayout& layout, const Rotary& rotary);
+                                  const HeadLayout& layout, const Rotary& rotary,
+                                  Margins margins = {});
 
 enum class Activation { kSilu, kGeluTanh };
 
 // activation(gate) * up, for gate_up: [tokens, 2 * width] with the gate first.
-at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation);
+at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation, Margins margins = {});
 at::Tensor GatedActivationBackward(const at::Tensor& grad, const at::Tensor& gate_up,
-                                   Activation activation);
+                                   Activation activation, Margins margins = {});
 
 // Zeroes each element of x: [tokens, width] with the given probability and scales the rest up. The
 // mask is a pure function of keys[token] (int64), `salt` and the column, so the op is its own
@@ -76,5 +81,7 @@ at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt, f
 
 // a @ b for matrices of any strides, with a float32 result that is never rounded to their type.
 at::Tensor MatmulFloat(const at::Tensor& a, const at::Tensor& b);
+// Adds scale * a @ b to the float32 matrix `sum`, within the product.
+void AddMatmulFloat(at::Tensor sum, const at::Tensor& a, const at::Tensor& b, double scale = 1);
 
 }  // namespace cohort::kernels

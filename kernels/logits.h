@@ -40,7 +40,4 @@ struct TokenLogProbs {
 TokenLogProbs FusedLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
                             const at::Tensor& targets, const LogitOptions& options, bool with_grad);
 
-// The most scratch memory that FusedLogProbs takes, whatever the number of tokens.
-int64_t FusedLogProbsScratchBytes(int64_t vocabulary, at::Device device);
-
 }  // namespace cohort::kernels

@@ -16,18 +16,21 @@ class Ops {
  public:
   virtual ~Ops() = default;
 
-  virtual NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual,
-                                const Norm& norm) const;
+  virtual NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual, const Norm& norm,
+                                Margins margins = {}) const;
   virtual at::Tensor AddRmsNormBackward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
-                                        const at::Tensor& sum, const Norm& norm) const;
+                                        const at::Tensor& sum, const Norm& norm,
+                                        Margins margins = {}) const;
   virtual Qkv SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout,
                              const Rotary& rotary, const KvPages* cache,
                              const at::Tensor& slots) const;
   virtual at::Tensor SplitAndRotateBackward(const Qkv& grad, const at::Tensor& joined,
-                                            const HeadLayout& layout, const Rotary& rotary) const;
-  virtual at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation) const;
+                                            const HeadLayout& layout, const Rotary& rotary,
+                                            Margins margins = {}) const;
+  virtual at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation,
+                                     Margins margins = {}) const;
   virtual at::Tensor GatedActivationBackward(const at::Tensor& grad, const at::Tensor& gate_up,
-                                             Activation activation) const;
+                                             Activation activation, Margins margins = {}) const;
   virtual at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt,
                              float probability) const;
 
@@ -38,8 +41,8 @@ class Ops {
                                       bool with_grad) const;
 
   virtual at::Tensor DecodeAttention(const at::Tensor& q, const KvPages& cache,
-                                     const DecodeLayout& layout,
-                                     const AttentionOptions& options) const;
+                                     const DecodeLayout& layout, const AttentionOptions& options,
+                                     Margins margins = {}) const;
   virtual AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
                                           const AttentionOptions& options) const;
   virtual Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,

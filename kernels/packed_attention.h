@@ -27,10 +27,11 @@ struct Segment {
   int prefix_length = 0;
 };
 
-// Made on the host once per batch, and used by every layer.
+// Made on the host once per batch, and used by every layer on one thread. cuDNN takes seconds to
+// compile for a new size of batch, which only training repays.
 struct PackedPlan;
 std::shared_ptr<const PackedPlan> PlanPackedAttention(std::span<const Segment> segments,
-                                                      at::Device device);
+                                                      at::Device device, bool training = true);
 
 struct AttentionOutput {
   at::Tensor out;  // [tokens, heads, head_dim]

@@ -3,15 +3,12 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "kernels/cuda/calls.h"
 
 namespace cohort::kernels {
 namespace {
-
-// Flash attention's copies of prompts, and their gradients, take memory and traffic. Beyond this
-// many keys for each token, the kernel that reads prompts in place is used.
-constexpr int64_t kMostKeysPerToken = 2;
 
 // Pinned memory lets the copy go on without the host.
 template <typename Row>
@@ -45,17 +42,34 @@ void PlanTiles(const std::vector<Segment>& segments, at::Device device, PackedTa
   tables.tokens = Upload(tokens, device);
 }
 
-void PlanFlash(const PackedPlan& plan, at::Device device, PackedTables& tables) {
+void PlanCudnn(const std::vector<Segment>& segments, at::Device device, PackedTables& tables) {
+  const size_t sequences = std::max<size_t>(std::bit_ceil(segments.size()), 32);
+  std::vector<int> lengths(2 * sequences);
+  for (size_t i = 0; i < segments.size(); ++i) {
+    lengths[i] = segments[i].length;
+    lengths[sequences + i] = segments[i].prefix_length + segments[i].length;
+  }
+  tables.cudnn_lengths = Upload(lengths, device).view({2, -1});
+}
+
+void PlanCopies(const PackedPlan& plan, at::Device device, bool training, PackedTables& tables) {
   int64_t keys = 0;
   for (const Segment& segment : plan.segments) {
     keys += segment.prefix_length + segment.length;
     tables.most_queries = std::max(tables.most_queries, segment.length);
     tables.most_keys = std::max(tables.most_keys, segment.prefix_length + segment.length);
   }
-  // With one query a sequence, it turns to a decoding path that lays out its results differently.
-  tables.suits_flash = tables.most_queries > 1 && keys <= kMostKeysPerToken * plan.tokens;
-  if (!tables.suits_flash) return;
+  // With one query a sequence, both turn to a decoding path with other rules.
+  if (tables.most_queries <= 1) return;
+  const int64_t tokens = plan.tokens;
+  tables.suits_flash = keys <= kMostFlashKeysPerToken * tokens &&
+                       (!training || kFlashPaddingPerSequence * std::ssize(plan.segments) <=
+                                         MostFlashPadding(tokens));
+  const bool suits_cudnn = training && keys <= kMostCudnnKeysPerToken * tokens;
+  if (suits_cudnn) PlanCudnn(plan.segments, device, tables);
+  if (!suits_cudnn && !tables.suits_flash) return;
 
+  tables.keys = static_cast<int>(keys);
   std::vector<int> query_starts = {0}, key_starts = {0}, key_rows;
   for (const Segment& segment : plan.segments) {
     for (int i = 0; i < segment.prefix_length; ++i) key_rows.push_back(segment.prefix_begin + i);
@@ -70,8 +84,28 @@ void PlanFlash(const PackedPlan& plan, at::Device device, PackedTables& tables) 
 
 }  // namespace
 
+const at::Tensor& PackedPlan::CudnnOffsets(int heads, int kv_heads, int head_dim) const {
+  at::Tensor& offsets = cudnn_offsets[{heads, kv_heads, head_dim}];
+  if (offsets.defined()) return offsets;
+  const int64_t sequences = tables.cudnn_lengths.size(1);
+  // An even number keeps each list aligned to 16 bytes.
+  const int64_t stride = sequences + 2;
+  std::vector<int64_t> lists(3 * stride);
+  int64_t queries = 0, keys = 0;
+  for (int64_t i = 0; i <= sequences; ++i) {
+    lists[i] = queries * heads * head_dim;
+    lists[stride + i] = keys * kv_heads * head_dim;
+    lists[2 * stride + i] = queries * heads;
+    if (i >= std::ssize(segments)) continue;
+    queries += segments[i].length;
+    keys += segments[i].prefix_length + segments[i].length;
+  }
+  const at::Tensor uploaded = Upload(lists, tables.tokens.device()).view(at::kLong);
+  return offsets = uploaded.view({3, stride}).narrow(1, 0, sequences + 1);
+}
+
 std::shared_ptr<const PackedPlan> PlanPackedAttention(std::span<const Segment> segments,
-                                                      at::Device device) {
+                                                      at::Device device, bool training) {
   auto plan = std::make_shared<PackedPlan>();
   Segment prefix;
   for (const Segment& segment : segments) {
@@ -85,7 +119,7 @@ std::shared_ptr<const PackedPlan> PlanPackedAttention(std::span<const Segment> s
   }
   plan->segments.assign(segments.begin(), segments.end());
   PlanTiles(plan->segments, device, plan->tables);
-  PlanFlash(*plan, device, plan->tables);
+  PlanCopies(*plan, device, training, plan->tables);
   return plan;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <map>
 #include <vector>
 
 #include "kernels/packed_attention.h"
@@ -11,17 +13,24 @@ struct PackedTables {
   at::Tensor blocks;  // [blocks, the fields of cuda::TokenBlock]
   at::Tensor tokens;  // [tokens, the fields of cuda::PackedToken]
 
-  // Flash attention takes one sequence of keys for each segment, with a copy of its prefix.
+  // Flash attention and cuDNN take one sequence of keys for each segment, with a copy of its
+  // prefix.
   at::Tensor query_starts, key_starts;  // [segments + 1]
   at::Tensor key_rows;                  // The row that each key copies. Undefined if none repeats.
-  int most_queries = 0, most_keys = 0;
+  int most_queries = 0, most_keys = 0, keys = 0;
   bool suits_flash = false;
+  // [2, sequences]: of queries and of keys, padded with zeros. Undefined unless cuDNN suits.
+  at::Tensor cudnn_lengths;
 };
 
 struct PackedPlan {
+  // [3, sequences + 1] int64: the element at which each sequence starts in q, in k and in lse.
+  const at::Tensor& CudnnOffsets(int heads, int kv_heads, int head_dim) const;
+
   std::vector<Segment> segments;
   int tokens = 0;
   PackedTables tables;
+  mutable std::map<std::array<int, 3>, at::Tensor> cudnn_offsets;
 };
 
 }  // namespace cohort::kernels

@@ -12,6 +12,11 @@ T* Data(const at::Tensor& tensor) {
 
 inline int Size(const at::Tensor& tensor, int dim) { return static_cast<int>(tensor.size(dim)); }
 
+// Between the rows of a matrix. 0 for an undefined one.
+inline int Stride(const at::Tensor& matrix) {
+  return matrix.defined() ? static_cast<int>(matrix.stride(0)) : 0;
+}
+
 inline bool IsFloat32(const at::Tensor& tensor) { return tensor.scalar_type() == at::kFloat; }
 
 inline at::Tensor EmptyLike(const at::Tensor& tensor) { return tensor.new_empty(tensor.sizes()); }

@@ -4,6 +4,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/randn.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "kernels/ops.h"
@@ -19,50 +20,63 @@ constexpr double kBf16Tolerance = 0x1p-7;
 constexpr double kTensorCoreTolerance = 0x1p-6;
 
 constexpr int kTokens = 5;
-constexpr int kVocabulary = 5000;
+constexpr int kWindow = 30;  // Short enough to matter at these lengths.
+constexpr Margins kMargins = {64, 64};
 
 using Results = std::vector<at::Tensor>;
 
 // Runs ops on one device, on inputs that are the same for every device.
 class Trial {
  public:
-  Trial(const Ops& ops, at::Device device, at::ScalarType type)
-      : ops_(ops), device_(device), type_(type) {}
+  Trial(const Ops& ops, at::Device device, const KernelShapes& shapes)
+      : ops_(ops),
+        device_(device),
+        shapes_(shapes),
+        type_(shapes.bfloat16 ? at::kBFloat16 : at::kFloat) {}
 
   Results Norms() {
-    const at::Tensor x = Random({kTokens, 1096}), residual = Random(x.sizes());
-    const Norm norm = {Random({x.size(1)}), 1e-6, 1};
-    const NormOutput output = ops_.AddRmsNorm(x, residual, norm);
-    return {output.normed, output.sum, ops_.AddRmsNormBackward(x, residual, output.sum, norm)};
+    const at::Tensor x = Random({kTokens, shapes_.hidden}), residual = Random(x.sizes());
+    const Norm norm = RandomNorm(shapes_.hidden);
+    const NormOutput output = ops_.AddRmsNorm(x, residual, norm, kMargins);
+    const at::Tensor grad = CopyWithMargins(x, {.after = 32});
+    const at::Tensor grad_sum = CopyWithMargins(residual, kMargins);
+    return {output.normed, output.sum,
+            ops_.AddRmsNormBackward(grad, grad_sum, output.sum, norm, kMargins)};
   }
 
   Results Rotation() {
-    const at::Tensor joined = Random({kTokens, 10 * 128}), angles = Floats({kTokens, 64});
-    const HeadLayout layout = {6, 2, 128, {Random({128}), 1e-6}, {Random({128}), 1e-6}};
-    const Rotary rotary = {angles.cos(), angles.sin()};
-    const KvPages cache = {Random({2, 2, kPageTokens, 128}), Random({2, 2, kPageTokens, 128})};
-    const Qkv qkv = ops_.SplitAndRotate(joined, layout, rotary, &cache, Counting(kTokens, 13));
-    const Qkv grad = RandomQkv(kTokens, layout.heads, layout.kv_heads, layout.head_dim);
-    return {qkv.q,      qkv.k,        qkv.v,
-            cache.keys, cache.values, ops_.SplitAndRotateBackward(grad, joined, layout, rotary)};
+    HeadLayout layout = {shapes_.heads, shapes_.kv_heads, shapes_.head_dim};
+    if (shapes_.qk_norm) {
+      layout.q_norm = RandomNorm(layout.head_dim);
+      layout.k_norm = RandomNorm(layout.head_dim);
+    }
+    return Rotate(layout);
   }
 
+  Results TowerRotation() { return Rotate({2, 2, shapes_.tower_head_dim}); }
+
   Results Gates() {
-    const at::Tensor gate_up = Random({kTokens, 2 * 1096}), grad = Random({kTokens, 1096});
-    Results results;
-    for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
-      results.push_back(ops_.GatedActivation(gate_up, activation));
-      results.push_back(ops_.GatedActivationBackward(grad, gate_up, activation));
-    }
-    return results;
+    const Activation activation = shapes_.gelu ? Activation::kGeluTanh : Activation::kSilu;
+    const at::Tensor gate_up = Random({kTokens, 2 * shapes_.inner});
+    const at::Tensor grad = Random({kTokens, shapes_.inner});
+    return {ops_.GatedActivation(gate_up, activation, kMargins),
+            ops_.GatedActivationBackward(grad, gate_up, activation, kMargins)};
   }
 
   Results Dropouts() {
-    return {ops_.Dropout(Random({kTokens, 1096}), Counting(kTokens, 1), 7, 0.25)};
+    return {ops_.Dropout(Random({kTokens, shapes_.hidden}), Counting(kTokens, 1), 7, 0.25)};
+  }
+
+  Results GradientProduct() {
+    const at::Tensor sum = Floats({16, shapes_.hidden});
+    const at::Tensor low_rank = Random({kTokens, 16});
+    AddMatmulFloat(sum, low_rank.t(), CopyWithMargins(Random({kTokens, shapes_.hidden}), kMargins),
+                   0.5);
+    return {sum};
   }
 
   Results Sampling() {
-    const at::Tensor logits = Floats({kTokens, kVocabulary});
+    const at::Tensor logits = Floats({kTokens, shapes_.vocabulary});
     Results results;
     for (const SamplingOptions& options : {SamplingOptions{}, {{0}}, {Policy(), 40, 0.8}}) {
       const Samples samples = ops_.Sample(logits.mul(3), Counting(kTokens, 1), options);
@@ -71,48 +85,74 @@ class Trial {
     return results;
   }
 
+  // The kernel sees only the logits, so a narrow output layer does.
   Results LogProbs() {
-    const at::Tensor hidden = Random({kTokens, 64}).div(4), weight = Random({kVocabulary, 64});
+    const at::Tensor hidden = Random({kTokens, 64}).div(4);
+    const at::Tensor weight = Random({shapes_.vocabulary, 64});
     const TokenLogProbs result =
         ops_.FusedLogProbs(hidden, weight, Counting(kTokens, 7), Policy(), /*with_grad=*/true);
     return {result.logprobs, result.entropy, result.grad_hidden};
   }
 
   Results Decode() {
-    const SyntheticGroups groups = {2, 70, {1, 33, 100}};
+    SyntheticGroups groups = {2, 70, {100, 1, 33}};
+    groups.samples.resize(std::min(shapes_.group_size, 16), 5);
+    const at::Tensor keys =
+        Random({groups.Pages(), shapes_.kv_heads, kPageTokens, shapes_.head_dim});
+    const KvPages cache = {keys, Random(keys.sizes())};
+    const at::Tensor q = Random({groups.Rows(), shapes_.heads, shapes_.head_dim});
     Results results;
-    for (const int dim : {64, 128, 256}) {
-      const at::Tensor keys = Random({groups.Pages(), 2, kPageTokens, dim});
-      const KvPages cache = {keys, Random(keys.sizes())};
-      const AttentionOptions options = dim == 256 ? Options(dim, 2, 50) : Options(dim, 0, 0);
-      results.push_back(ops_.DecodeAttention(Random({groups.Rows(), 4, dim}), cache,
-                                             groups.Layout(device_), options));
+    for (const AttentionOptions& options : Attentions()) {
+      results.push_back(ops_.DecodeAttention(q, cache, groups.Layout(device_), options, kMargins));
     }
     return results;
   }
 
-  Results PlainAttention() { return Packed(128, 0, 0); }
-  Results WindowedAttention() { return Packed(64, 0, 30); }
-  Results CappedAttention() { return Packed(256, 2, 30); }
+  Results Prefill() { return Packed({1, 19, {1, 70}}, /*training=*/false); }
+  Results ShortPrompt() { return Packed({1, 19, {1, 70}}, /*training=*/true); }
+  Results LongPrompt() { return Packed({1, 70, std::vector(7, 1)}, /*training=*/true); }
 
  private:
-  Results Packed(int dim, float softcap, int window) {
-    const SyntheticGroups groups = {1, 19, {1, 70}};
-    const auto plan = PlanPackedAttention(groups.Segments(), device_);
-    const Qkv qkv = RandomQkv(groups.Tokens(), 2, 1, dim);
-    const AttentionOptions options = Options(dim, softcap, window);
-    const AttentionOutput output = ops_.PackedAttention(qkv, *plan, options);
-    const Qkv grad =
-        ops_.PackedAttentionBackward(Random(qkv.q.sizes()), qkv, output, *plan, options);
-    return {output.out, grad.q, grad.k, grad.v};
+  Results Rotate(const HeadLayout& layout) {
+    const int dim = layout.head_dim;
+    const at::Tensor joined = Random({kTokens, (layout.heads + 2 * layout.kv_heads) * dim});
+    const at::Tensor angles = Floats({kTokens, dim / 2});
+    const Rotary rotary = {angles.cos(), angles.sin()};
+    const at::Tensor keys = Random({2, layout.kv_heads, kPageTokens, dim});
+    const KvPages cache = {keys, Random(keys.sizes())};
+    const Qkv qkv = ops_.SplitAndRotate(joined, layout, rotary, &cache, Counting(kTokens, 13));
+    const Qkv grad = RandomQkv(kTokens, layout.heads, layout.kv_heads, dim);
+    const at::Tensor back = ops_.SplitAndRotateBackward(grad, joined, layout, rotary, kMargins);
+    return {qkv.q, qkv.k, qkv.v, cache.keys, cache.values, back};
   }
 
-  static AttentionOptions Options(int dim, float softcap, int window) {
-    return {1 / std::sqrt(static_cast<float>(dim)), softcap, window};
+  Results Packed(const SyntheticGroups& groups, bool training) {
+    const auto plan = PlanPackedAttention(groups.Segments(), device_, training);
+    const Qkv qkv = RandomQkv(groups.Tokens(), shapes_.heads, shapes_.kv_heads, shapes_.head_dim);
+    Results results;
+    for (const AttentionOptions& options : Attentions()) {
+      const AttentionOutput output = ops_.PackedAttention(qkv, *plan, options);
+      results.push_back(output.out);
+      if (!training) continue;
+      const Qkv grad =
+          ops_.PackedAttentionBackward(Random(qkv.q.sizes()), qkv, output, *plan, options);
+      results.insert(results.end(), {grad.q, grad.k, grad.v});
+    }
+    return results;
   }
 
-  LogitOptions Policy() const { return {0.7, 9, Counting(kVocabulary, 1).remainder(7).eq(3)}; }
+  std::vector<AttentionOptions> Attentions() const {
+    const float scale = 1 / std::sqrt(static_cast<float>(shapes_.head_dim));
+    std::vector<AttentionOptions> all = {{scale, shapes_.attention_softcap}};
+    if (shapes_.windowed) all.push_back({scale, shapes_.attention_softcap, kWindow});
+    return all;
+  }
 
+  LogitOptions Policy() const {
+    return {0.7, shapes_.logit_softcap, Counting(shapes_.vocabulary, 1).remainder(7).eq(3)};
+  }
+
+  Norm RandomNorm(int width) { return {Random({width}), 1e-6, shapes_.norm_offset}; }
   at::Tensor Floats(at::IntArrayRef sizes) { return at::randn(sizes, generator_).to(device_); }
   at::Tensor Random(at::IntArrayRef sizes) { return Floats(sizes).to(type_); }
   Qkv RandomQkv(int tokens, int heads, int kv_heads, int dim) {
@@ -125,6 +165,7 @@ class Trial {
 
   const Ops& ops_;
   const at::Device device_;
+  const KernelShapes shapes_;
   const at::ScalarType type_;
   const at::Generator generator_ = at::detail::createCPUGenerator(1);
 };
@@ -132,27 +173,28 @@ class Trial {
 struct Case {
   const char* name;
   Results (Trial::*run)();
-  at::ScalarType type;
   double tolerance;
+  bool is_used = true;
 };
 
-constexpr Case kCases[] = {
-    {"norm", &Trial::Norms, at::kBFloat16, kBf16Tolerance},
-    {"norm_float32", &Trial::Norms, at::kFloat, kFloatTolerance},
-    {"rotary", &Trial::Rotation, at::kBFloat16, kBf16Tolerance},
-    {"rotary_float32", &Trial::Rotation, at::kFloat, kFloatTolerance},
-    {"gated_activation", &Trial::Gates, at::kBFloat16, kBf16Tolerance},
-    {"gated_activation_float32", &Trial::Gates, at::kFloat, kFloatTolerance},
-    {"dropout", &Trial::Dropouts, at::kBFloat16, kBf16Tolerance},
-    {"sample", &Trial::Sampling, at::kFloat, kFloatTolerance},
-    {"log_probs", &Trial::LogProbs, at::kBFloat16, kTensorCoreTolerance},
-    {"log_probs_float32", &Trial::LogProbs, at::kFloat, kFloatTolerance},
-    {"decode_attention", &Trial::Decode, at::kBFloat16, kTensorCoreTolerance},
-    {"decode_attention_float32", &Trial::Decode, at::kFloat, kFloatTolerance},
-    {"packed_attention", &Trial::PlainAttention, at::kBFloat16, kTensorCoreTolerance},
-    {"packed_attention_window", &Trial::WindowedAttention, at::kBFloat16, kTensorCoreTolerance},
-    {"packed_attention_softcap", &Trial::CappedAttention, at::kBFloat16, kTensorCoreTolerance},
-};
+std::vector<Case> CasesFor(const KernelShapes& shapes) {
+  const double rounded = shapes.bfloat16 ? kBf16Tolerance : kFloatTolerance;
+  const double product = shapes.bfloat16 ? kTensorCoreTolerance : kFloatTolerance;
+  // The rounding of a float32 sum grows with the root of its length.
+  const double long_sum = kFloatTolerance * std::sqrt(std::max(shapes.vocabulary / 5000.0, 1.0));
+  return {{"norm", &Trial::Norms, rounded},
+          {"rotary", &Trial::Rotation, rounded},
+          {"tower_rotary", &Trial::TowerRotation, rounded, shapes.tower_head_dim > 0},
+          {"gated_activation", &Trial::Gates, rounded},
+          {"dropout", &Trial::Dropouts, rounded, shapes.learns && shapes.dropout},
+          {"gradient_product", &Trial::GradientProduct, kFloatTolerance, shapes.learns},
+          {"sample", &Trial::Sampling, kFloatTolerance, shapes.generates},
+          {"log_probs", &Trial::LogProbs, std::max(product, long_sum), shapes.learns},
+          {"decode_attention", &Trial::Decode, product, shapes.generates},
+          {"prefill_attention", &Trial::Prefill, product, shapes.generates},
+          {"packed_attention", &Trial::ShortPrompt, product, shapes.learns},
+          {"packed_attention_long_prompt", &Trial::LongPrompt, product, shapes.learns}};
+}
 
 double Difference(const Results& actual, const Results& expected) {
   double worst = 0;
@@ -168,20 +210,40 @@ double Difference(const Results& actual, const Results& expected) {
 
 }  // namespace
 
-std::vector<KernelCheck> CheckKernels(c10::Device device) {
-  return CheckKernels(device, FusedOps(device));
-}
-
-std::vector<KernelCheck> CheckKernels(c10::Device device, const Ops& ops) {
+std::vector<KernelCheck> CheckKernels(c10::Device device, const KernelShapes& shapes,
+                                      const Ops* ops) {
   std::vector<KernelCheck> checks;
-  for (const auto& [name, run, type, tolerance] : kCases) {
+  for (const auto& [name, run, tolerance, is_used] : CasesFor(shapes)) {
+    if (!is_used) continue;
     KernelCheck& check = checks.emplace_back(KernelCheck{.name = name, .tolerance = tolerance});
     try {
-      Trial subject(ops, device, type), twin(ReferenceOps(), at::kCPU, type);
+      Trial subject(ops != nullptr ? *ops : FusedOps(device), device, shapes);
+      Trial twin(ReferenceOps(), at::kCPU, shapes);
       check.difference = Difference((subject.*run)(), (twin.*run)());
     } catch (const std::exception& error) {
       const std::string message = error.what();  // LibTorch's go on with a backtrace.
       check.error = message.substr(0, message.find('\n'));
+    }
+  }
+  return checks;
+}
+
+std::vector<KernelCheck> CheckKernels(c10::Device device, const Ops* ops) {
+  const std::pair<const char*, KernelShapes> variants[] = {
+      {"", {.tower_head_dim = 72}},
+      {"_float32", {.bfloat16 = false}},
+      {"_window", {.head_dim = 64, .qk_norm = false, .windowed = true}},
+      {"_softcap",
+       {.head_dim = 256,
+        .gelu = true,
+        .norm_offset = 1,
+        .attention_softcap = 2,
+        .logit_softcap = 9}}};
+  std::vector<KernelCheck> checks;
+  for (const auto& [suffix, shapes] : variants) {
+    for (KernelCheck& check : CheckKernels(device, shapes, ops)) {
+      check.name += suffix;
+      checks.push_back(std::move(check));
     }
   }
   return checks;

@@ -9,6 +9,28 @@ namespace cohort::kernels {
 
 class Ops;
 
+// The sizes and the options that select a model's kernels. The defaults are small and odd.
+struct KernelShapes {
+  bool bfloat16 = true;
+  int hidden = 1096;
+  int inner = 1096;
+  int vocabulary = 5000;
+  int heads = 2;
+  int kv_heads = 1;
+  int head_dim = 128;
+  int group_size = 3;
+  int tower_head_dim = 0;  // 0 without a vision tower.
+  bool gelu = false;
+  bool qk_norm = true;
+  float norm_offset = 0;
+  float attention_softcap = 0;
+  float logit_softcap = 0;
+  bool windowed = false;
+  bool dropout = true;
+  bool learns = true;
+  bool generates = true;
+};
+
 struct KernelCheck {
   std::string name;
   double difference = 0;  // The largest, relative to the twin's largest value. It may be NaN.
@@ -18,9 +40,12 @@ struct KernelCheck {
   bool passed() const { return error.empty() && difference <= tolerance; }
 };
 
-// Runs each of the device's kernels on small inputs of odd sizes, and compares it with its twin on
-// the CPU. It does not throw.
-std::vector<KernelCheck> CheckKernels(c10::Device device);
-std::vector<KernelCheck> CheckKernels(c10::Device device, const Ops& ops);
+// Runs each kernel that these shapes use on a few tokens, and compares it with its twin on the CPU.
+// It does not throw. `ops` takes the place of the device's kernels.
+std::vector<KernelCheck> CheckKernels(c10::Device device, const KernelShapes& shapes,
+                                      const Ops* ops = nullptr);
+
+// The same for shapes that together reach every kernel.
+std::vector<KernelCheck> CheckKernels(c10::Device device, const Ops* ops = nullptr);
 
 }  // namespace cohort::kernels

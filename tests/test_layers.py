@@ -10,8 +10,9 @@ MAY_USE = {
     "kernels": {"runtime"},
     "model": {"runtime", "kernels"},
     "data": {"runtime", "model"},
-    "rollout": {"runtime", "kernels", "model", "data"},
-    "learner": {"runtime", "kernels", "model", "data"},
+    "job": {"runtime", "kernels", "model"},
+    "rollout": {"runtime", "kernels", "model", "data", "job"},
+    "learner": {"runtime", "kernels", "model", "data", "job"},
 }
 
 

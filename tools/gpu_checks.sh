@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Usage: tools/gpu_checks.sh [--out FOLDER] [--python PATH] [CHECK...]
-# Runs the checks that need a GPU, after `make build-tests` or from a bundle's share/cohort.
-# The checks are doctor, kernels, sanitizer, jobs and benchmarks; without names, all of them run.
-# Each leaves a log in FOLDER (runs/gpu-checks). `jobs` needs a Python with requirements/test.txt.
+# Usage: tools/gpu_checks.sh [--out FOLDER] [--python PATH] [--seconds N] [CHECK...]
+# Runs the checks that need a GPU, after `make build-tests` or from a bundle's share/cohort. Without
+# names all run, the most telling first: kernels, jobs, sanitizer, steps, ways, ops, trl and doctor.
+# Each leaves a log in FOLDER (runs/gpu-checks), is stopped after N seconds (1800), and does not hold
+# up the next if it fails. `jobs`, `steps` and `trl` need a Python with requirements/test.txt.
 # The exit code is 0 only if every check ran and passed.
 # shellcheck disable=SC2317 # The checks are called by name.
 set -uo pipefail
@@ -11,7 +12,8 @@ build=$(realpath -m "${COHORT_BUILD:-$root/build}")
 out=runs/gpu-checks
 python=$root/.deps/venv/bin/python
 [[ -x $python ]] || python=python3
-all=(doctor kernels sanitizer jobs benchmarks)
+seconds=1800
+all=(kernels jobs sanitizer steps ways ops trl doctor)
 chosen=()
 
 refuse() {
@@ -21,10 +23,10 @@ refuse() {
 
 while (($#)); do
   case $1 in
-    -h | --help) sed -n '2,6s/^# //p' "$0" && exit ;;
-    --out | --python)
+    -h | --help) sed -n '2,7s/^# //p' "$0" && exit ;;
+    --out | --python | --seconds)
       (($# > 1)) || refuse "$1 needs a value"
-      if [[ $1 == --out ]]; then out=$2; else python=$2; fi
+      printf -v "${1#--}" %s "$2"
       shift
       ;;
     *)
@@ -36,6 +38,7 @@ while (($#)); do
 done
 ((${#chosen[@]})) || chosen=("${all[@]}")
 
+[[ $seconds =~ ^[1-9][0-9]*$ ]] || refuse "--seconds needs a whole number above 0"
 for program in cohort test/kernels_test benchmark/kernels_benchmark; do
   [[ -x $build/$program ]] || refuse "$build/$program is missing. Run make build-tests."
 done
@@ -75,14 +78,42 @@ check_jobs() {
   (cd "$root" && COHORT_BUILD=$build COHORT_REHEARSE='' "$program" -m pytest tests/gpu)
 }
 
-check_benchmarks() {
+versus_trl() { "$python" "$root/bench/versus_trl.py" --cohort "$build/cohort" "$@"; }
+
+# Each workload against its floor, from ceilings that are measured in the same run.
+check_steps() {
   local workload status=0
+  for workload in math forms ragged; do versus_trl "$workload" --without-trl || status=1; done
+  return "$status"
+}
+
+# The default way, twice for its noise, and then each other way that COHORT_TUNING offers.
+check_ways() {
+  local workload way status=0
+  for workload in math forms; do
+    for way in '' '' lora=separate lora=appended attention=flash attention=own decode_steps={1,16}; do
+      printf '%-6s %-16s ' "$workload" "${way:-default}"
+      COHORT_TUNING=$way "$build/cohort" bench "$workload" --device cuda:0 --warmup 1 --steps 2 \
+        --json 2>>"$out/ways.errors" || { echo FAILED && status=1; }
+    done
+  done
+  return "$status"
+}
+
+check_ops() {
+  local way status=0
   "$build/benchmark/kernels_benchmark" cuda --benchmark_out="$out/kernels.json" || status=1
-  bench() {
-    "$build/cohort" bench "${@:2}" --device cuda --json | tee "$out/$1.json" || status=1
-  }
-  for workload in math ragged forms; do bench "$workload" "$workload" --learners 1 --workers 0; done
-  bench math-two-processes math --learner-gpus 0 --rollout-gpus 0
+  for way in flash own; do
+    echo "attention=$way"
+    COHORT_TUNING=attention=$way "$build/benchmark/kernels_benchmark" cuda \
+      --benchmark_filter=packed_attention || status=1
+  done
+  return "$status"
+}
+
+check_trl() {
+  local workload status=0
+  for workload in math forms; do versus_trl "$workload" --steps 1 || status=1; done
   return "$status"
 }
 
@@ -92,10 +123,17 @@ mkdir -p "$out" || exit 2
 out=$(realpath "$out")
 echo "$gpus" | tee "$out/gpus.txt"
 
+export root build out python
+export -f kernel_tests versus_trl "${all[@]/#/check_}"
 failed=0
 for check in "${chosen[@]}"; do
   SECONDS=0
-  if "check_$check" >"$out/$check.log" 2>&1; then verdict=passed; else verdict=FAILED failed=1; fi
+  timeout --kill-after 10 "$seconds" bash -uo pipefail -c "check_$check" >"$out/$check.log" 2>&1
+  case $? in
+    0) verdict=passed ;;
+    124 | 137) verdict=STOPPED failed=1 ;;
+    *) verdict=FAILED failed=1 ;;
+  esac
   printf '%-10s %s in %d s, see %s\n' "$check" "$verdict" "$SECONDS" "$out/$check.log"
 done
 exit "$failed"

@@ -17,6 +17,7 @@
 #include "kernels/ops.h"
 #include "kernels/synthetic.h"
 #include "runtime/base/host.h"
+#include "runtime/base/tuning.h"
 #include "runtime/device/device.h"
 
 namespace cohort::kernels {
@@ -240,7 +241,8 @@ class Suite {
 
 int main(int argc, char** argv) {
   benchmark::Initialize(&argc, argv);
-  const auto device = cohort::ChooseDevice(argc > 1 ? argv[1] : "auto");
+  auto device = cohort::ChooseDevice(argc > 1 ? argv[1] : "auto");
+  if (const absl::Status tuning = cohort::LoadTuning(); !tuning.ok()) device = tuning;
   if (!device.ok()) {
     std::cerr << device.status().message() << "\n";
     return 2;

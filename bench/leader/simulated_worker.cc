@@ -5,8 +5,9 @@
 
 #include "absl/time/clock.h"
 #include "cohort/v1/rollout.grpc.pb.h"
-#include "data/model_input/model_input.h"
+#include "job/lora_options.h"
 #include "model/lora/adapter.h"
+#include "model/policy/model.h"
 #include "runtime/base/status.h"
 #include "runtime/base/thread_pool.h"
 #include "runtime/comm/adapter_link.h"
@@ -108,8 +109,9 @@ class Simulation {
 
 absl::StatusOr<ModelFacts> LoadModelFacts(const v1::JobSpec& spec) {
   SetCpuThreads(1);
-  ModelCache cache;
-  ASSIGN_OR_RETURN(const auto model, LoadJobModel(spec, at::kCPU, cache, [] { return false; }));
+  ASSIGN_OR_RETURN(
+      const auto model,
+      Model::Load({.folder = spec.model(), .random_weights = spec.benchmark().random_weights()}));
   return ModelFacts{model->fingerprint,
                     AdapterLayout(model->config, ToLoraConfig(spec.lora())).size()};
 }

@@ -46,6 +46,14 @@ absl::StatusOr<ImageSize> ImageSizing::Fit(ImageSize size) const {
   return ImageSize{static_cast<int>(width), static_cast<int>(height)};
 }
 
+int64_t ImageSizing::MostTokens() const {
+  // A picture that grows has each side rounded up, and a strip that shrinks stays one cell high.
+  const double least = static_cast<double>(min_pixels) / (cell * cell);
+  const double grown = least + std::sqrt(least * (kMaxAspectRatio + 3)) + 2;
+  return std::max(
+      {max_pixels / (cell * cell), static_cast<int64_t>(grown), int64_t{kMaxAspectRatio}});
+}
+
 absl::StatusOr<ImageSizing> LoadImageSizing(const fs::path& model_folder, int cell) {
   ASSIGN_OR_RETURN(const Json config, ReadImageProcessor(model_folder));
   ImageSizing sizing = {.cell = cell};

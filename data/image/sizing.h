@@ -19,6 +19,8 @@ struct ImageSizing {
   absl::StatusOr<ImageSize> Fit(ImageSize size) const;
 
   int64_t Tokens(ImageSize fitted) const { return fitted.pixels() / (cell * cell); }
+  // No result of Fit has more.
+  int64_t MostTokens() const;
 };
 
 // Takes the bounds from the folder's processor_config.json or preprocessor_config.json, if any.

@@ -1,2 +1,2 @@
 cohort_library(cohort_model_input PUBLIC cohort_policy cohort_proto
-  PRIVATE cohort_device cohort_hub cohort_image)
+  PRIVATE cohort_image)

@@ -1,31 +1,10 @@
 #include "data/model_input/model_input.h"
 
 #include "data/image/image.h"
-#include "model/hub/hub.h"
+#include "runtime/base/hash.h"
 #include "runtime/base/status.h"
-#include "runtime/device/device.h"
 
 namespace cohort {
-
-absl::StatusOr<std::shared_ptr<const Model>> LoadJobModel(const v1::JobSpec& spec,
-                                                          at::Device device, ModelCache& cache,
-                                                          const std::function<bool()>& cancelled) {
-  const bool random = spec.benchmark().random_weights();
-  ASSIGN_OR_RETURN(const ModelFolder folder,
-                   FindModel(spec.model(), {spec.model_revision(), !random, cancelled}));
-  const at::ScalarType dtype = spec.dtype() == "bfloat16" ? at::kBFloat16 : at::kFloat;
-  ASSIGN_OR_RETURN(auto model, cache.Get({folder.path, device, dtype, random}, cancelled));
-  Synchronize(device);
-  return model;
-}
-
-LoraConfig ToLoraConfig(const v1::LoraSpec& spec) {
-  return {.rank = spec.r(),
-          .alpha = spec.lora_alpha(),
-          .dropout = spec.lora_dropout(),
-          .rank_stabilised = spec.use_rslora(),
-          .targets = {spec.target_modules().begin(), spec.target_modules().end()}};
-}
 
 absl::StatusOr<ModelPrompt> ToModelPrompt(const v1::Prompt& prompt, const ModelConfig& config) {
   const std::string row = absl::StrCat("row ", prompt.row());
@@ -48,8 +27,9 @@ absl::StatusOr<ModelPrompt> ToModelPrompt(const v1::Prompt& prompt, const ModelC
     free_from = end;
     absl::StatusOr<RgbImage> pixels = LoadPromptImage(image);
     RETURN_IF_ERROR(WithContext(pixels.status(), row));
+    const uint64_t key = Checksum(pixels->rgb.data(), pixels->rgb.size(), pixels->width);
     result.images.push_back(
-        {image.first_token(), pixels->width, pixels->height, std::move(pixels->rgb)});
+        {image.first_token(), pixels->width, pixels->height, std::move(pixels->rgb), key});
   }
   return result;
 }

@@ -146,9 +146,9 @@ constexpr int64_t kCostOfATask = 1 << 16;
 }  // namespace
 
 at::Tensor CpuOps::DecodeAttention(const at::Tensor& q, const KvPages& cache,
-                                   const DecodeLayout& layout,
-                                   const AttentionOptions& options) const {
-  if (!IsFloat32(q)) return Ops::DecodeAttention(q, cache, layout, options);
+                                   const DecodeLayout& layout, const AttentionOptions& options,
+                                   Margins margins) const {
+  if (!IsFloat32(q)) return Ops::DecodeAttention(q, cache, layout, options, margins);
   const int kv_heads = cache.keys.size(1), sharing = q.size(1) / kv_heads, dim = q.size(2);
   const int* const starts = Data<int>(layout.group_starts);
   const int groups = std::lower_bound(starts, starts + q.size(0), starts[q.size(0)]) - starts;
@@ -196,7 +196,7 @@ at::Tensor CpuOps::DecodeAttention(const at::Tensor& q, const KvPages& cache,
     });
     Scatter(result, HeadsOf(out, kv_head, kv_heads).Rows(first, samples));
   });
-  return out;
+  return CopyWithMargins(out, margins);
 }
 
 AttentionOutput CpuOps::PackedAttention(const Qkv& qkv, const PackedPlan& plan,

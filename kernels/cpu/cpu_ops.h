@@ -8,17 +8,20 @@ namespace cohort::kernels {
 // except through LibTorch's own matrix products. bfloat16 goes to the twins.
 class CpuOps final : public Ops {
  public:
-  NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual,
-                        const Norm& norm) const override;
+  NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual, const Norm& norm,
+                        Margins margins) const override;
   at::Tensor AddRmsNormBackward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
-                                const at::Tensor& sum, const Norm& norm) const override;
+                                const at::Tensor& sum, const Norm& norm,
+                                Margins margins) const override;
   Qkv SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout, const Rotary& rotary,
                      const KvPages* cache, const at::Tensor& slots) const override;
   at::Tensor SplitAndRotateBackward(const Qkv& grad, const at::Tensor& joined,
-                                    const HeadLayout& layout, const Rotary& rotary) const override;
-  at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation) const override;
+                                    const HeadLayout& layout, const Rotary& rotary,
+                                    Margins margins) const override;
+  at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation,
+                             Margins margins) const override;
   at::Tensor GatedActivationBackward(const at::Tensor& grad, const at::Tensor& gate_up,
-                                     Activation activation) const override;
+                                     Activation activation, Margins margins) const override;
   at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt,
                      float probability) const override;
 
@@ -29,7 +32,7 @@ class CpuOps final : public Ops {
                               bool with_grad) const override;
 
   at::Tensor DecodeAttention(const at::Tensor& q, const KvPages& cache, const DecodeLayout& layout,
-                             const AttentionOptions& options) const override;
+                             const AttentionOptions& options, Margins margins) const override;
   AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
                                   const AttentionOptions& options) const override;
   Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,

@@ -9,27 +9,31 @@
 namespace cohort::kernels {
 namespace {
 
-// A float32 tensor as rows of its last dimension.
+// A float32 tensor as rows of its last dimension. Those of a matrix may lie apart.
 class Rows {
  public:
   explicit Rows(const at::Tensor& tensor)
-      : data_(Data(tensor)), width_(tensor.defined() ? tensor.size(-1) : 0) {}
-  float* operator[](int64_t row) const { return data_ + row * width_; }
+      : data_(Data(tensor)),
+        stride_(!tensor.defined()   ? 0
+                : tensor.dim() == 2 ? tensor.stride(0)
+                                    : tensor.size(-1)) {}
+  float* operator[](int64_t row) const { return data_ + row * stride_; }
   explicit operator bool() const { return data_ != nullptr; }
 
  private:
   float* data_;
-  int64_t width_;
+  int64_t stride_;
 };
 
 cpu::RowNorm RowNormOf(const Norm& norm) { return {Data(norm.weight), norm.epsilon, norm.offset}; }
 
 }  // namespace
 
-NormOutput CpuOps::AddRmsNorm(const at::Tensor& x, const at::Tensor& residual,
-                              const Norm& norm) const {
-  if (!IsFloat32(x)) return Ops::AddRmsNorm(x, residual, norm);
-  NormOutput result = {.normed = EmptyLike(x), .sum = residual.defined() ? EmptyLike(x) : x};
+NormOutput CpuOps::AddRmsNorm(const at::Tensor& x, const at::Tensor& residual, const Norm& norm,
+                              Margins margins) const {
+  if (!IsFloat32(x)) return Ops::AddRmsNorm(x, residual, norm, margins);
+  NormOutput result = {.normed = EmptyRows(x, x.size(0), x.size(1), margins),
+                       .sum = residual.defined() ? EmptyLike(x) : x};
   const Rows input(x), added(residual), sum(result.sum), normed(result.normed);
   const cpu::RowNorm row_norm = RowNormOf(norm);
   const int width = x.size(1);
@@ -41,9 +45,10 @@ NormOutput CpuOps::AddRmsNorm(const at::Tensor& x, const at::Tensor& residual,
 }
 
 at::Tensor CpuOps::AddRmsNormBackward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
-                                      const at::Tensor& sum, const Norm& norm) const {
-  if (!IsFloat32(sum)) return Ops::AddRmsNormBackward(grad_normed, grad_sum, sum, norm);
-  at::Tensor result = EmptyLike(sum);
+                                      const at::Tensor& sum, const Norm& norm,
+                                      Margins margins) const {
+  if (!IsFloat32(sum)) return Ops::AddRmsNormBackward(grad_normed, grad_sum, sum, norm, margins);
+  at::Tensor result = EmptyRows(sum, sum.size(0), sum.size(1), margins);
   const Rows grad(grad_normed), added(grad_sum), input(sum), out(result);
   const cpu::RowNorm row_norm = RowNormOf(norm);
   const int width = sum.size(1);
@@ -90,10 +95,12 @@ Qkv CpuOps::SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout, c
 }
 
 at::Tensor CpuOps::SplitAndRotateBackward(const Qkv& grad, const at::Tensor& joined,
-                                          const HeadLayout& layout, const Rotary& rotary) const {
-  if (!IsFloat32(grad.q)) return Ops::SplitAndRotateBackward(grad, joined, layout, rotary);
+                                          const HeadLayout& layout, const Rotary& rotary,
+                                          Margins margins) const {
+  if (!IsFloat32(grad.q)) return Ops::SplitAndRotateBackward(grad, joined, layout, rotary, margins);
   const int heads = layout.heads, kv_heads = layout.kv_heads, dim = layout.head_dim;
-  at::Tensor result = grad.q.new_empty({grad.q.size(0), int64_t{heads + 2 * kv_heads} * dim});
+  at::Tensor result =
+      EmptyRows(grad.q, grad.q.size(0), int64_t{heads + 2 * kv_heads} * dim, margins);
   const Rows input(joined), cos(rotary.cos), sin(rotary.sin), q(grad.q), k(grad.k), v(grad.v);
   const Rows out(result);
   const cpu::RowNorm q_norm = RowNormOf(layout.q_norm), k_norm = RowNormOf(layout.k_norm);
@@ -110,10 +117,11 @@ at::Tensor CpuOps::SplitAndRotateBackward(const Qkv& grad, const at::Tensor& joi
   return result;
 }
 
-at::Tensor CpuOps::GatedActivation(const at::Tensor& gate_up, Activation activation) const {
-  if (!IsFloat32(gate_up)) return Ops::GatedActivation(gate_up, activation);
+at::Tensor CpuOps::GatedActivation(const at::Tensor& gate_up, Activation activation,
+                                   Margins margins) const {
+  if (!IsFloat32(gate_up)) return Ops::GatedActivation(gate_up, activation, margins);
   const int width = gate_up.size(1) / 2;
-  at::Tensor result = gate_up.new_empty({gate_up.size(0), width});
+  at::Tensor result = EmptyRows(gate_up, gate_up.size(0), width, margins);
   const Rows input(gate_up), out(result);
   cpu::ParallelFor(gate_up.size(0), gate_up.size(1), [&](int64_t t) {
     cpu::Gate(input[t], activation == Activation::kGeluTanh, width, out[t]);
@@ -122,9 +130,9 @@ at::Tensor CpuOps::GatedActivation(const at::Tensor& gate_up, Activation activat
 }
 
 at::Tensor CpuOps::GatedActivationBackward(const at::Tensor& grad, const at::Tensor& gate_up,
-                                           Activation activation) const {
-  if (!IsFloat32(grad)) return Ops::GatedActivationBackward(grad, gate_up, activation);
-  at::Tensor result = EmptyLike(gate_up);
+                                           Activation activation, Margins margins) const {
+  if (!IsFloat32(grad)) return Ops::GatedActivationBackward(grad, gate_up, activation, margins);
+  at::Tensor result = EmptyRows(gate_up, gate_up.size(0), gate_up.size(1), margins);
   const Rows upstream(grad), input(gate_up), out(result);
   const int width = grad.size(1);
   cpu::ParallelFor(gate_up.size(0), gate_up.size(1), [&](int64_t t) {

@@ -3,13 +3,15 @@
 #include <cstdint>
 #include <variant>
 
+#include "kernels/scratch.h"
 #include "runtime/base/random.h"
 
 struct CUstream_st;
 
 // The arguments of each CUDA kernel, as plain pointers and sizes. This is all that LibTorch code
 // and CUDA code know of each other. A void pointer is to bfloat16 if `is_bf16` is set and otherwise
-// to float32. A null pointer means "none". Shapes are those of the ops.
+// to float32. A null pointer means "none". Shapes are those of the ops. A stride is the distance,
+// in elements, between the rows of a matrix that may have margins.
 namespace cohort::kernels::cuda {
 
 using Stream = CUstream_st*;
@@ -33,6 +35,7 @@ struct NormCall {
   NormWeights norm;
   const void *x, *residual;
   void *sum, *normed;  // `sum` is written only with a residual.
+  int normed_stride;
 };
 
 struct NormBackwardCall {
@@ -41,9 +44,8 @@ struct NormBackwardCall {
   NormWeights norm;
   const void *sum, *grad_normed, *grad_sum;
   void* grad;
+  int grad_normed_stride, grad_sum_stride, grad_stride;
 };
-
-inline constexpr int kCachePageTokens = 32;
 
 struct HeadShape {
   int heads, kv_heads, head_dim;
@@ -62,6 +64,7 @@ struct RotaryCall {
   void *cached_keys, *cached_values;
   const int64_t* slots;
   void* grad_joined;
+  int grad_joined_stride;
 };
 
 // With `grad`, `out` is the gradient of `gate_up`.
@@ -70,6 +73,7 @@ struct GateCall {
   int tokens, width;
   const void *gate_up, *grad;
   void* out;
+  int out_stride;
 };
 
 struct DropoutCall {
@@ -114,11 +118,6 @@ struct ScoreRule {
   int window;  // Above 0. An unlimited window is a very large one.
 };
 
-// Attention on tensor cores takes bfloat16 heads of these sizes, aligned to 16 bytes.
-constexpr bool FitsTensorCores(int head_dim) {
-  return head_dim == 32 || head_dim == 64 || head_dim == 128 || head_dim == 256;
-}
-
 // The prompts' pages by group, or the samples' own by row.
 struct PageTable {
   const int *lengths, *pages;
@@ -127,7 +126,6 @@ struct PageTable {
   int splits, least_pages;
 };
 
-inline constexpr int kMostSplits = 16;
 inline constexpr int kTileQueries = 16;
 
 // It uses tensor cores if `parts` is given.
@@ -142,6 +140,7 @@ struct DecodeCall {
   float* parts;     // [rows, heads, all splits, head_dim]
   float* part_lse;  // [rows, heads, all splits]
   void* out;
+  int out_stride;
 };
 
 inline constexpr int kBlockTokens = 64;

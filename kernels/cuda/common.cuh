@@ -29,7 +29,7 @@ struct Bf16 {
 };
 
 // Calls launch<T, N>() with the element type, and with as many elements as fill 16 bytes if rows of
-// `width` keep that alignment, or else with one.
+// `width` keep that alignment, or else with one. Several widths and strides are or-ed together.
 template <typename Launcher>
 void WithVectors(bool is_bf16, int width, bool is_aligned, Launcher launch) {
   const bool is_wide = is_aligned && width % (is_bf16 ? 8 : 4) == 0;

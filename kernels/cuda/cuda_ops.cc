@@ -11,7 +11,11 @@
 namespace cohort::kernels {
 namespace {
 
-static_assert(cuda::kCachePageTokens == kPageTokens);
+int Attribute(cudaDeviceAttr attribute, at::Device device) {
+  int value = 0;
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, device.index()));
+  return value;
+}
 
 cuda::NormWeights Weights(const Norm& norm) {
   return {Data<void>(norm.weight), norm.epsilon, norm.offset};
@@ -40,7 +44,8 @@ cuda::GateCall GateCall(const at::Tensor& gate_up, const at::Tensor& grad, Activ
           .width = Size(gate_up, 1) / 2,
           .gate_up = gate_up.data_ptr(),
           .grad = Data<void>(grad),
-          .out = out.data_ptr()};
+          .out = out.data_ptr(),
+          .out_stride = Stride(out)};
 }
 
 cuda::Logits Describe(const at::Tensor& logits, const LogitOptions& options) {
@@ -60,14 +65,28 @@ void CudaOps::Launch(const cuda::KernelCall& call, at::Device device) const {
 }
 
 int CudaOps::Multiprocessors(at::Device device) const {
-  int count = 0;
-  C10_CUDA_CHECK(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device.index()));
-  return count;
+  return Attribute(cudaDevAttrMultiProcessorCount, device);
 }
 
-NormOutput CudaOps::AddRmsNorm(const at::Tensor& x, const at::Tensor& residual,
-                               const Norm& norm) const {
-  NormOutput output = {.normed = EmptyLike(x), .sum = residual.defined() ? EmptyLike(x) : x};
+bool CudaOps::IsHopper(at::Device device) const {
+  return Attribute(cudaDevAttrComputeCapabilityMajor, device) == 9;
+}
+
+std::optional<int64_t> CudaOps::CudnnWorkspace(const cuda::CudnnShape& shape,
+                                               at::Device device) const {
+  const c10::cuda::CUDAGuard guard(device);
+  return cuda::CudnnWorkspaceBytes(shape);
+}
+
+void CudaOps::LaunchCudnn(const cuda::CudnnCall& call, at::Device device) const {
+  const c10::cuda::CUDAGuard guard(device);
+  cuda::RunCudnn(call, c10::cuda::getCurrentCUDAStream().stream());
+}
+
+NormOutput CudaOps::AddRmsNorm(const at::Tensor& x, const at::Tensor& residual, const Norm& norm,
+                               Margins margins) const {
+  NormOutput output = {.normed = EmptyRows(x, x.size(0), x.size(1), margins),
+                       .sum = residual.defined() ? EmptyLike(x) : x};
   Launch(cuda::NormCall{.is_bf16 = !IsFloat32(x),
                         .tokens = Size(x, 0),
                         .width = Size(x, 1),
@@ -75,14 +94,16 @@ NormOutput CudaOps::AddRmsNorm(const at::Tensor& x, const at::Tensor& residual,
                         .x = x.data_ptr(),
                         .residual = Data<void>(residual),
                         .sum = output.sum.data_ptr(),
-                        .normed = output.normed.data_ptr()},
+                        .normed = output.normed.data_ptr(),
+                        .normed_stride = Stride(output.normed)},
          x.device());
   return output;
 }
 
 at::Tensor CudaOps::AddRmsNormBackward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
-                                       const at::Tensor& sum, const Norm& norm) const {
-  at::Tensor grad = EmptyLike(sum);
+                                       const at::Tensor& sum, const Norm& norm,
+                                       Margins margins) const {
+  at::Tensor grad = EmptyRows(sum, sum.size(0), sum.size(1), margins);
   Launch(cuda::NormBackwardCall{.is_bf16 = !IsFloat32(sum),
                                 .tokens = Size(sum, 0),
                                 .width = Size(sum, 1),
@@ -90,7 +111,10 @@ at::Tensor CudaOps::AddRmsNormBackward(const at::Tensor& grad_normed, const at::
                                 .sum = sum.data_ptr(),
                                 .grad_normed = grad_normed.data_ptr(),
                                 .grad_sum = Data<void>(grad_sum),
-                                .grad = grad.data_ptr()},
+                                .grad = grad.data_ptr(),
+                                .grad_normed_stride = Stride(grad_normed),
+                                .grad_sum_stride = Stride(grad_sum),
+                                .grad_stride = Stride(grad)},
          sum.device());
   return grad;
 }
@@ -113,24 +137,27 @@ Qkv CudaOps::SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout,
 }
 
 at::Tensor CudaOps::SplitAndRotateBackward(const Qkv& grad, const at::Tensor& joined,
-                                           const HeadLayout& layout, const Rotary& rotary) const {
-  at::Tensor grad_joined =
-      grad.q.new_empty({grad.q.size(0), layout.heads + 2 * layout.kv_heads, layout.head_dim});
+                                           const HeadLayout& layout, const Rotary& rotary,
+                                           Margins margins) const {
+  const int64_t width = int64_t{layout.heads + 2 * layout.kv_heads} * layout.head_dim;
+  at::Tensor grad_joined = EmptyRows(grad.q, grad.q.size(0), width, margins);
   cuda::RotaryCall call = RotaryCall(grad, joined, layout, rotary);
   call.grad_joined = grad_joined.data_ptr();
+  call.grad_joined_stride = Stride(grad_joined);
   Launch(call, grad_joined.device());
-  return grad_joined.flatten(1);
+  return grad_joined;
 }
 
-at::Tensor CudaOps::GatedActivation(const at::Tensor& gate_up, Activation activation) const {
-  at::Tensor out = gate_up.new_empty({gate_up.size(0), gate_up.size(1) / 2});
+at::Tensor CudaOps::GatedActivation(const at::Tensor& gate_up, Activation activation,
+                                    Margins margins) const {
+  at::Tensor out = EmptyRows(gate_up, gate_up.size(0), gate_up.size(1) / 2, margins);
   Launch(GateCall(gate_up, {}, activation, out), out.device());
   return out;
 }
 
 at::Tensor CudaOps::GatedActivationBackward(const at::Tensor& grad, const at::Tensor& gate_up,
-                                            Activation activation) const {
-  at::Tensor out = EmptyLike(gate_up);
+                                            Activation activation, Margins margins) const {
+  at::Tensor out = EmptyRows(gate_up, gate_up.size(0), gate_up.size(1), margins);
   Launch(GateCall(gate_up, grad, activation, out), out.device());
   return out;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/cuda/calls.h"
+#include "kernels/cuda/cudnn_attention.h"
 #include "kernels/ops.h"
 
 namespace cohort::kernels {
@@ -8,17 +9,20 @@ namespace cohort::kernels {
 // Allocates each op's results and launches its kernels on the calling thread's stream.
 class CudaOps : public Ops {
  public:
-  NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual,
-                        const Norm& norm) const override;
+  NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual, const Norm& norm,
+                        Margins margins) const override;
   at::Tensor AddRmsNormBackward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
-                                const at::Tensor& sum, const Norm& norm) const override;
+                                const at::Tensor& sum, const Norm& norm,
+                                Margins margins) const override;
   Qkv SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout, const Rotary& rotary,
                      const KvPages* cache, const at::Tensor& slots) const override;
   at::Tensor SplitAndRotateBackward(const Qkv& grad, const at::Tensor& joined,
-                                    const HeadLayout& layout, const Rotary& rotary) const override;
-  at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation) const override;
+                                    const HeadLayout& layout, const Rotary& rotary,
+                                    Margins margins) const override;
+  at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation,
+                             Margins margins) const override;
   at::Tensor GatedActivationBackward(const at::Tensor& grad, const at::Tensor& gate_up,
-                                     Activation activation) const override;
+                                     Activation activation, Margins margins) const override;
   at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt,
                      float probability) const override;
 
@@ -29,7 +33,7 @@ class CudaOps : public Ops {
                               bool with_grad) const override;
 
   at::Tensor DecodeAttention(const at::Tensor& q, const KvPages& cache, const DecodeLayout& layout,
-                             const AttentionOptions& options) const override;
+                             const AttentionOptions& options, Margins margins) const override;
   AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
                                   const AttentionOptions& options) const override;
   Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
@@ -37,9 +41,20 @@ class CudaOps : public Ops {
                               const AttentionOptions& options) const override;
 
  protected:
-  // Tests replace these two, to run the kernels without a GPU.
+  // Tests replace these, to run the kernels without a GPU.
   virtual void Launch(const cuda::KernelCall& call, at::Device device) const;
   virtual int Multiprocessors(at::Device device) const;
+  virtual bool IsHopper(at::Device device) const;
+  virtual std::optional<int64_t> CudnnWorkspace(const cuda::CudnnShape& shape,
+                                                at::Device device) const;
+  virtual void LaunchCudnn(const cuda::CudnnCall& call, at::Device device) const;
+
+ private:
+  // Fills `output`, or with `grad` reads it and fills that. False if cuDNN does not suit the call.
+  bool TryCudnn(const Qkv& qkv, const PackedPlan& plan, const AttentionOptions& options,
+                AttentionOutput& output, const at::Tensor& grad_out = {},
+                Qkv* grad = nullptr) const;
+  Qkv SumPromptCopies(const Qkv& grad, const PackedPlan& plan) const;
 };
 
 }  // namespace cohort::kernels

@@ -16,7 +16,7 @@ namespace {
 constexpr int kDecodeStages = 3;
 
 template <int D>
-using PageTile = Tile<kCachePageTokens, D>;
+using PageTile = Tile<kPageTokens, D>;
 
 // How the grid is divided. The prompts' tasks come first.
 struct DecodeGrid {
@@ -60,8 +60,8 @@ __device__ __forceinline__ void RunDecodeTask(const DecodeCall& call, const Deco
   }
   const int first_seen =
       WarpReduce(min(first_key[0], first_key[1]), [](int a, int b) { return min(a, b); });
-  const int all_begin = first_seen / kCachePageTokens;
-  const int all_end = first_seen < length ? DivideUp(length, kCachePageTokens) : all_begin;
+  const int all_begin = first_seen / kPageTokens;
+  const int all_end = first_seen < length ? DivideUp(length, kPageTokens) : all_begin;
   const int share = max(DivideUp(all_end - all_begin, table.splits), table.least_pages);
   const int begin = all_begin + task.split * share;
   const int end = min(begin + share, all_end);
@@ -84,8 +84,8 @@ __device__ __forceinline__ void RunDecodeTask(const DecodeCall& call, const Deco
     if (page < end) {
       const Bf16* const source =
           static_cast<const Bf16*>(cache) +
-          (int64_t{id} * call.shape.kv_heads + task.kv_head) * kCachePageTokens * D;
-      ring[stage].template Fill<kWarp>(length - page * kCachePageTokens,
+          (int64_t{id} * call.shape.kv_heads + task.kv_head) * kPageTokens * D;
+      ring[stage].template Fill<kWarp>(length - page * kPageTokens,
                                        [&](int row) { return source + row * D; });
     }
     CommitCopies();
@@ -117,7 +117,7 @@ __device__ __forceinline__ void RunDecodeTask(const DecodeCall& call, const Deco
     fetch(free_stage, call.keys, page + 1, id);
     WaitForCopies<2>();
     __syncwarp();
-    float scores[kCachePageTokens / 8][4] = {};
+    float scores[kPageTokens / 8][4] = {};
     AddDotProducts(scores, ring[key_stage], [&](uint32_t (&a)[4], int step) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) a[i] = q[step][i];
@@ -126,10 +126,10 @@ __device__ __forceinline__ void RunDecodeTask(const DecodeCall& call, const Deco
     fetch(key_stage, call.values, page + 1, id);
 
 #pragma unroll
-    for (int group = 0; group < kCachePageTokens / 8; ++group) {
+    for (int group = 0; group < kPageTokens / 8; ++group) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int key = page * kCachePageTokens + FragmentColumn(group) + i % 2;
+        const int key = page * kPageTokens + FragmentColumn(group) + i % 2;
         const float score = scorer(scores[group][i]);
         scores[group][i] = key >= first_key[i / 2] && key < length ? score : -INFINITY;
       }
@@ -182,7 +182,7 @@ constexpr int kMergeThreads = 128;
 // A warp merges one query's parts. Each lane weighs one part, and then takes some columns of all.
 template <int D>
 __global__ void __launch_bounds__(kMergeThreads) MergeKernel(DecodeCall call) {
-  static_assert(2 * kMostSplits <= kWarp);
+  static_assert(2 * kMostDecodeSplits <= kWarp);
   constexpr int N = D / kWarp;
   const int query = blockIdx.x * (kMergeThreads / kWarp) + threadIdx.x / kWarp;
   if (query >= call.rows * call.shape.heads) return;
@@ -202,14 +202,15 @@ __global__ void __launch_bounds__(kMergeThreads) MergeKernel(DecodeCall call) {
       for (int i = 0; i < N; ++i) out[i] += factor * part[i];
     }
   }
-  Store<Bf16, N>(call.out, int64_t{query} * D + Lane() * N, out);
+  const int64_t row = query / call.shape.heads, head = query % call.shape.heads;
+  Store<Bf16, N>(call.out, row * call.out_stride + head * D + Lane() * N, out);
 }
 
 // For float32 and other head sizes: a warp for each query, which shares nothing. Its lanes take a
 // page's keys to score them, and then the columns to add up the values.
 template <typename T>
 __global__ void __launch_bounds__(kWarp) SimpleDecodeKernel(DecodeCall call) {
-  static_assert(kCachePageTokens == kWarp);
+  static_assert(kPageTokens == kWarp);
   const int dim = call.shape.head_dim;
   const int row = blockIdx.x, kv_head = blockIdx.y / (call.shape.heads / call.shape.kv_heads);
   const int64_t query = (int64_t{row} * call.shape.heads + blockIdx.y) * dim;
@@ -260,8 +261,9 @@ __global__ void __launch_bounds__(kWarp) SimpleDecodeKernel(DecodeCall call) {
     }
   }
   sum = WarpReduce(sum, Sum());
+  const int64_t result = int64_t{row} * call.out_stride + blockIdx.y * dim;
   for (int d = Lane(); d < dim; d += kWarp) {
-    Store<T, 1>(call.out, query + d, {{own_length > 0 ? out[d] / sum : 0}});
+    Store<T, 1>(call.out, result + d, {{own_length > 0 ? out[d] / sum : 0}});
   }
 }
 

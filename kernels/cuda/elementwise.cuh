@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(kElementwiseThreads) GateKernel(GateCall call)
   if (column >= call.width) return;
   const int64_t narrow = int64_t{blockIdx.x} * call.width + column;
   const int64_t wide = int64_t{blockIdx.x} * call.width * 2 + column;
+  const int64_t result = int64_t{blockIdx.x} * call.out_stride + column;
   const Floats<N> gate = Load<T, N>(call.gate_up, wide);
   const Floats<N> up = Load<T, N>(call.gate_up, wide + call.width);
   Floats<N> grad = {};
@@ -43,7 +44,7 @@ __global__ void __launch_bounds__(kElementwiseThreads) GateKernel(GateCall call)
   if (call.grad == nullptr) {
 #pragma unroll
     for (int i = 0; i < N; ++i) out[i] = gate[i] * sigmoid[i] * up[i];
-    Store<T, N>(call.out, narrow, out);
+    Store<T, N>(call.out, result, out);
     return;
   }
   Floats<N> grad_up;
@@ -54,8 +55,8 @@ __global__ void __launch_bounds__(kElementwiseThreads) GateKernel(GateCall call)
     out[i] = grad[i] * up[i] * slope;
     grad_up[i] = grad[i] * x * sigmoid[i];
   }
-  Store<T, N>(call.out, wide, out);
-  Store<T, N>(call.out, wide + call.width, grad_up);
+  Store<T, N>(call.out, result, out);
+  Store<T, N>(call.out, result + call.width, grad_up);
 }
 
 template <typename T, int N>
@@ -90,7 +91,8 @@ __global__ void __launch_bounds__(kElementwiseThreads) SumCopiesKernel(SumCopies
 }
 
 void Run(const GateCall& call, Stream stream) {
-  WithVectors(call.is_bf16, call.width, AreAligned(call.gate_up, call.grad, call.out),
+  WithVectors(call.is_bf16, call.width | call.out_stride,
+              AreAligned(call.gate_up, call.grad, call.out),
               [&]<typename T, int N>() { LaunchElementwise<N>(GateKernel<T, N>, call, stream); });
 }
 

@@ -16,7 +16,8 @@ namespace {
 void Check(cudaError_t error) {
   if (error == cudaSuccess) return;
   cudaGetLastError();  // Otherwise the next caller would be blamed.
-  throw std::runtime_error(std::string("A kernel did not launch: ") + cudaGetErrorString(error));
+  throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(error) +
+                           ", at the launch of one of Cohort's kernels");
 }
 
 // An empty grid does nothing.

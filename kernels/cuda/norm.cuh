@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kMostThreads) NormKernel(NormCall call) {
     const Floats<N> scale = LoadScale<T, N>(call.norm, column);
 #pragma unroll
     for (int i = 0; i < N; ++i) kept[i] = kept[i] * inverse * scale[i];
-    Store<T, N>(call.normed, row + column, kept);
+    Store<T, N>(call.normed, int64_t{blockIdx.x} * call.normed_stride + column, kept);
   }
 }
 
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kMostThreads) NormBackwardKernel(NormBackwardC
   const int first = threadIdx.x * N;
   const auto load = [&](int column, Floats<N>& x, Floats<N>& grad) {
     x = Load<T, N>(call.sum, row + column);
-    grad = Load<T, N>(call.grad_normed, row + column);
+    grad = Load<T, N>(call.grad_normed, int64_t{blockIdx.x} * call.grad_normed_stride + column);
     const Floats<N> scale = LoadScale<T, N>(call.norm, column);
 #pragma unroll
     for (int i = 0; i < N; ++i) grad[i] *= scale[i];
@@ -75,17 +75,19 @@ __global__ void __launch_bounds__(kMostThreads) NormBackwardKernel(NormBackwardC
   for (int column = first; column < call.width; column += blockDim.x * N) {
     if (column != first) load(column, kept_x, kept_grad);
     Floats<N> grad = {};
-    if (call.grad_sum != nullptr) grad = Load<T, N>(call.grad_sum, row + column);
+    if (call.grad_sum != nullptr) {
+      grad = Load<T, N>(call.grad_sum, int64_t{blockIdx.x} * call.grad_sum_stride + column);
+    }
 #pragma unroll
     for (int i = 0; i < N; ++i) grad[i] += (kept_grad[i] - kept_x[i] * pull) * inverse;
-    Store<T, N>(call.grad, row + column, grad);
+    Store<T, N>(call.grad, int64_t{blockIdx.x} * call.grad_stride + column, grad);
   }
 }
 
 void Run(const NormCall& call, Stream stream) {
   const bool is_aligned =
       AreAligned(call.norm.weight, call.x, call.residual, call.sum, call.normed);
-  WithVectors(call.is_bf16, call.width, is_aligned, [&]<typename T, int N>() {
+  WithVectors(call.is_bf16, call.width | call.normed_stride, is_aligned, [&]<typename T, int N>() {
     Launch(NormKernel<T, N>, call.tokens, ThreadsFor(call.width / N, kMostThreads), kReduceBytes,
            stream, call);
   });
@@ -94,7 +96,8 @@ void Run(const NormCall& call, Stream stream) {
 void Run(const NormBackwardCall& call, Stream stream) {
   const bool is_aligned =
       AreAligned(call.norm.weight, call.sum, call.grad_normed, call.grad_sum, call.grad);
-  WithVectors(call.is_bf16, call.width, is_aligned, [&]<typename T, int N>() {
+  const int widths = call.width | call.grad_normed_stride | call.grad_sum_stride | call.grad_stride;
+  WithVectors(call.is_bf16, widths, is_aligned, [&]<typename T, int N>() {
     Launch(NormBackwardKernel<T, N>, call.tokens, ThreadsFor(call.width / N, kMostThreads),
            kReduceBytes, stream, call);
   });

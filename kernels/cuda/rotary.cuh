@@ -35,6 +35,7 @@ struct HeadShare {
     // Spare threads get no columns, but stay for the shuffles.
     first = head < all_heads ? thread % lanes * N : half;
     joined = (int64_t{blockIdx.x} * all_heads + head) * head_dim;
+    grad_joined = int64_t{blockIdx.x} * call.grad_joined_stride + head * head_dim;
     is_query = head < heads;
     is_value = head >= heads + kv_heads;
     own_head = is_query ? head : head - heads - (is_value ? kv_heads : 0);
@@ -79,7 +80,8 @@ struct HeadShare {
   const RotaryCall& call;
   int half, lanes, first, own_head;
   bool is_query, is_value;
-  int64_t joined, split;  // Where the head starts in the joined matrix, and in `part`.
+  // Where the head starts in the joined matrix, in its gradient, and in `part`.
+  int64_t joined, grad_joined, split;
   void* part;
   NormWeights norm;
 };
@@ -107,8 +109,8 @@ __global__ void __launch_bounds__(kRotaryThreads) RotaryKernel(RotaryCall call) 
                       : share.is_value ? call.cached_values
                                        : call.cached_keys;
   const int64_t slot = cache != nullptr ? call.slots[blockIdx.x] : 0;
-  const int64_t page = slot / kCachePageTokens * call.shape.kv_heads + share.own_head;
-  const int64_t cached = (page * kCachePageTokens + slot % kCachePageTokens) * call.shape.head_dim;
+  const int64_t page = slot / kPageTokens * call.shape.kv_heads + share.own_head;
+  const int64_t cached = (page * kPageTokens + slot % kPageTokens) * call.shape.head_dim;
   for (int column = share.first; column < share.half; column += share.lanes * N) {
     Halves<N> x = share.Read(call.joined, share.joined + column);
     if (has_norm) share.Scale(column, inverse, x);
@@ -146,7 +148,7 @@ __global__ void __launch_bounds__(kRotaryThreads) RotaryBackwardKernel(RotaryCal
         grad.high[i] = (grad.high[i] - x.high[i] * pull) * inverse;
       }
     }
-    share.Write(call.grad_joined, share.joined + column, grad);
+    share.Write(call.grad_joined, share.grad_joined + column, grad);
   }
 }
 
@@ -160,10 +162,11 @@ void Run(const RotaryCall& call, Stream stream) {
     Launch(call.grad_joined != nullptr ? RotaryBackwardKernel<T, N> : RotaryKernel<T, N>,
            dim3(call.tokens, DivideUp(threads, kRotaryThreads)), kRotaryThreads, 0, stream, call);
   };
-  if (call.is_bf16 && is_aligned && half % 8 == 4) {
+  const int widths = half | call.grad_joined_stride;
+  if (call.is_bf16 && is_aligned && widths % 8 == 4) {
     launch.operator()<Bf16, 4>();  // Vision towers have heads of 72.
   } else {
-    WithVectors(call.is_bf16, half, is_aligned, launch);
+    WithVectors(call.is_bf16, widths, is_aligned, launch);
   }
 }
 

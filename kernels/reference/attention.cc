@@ -11,9 +11,6 @@
 namespace cohort::kernels {
 namespace {
 
-// Queries are taken in blocks, so that memory grows with a sequence's length and not its square.
-constexpr int kBlockQueries = 256;
-
 // [tokens, heads, head_dim] to float32 [kv_heads, heads / kv_heads, tokens, head_dim], and back.
 at::Tensor ByHead(const at::Tensor& x, int64_t kv_heads) {
   return x.to(at::kFloat).transpose(0, 1).unflatten(0, {kv_heads, -1});
@@ -55,8 +52,8 @@ std::vector<QueryBlock> Blocks(const PackedPlan& plan) {
   std::vector<QueryBlock> blocks;
   for (const Segment& segment : plan.segments) {
     const int end = segment.begin + segment.length;
-    for (int begin = segment.begin; begin < end; begin += kBlockQueries) {
-      blocks.push_back({segment, begin, std::min(begin + kBlockQueries, end)});
+    for (int begin = segment.begin; begin < end; begin += kTwinBlockQueries) {
+      blocks.push_back({segment, begin, std::min(begin + kTwinBlockQueries, end)});
     }
   }
   return blocks;
@@ -71,7 +68,8 @@ at::Tensor Unpage(const at::Tensor& pages, const at::Tensor& table, int length) 
 }  // namespace
 
 at::Tensor Ops::DecodeAttention(const at::Tensor& q, const KvPages& cache,
-                                const DecodeLayout& layout, const AttentionOptions& options) const {
+                                const DecodeLayout& layout, const AttentionOptions& options,
+                                Margins margins) const {
   const at::Tensor on_host[] = {layout.group_starts.cpu(), layout.prompt_lengths.cpu(),
                                 layout.own_lengths.cpu()};
   const int* const starts = on_host[0].const_data_ptr<int>();
@@ -92,7 +90,7 @@ at::Tensor Ops::DecodeAttention(const at::Tensor& q, const KvPages& cache,
           ByToken(Masked(scores, options).softmax(-1).matmul(visible(cache.values))));
     }
   }
-  return out;
+  return CopyWithMargins(out, margins);
 }
 
 AttentionOutput Ops::PackedAttention(const Qkv& qkv, const PackedPlan& plan,

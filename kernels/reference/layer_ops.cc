@@ -1,3 +1,4 @@
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/gelu.h>
@@ -59,19 +60,24 @@ at::Tensor Activate(const at::Tensor& gate, Activation activation) {
   return activation == Activation::kSilu ? at::silu(gate) : at::gelu(gate, "tanh");
 }
 
+// Whether the library multiplies these as they are, and gives a float32 result.
+bool WidensItself(const at::Tensor& a, const at::Tensor& b) {
+  return a.is_cuda() && a.scalar_type() == at::kBFloat16 && b.scalar_type() == at::kBFloat16;
+}
+
 }  // namespace
 
-NormOutput Ops::AddRmsNorm(const at::Tensor& x, const at::Tensor& residual,
-                           const Norm& norm) const {
+NormOutput Ops::AddRmsNorm(const at::Tensor& x, const at::Tensor& residual, const Norm& norm,
+                           Margins margins) const {
   const at::Tensor sum = residual.defined() ? x.add(residual) : x;
-  return {.normed = Normalize(Float(sum), norm).to(x.scalar_type()), .sum = sum};
+  return {CopyWithMargins(Normalize(Float(sum), norm).to(x.scalar_type()), margins), sum};
 }
 
 at::Tensor Ops::AddRmsNormBackward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
-                                   const at::Tensor& sum, const Norm& norm) const {
+                                   const at::Tensor& sum, const Norm& norm, Margins margins) const {
   const at::Tensor grad = NormalizeBackward(Float(grad_normed), Float(sum), norm);
   if (grad_sum.defined()) grad.add_(grad_sum);
-  return grad.to(sum.scalar_type());
+  return CopyWithMargins(grad.to(sum.scalar_type()), margins);
 }
 
 Qkv Ops::SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout, const Rotary& rotary,
@@ -90,7 +96,8 @@ Qkv Ops::SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout, cons
 }
 
 at::Tensor Ops::SplitAndRotateBackward(const Qkv& grad, const at::Tensor& joined,
-                                       const HeadLayout& layout, const Rotary& rotary) const {
+                                       const HeadLayout& layout, const Rotary& rotary,
+                                       Margins margins) const {
   const auto undo = [&](at::Tensor Qkv::* part, const Norm& norm) {
     at::Tensor result = Rotate(Float(grad.*part), rotary, -1);
     if (norm.weight.defined()) {
@@ -98,23 +105,27 @@ at::Tensor Ops::SplitAndRotateBackward(const Qkv& grad, const at::Tensor& joined
     }
     return result.to(grad.q.scalar_type());
   };
-  return at::cat({undo(&Qkv::q, layout.q_norm), undo(&Qkv::k, layout.k_norm), grad.v}, 1)
-      .flatten(1);
+  const at::Tensor heads =
+      at::cat({undo(&Qkv::q, layout.q_norm), undo(&Qkv::k, layout.k_norm), grad.v}, 1);
+  return CopyWithMargins(heads.flatten(1), margins);
 }
 
-at::Tensor Ops::GatedActivation(const at::Tensor& gate_up, Activation activation) const {
+at::Tensor Ops::GatedActivation(const at::Tensor& gate_up, Activation activation,
+                                Margins margins) const {
   const auto halves = Float(gate_up).chunk(2, 1);
-  return Activate(halves[0], activation).mul(halves[1]).to(gate_up.scalar_type());
+  const at::Tensor gated = Activate(halves[0], activation).mul(halves[1]);
+  return CopyWithMargins(gated.to(gate_up.scalar_type()), margins);
 }
 
 at::Tensor Ops::GatedActivationBackward(const at::Tensor& grad, const at::Tensor& gate_up,
-                                        Activation activation) const {
+                                        Activation activation, Margins margins) const {
   const auto halves = Float(gate_up).chunk(2, 1);
   const at::Tensor grad_activated = halves[1].mul(grad);
   const at::Tensor grad_gate = activation == Activation::kSilu
                                    ? at::silu_backward(grad_activated, halves[0])
                                    : at::gelu_backward(grad_activated, halves[0], "tanh");
-  return at::cat({grad_gate, Activate(halves[0], activation).mul(grad)}, 1).to(grad.scalar_type());
+  const at::Tensor both = at::cat({grad_gate, Activate(halves[0], activation).mul(grad)}, 1);
+  return CopyWithMargins(both.to(grad.scalar_type()), margins);
 }
 
 at::Tensor Ops::Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt,
@@ -132,10 +143,15 @@ at::Tensor Ops::Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t sa
 }
 
 at::Tensor MatmulFloat(const at::Tensor& a, const at::Tensor& b) {
-  if (a.is_cuda() && a.scalar_type() == at::kBFloat16 && b.scalar_type() == at::kBFloat16) {
-    return at::mm(a, b, at::kFloat);
+  return WidensItself(a, b) ? at::mm(a, b, at::kFloat) : at::mm(Float(a), Float(b));
+}
+
+void AddMatmulFloat(at::Tensor sum, const at::Tensor& a, const at::Tensor& b, double scale) {
+  if (WidensItself(a, b)) {
+    at::addmm_out(sum, sum, a, b, at::kFloat, /*beta=*/1, scale);
+  } else {
+    sum.addmm_(Float(a), Float(b), /*beta=*/1, scale);
   }
-  return at::mm(Float(a), Float(b));
 }
 
 }  // namespace cohort::kernels

@@ -13,9 +13,12 @@ absl::StatusOr<std::unique_ptr<Evaluator>> Evaluator::Open(const ResolvedJob& jo
                                                    job.model_folder, reporter.control().paths));
   std::unique_ptr<Evaluator> evaluator(
       new Evaluator(std::move(source), job.spec, rewards, reporter));
-  evaluator->feeder_.Seek(0, evaluator->source_->size());
-  ASSIGN_OR_RETURN(evaluator->prompt_tokens_, evaluator->feeder_.LongestAhead());
   return evaluator;
+}
+
+absl::Status Evaluator::Measure(bool gpu, v1::RowSizes& sizes) {
+  feeder_.Seek(0, source_->size());
+  return feeder_.Measure(gpu, sizes);
 }
 
 absl::Status Evaluator::Sample(Session& session, int step,
@@ -78,11 +81,11 @@ absl::StatusOr<Figures> EvaluateJob(Cluster& cluster, const v1::JobSpec& spec,
   ASSIGN_OR_RETURN(const ResolvedJob job,
                    ResolveJob(spec, nullptr, cluster.ranks().on_gpu(), control.stop_requested));
   ASSIGN_OR_RETURN(const auto evaluator, Evaluator::Open(job, cluster.options().rewards, reporter));
+  v1::RowSizes rows;
+  RETURN_IF_ERROR(evaluator->Measure(cluster.ranks().on_gpu(), rows));
   Session session(cluster, reporter);
-  RETURN_IF_ERROR(session.Load({.job = job,
-                                .prompt_tokens = evaluator->prompt_tokens(),
-                                .trains = false,
-                                .total_steps = std::max(spec.max_steps(), 1)}));
+  RETURN_IF_ERROR(session.Load(
+      {.job = job, .rows = rows, .trains = false, .total_steps = std::max(spec.max_steps(), 1)}));
   RETURN_IF_ERROR(session.AwaitWorkers());
   return evaluator->Run(session, 0, {});
 }

@@ -17,7 +17,8 @@ class Evaluator {
                                                          const RewardHooks& rewards,
                                                          const Reporter& reporter);
 
-  int prompt_tokens() const { return prompt_tokens_; }
+  // As Feeder::Measure.
+  absl::Status Measure(bool gpu, v1::RowSizes& sizes);
 
   // Training groups that arrive meanwhile go to `other`.
   absl::StatusOr<Figures> Run(Session& session, int step,
@@ -35,7 +36,6 @@ class Evaluator {
   const v1::JobSpec& spec_;
   const std::unique_ptr<PromptSource> source_;
   Feeder feeder_;
-  int prompt_tokens_ = 0;
 };
 
 // `cohort eval`: scores the job's starting policy, and writes nothing.

@@ -1,5 +1,6 @@
 #include "learner/leader/feeder.h"
 
+#include "data/row_sizes.h"
 #include "runtime/base/host.h"
 #include "runtime/base/status.h"
 
@@ -79,15 +80,20 @@ absl::StatusOr<std::optional<Feeder::Item>> Feeder::Next() {
   return item;
 }
 
-absl::StatusOr<int> Feeder::LongestAhead() {
+absl::Status Feeder::Measure(bool gpu, v1::RowSizes& sizes) {
   while (std::ssize(peeked_) < spec_.prompts_per_step()) {
     ASSIGN_OR_RETURN(std::optional<Item> item, Read());
     if (!item) break;
     peeked_.push_back(*std::move(item));
   }
-  int longest = 0;
-  for (const Item& item : peeked_) longest = std::max(longest, item.prompt.token_ids_size());
-  return longest;
+  if (gpu) {
+    const auto announce = [this](const std::string& line) { reporter_.Phase(line); };
+    return CoverAllRows(source_, spec_, reporter_.control().stop_requested, announce, sizes);
+  }
+  Survey ahead;
+  for (const Item& item : peeked_) ahead.AddGoodRow(source_, item.prompt);
+  CoverRows(ahead, sizes);
+  return absl::OkStatus();
 }
 
 }  // namespace cohort

@@ -28,8 +28,9 @@ class Feeder {
   void Seek(int64_t position, int64_t end = INT64_MAX);
   // Empty at the end. Fails if a whole epoch's rows are bad.
   absl::StatusOr<std::optional<Item>> Next();
-  // The most tokens in the next step's prompts, which Next will still return.
-  absl::StatusOr<int> LongestAhead();
+  // Widens `sizes` to the rows that memory is planned for: on a GPU all of them, and on a CPU the
+  // next step's, which Next will still return. Fails if one of the latter is bad.
+  absl::Status Measure(bool gpu, v1::RowSizes& sizes);
 
  private:
   absl::StatusOr<std::optional<Item>> Read();

@@ -27,12 +27,13 @@ absl::Status Session::Load(const Start& start) {
   *rollout.mutable_spec() = *workers_job_;
   // Rewards may follow a schedule, also in a job whose length is given in epochs.
   rollout.mutable_spec()->set_max_steps(start.total_steps);
-  rollout.set_prompt_tokens(start.prompt_tokens);
+  *rollout.mutable_rows() = start.rows;
   cluster_.workers().BeginRun(std::move(rollout), start.job.config.vocab_size);
 
   v1::RankCommand command;
   *command.mutable_start()->mutable_spec() = spec;
-  command.mutable_start()->set_prompt_tokens(start.trains ? start.prompt_tokens : 0);
+  *command.mutable_start()->mutable_rows() = start.rows;
+  command.mutable_start()->set_trains(start.trains);
   command.mutable_start()->set_checkpoint(start.checkpoint);
   ASSIGN_OR_RETURN(const auto loaded, cluster_.ranks().RunOnAll(command, stop));
   fingerprint_ = loaded[0].fingerprint();
@@ -74,6 +75,11 @@ absl::Status Session::Adopt(const std::vector<v1::RankResult>& results, int vers
   return absl::OkStatus();
 }
 
+std::string Session::TransportOf(const WorkerHub::Member& member) const {
+  if (member.local) return "local";
+  return member.gpu && cluster_.ranks().on_gpu() ? "nccl" : "gloo";
+}
+
 absl::StatusOr<std::map<uint64_t, std::string>> Session::OpenLinks(
     const std::vector<WorkerHub::Member>& members) {
   RankGroup& ranks = cluster_.ranks();
@@ -86,9 +92,7 @@ absl::StatusOr<std::map<uint64_t, std::string>> Session::OpenLinks(
     ++links[rank];
     rank_of_worker_[member.id] = static_cast<int>(rank);
     v1::OpenLinks& request = *commands[rank].mutable_open_links();
-    (*request.mutable_transports())[member.id] = member.local                   ? "local"
-                                                 : member.gpu && ranks.on_gpu() ? "nccl"
-                                                                                : "gloo";
+    (*request.mutable_transports())[member.id] = TransportOf(member);
   }
   ASSIGN_OR_RETURN(const auto results, ranks.Run(std::move(commands)));
   std::map<uint64_t, std::string> tickets;
@@ -125,12 +129,15 @@ absl::Status Session::SyncWorkers() {
   if (behind.empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(auto tickets, OpenLinks(behind));
   std::vector<uint64_t> workers;
+  std::vector<int> queued(cluster_.ranks().size());
   for (const WorkerHub::Member& member : behind) {
+    // A rank makes its NCCL transfers one by one, and no worker is blamed for those before its own.
+    const int turns = TransportOf(member) == "nccl" ? ++queued[rank_of_worker_.at(member.id)] : 1;
     v1::AdapterNotice notice;
     notice.set_version(version_);
     notice.set_checksum(checksum_);
     notice.set_ticket(tickets[member.id]);
-    notice.set_timeout_seconds(absl::ToDoubleSeconds(deadlines_.adapter));
+    notice.set_timeout_seconds(absl::ToDoubleSeconds(turns * deadlines_.adapter));
     cluster_.workers().Announce(member.id, std::move(notice));
     workers.push_back(member.id);
   }
@@ -138,8 +145,10 @@ absl::Status Session::SyncWorkers() {
   while (!cluster_.workers().AwaitAdapters(kPollInterval)) {
     RETURN_IF_ERROR(cluster_.ranks().health());
     RETURN_IF_ERROR(reporter_.CheckStop());
+    // A transfer to a worker that is lost must make way for the others, and for the next
+    // all-reduce.
+    RETURN_IF_ERROR(SendAdapter({}));
   }
-  // A transfer to a worker that was lost meanwhile must leave the GPU before the next all-reduce.
   return SendAdapter({});
 }
 

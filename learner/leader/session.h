@@ -16,7 +16,7 @@ class Session {
  public:
   struct Start {
     const ResolvedJob& job;
-    int prompt_tokens = 0;  // The longest known.
+    v1::RowSizes rows;
     bool trains = true;
     std::filesystem::path checkpoint;
     int version = 0;
@@ -48,6 +48,7 @@ class Session {
   int micro_batch_tokens() const { return micro_batch_tokens_; }
 
  private:
+  std::string TransportOf(const WorkerHub::Member& member) const;
   absl::StatusOr<std::map<uint64_t, std::string>> OpenLinks(
       const std::vector<WorkerHub::Member>& members);
   // Sends to `workers`, and closes the links of those that are no longer members.

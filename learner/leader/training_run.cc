@@ -74,13 +74,15 @@ class TrainingRun {
  private:
   absl::Status Load() {
     feeder_.Seek(state_.position());
-    ASSIGN_OR_RETURN(int prompt_tokens, feeder_.LongestAhead());
+    const bool gpu = cluster_.ranks().on_gpu();
+    v1::RowSizes rows;
+    RETURN_IF_ERROR(feeder_.Measure(gpu, rows));
     if (spec_.has_eval()) {
       ASSIGN_OR_RETURN(evaluator_, Evaluator::Open(job_, cluster_.options().rewards, reporter_));
-      prompt_tokens = std::max(prompt_tokens, evaluator_->prompt_tokens());
+      RETURN_IF_ERROR(evaluator_->Measure(gpu, rows));
     }
     RETURN_IF_ERROR(session_.Load({.job = job_,
-                                   .prompt_tokens = prompt_tokens,
+                                   .rows = rows,
                                    .checkpoint = output_.resumed_path(),
                                    .version = state_.step(),
                                    .total_steps = total_steps_}));

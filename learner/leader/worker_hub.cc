@@ -51,6 +51,7 @@ struct WorkerHub::Peer {
   v1::WorkerStatus status;
   int version = -1;
   std::optional<absl::Time> announced;  // While an adapter is unconfirmed.
+  absl::Duration time_to_confirm;
   absl::Time last_progress;
 };
 
@@ -230,7 +231,8 @@ void WorkerHub::EnforceDeadlines() {
     const auto late = [&](absl::Time since, absl::Duration limit, const char* what) {
       if (now - since > limit) Drop(*peer, Fault("it ", what, " in ", absl::FormatDuration(limit)));
     };
-    if (peer->announced) late(*peer->announced, deadlines_.adapter, "did not confirm the adapter");
+    if (peer->announced)
+      late(*peer->announced, peer->time_to_confirm, "did not confirm the adapter");
     if (peer->state == Peer::kLoading)
       late(peer->last_progress, deadlines_.load, "did not load the model");
     if (run_->ledger.GroupsOf(id) > 0) late(peer->last_progress, run_->stall, "made no progress");
@@ -304,6 +306,7 @@ void WorkerHub::Announce(uint64_t worker, v1::AdapterNotice notice) {
   const auto found = peers_.find(worker);
   if (found == peers_.end() || found->second->state != Peer::kMember) return;
   if (!std::exchange(found->second->announced, absl::Now())) ++unconfirmed_;
+  found->second->time_to_confirm = absl::Seconds(notice.timeout_seconds());
   v1::LeaderMessage message;
   *message.mutable_adapter() = std::move(notice);
   Tell(*found->second, std::move(message));

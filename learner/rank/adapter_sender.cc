@@ -12,9 +12,13 @@
 namespace cohort {
 
 struct AdapterSender::Link {
-  void Close() {
-    closed = true;
-    transport->Cancel();
+  void Transfer(const at::Tensor& adapter, absl::Duration timeout) {
+    const absl::MutexLock lock(&in_use);
+    const absl::Status status = Catching([&] {
+      UseDevice(adapter.device());
+      return transport->Transfer(adapter, timeout);
+    });
+    if (!status.ok() && !closed) LogWarning("sending an adapter failed: ", status.message());
   }
 
   std::unique_ptr<AdapterLink> transport;
@@ -32,30 +36,43 @@ absl::Status AdapterSender::Open(const v1::OpenLinks& request, v1::RankResult& r
   return absl::OkStatus();
 }
 
+AdapterSender::~AdapterSender() {
+  CloseAll();
+  AwaitNccl();
+}
+
+void AdapterSender::Close(std::shared_ptr<Link> link) {
+  link->closed = true;
+  link->transport->Cancel();
+  if (link->transport->UsesNccl()) nccl_.Run([link = std::move(link)] { link->transport.reset(); });
+}
+
 void AdapterSender::Send(const v1::SendAdapter& request, const at::Tensor& adapter) {
   const std::set<uint64_t> live(request.live_workers().begin(), request.live_workers().end());
-  for (const auto& [worker, link] : links_) {
-    if (!live.contains(worker)) link->Close();
+  for (auto& [worker, link] : links_) {
+    if (!live.contains(worker)) Close(std::move(link));
   }
-  std::erase_if(links_, [](const auto& entry) { return entry.second->closed.load(); });
+  std::erase_if(links_, [](const auto& entry) { return entry.second == nullptr; });
 
   const absl::Duration timeout = absl::Seconds(request.timeout_seconds());
   for (const uint64_t worker : request.workers()) {
-    std::thread([link = links_.at(worker), adapter, timeout] {
-      const absl::MutexLock lock(&link->in_use);
-      const absl::Status status = Catching([&] {
-        UseDevice(adapter.device());
-        return link->transport->Transfer(adapter, timeout);
-      });
-      if (!status.ok() && !link->closed)
-        LogWarning("sending an adapter failed: ", status.message());
-    }).detach();
+    const std::shared_ptr<Link>& link = links_.at(worker);
+    const auto transfer = [link, adapter, timeout] { link->Transfer(adapter, timeout); };
+    if (link->transport->UsesNccl()) {
+      nccl_.Run(transfer);
+    } else {
+      std::thread(transfer).detach();
+    }
   }
 }
 
 void AdapterSender::CloseAll() {
-  for (const auto& [worker, link] : links_) link->Close();
+  for (auto& [worker, link] : links_) Close(std::move(link));
   links_.clear();
+}
+
+void AdapterSender::AwaitNccl() {
+  nccl_.Run([] {}).wait();
 }
 
 }  // namespace cohort

@@ -5,29 +5,35 @@
 #include <string>
 
 #include "cohort/v1/rank.pb.h"
+#include "runtime/base/thread_pool.h"
 #include "runtime/comm/adapter_link.h"
 
 namespace cohort {
 
-// A rank's links to its workers. Each transfer has a thread of its own that nothing waits for, so a
-// dead worker holds up neither the others nor the next step.
+// A rank's links to its workers. Those over NCCL take turns on one thread, so that the device sees
+// one order of calls. Any other transfer has a thread of its own that nothing waits for.
 class AdapterSender {
  public:
   // `host` is this process's address, as workers reach it.
   explicit AdapterSender(std::string host) : host_(std::move(host)) {}
-  ~AdapterSender() { CloseAll(); }
+  ~AdapterSender();
 
   // Puts a ticket for each worker into `result`.
   absl::Status Open(const v1::OpenLinks& request, v1::RankResult& result);
   // `adapter` must not change until each worker has answered or is given up.
   void Send(const v1::SendAdapter& request, const at::Tensor& adapter);
   void CloseAll();
+  // Returns once no link has work on the GPU. Each of them has a deadline.
+  void AwaitNccl();
 
  private:
   struct Link;
 
+  void Close(std::shared_ptr<Link> link);
+
   const std::string host_;
   std::map<uint64_t, std::shared_ptr<Link>> links_;
+  ThreadPool nccl_{1};
 };
 
 }  // namespace cohort

@@ -1,7 +1,6 @@
 #include "learner/rank/gradient.h"
 
 #include <ATen/ops/stack.h>
-#include <ATen/ops/zeros.h>
 
 #include "data/model_input/model_input.h"
 #include "learner/rank/loss.h"
@@ -13,7 +12,7 @@ namespace cohort {
 
 struct GradientPass::Packed {
   DecoderInput input;
-  at::Tensor rows, targets;  // The rows that predict completion tokens, and those tokens.
+  at::Tensor targets;  // The tokens that the input's output rows predict.
   LossInput loss;
   bool has_gradient = false;
 };
@@ -25,7 +24,7 @@ GradientPass::GradientPass(const Context& context, v1::ComputeGradient work)
       last_use_(work_.prompts_size(), -1),
       prompts_(work_.prompts_size()),
       decoding_(work_.prompts_size()),
-      image_decoders_(context.model.tower ? HelperThreads() : 1) {
+      image_decoders_(context.model.images ? HelperThreads() : 1) {
   for (int index = 0; index < work_.micro_batches_size(); ++index) {
     for (const v1::MicroBatch::Part& part : work_.micro_batches(index).parts()) {
       if (std::exchange(last_use_[part.prompt()], index) >= 0) continue;
@@ -73,8 +72,7 @@ absl::StatusOr<GradientPass::Packed> GradientPass::Pack(int index, int iteration
       has_gradient |= sample.weight() != 0 && (sample.advantage() != 0 || spec.beta() > 0);
     }
   }
-  Packed packed{.input = packer.Finish(),
-                .rows = Upload(rows, device),
+  Packed packed{.input = packer.Finish(/*training=*/true),
                 .targets = Upload(targets, device),
                 .loss = {.sampler = Upload(sampler, device).to(at::kDouble),
                          .advantage = Upload(advantages, device),
@@ -82,6 +80,7 @@ absl::StatusOr<GradientPass::Packed> GradientPass::Pack(int index, int iteration
                          .sample = Upload(samples, device),
                          .lengths = Upload(lengths, device).to(at::kDouble)},
                 .has_gradient = has_gradient};
+  packed.input.output_rows = Upload(rows, device);
   if (spec.lora().lora_dropout() > 0) packed.input.lora.dropout_keys = Upload(dropout_keys, device);
   for (const v1::MicroBatch::Part& part : work_.micro_batches(index).parts()) {
     const bool done = iteration + 1 == spec.num_iterations() && last_use_[part.prompt()] == index;
@@ -94,7 +93,7 @@ at::Tensor GradientPass::Compute(Packed packed, Baselines& baselines,
                                  const at::Tensor& gradient) const {
   const Model& model = context_.model;
   const auto log_probs = [&](const DecoderInput& input, Decoder::Tape* tape) {
-    const at::Tensor hidden = model.decoder.Forward(input, tape).index_select(0, packed.rows);
+    const at::Tensor hidden = model.decoder.Forward(input, tape);
     if (input.interrupted()) return kernels::TokenLogProbs{};
     return kernels::FusedLogProbs(hidden, model.decoder.output_weight(), packed.targets,
                                   model.Logits(context_.spec.temperature()), tape != nullptr);
@@ -118,10 +117,7 @@ at::Tensor GradientPass::Compute(Packed packed, Baselines& baselines,
   const TokenLoss loss = ComputeLoss(context_.spec, terms);
   if (packed.has_gradient) {
     policy.grad_hidden.mul_(loss.gradient.to(at::kFloat).unsqueeze(1));
-    const at::Tensor grad_hidden =
-        at::zeros({input.tokens.numel(), model.config.hidden_size}, model.options)
-            .index_copy_(0, packed.rows, policy.grad_hidden);
-    model.decoder.Backward(input, std::move(tape), grad_hidden, gradient);
+    model.decoder.Backward(input, std::move(tape), policy.grad_hidden, gradient);
   }
   const at::Tensor gap = terms.logprobs.sub(terms.sampler).abs_();
   return at::stack({loss.loss, loss.kl, policy.entropy.to(at::kDouble), gap, gap.exp(),

@@ -1,7 +1,6 @@
 #include "learner/rank/rank.h"
 
 #include "absl/time/clock.h"
-#include "data/model_input/model_input.h"
 #include "learner/rank/adapter_sender.h"
 #include "learner/rank/trainer.h"
 #include "runtime/base/status.h"
@@ -9,9 +8,9 @@
 
 namespace cohort {
 
-Rank::Rank(Options options, ModelCache& models)
+Rank::Rank(Options options, JobDevice& device)
     : options_(std::move(options)),
-      models_(models),
+      device_(device),
       sender_(std::make_unique<AdapterSender>(options_.place.host)) {}
 
 Rank::~Rank() = default;
@@ -38,12 +37,14 @@ absl::Status Rank::Obey(v1::RankCommand& command, const std::function<bool()>& i
     sender_->CloseAll();
     trainer_.reset();
   } else if (command.has_share_state()) {
+    sender_->AwaitNccl();
     RETURN_IF_ERROR(trainer_->ShareState(ranks_.get()));
     result.set_adapter_checksum(AdapterChecksum(trainer_->adapter()));
   } else if (command.has_compute()) {
     ASSIGN_OR_RETURN(*result.mutable_sums(),
                      trainer_->ComputeGradient(std::move(*command.mutable_compute()), interrupted));
   } else if (command.has_update()) {
+    sender_->AwaitNccl();
     ASSIGN_OR_RETURN(const double norm, trainer_->Update(command.update(), ranks_.get()));
     result.set_grad_norm(norm);
     result.set_adapter_checksum(AdapterChecksum(trainer_->adapter()));
@@ -59,18 +60,13 @@ absl::Status Rank::Obey(v1::RankCommand& command, const std::function<bool()>& i
 
 absl::Status Rank::Start(const v1::StartLearning& start, const std::function<bool()>& interrupted,
                          v1::RankResult& result) {
-  const at::Device device = options_.place.device;
   trainer_.reset();
-  ASSIGN_OR_RETURN(const auto model, LoadJobModel(start.spec(), device, models_, interrupted));
-  ReleaseCachedMemory(device);
-  result.set_fingerprint(model->fingerprint);
-  trainer_ = std::make_unique<Trainer>(model, start.spec());
+  ASSIGN_OR_RETURN(const JobDevice::Loaded loaded,
+                   device_.LoadForLearner(start.spec(), start.rows(), start.trains(), interrupted));
+  result.set_fingerprint(loaded.model->fingerprint);
+  result.set_micro_batch_tokens(static_cast<int>(loaded.plan.micro_batch_tokens));
+  trainer_ = std::make_unique<Trainer>(loaded.model, start.spec(), loaded.plan.most_kept_tokens);
   if (options_.place.rank == 0) RETURN_IF_ERROR(trainer_->Initialise(start.checkpoint()));
-  if (start.prompt_tokens() == 0) return absl::OkStatus();
-  const double memory = static_cast<double>(AvailableMemory(device)) * options_.memory_share;
-  ASSIGN_OR_RETURN(const int tokens,
-                   trainer_->ChooseMicroBatch(start.prompt_tokens(), static_cast<int64_t>(memory)));
-  result.set_micro_batch_tokens(tokens);
   return absl::OkStatus();
 }
 

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "cohort/v1/rank.pb.h"
-#include "model/policy/model.h"
+#include "job/device/job_device.h"
 #include "runtime/comm/collective.h"
 
 namespace cohort {
@@ -19,11 +19,10 @@ class Rank {
   struct Options {
     Collective::Options place;
     std::optional<Rendezvous> rendezvous;  // Where there are several ranks.
-    double memory_share = 1;               // Of the device's free memory.
   };
 
-  // `models` must outlive the rank.
-  Rank(Options options, ModelCache& models);
+  // `device` must outlive the rank.
+  Rank(Options options, JobDevice& device);
   ~Rank();
 
   absl::StatusOr<v1::RankResult> Execute(v1::RankCommand command,
@@ -36,7 +35,7 @@ class Rank {
                      v1::RankResult& result);
 
   const Options options_;
-  ModelCache& models_;
+  JobDevice& device_;
   std::unique_ptr<Collective> ranks_;
   std::unique_ptr<Trainer> trainer_;
   const std::unique_ptr<AdapterSender> sender_;

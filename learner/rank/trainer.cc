@@ -2,11 +2,9 @@
 
 #include <ATen/ops/zeros.h>
 
-#include "absl/strings/match.h"
-#include "data/model_input/model_input.h"
+#include "job/lora_options.h"
 #include "model/lora/peft.h"
 #include "runtime/base/status.h"
-#include "runtime/base/strings.h"
 
 namespace cohort {
 namespace {
@@ -15,10 +13,12 @@ constexpr const char* kOptimizerFile = "optimizer.safetensors";
 
 }  // namespace
 
-Trainer::Trainer(std::shared_ptr<const Model> model, const v1::JobSpec& spec)
+Trainer::Trainer(std::shared_ptr<const Model> model, const v1::JobSpec& spec,
+                 int64_t most_kept_tokens)
     : model_(std::move(model)),
       spec_(spec),
-      policy_(model_->config, ToLoraConfig(spec.lora()), model_->options) {
+      most_kept_tokens_(most_kept_tokens),
+      policy_(model_->decoder.NewAdapter(ToLoraConfig(spec.lora()), Decoder::Role::kLearner)) {
   const auto zeros = [&] {
     return at::zeros({policy_.layout().size()}, model_->options.dtype(at::kFloat));
   };
@@ -71,84 +71,14 @@ absl::Status Trainer::Save(const fs::path& folder) const {
   return WriteSafetensors(folder / kOptimizerFile, tensors);
 }
 
-absl::StatusOr<int> Trainer::ChooseMicroBatch(int prompt_tokens, int64_t memory) {
-  const bool gpu = model_->device().is_cuda();
-  // Beyond these sizes, matrix products get no faster.
-  const int64_t plenty = gpu ? 16384 : 2048;
-  // The optimizer's temporaries, and with several iterations a copy of its state.
-  const int64_t fixed =
-      (spec_.num_iterations() > 1 ? 6 : 3) * gradient_.nbytes() +
-      kernels::FusedLogProbsScratchBytes(model_->config.vocab_size, model_->device());
-  const auto token_bytes = [&](bool recompute) {
-    // A fifth more, for the allocator's gaps.
-    return model_->decoder.TrainingBytesPerToken(spec_.lora().r(), recompute) * 6 / 5;
-  };
-  const bool given = spec_.has_gradient_checkpointing();
-  most_kept_tokens_ = spec_.gradient_checkpointing() ? 0 : (memory - fixed) / token_bytes(false);
-  const bool may_recompute = !given || spec_.gradient_checkpointing();
-  const int64_t most = (memory - fixed) / token_bytes(may_recompute);
-
-  prompt_tokens = std::max(prompt_tokens, spec_.max_prompt_length());
-  const int64_t longest = prompt_tokens + spec_.max_completion_length();
-  // Recomputing costs a third more, which is worse than smaller micro-batches up to a point.
-  const int64_t chosen =
-      std::min(plenty, most_kept_tokens_ >= plenty / 8 ? most_kept_tokens_ : most);
-  const int64_t tokens = spec_.micro_batch_tokens() > 0 ? spec_.micro_batch_tokens() : chosen;
-  // No micro-batch is larger than a step.
-  const int64_t step = longest * spec_.prompts_per_step() * spec_.num_generations();
-  const int64_t largest = std::max(std::min(tokens, step), longest);
-  const auto refuse = [&](const std::string& cause) {
-    return InputError(
-        cause, " Lower ",
-        largest > longest ? "micro_batch_tokens" : "max_completion_length or max_prompt_length",
-        may_recompute ? "." : ", or allow gradient_checkpointing.");
-  };
-  if (largest > most) {
-    return refuse(absl::StrCat("the learner has ", HumanBytes(std::max<int64_t>(memory, 0)),
-                               " free, but ", WithCommas(largest), " tokens at once need ",
-                               HumanBytes(fixed + largest * token_bytes(may_recompute)), "."));
-  }
-  // A CPU's memory is not tried, since the system would not refuse it but end the process.
-  if (!gpu) return static_cast<int>(tokens);
-  const absl::Status tried =
-      Catching([&] { return TryLargestBatch(prompt_tokens, static_cast<int>(largest)); });
-  if (absl::StrContains(tried.message(), "out of memory")) {
-    return refuse(absl::StrCat("the GPU ran out of memory in a trial with ", WithCommas(largest),
-                               " tokens at once."));
-  }
-  RETURN_IF_ERROR(tried);
-  return static_cast<int>(tokens);
-}
-
-absl::Status Trainer::TryLargestBatch(int prompt_tokens, int tokens) {
-  v1::ComputeGradient work;
-  work.add_prompts()->mutable_prompt()->mutable_token_ids()->Resize(prompt_tokens, 0);
-  v1::MicroBatch& batch = *work.add_micro_batches();
-  const int length = spec_.max_completion_length();
-  for (int left = tokens; left >= prompt_tokens + length;) {
-    v1::MicroBatch::Part& part = *batch.add_parts();
-    for (left -= prompt_tokens; left >= length && part.samples_size() < spec_.num_generations();
-         left -= length) {
-      v1::TrainingSample& sample = *part.add_samples();
-      sample.mutable_token_ids()->Resize(length, 0);
-      sample.mutable_logprobs()->Resize(length, 0);
-      sample.set_advantage(1);
-      sample.set_weight(1);
-    }
-  }
-  return GradientPass(PassContext(), std::move(work))
-      .Run(0, gradient_, [] { return false; })
-      .status();
-}
-
-GradientPass::Context Trainer::PassContext() const {
-  return {*model_, spec_, policy_, reference_ ? &*reference_ : nullptr, most_kept_tokens_};
-}
-
 absl::StatusOr<v1::LossSums> Trainer::ComputeGradient(v1::ComputeGradient work,
                                                       const std::function<bool()>& interrupted) {
   iteration_ = work.iteration();
-  if (iteration_ == 0) pass_ = std::make_unique<GradientPass>(PassContext(), std::move(work));
+  if (iteration_ == 0) {
+    const GradientPass::Context context = {*model_, spec_, policy_,
+                                           reference_ ? &*reference_ : nullptr, most_kept_tokens_};
+    pass_ = std::make_unique<GradientPass>(context, std::move(work));
+  }
   return pass_->Run(iteration_, gradient_.zero_(), interrupted);
 }
 

@@ -12,7 +12,8 @@ namespace cohort {
 // One rank's adapter and optimizer for one job. It may throw what LibTorch throws.
 class Trainer {
  public:
-  Trainer(std::shared_ptr<const Model> model, const v1::JobSpec& spec);
+  // A micro-batch of more than `most_kept_tokens` recomputes its activations.
+  Trainer(std::shared_ptr<const Model> model, const v1::JobSpec& spec, int64_t most_kept_tokens);
 
   // From a checkpoint, or without one from the job's init_from or its seed.
   absl::Status Initialise(const fs::path& checkpoint);
@@ -20,10 +21,6 @@ class Trainer {
   absl::Status ShareState(Collective* ranks);
   // Writes the state after the last whole step.
   absl::Status Save(const fs::path& folder) const;
-
-  // Chooses the micro-batch for `memory` bytes, and on a GPU tries the worst case. Fails with the
-  // setting to lower if the longest sample cannot fit.
-  absl::StatusOr<int> ChooseMicroBatch(int prompt_tokens, int64_t memory);
 
   absl::StatusOr<v1::LossSums> ComputeGradient(v1::ComputeGradient work,
                                                const std::function<bool()>& interrupted);
@@ -33,18 +30,15 @@ class Trainer {
   const at::Tensor& adapter() const { return state_.adapter; }
 
  private:
-  GradientPass::Context PassContext() const;
-  absl::Status TryLargestBatch(int prompt_tokens, int tokens);
-
   const std::shared_ptr<const Model> model_;
   const v1::JobSpec spec_;
+  const int64_t most_kept_tokens_;
   AdapterWeights policy_;
   TrainingState state_;
   at::Tensor gradient_;
   // The adapter that the job started from, if it has one and KL needs it.
   at::Tensor reference_flat_;
   std::optional<AdapterWeights> reference_;
-  int64_t most_kept_tokens_ = 0;
 
   int iteration_ = 0;
   std::unique_ptr<GradientPass> pass_;

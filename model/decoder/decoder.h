@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <array>
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <span>
@@ -17,8 +18,9 @@ namespace cohort {
 
 // One batch of rows, on the model's device.
 struct DecoderInput {
-  at::Tensor tokens;     // [tokens] int64
-  at::Tensor positions;  // [tokens, 3] int64: time, height and width. Equal for text.
+  at::Tensor tokens;  // [tokens] int64
+  // [tokens, 3] int64: time, height and width. They are equal for text, which may give just one.
+  at::Tensor positions;
 
   // The rows that stand for images, and the features for them, each [image rows, hidden]. The first
   // replaces their embeddings, and feature i + 1 is added to the output of layer i.
@@ -31,16 +33,23 @@ struct DecoderInput {
   // With a cache, one entry for each layer, keys and values are stored at slots: [tokens] int64.
   std::span<const kernels::KvPages> cache;
   at::Tensor slots;
+  // If `packed` also covers prefixes that only the cache holds: the slot of each of its rows, and
+  // which of them are the rows of this batch. Both int64.
+  at::Tensor packed_slots, packed_rows;
 
   LoraPass lora;
+
+  // int64: the rows whose hidden states are wanted. Undefined for all. The last layer needs only
+  // the keys and values of the others.
+  at::Tensor output_rows;
 
   // Asked before each layer, since a pass on a CPU can take minutes. Once it is true it must stay
   // so: the pass then ends early, and its results mean nothing.
   std::function<bool()> interrupted = [] { return false; };
 };
 
-// The one definition of every supported language model, for sampler and learner alike. Its weights
-// never change, so several threads may use it at once.
+// The one definition of every supported language model, for sampler and learner alike. The base
+// weights never change, so several threads may use it at once.
 //
 // The backward pass is written out, not left to autograd: with frozen base weights it is short, it
 // accumulates straight into the flat float32 gradient, and its memory is known beforehand.
@@ -62,18 +71,23 @@ class Decoder {
     at::Tensor last_sum;
   };
 
-  static absl::StatusOr<Decoder> Load(const ModelConfig& config, WeightSource& weights);
+  static absl::StatusOr<Decoder> Load(const ModelConfig& config, const AdapterRoom& room,
+                                      WeightSource& weights);
 
-  // The hidden states after the last norm: [tokens, hidden].
+  // The adapter lies in that role's part of the room, unless there is none or another adapter has
+  // it. A sampler that takes turns with the learner reads the learner's, if that is in the room.
+  enum class Role { kLearner, kSampler, kSamplerInTurn };
+  AdapterWeights NewAdapter(const LoraConfig& lora, Role role) const;
+
+  // The hidden states after the last norm: [output rows, hidden].
   at::Tensor Forward(const DecoderInput& input, Tape* tape = nullptr) const;
+
+  // Only stores the rows' keys and values in the cache.
+  void Prefill(const DecoderInput& input) const;
 
   // Adds the gradient of the adapter's weights to the flat buffer `gradient`.
   void Backward(const DecoderInput& input, Tape tape, const at::Tensor& grad_hidden,
                 const at::Tensor& gradient) const;
-
-  // The memory that Forward and Backward take for each token.
-  int64_t TrainingBytesPerToken(int lora_rank, bool recompute) const;
-  int64_t InferenceBytesPerToken() const;
 
   const at::Tensor& output_weight() const { return output_weight_; }  // [vocabulary, hidden]
 
@@ -95,12 +109,23 @@ class Decoder {
     at::Tensor frequencies, axes;
   };
 
-  static absl::StatusOr<Layer> LoadLayer(const ModelConfig& config, int index,
-                                         WeightSource& weights);
+  // How much of a layer is run.
+  enum class Until { kCache, kActivations, kOutput };
+
+  absl::StatusOr<Layer> LoadLayer(int index, WeightSource& weights);
+  absl::Status LoadLinear(const std::string& prefix, WeightSource& weights, Linear& linear);
 
   std::vector<kernels::Rotary> Rotaries(const at::Tensor& positions) const;
   Stream LayerForward(int index, const Stream& stream, const DecoderInput& input,
-                      const kernels::Rotary& rotary, Activations& saved) const;
+                      const kernels::Rotary& rotary, Until until, Activations& saved) const;
+  Stream RunLayers(const DecoderInput& input, Until last_layer, Tape* tape) const;
+  // Whether this layer goes on with only the output rows after attention, and the adapter for that.
+  bool Narrows(int index, const DecoderInput& input) const {
+    return input.output_rows.defined() && index + 1 == std::ssize(layers_);
+  }
+  LoraPass LoraAfterAttention(int index, const DecoderInput& input) const;
+  // For the residual stream's gradient, which this projection reads next unless a norm does.
+  kernels::Margins ResidualMargins(Projection projection, const LoraPass& lora) const;
   at::Tensor LayerBackward(int index, const at::Tensor& grad, const DecoderInput& input,
                            const kernels::Rotary& rotary, const Activations& saved,
                            const at::Tensor& gradient) const;
@@ -109,6 +134,11 @@ class Decoder {
   }
 
   ModelConfig config_;
+  AdapterRoom room_;
+  std::vector<at::Tensor> matrices_;  // With their room, by layer and projection.
+  // Whether an adapter lies on the right, and on the left.
+  using Taken = std::array<std::atomic<bool>, 2>;
+  std::shared_ptr<Taken> taken_ = std::make_shared<Taken>();
   at::Tensor embeddings_;
   double embedding_scale_ = 1;
   std::vector<RopeTable> ropes_;

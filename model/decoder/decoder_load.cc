@@ -1,6 +1,7 @@
 // Maps a checkpoint's tensor names onto the decoder.
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 
 #include "model/decoder/decoder.h"
@@ -15,30 +16,38 @@ absl::StatusOr<kernels::Norm> LoadNorm(const ModelConfig& config, const std::str
   return kernels::Norm{std::move(weight), config.norm_epsilon, config.norm_offset};
 }
 
-absl::Status LoadLinear(const ModelConfig& config, const std::string& prefix, WeightSource& weights,
-                        Linear& linear) {
-  const bool has_bias = linear.projection == kQkv               ? config.qkv_bias
-                        : linear.projection == kAttentionOutput ? config.output_bias
-                                                                : config.mlp_bias;
-  std::vector<at::Tensor> matrices;
+}  // namespace
+
+absl::Status Decoder::LoadLinear(const std::string& prefix, WeightSource& weights, Linear& linear) {
+  const Projection projection = linear.projection;
+  const bool has_bias = projection == kQkv               ? config_.qkv_bias
+                        : projection == kAttentionOutput ? config_.output_bias
+                                                         : config_.mlp_bias;
+  const ProjectionShape shape = ProjectionShapes(config_)[projection];
+  const at::Tensor& matrix = matrices_.emplace_back(
+      at::empty({shape.outputs + room_.Below(projection),
+                 room_.Before(projection) + shape.inputs + room_.After(projection)},
+                weights.options()));
+  linear.weight =
+      matrix.narrow(0, 0, shape.outputs).narrow(1, room_.Before(projection), shape.inputs);
   std::vector<at::Tensor> biases;
-  for (const LinearModule& module : LinearModules(config)) {
-    if (module.projection != linear.projection) continue;
+  int64_t first_row = 0;
+  for (const LinearModule& module : LinearModules(config_)) {
+    if (module.projection != projection) continue;
     const std::string name = absl::StrCat(prefix, module.parent, ".", module.name);
-    ASSIGN_OR_RETURN(matrices.emplace_back(),
+    ASSIGN_OR_RETURN(const at::Tensor part,
                      weights.Get(name + ".weight", {module.outputs, module.inputs}));
+    linear.weight.narrow(0, first_row, module.outputs).copy_(part);
+    first_row += module.outputs;
     if (!has_bias) continue;
     ASSIGN_OR_RETURN(biases.emplace_back(), weights.Get(name + ".bias", {module.outputs}));
   }
-  linear.weight = matrices.size() == 1 ? matrices.front() : at::cat(matrices);
   if (has_bias) linear.bias = at::cat(biases);
   return absl::OkStatus();
 }
 
-}  // namespace
-
-absl::StatusOr<Decoder::Layer> Decoder::LoadLayer(const ModelConfig& config, int index,
-                                                  WeightSource& weights) {
+absl::StatusOr<Decoder::Layer> Decoder::LoadLayer(int index, WeightSource& weights) {
+  const ModelConfig& config = config_;
   const std::string prefix = absl::StrCat(config.tensor_prefix, "layers.", index, ".");
   const auto norm = [&](const char* name, int width) {
     return LoadNorm(config, prefix + name, width, weights);
@@ -61,13 +70,15 @@ absl::StatusOr<Decoder::Layer> Decoder::LoadLayer(const ModelConfig& config, int
   }
   for (int projection = 0; projection < kProjections; ++projection) {
     layer.linear[projection] = {index, static_cast<Projection>(projection)};
-    RETURN_IF_ERROR(LoadLinear(config, prefix, weights, layer.linear[projection]));
+    RETURN_IF_ERROR(LoadLinear(prefix, weights, layer.linear[projection]));
   }
   return layer;
 }
 
-absl::StatusOr<Decoder> Decoder::Load(const ModelConfig& published, WeightSource& weights) {
+absl::StatusOr<Decoder> Decoder::Load(const ModelConfig& published, const AdapterRoom& room,
+                                      WeightSource& weights) {
   Decoder decoder;
+  decoder.room_ = room;
   ModelConfig& config = decoder.config_ = published;
   // A model with a tower is saved under its module names or under older ones.
   if (weights.Has(config.module_prefix + "norm.weight"))
@@ -85,7 +96,7 @@ absl::StatusOr<Decoder> Decoder::Load(const ModelConfig& published, WeightSource
   decoder.embedding_scale_ =
       at::tensor(config.embedding_scale).to(weights.options().dtype()).item<double>();
   for (int index = 0; index < std::ssize(config.layers); ++index) {
-    ASSIGN_OR_RETURN(decoder.layers_.emplace_back(), LoadLayer(config, index, weights));
+    ASSIGN_OR_RETURN(decoder.layers_.emplace_back(), decoder.LoadLayer(index, weights));
   }
   ASSIGN_OR_RETURN(decoder.last_norm_,
                    LoadNorm(config, config.tensor_prefix + "norm", config.hidden_size, weights));
@@ -95,6 +106,19 @@ absl::StatusOr<Decoder> Decoder::Load(const ModelConfig& published, WeightSource
         {at::tensor(rope.frequencies).to(device), at::tensor(rope.axes).to(device)});
   }
   return decoder;
+}
+
+AdapterWeights Decoder::NewAdapter(const LoraConfig& lora, Role role) const {
+  const bool learner = role == Role::kLearner;
+  AdapterSlot slot{.room = room_, .before = learner && room_.sampler, .backward = learner};
+  if (role == Role::kSamplerInTurn && room_.learner && !room_.sampler) {
+    slot.matrices = matrices_;
+    slot.backward = slot.follows = true;
+  } else if ((learner ? room_.learner : room_.sampler) && !(*taken_)[slot.before].exchange(true)) {
+    slot.matrices = matrices_;
+    slot.lease = {nullptr, [taken = taken_, side = slot.before](void*) { (*taken)[side] = false; }};
+  }
+  return {config_, lora, embeddings_.options(), std::move(slot)};
 }
 
 }  // namespace cohort

@@ -2,65 +2,108 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/linear.h>
+#include <ATen/ops/mm.h>
 
 #include "kernels/layer_ops.h"
 
 namespace cohort {
 namespace {
 
-at::Tensor Drop(const at::Tensor& x, const LoraPass& lora, const AdapterLayout::Module& module) {
+using Module = AdapterLayout::Module;
+
+at::Tensor Drop(const at::Tensor& x, const LoraPass& lora, const Module& module) {
   const auto probability = static_cast<float>(lora.weights->layout().config().dropout);
   return kernels::Dropout(x, lora.dropout_keys, module.id, probability);
 }
 
+// Writes x @ down into the margins of x, and returns both together. Undefined without margins.
+at::Tensor Extend(const at::Tensor& x, const AdapterWeights::Folded& folded, at::Tensor& low_rank) {
+  const at::Tensor whole = kernels::IncludingMargins(x, folded.margins);
+  if (!whole.defined()) return {};
+  low_rank = whole.narrow(1, folded.margins.before > 0 ? 0 : x.size(1), folded.down.size(1));
+  at::mm_out(low_rank, x, folded.down);
+  return whole.narrow(1, 0, folded.matrix.size(0));
+}
+
+// With dropout each module has a mask of its own, so nothing can be folded.
+bool Folds(const LoraPass& lora) { return lora.weights != nullptr && !lora.dropout_keys.defined(); }
+
 }  // namespace
 
-at::Tensor Linear::Forward(const at::Tensor& x, const LoraPass& lora, Saved& saved) const {
+kernels::Margins Linear::InputMargins(const LoraPass& lora) const {
+  if (!Folds(lora)) return {};
+  return lora.weights->factors(layer, projection).forward.margins;
+}
+
+kernels::Margins Linear::GradientMargins(const LoraPass& lora) const {
+  if (!Folds(lora)) return {};
+  return lora.weights->factors(layer, projection).backward.margins;
+}
+
+at::Tensor Linear::Forward(const at::Tensor& x, const LoraPass& lora, Saved& saved,
+                           bool result) const {
   if (lora.weights == nullptr || !lora.weights->factors(layer, projection).a.defined()) {
-    return at::linear(x, weight, bias);
+    return result ? at::linear(x, weight, bias) : at::Tensor();
   }
-  const auto& [a, b] = lora.weights->factors(layer, projection);
+  const AdapterWeights::Factors& factors = lora.weights->factors(layer, projection);
   saved.input = x;
   if (lora.dropout_keys.defined()) {
     const auto modules = lora.weights->layout().modules(layer, projection);
-    std::vector<at::Tensor> parts = a.chunk(std::ssize(modules));
+    std::vector<at::Tensor> parts = factors.a.chunk(std::ssize(modules));
     for (size_t i = 0; i < parts.size(); ++i) parts[i] = Drop(x, lora, modules[i]).mm(parts[i].t());
     saved.low_rank = at::cat(parts, 1);
+  } else if (const at::Tensor both = Extend(x, factors.forward, saved.low_rank); both.defined()) {
+    return result ? at::linear(both, factors.forward.matrix.t(), bias) : at::Tensor();
   } else {
-    saved.low_rank = x.mm(a.t());
+    saved.low_rank = x.mm(factors.a.t());
   }
+  if (!result) return {};
   // The small term goes first, so that the large product adds it in float32 before rounding. Added
-  // to a rounded bfloat16 output, a small update would vanish.
-  return at::linear(saved.low_rank, b, bias).addmm_(x, weight.t());
+  // to a rounded bfloat16 output, or to the bias, a small update would vanish.
+  const at::Tensor output = saved.low_rank.mm(factors.b.t()).addmm_(x, weight.t());
+  return bias.defined() ? output.add_(bias) : output;
 }
 
 at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const Saved& saved,
-                            const at::Tensor& gradient) const {
+                            const at::Tensor& gradient, bool result) const {
   const AdapterLayout& layout = lora.weights->layout();
   const auto modules = layout.modules(layer, projection);
-  if (modules.empty()) return grad.mm(weight);
-  const auto& [a, b] = lora.weights->factors(layer, projection);
+  if (modules.empty()) return result ? grad.mm(weight) : at::Tensor();
+  const AdapterWeights::Factors& factors = lora.weights->factors(layer, projection);
   const int64_t rank = layout.config().rank;
-  const at::Tensor grad_low_rank = grad.mm(b);
+  for (int64_t i = 0; i < std::ssize(modules); ++i) {
+    const Module& module = modules[i];
+    kernels::AddMatmulFloat(layout.B(gradient, module),
+                            grad.narrow(1, module.first_output, module.outputs).t(),
+                            saved.low_rank.narrow(1, i * rank, rank), layout.config().Scale());
+  }
+
+  if (factors.widens_backward && Folds(lora)) {
+    const at::Tensor both = grad.mm(factors.forward.matrix.t());
+    const at::Tensor grad_low_rank = both.narrow(1, weight.size(1), factors.a.size(0));
+    kernels::AddMatmulFloat(layout.StackedA(gradient, modules), grad_low_rank.t(), saved.input);
+    return both.narrow(1, 0, weight.size(1)).addmm_(grad_low_rank, factors.a);
+  }
+  at::Tensor grad_low_rank;
+  const at::Tensor both = Extend(grad, factors.backward, grad_low_rank);
+  grad_low_rank =
+      both.defined() ? grad_low_rank.narrow(1, 0, factors.a.size(0)) : grad.mm(factors.b);
+  if (!lora.dropout_keys.defined()) {
+    kernels::AddMatmulFloat(layout.StackedA(gradient, modules), grad_low_rank.t(), saved.input);
+    if (!result) return {};
+    return both.defined() ? both.mm(factors.backward.matrix)
+                          : grad_low_rank.mm(factors.a).addmm_(grad, weight);
+  }
   at::Tensor grad_input;
   for (int64_t i = 0; i < std::ssize(modules); ++i) {
-    const AdapterLayout::Module& module = modules[i];
-    layout.B(gradient, module)
-        .add_(kernels::MatmulFloat(grad.narrow(1, module.first_output, module.outputs).t(),
-                                   saved.low_rank.narrow(1, i * rank, rank)),
-              layout.config().Scale());
-    if (!lora.dropout_keys.defined()) continue;
-    const at::Tensor grad_part = grad_low_rank.narrow(1, i * rank, rank);
-    layout.A(gradient, module)
-        .add_(kernels::MatmulFloat(grad_part.t(), Drop(saved.input, lora, module)));
-    const at::Tensor through = Drop(grad_part.mm(a.narrow(0, i * rank, rank)), lora, module);
+    const at::Tensor part = grad_low_rank.narrow(1, i * rank, rank);
+    kernels::AddMatmulFloat(layout.A(gradient, modules[i]), part.t(),
+                            Drop(saved.input, lora, modules[i]));
+    if (!result) continue;
+    const at::Tensor through = Drop(part.mm(factors.a.narrow(0, i * rank, rank)), lora, modules[i]);
     grad_input = i == 0 ? through : grad_input.add_(through);
   }
-  if (!lora.dropout_keys.defined()) {
-    layout.StackedA(gradient, modules).add_(kernels::MatmulFloat(grad_low_rank.t(), saved.input));
-    grad_input = grad_low_rank.mm(a);
-  }
-  return grad_input.addmm_(grad, weight);
+  return result ? grad_input.addmm_(grad, weight) : at::Tensor();
 }
 
 }  // namespace cohort

@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "model/lora/adapter.h"
+#include "model/decoder/adapter_weights.h"
 
 namespace cohort {
 
@@ -17,15 +17,21 @@ struct Linear {
   // What Backward needs from Forward.
   struct Saved {
     at::Tensor input;
-    at::Tensor low_rank;  // [tokens, modules * rank]
+    at::Tensor low_rank;  // [tokens, at least modules * rank]
   };
 
-  // x: [tokens, inputs] gives [tokens, outputs].
-  at::Tensor Forward(const at::Tensor& x, const LoraPass& lora, Saved& saved) const;
+  // An input, or a gradient, that has these margins takes one large product and no second pass.
+  kernels::Margins InputMargins(const LoraPass& lora) const;
+  kernels::Margins GradientMargins(const LoraPass& lora) const;
 
-  // Adds the adapter's gradient to the flat buffer `gradient`, and returns that of the input.
+  // x: [tokens, inputs] gives [tokens, outputs]. Without `result` it only fills `saved`.
+  at::Tensor Forward(const at::Tensor& x, const LoraPass& lora, Saved& saved,
+                     bool result = true) const;
+
+  // Adds the adapter's gradient to the flat buffer `gradient`. With `result` it returns that of the
+  // input, whose rows may lie apart.
   at::Tensor Backward(const at::Tensor& grad, const LoraPass& lora, const Saved& saved,
-                      const at::Tensor& gradient) const;
+                      const at::Tensor& gradient, bool result = true) const;
 
   int layer = 0;
   Projection projection = kQkv;

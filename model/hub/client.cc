@@ -17,6 +17,9 @@ namespace cohort::hub {
 namespace {
 
 constexpr int kMaxFailures = 5;
+// The hub's limits reset every five minutes.
+constexpr absl::Duration kLongestWait = absl::Minutes(10);
+constexpr char kWaitPayload[] = "cohort/requested-wait";
 constexpr size_t kMaxListingBytes = 64 << 20;
 
 absl::Status Refusal(const Response& response, const Settings& settings, const std::string& id) {
@@ -36,7 +39,16 @@ absl::Status Refusal(const Response& response, const Settings& settings, const s
                                             " has no such model (HTTP ", response.code,
                                             "). Check the name. If it is private, ", log_in, "."));
   }
-  return Fault(settings.endpoint, " answered with HTTP ", response.code);
+  const bool limited = response.code == 429;
+  absl::Status fault =
+      Fault(settings.endpoint, " answered with HTTP ", response.code,
+            limited && settings.token.empty() ? " (HF_TOKEN raises its rate limit)" : "");
+  // Every reply has a RateLimit header, which says nothing about another kind of failure.
+  if (const auto wait = response.RequestedWait();
+      wait && (limited || response.headers.contains("retry-after"))) {
+    fault.SetPayload(kWaitPayload, absl::Cord(absl::FormatDuration(*wait)));
+  }
+  return fault;
 }
 
 absl::StatusOr<Listing> ParseListing(const std::string& text) {
@@ -69,9 +81,16 @@ absl::Status Client::Retry(const std::function<absl::Status(bool&)>& attempt) co
     if (!absl::IsUnavailable(status) && !absl::IsDataLoss(status)) return status;
     if (advanced) failures = 1;
     if (failures == kMaxFailures) return Fault(status.message());
-    LogWarning(id_, ": ", status.message(), ". Trying again.");
-    // Waits 0.25 s, and twice as long after each further failure.
-    for (int slice = 0; slice < 5 << (failures - 1); ++slice) {
+    absl::Duration requested;
+    absl::ParseDuration(std::string(status.GetPayload(kWaitPayload).value_or(absl::Cord("0"))),
+                        &requested);
+    const std::string when = absl::FormatDuration(absl::Ceil(requested, absl::Seconds(1)));
+    if (requested > kLongestWait) return Fault(status.message(), ", and asks for a wait of ", when);
+    LogWarning(id_, ": ", status.message(), ". Trying again",
+               requested > absl::ZeroDuration() ? " in " + when : "", ".");
+    // At least 0.25 s, and twice as long after each further failure.
+    const absl::Duration wait = std::max(requested, absl::Milliseconds(250 << (failures - 1)));
+    for (const absl::Time end = absl::Now() + wait; absl::Now() < end;) {
       if (cancelled_()) return absl::CancelledError("the download was cancelled");
       absl::SleepFor(absl::Milliseconds(50));
     }

@@ -8,7 +8,11 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "absl/time/clock.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 #include "runtime/base/version.h"
@@ -130,6 +134,23 @@ std::string Origin(const std::string& url) {
 std::string Response::Header(const std::string& name) const {
   const auto found = headers.find(name);
   return found == headers.end() ? "" : found->second;
+}
+
+std::optional<absl::Duration> Response::RequestedWait() const {
+  uint32_t seconds = 0;
+  const std::string retry_after = Header("retry-after");
+  if (absl::SimpleAtoi(retry_after, &seconds)) return absl::Seconds(seconds);
+  if (const time_t until = curl_getdate(retry_after.c_str(), nullptr); until >= 0) {
+    return std::max(absl::FromTimeT(until) - absl::Now(), absl::ZeroDuration());
+  }
+  // As in "api";r=0;t=55, where t is the time until the limit resets.
+  const std::string limit = Header("ratelimit");
+  for (absl::string_view field : absl::StrSplit(limit, absl::ByAnyChar(";, "))) {
+    if (absl::ConsumePrefix(&field, "t=") && absl::SimpleAtoi(field, &seconds)) {
+      return absl::Seconds(seconds);
+    }
+  }
+  return std::nullopt;
 }
 
 absl::StatusOr<Response> Send(const Settings& settings, const Request& request) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -23,6 +24,8 @@ struct Request {
 struct Response {
   // Takes a name in lower case. Empty if the header is absent.
   std::string Header(const std::string& name) const;
+  // How long the server asks to be left alone, by Retry-After or by the hub's own RateLimit.
+  std::optional<absl::Duration> RequestedWait() const;
 
   int code = 0;
   std::map<std::string, std::string> headers;

@@ -74,43 +74,13 @@ at::Tensor AdapterLayout::Initial(uint64_t seed) const {
   return flat;
 }
 
-AdapterWeights::AdapterWeights(const ModelConfig& model, const LoraConfig& lora,
-                               at::TensorOptions options)
-    : layout_(model, lora), rounded_(at::zeros({layout_.size()}, options)) {
-  int64_t widths[kProjections] = {};
-  for (const LinearModule& linear : LinearModules(model)) {
-    widths[linear.projection] += linear.outputs;
-  }
-  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
-    for (int projection = 0; projection < kProjections; ++projection) {
-      const auto modules = layout_.modules(layer, static_cast<Projection>(projection));
-      Factors& factors = factors_.emplace_back();
-      if (modules.empty()) continue;
-      factors.a = layout_.StackedA(rounded_, modules);
-      factors.b = at::zeros({widths[projection], factors.a.size(0)}, options);
-      for (int64_t i = 0; i < std::ssize(modules); ++i) {
-        blocks_.push_back(factors.b.narrow(0, modules[i].first_output, modules[i].outputs)
-                              .narrow(1, i * lora.rank, lora.rank));
-      }
-    }
-  }
-}
-
-void AdapterWeights::Load(const at::Tensor& flat) {
-  const at::Tensor source = flat.to(rounded_.device());
-  rounded_.copy_(source);
-  const at::Tensor scaled = source.mul(layout_.config().Scale());
-  for (size_t i = 0; i < blocks_.size(); ++i) {
-    blocks_[i].copy_(layout_.B(scaled, layout_.modules()[i]));
-  }
-}
-
 uint64_t AdapterChecksum(const at::Tensor& flat) {
-  // Integer sums are exact in any order, so every device gives the same. Only they leave it.
+  // Integer sums, which wrap, are the same in any order and on every device. Only they leave it.
   constexpr int64_t kBlock = 1024;
   const at::Tensor bits = flat.view(at::kInt);
   const int64_t whole = bits.numel() / kBlock * kBlock;
-  const at::Tensor sums = bits.narrow(0, 0, whole).view({whole / kBlock, kBlock}).sum(1).cpu();
+  const at::Tensor blocks = bits.narrow(0, 0, whole).view({whole / kBlock, kBlock});
+  const at::Tensor sums = blocks.sum(1, /*keepdim=*/false, at::kInt).cpu();
   const at::Tensor rest = bits.slice(0, whole).cpu();
   return Checksum(sums.const_data_ptr(), sums.nbytes(),
                   Checksum(rest.const_data_ptr(), rest.nbytes()));

@@ -48,32 +48,6 @@ class AdapterLayout {
   int64_t size_ = 0;
 };
 
-// An adapter in the type and the shapes that the decoder multiplies with. It is never merged into
-// the base weights, where bfloat16 would round most updates away.
-class AdapterWeights {
- public:
-  struct Factors {
-    at::Tensor a;  // [modules * rank, inputs]. Undefined where no module is targeted.
-    at::Tensor b;  // [all outputs, modules * rank]: block-diagonal, and already scaled.
-  };
-
-  AdapterWeights(const ModelConfig& model, const LoraConfig& lora, at::TensorOptions options);
-
-  // Copies in place, so that captured CUDA graphs see the new weights.
-  void Load(const at::Tensor& flat);
-
-  const AdapterLayout& layout() const { return layout_; }
-  const Factors& factors(int layer, Projection projection) const {
-    return factors_[layer * kProjections + projection];
-  }
-
- private:
-  AdapterLayout layout_;
-  at::Tensor rounded_;  // The flat buffer in the model's type. Each `a` is a view of it.
-  std::vector<Factors> factors_;
-  std::vector<at::Tensor> blocks_;  // For each module, its block of a `b`.
-};
-
 // Tells two flat buffers apart, on any device. Waits for the device.
 uint64_t AdapterChecksum(const at::Tensor& flat);
 

@@ -51,9 +51,10 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Load(const ModelRequest& req
                                              ? WeightSource::Random(model->options)
                                              : WeightSource::Open(request.folder, model->options));
   weights.set_cancelled(std::move(cancelled));
-  ASSIGN_OR_RETURN(model->decoder, Decoder::Load(model->config, weights));
+  ASSIGN_OR_RETURN(model->decoder, Decoder::Load(model->config, request.room, weights));
   if (model->config.vision) {
-    ASSIGN_OR_RETURN(model->tower, VisionTower::Load(model->config, request.folder, weights));
+    ASSIGN_OR_RETURN(auto tower, VisionTower::Load(model->config, request.folder, weights));
+    model->images = std::make_unique<ImageEncoder>(std::move(tower));
   }
   model->fingerprint = weights.fingerprint();
   for (const char* name : {"config.json", "tokenizer.json"}) {
@@ -74,6 +75,11 @@ absl::StatusOr<std::shared_ptr<const Model>> ModelCache::Get(const ModelRequest&
     files_ = files;
   }
   return model_;
+}
+
+void ModelCache::KeepOnly(const ModelRequest& request) {
+  absl::MutexLock lock(&mutex_);
+  if (request != request_ || FilesStamp(request.folder) != files_) model_.reset();
 }
 
 }  // namespace cohort

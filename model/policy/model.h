@@ -7,8 +7,8 @@
 #include "absl/synchronization/mutex.h"
 #include "kernels/logits.h"
 #include "model/decoder/decoder.h"
+#include "model/policy/image_encoder.h"
 #include "model/text/tokenizer.h"
-#include "model/vision/vision_tower.h"
 
 namespace cohort {
 
@@ -17,6 +17,7 @@ struct ModelRequest {
   at::Device device = at::kCPU;
   at::ScalarType dtype = at::kFloat;
   bool random_weights = false;
+  AdapterRoom room;
 
   bool operator==(const ModelRequest&) const = default;
 };
@@ -35,9 +36,9 @@ struct Model {
   at::TensorOptions options;
   std::shared_ptr<const Tokenizer> tokenizer;
   Decoder decoder;
-  std::unique_ptr<VisionTower> tower;  // Null for a text model.
-  at::Tensor banned;                   // [vocabulary] bool. Undefined if no id is banned.
-  uint64_t fingerprint = 0;            // Of the weights, the config and the tokenizer.
+  std::unique_ptr<ImageEncoder> images;  // Null for a text model.
+  at::Tensor banned;                     // [vocabulary] bool. Undefined if no id is banned.
+  uint64_t fingerprint = 0;              // Of the weights, the config and the tokenizer.
 };
 
 // Keeps the last model loaded, for the next job and for a worker in the learner's process.
@@ -46,6 +47,8 @@ class ModelCache {
   // Loads again if a file in the folder has changed. Thread-safe.
   absl::StatusOr<std::shared_ptr<const Model>> Get(const ModelRequest& request,
                                                    std::function<bool()> cancelled);
+  // Frees the kept model unless Get would return it.
+  void KeepOnly(const ModelRequest& request);
 
  private:
   absl::Mutex mutex_;

@@ -17,16 +17,6 @@ Grid TokenGrid(const ModelConfig& config, const ModelPrompt::Image& image) {
   return {image.height / cell, image.width / cell};
 }
 
-std::vector<at::Tensor> EncodeImages(const Model& model, const ModelPrompt& prompt) {
-  std::vector<ImageView> views;
-  for (const ModelPrompt::Image& image : prompt.images) {
-    views.push_back({image.rgb.data(), image.width, image.height});
-  }
-  ImageFeatures features = model.tower->Encode(views);
-  features.deepstack.insert(features.deepstack.begin(), features.embeddings);
-  return std::move(features.deepstack);
-}
-
 template <typename T>
 at::Tensor UploadAs(std::span<const T> values, at::Device device) {
   const at::Tensor host =
@@ -59,11 +49,28 @@ int64_t LastPosition(const ModelConfig& config, const ModelPrompt& prompt) {
   return position;
 }
 
-void RowPacker::AddPrefix(ModelPrompt& prompt) {
-  prefix_ = {.begin = rows(), .length = prompt.prefix_length()};
-  if (prefix_.length > 0) segments_.push_back(prefix_);
-  tokens_.insert(tokens_.end(), prompt.tokens.begin(), prompt.tokens.end() - 1);
+void RowPacker::AddSegment(kernels::Segment segment, bool cached) {
+  if (segment.length > 0) segments_.push_back(segment);
+  for (int i = 0; i < segment.length && !cached; ++i) packed_rows_.push_back(packed_size_ + i);
+  packed_size_ += segment.length;
+}
+
+void RowPacker::BeginPrefix(const ModelPrompt& prompt) {
+  prefix_ = {.begin = packed_size_, .length = prompt.prefix_length()};
   last_token_ = prompt.tokens.back();
+  last_position_ = LastPosition(model_.config, prompt);
+}
+
+void RowPacker::AddCachedPrefix(const ModelPrompt& prompt) {
+  BeginPrefix(prompt);
+  AddSegment(prefix_, /*cached=*/true);
+}
+
+void RowPacker::AddPrefix(const ModelPrompt& prompt) {
+  BeginPrefix(prompt);
+  AddSegment(prefix_, /*cached=*/false);
+  const int first_row = rows();
+  tokens_.insert(tokens_.end(), prompt.tokens.begin(), prompt.tokens.end() - 1);
 
   int token = 0;
   int64_t position = 0;
@@ -74,24 +81,26 @@ void RowPacker::AddPrefix(ModelPrompt& prompt) {
     add_text_until(image.first_token);
     const auto [rows, columns] = TokenGrid(model_.config, image);
     for (int cell = 0; cell < rows * columns; ++cell) {
-      image_rows_.push_back(prefix_.begin + token++);
+      image_rows_.push_back(first_row + token++);
       positions_.insert(positions_.end(),
                         {position, position + cell / columns, position + cell % columns});
     }
     position += std::max(rows, columns);
   }
   add_text_until(prefix_.length);
-  last_position_ = position;
 
-  if (prompt.images.empty()) return;
-  if (prompt.features.empty()) prompt.features = EncodeImages(model_, prompt);
-  features_.resize(prompt.features.size());
-  for (size_t i = 0; i < features_.size(); ++i) features_[i].push_back(prompt.features[i]);
+  for (const ModelPrompt::Image& image : prompt.images) {
+    const std::vector<at::Tensor> features =
+        model_.images->Encode(image.key, {image.rgb.data(), image.width, image.height});
+    features_.resize(features.size());
+    for (size_t i = 0; i < features.size(); ++i) features_[i].push_back(features[i]);
+  }
 }
 
 void RowPacker::AddSample(std::span<const int32_t> completion) {
   if (completion.empty()) return;
-  segments_.push_back({rows(), static_cast<int>(completion.size()), prefix_.begin, prefix_.length});
+  AddSegment({packed_size_, static_cast<int>(completion.size()), prefix_.begin, prefix_.length},
+             /*cached=*/false);
   tokens_.push_back(last_token_);
   tokens_.insert(tokens_.end(), completion.begin(), completion.end() - 1);
   for (int64_t i = 0; i < std::ssize(completion); ++i) {
@@ -99,11 +108,12 @@ void RowPacker::AddSample(std::span<const int32_t> completion) {
   }
 }
 
-DecoderInput RowPacker::Finish() const {
+DecoderInput RowPacker::Finish(bool training) const {
   const at::Device device = model_.device();
   DecoderInput input{.tokens = Upload(tokens_, device),
                      .positions = Upload(positions_, device).view({-1, 3}),
-                     .packed = kernels::PlanPackedAttention(segments_, device)};
+                     .packed = kernels::PlanPackedAttention(segments_, device, training)};
+  if (packed_size_ > rows()) input.packed_rows = Upload(packed_rows_, device);
   if (!image_rows_.empty()) input.image_rows = Upload(image_rows_, device);
   for (const std::vector<at::Tensor>& parts : features_) {
     input.image_features.push_back(at::cat(parts));

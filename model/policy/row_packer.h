@@ -13,6 +13,7 @@ struct ModelPrompt {
     int width = 0;
     int height = 0;
     std::vector<uint8_t> rgb;  // [height, width, 3]
+    uint64_t key = 0;          // Tells its pixels from any others.
   };
 
   // All tokens but the last form a prefix that a group's samples share. The last is each sample's
@@ -21,8 +22,6 @@ struct ModelPrompt {
 
   std::vector<int32_t> tokens;
   std::vector<Image> images;  // In order. None holds the last token.
-  // The tower's output, which RowPacker makes at first need.
-  std::vector<at::Tensor> features;
 };
 
 // The position of the prompt's last token. An image advances positions by less than its tokens.
@@ -34,16 +33,24 @@ class RowPacker {
   explicit RowPacker(const Model& model) : model_(model) {}
 
   // Adds prompt.prefix_length() rows.
-  void AddPrefix(ModelPrompt& prompt);
+  void AddPrefix(const ModelPrompt& prompt);
+  // Adds no rows, as the cache holds this prefix. The input then needs `packed_slots`.
+  void AddCachedPrefix(const ModelPrompt& prompt);
   // Adds the rows that predict `completion` after the last prefix, one for each of its tokens.
   void AddSample(std::span<const int32_t> completion);
 
   int rows() const { return static_cast<int>(tokens_.size()); }
-  DecoderInput Finish() const;
+  DecoderInput Finish(bool training) const;
 
  private:
+  void BeginPrefix(const ModelPrompt& prompt);
+  void AddSegment(kernels::Segment segment, bool cached);
+
   const Model& model_;
   std::vector<int64_t> tokens_, positions_, image_rows_;
+  // Attention's rows include those of cached prefixes. These are the places of the others.
+  int packed_size_ = 0;
+  std::vector<int64_t> packed_rows_;
   std::vector<std::vector<at::Tensor>> features_;
   std::vector<kernels::Segment> segments_;
   kernels::Segment prefix_;

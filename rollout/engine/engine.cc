@@ -1,39 +1,17 @@
 #include "rollout/engine/engine.h"
 
-#include <ATen/ops/from_blob.h>
-#include <ATen/ops/zeros.h>
-#include <sys/mman.h>
-
 #include <algorithm>
 
+#include "job/lora_options.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/random.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
+#include "runtime/base/tuning.h"
 #include "runtime/device/device.h"
 
 namespace cohort {
 namespace {
-
-// On a CPU, only the pages that come to be used take memory.
-at::Tensor LazyZeros(at::IntArrayRef shape, const at::TensorOptions& options) {
-  if (!options.device().is_cpu()) return at::zeros(shape, options);
-  const size_t bytes = c10::multiply_integers(shape) * options.dtype().itemsize();
-  void* const data =
-      ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  TORCH_CHECK(data != MAP_FAILED, "out of memory for the KV cache. Lower kv_cache_tokens.");
-  return at::from_blob(data, shape, [bytes](void* mapped) { ::munmap(mapped, bytes); }, options);
-}
-
-std::vector<kernels::KvPages> NewCache(const Model& model, int pages) {
-  const std::array<int64_t, 4> shape = {pages + 1, model.config.num_kv_heads, kernels::kPageTokens,
-                                        model.config.head_dim};
-  std::vector<kernels::KvPages> cache(model.config.layers.size());
-  for (kernels::KvPages& layer : cache) {
-    layer = {LazyZeros(shape, model.options), LazyZeros(shape, model.options)};
-  }
-  return cache;
-}
 
 std::span<const int32_t> Tokens(const v1::Sample& sample) {
   return {sample.token_ids().data(), static_cast<size_t>(sample.token_ids_size())};
@@ -41,16 +19,24 @@ std::span<const int32_t> Tokens(const v1::Sample& sample) {
 
 }  // namespace
 
-Engine::Engine(std::shared_ptr<const Model> model, const LoraConfig& lora, const v1::JobSpec& spec,
-               const Scheduler::Options& size, bool pad_batches)
+Engine::Engine(std::shared_ptr<const Model> model, const v1::JobSpec& spec, const MemoryPlan& plan,
+               bool as_on_gpu)
     : model_(std::move(model)),
       stop_strings_(spec.stop_strings().begin(), spec.stop_strings().end()),
       forced_lengths_(spec.benchmark().completion_lengths().begin(),
                       spec.benchmark().completion_lengths().end()),
-      adapter_(model_->config, lora, model_->options),
-      cache_(NewCache(*model_, size.pages)),
-      scheduler_(size),
-      runner_(*model_, adapter_, cache_, size.max_rows, pad_batches) {}
+      adapter_(model_->decoder.NewAdapter(
+          ToLoraConfig(spec.lora()),
+          plan.takes_turns ? Decoder::Role::kSamplerInTurn : Decoder::Role::kSampler)),
+      takes_turns_(plan.takes_turns),
+      cache_(*model_, static_cast<int>(plan.cache_pages)),
+      scheduler_(
+          {.pages = static_cast<int>(plan.cache_pages),
+           .page_tokens = kernels::kPageTokens,
+           .max_rows = static_cast<int>(plan.decode_rows),
+           .prefill_tokens = static_cast<int>(plan.prefill_tokens),
+           .most_steps = as_on_gpu || model_->device().is_cuda() ? GetTuning().decode_steps : 1}),
+      runner_(*model_, adapter_, cache_, plan.graph_bytes, as_on_gpu) {}
 
 void Engine::SetAdapter(const at::Tensor& flat, int version) {
   adapter_.Load(flat);
@@ -66,7 +52,7 @@ absl::Status Engine::Add(Request request) {
                       "in the KV cache. Set max_prompt_length, or raise kv_cache_tokens.");
   }
   scheduler_.Add(request.id, Checksum(request.sampling.SerializeAsString()), prefix,
-                 request.sampling.samples());
+                 request.sampling.max_tokens(), request.sampling.samples());
   Active& active = active_[request.id];
   active.last_position = LastPosition(model_->config, request.prompt);
   active.result.set_id(request.id);
@@ -80,23 +66,29 @@ void Engine::Prefill(const std::vector<Scheduler::Prefill>& prefills) {
   std::vector<int64_t> slots;
   for (const auto& [group, cache_prefix, resumed] : prefills) {
     Active& active = active_.at(group->id);
-    packer.AddPrefix(active.request.prompt);
-    active.request.prompt.features.clear();
-    if (cache_prefix) active.prefix_version = version_;
-    for (int i = 0; i < group->prefix_length; ++i) {
-      slots.push_back(cache_prefix ? SlotOf(group->prefix_pages, i) : 0);
+    if (cache_prefix) {
+      packer.AddPrefix(active.request.prompt);
+      active.prefix_version = version_;
+    } else {
+      packer.AddCachedPrefix(active.request.prompt);
     }
+    for (int i = 0; i < group->prefix_length; ++i) slots.push_back(SlotOf(group->prefix_pages, i));
     for (const int index : resumed) {
       packer.AddSample(Tokens(active.result.samples(index)));
       const Scheduler::Sample& sample = group->samples[index];
       for (int i = 0; i < sample.generated; ++i) slots.push_back(SlotOf(sample.pages, i));
     }
   }
-  DecoderInput input = packer.Finish();
-  input.cache = cache_;
+  DecoderInput input = packer.Finish(/*training=*/false);
+  input.cache = cache_.layers();
   input.slots = Upload(slots, model_->device());
+  if (input.packed_rows.defined()) {
+    input.packed_slots = input.slots;
+    input.slots = input.packed_slots.index_select(0, input.packed_rows);
+  }
   input.lora.weights = &adapter_;
-  model_->decoder.Forward(input);
+  model_->decoder.Prefill(input);
+  prefilled_tokens_ += packer.rows();
 }
 
 bool Engine::Stops(const v1::Sample& sample, int index) const {
@@ -114,53 +106,68 @@ bool Engine::Stops(const v1::Sample& sample, int index) const {
   });
 }
 
+std::vector<DecodeRunner::Row> Engine::DescribeRows(const std::vector<Scheduler::Row>& rows) const {
+  std::vector<DecodeRunner::Row> described;
+  const Scheduler::Group* previous = nullptr;
+  for (const auto& [group, index] : rows) {
+    const Active& active = active_.at(group->id);
+    const Scheduler::Sample& sample = group->samples[index];
+    described.push_back({.token = sample.generated == 0
+                                      ? active.request.prompt.tokens.back()
+                                      : Tokens(active.result.samples(index)).back(),
+                         .position = active.last_position + sample.generated,
+                         .random_key = Derive(active.request.random_key, index),
+                         .generated = sample.generated,
+                         .starts_group = std::exchange(previous, group) != group,
+                         .prefix_length = group->prefix_length,
+                         .prefix_pages = group->prefix_pages,
+                         .own_pages = sample.pages});
+  }
+  return described;
+}
+
+bool Engine::Append(Active& active, int index, int32_t token, float logprob) const {
+  v1::Sample& sample = *active.result.mutable_samples(index);
+  if (sample.token_ids().empty()) {
+    sample.set_policy_version(std::min(version_, active.prefix_version));
+  }
+  sample.add_token_ids(token);
+  sample.add_logprobs(logprob);
+  const bool stops = Stops(sample, index);
+  sample.set_truncated(!stops && sample.token_ids_size() == active.request.sampling.max_tokens());
+  return stops || sample.truncated();
+}
+
 absl::StatusOr<std::vector<v1::Group>> Engine::Step() {
   std::vector<v1::Group> ended;
-  const Scheduler::Step step = scheduler_.Plan();
-  if (step.rows.empty()) return ended;
-  if (!step.prefills.empty()) Prefill(step.prefills);
+  const Scheduler::Step plan = scheduler_.Plan();
+  if (plan.rows.empty()) return ended;
+  if (cache_.Acquire()) runner_.ForgetGraphs();
+  if (!plan.prefills.empty()) Prefill(plan.prefills);
 
-  std::vector<DecodeRunner::Row> rows;
-  std::vector<Active*> owners;
-  for (const auto& [group, index] : step.rows) {
-    Active& active = active_.at(group->id);
-    const Scheduler::Sample& sample = group->samples[index];
-    rows.push_back(
-        {.token = sample.generated == 0 ? active.request.prompt.tokens.back()
-                                        : Tokens(active.result.samples(index)).back(),
-         .position = active.last_position + sample.generated,
-         .random_key = Derive(Derive(active.request.random_key, index), sample.generated),
-         .starts_group = owners.empty() || owners.back() != &active,
-         .prefix_length = group->prefix_length,
-         .own_length = sample.generated + 1,
-         .prefix_pages = group->prefix_pages,
-         .own_pages = sample.pages});
-    owners.push_back(&active);
-  }
-  const kernels::Samples& sampled = runner_.Run(rows, owners.front()->request.sampling);
-  const auto* const tokens = sampled.tokens.const_data_ptr<int64_t>();
-  const auto* const logprobs = sampled.logprobs.const_data_ptr<float>();
-
-  for (size_t i = 0; i < rows.size(); ++i) {
-    if (tokens[i] < 0) {
-      return InputError(
-          "the logits under policy version ", version_, " are not finite. ",
-          version_ == 0 ? "The model's weights are damaged." : "Lower learning_rate.");
-    }
-    Active& active = *owners[i];
-    const int index = step.rows[i].sample;
-    v1::Sample& sample = *active.result.mutable_samples(index);
-    if (sample.token_ids().empty())
-      sample.set_policy_version(std::min(version_, active.prefix_version));
-    sample.add_token_ids(static_cast<int32_t>(tokens[i]));
-    sample.add_logprobs(logprobs[i]);
-    const bool stops = Stops(sample, index);
-    sample.set_truncated(!stops && sample.token_ids_size() == active.request.sampling.max_tokens());
-    if (scheduler_.Advance(step.rows[i], stops || sample.truncated())) {
-      active_.erase(ended.emplace_back(std::move(active.result)).id());
+  const v1::Sampling& sampling = active_.at(plan.rows.front().group->id).request.sampling;
+  const kernels::Samples sampled = runner_.Run(DescribeRows(plan.rows), plan.steps, sampling);
+  const auto tokens = sampled.tokens.accessor<int64_t, 2>();
+  const auto logprobs = sampled.logprobs.accessor<float, 2>();
+  for (int64_t i = 0; i < std::ssize(plan.rows); ++i) {
+    const Scheduler::Row& row = plan.rows[i];
+    Active& active = active_.at(row.group->id);
+    bool finished = false;
+    for (int step = 0; step < plan.steps && !finished; ++step) {
+      if (tokens[step][i] < 0) {
+        return InputError(
+            "the logits under policy version ", version_, " are not finite. ",
+            version_ == 0 ? "The model's weights are damaged." : "Lower learning_rate.");
+      }
+      finished =
+          Append(active, row.sample, static_cast<int32_t>(tokens[step][i]), logprobs[step][i]);
+      ++generated_tokens_;
+      if (scheduler_.Advance(row, finished)) {
+        active_.erase(ended.emplace_back(std::move(active.result)).id());
+      }
     }
   }
-  generated_tokens_ += std::ssize(rows);
+  if (takes_turns_ && scheduler_.empty()) cache_.Release();
   return ended;
 }
 

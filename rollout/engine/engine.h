@@ -7,6 +7,7 @@
 
 #include "cohort/v1/job.pb.h"
 #include "cohort/v1/rollout.pb.h"
+#include "job/memory/memory_plan.h"
 #include "model/policy/row_packer.h"
 #include "rollout/engine/decode_runner.h"
 #include "rollout/scheduler/scheduler.h"
@@ -24,20 +25,23 @@ class Engine {
     uint64_t random_key = 0;
   };
 
-  // `spec` gives the stop strings and a benchmark's lengths.
-  Engine(std::shared_ptr<const Model> model, const LoraConfig& lora, const v1::JobSpec& spec,
-         const Scheduler::Options& size, bool pad_batches = false);
+  // `spec` gives the adapter's shape, the stop strings and a benchmark's lengths. `as_on_gpu` is
+  // for tests on a CPU: batches are padded, and several decode steps are run at once.
+  Engine(std::shared_ptr<const Model> model, const v1::JobSpec& spec, const MemoryPlan& plan,
+         bool as_on_gpu = false);
 
   // Samples under way go on under the new adapter, with the cache that they have.
   void SetAdapter(const at::Tensor& flat, int version);
 
   absl::Status Add(Request request);
 
-  // Gives every running sample one more token. Returns the groups that ended, without text.
+  // Gives every running sample at least one more token. Returns the groups that ended, without
+  // text. If the plan takes turns and no group is left, the cache's memory is free by then.
   absl::StatusOr<std::vector<v1::Group>> Step();
 
   const Scheduler& scheduler() const { return scheduler_; }
   int64_t generated_tokens() const { return generated_tokens_; }
+  int64_t prefilled_tokens() const { return prefilled_tokens_; }
 
  private:
   struct Active {
@@ -48,6 +52,9 @@ class Engine {
   };
 
   void Prefill(const std::vector<Scheduler::Prefill>& prefills);
+  std::vector<DecodeRunner::Row> DescribeRows(const std::vector<Scheduler::Row>& rows) const;
+  // Returns whether the sample has ended.
+  bool Append(Active& active, int index, int32_t token, float logprob) const;
   bool Stops(const v1::Sample& sample, int index) const;
 
   const std::shared_ptr<const Model> model_;
@@ -55,11 +62,13 @@ class Engine {
   const std::vector<int> forced_lengths_;
   AdapterWeights adapter_;
   int version_ = 0;
-  const std::vector<kernels::KvPages> cache_;
+  const bool takes_turns_;
+  KvCache cache_;
   Scheduler scheduler_;
   DecodeRunner runner_;
   std::map<uint64_t, Active> active_;
   int64_t generated_tokens_ = 0;
+  int64_t prefilled_tokens_ = 0;
 };
 
 }  // namespace cohort

@@ -14,8 +14,8 @@ bool Scheduler::Fits(int prefix_length, int max_tokens) const {
   return PagesFor(prefix_length) + PagesFor(max_tokens) <= options_.pages;
 }
 
-void Scheduler::Add(uint64_t id, uint64_t kind, int prefix_length, int samples) {
-  groups_.push_back({id, kind, prefix_length, {}, std::vector<Sample>(samples)});
+void Scheduler::Add(uint64_t id, uint64_t kind, int prefix_length, int max_tokens, int samples) {
+  groups_.push_back({id, kind, prefix_length, max_tokens, {}, std::vector<Sample>(samples)});
 }
 
 void Scheduler::Take(int count, std::vector<int32_t>& pages) {
@@ -59,20 +59,21 @@ void Scheduler::GrowRunning() {
   }
 }
 
-void Scheduler::Admit(std::vector<Prefill>& prefills) {
+bool Scheduler::Admit(std::vector<Prefill>& prefills) {
   int budget = options_.prefill_tokens;
   for (Group& group : groups_) {
     for (int index = 0; index < std::ssize(group.samples); ++index) {
       Sample& sample = group.samples[index];
       if (sample.state != State::kWaiting) continue;
-      if (running_ == options_.max_rows || (running_ > 0 && group.kind != running_kind_)) return;
+      if (running_ == options_.max_rows || (running_ > 0 && group.kind != running_kind_))
+        return true;
       const int prefix_pages = group.prefix_pages.empty() ? PagesFor(group.prefix_length) : 0;
       const int own_pages = PagesFor(sample.generated + 1);
       const bool needs_prefill = prefix_pages > 0 || sample.generated > 0;
-      if (needs_prefill && budget <= 0) return;
+      if (needs_prefill && budget <= 0) return false;
       while (running_ == 0 && std::ssize(free_) < prefix_pages + own_pages) EvictNewest();
       // A spare page for each running sample keeps it from being evicted at once.
-      if (std::ssize(free_) < prefix_pages + own_pages + running_) return;
+      if (std::ssize(free_) < prefix_pages + own_pages + running_) return true;
 
       if (needs_prefill && (prefills.empty() || prefills.back().group != &group)) {
         prefills.push_back({&group, /*cache_prefix=*/prefix_pages > 0});
@@ -87,17 +88,41 @@ void Scheduler::Admit(std::vector<Prefill>& prefills) {
       ++running_;
     }
   }
+  return true;
+}
+
+// Takes the pages for further steps, as far as that evicts nothing.
+int Scheduler::LookAhead(const std::vector<Row>& rows) {
+  int steps = 1;
+  for (const auto& [group, index] : rows) {
+    // A sample that ends goes on to the plan's last step, so short ones look only a little ahead.
+    const int generated = group->samples[index].generated;
+    steps = std::max(steps, std::min(1 + generated / 4, group->max_tokens - generated));
+  }
+  const auto missing = [&](const Row& row) {
+    const Sample& sample = row.group->samples[row.sample];
+    const int tokens = std::min(sample.generated + steps, row.group->max_tokens);
+    return std::max(PagesFor(tokens) - static_cast<int>(sample.pages.size()), 0);
+  };
+  for (steps = std::min(steps, options_.most_steps); steps > 1; --steps) {
+    int64_t pages = 0;
+    for (const Row& row : rows) pages += missing(row);
+    if (pages <= std::ssize(free_)) break;
+  }
+  for (const Row& row : rows) Take(missing(row), row.group->samples[row.sample].pages);
+  return steps;
 }
 
 Scheduler::Step Scheduler::Plan() {
   Step step;
   GrowRunning();
-  Admit(step.prefills);
+  const bool settled = Admit(step.prefills);
   for (Group& group : groups_) {
     for (int index = 0; index < std::ssize(group.samples); ++index) {
       if (group.samples[index].state == State::kRunning) step.rows.push_back({&group, index});
     }
   }
+  if (settled) step.steps = LookAhead(step.rows);
   return step;
 }
 

@@ -16,6 +16,7 @@ class Scheduler {
     int page_tokens = 0;
     int max_rows = 0;
     int prefill_tokens = 0;  // A step starts no further prefill beyond this, so decoding goes on.
+    int most_steps = 1;      // How many decode steps one plan may cover.
   };
 
   enum class State { kWaiting, kRunning, kFinished };
@@ -30,6 +31,7 @@ class Scheduler {
     uint64_t id = 0;
     uint64_t kind = 0;  // Only groups of one kind decode together.
     int prefix_length = 0;
+    int max_tokens = 0;
     std::vector<int32_t> prefix_pages;
     std::vector<Sample> samples;
   };
@@ -49,15 +51,17 @@ class Scheduler {
   struct Step {
     std::vector<Prefill> prefills;
     std::vector<Row> rows;  // A group's rows are adjacent. Empty only if no group is left.
+    // The rows have pages for this many decode steps, or else for all their remaining tokens.
+    int steps = 1;
   };
 
   explicit Scheduler(const Options& options);
 
   // Whether one sample can run to its end in an empty cache. Add takes only such groups.
   bool Fits(int prefix_length, int max_tokens) const;
-  void Add(uint64_t id, uint64_t kind, int prefix_length, int samples);
+  void Add(uint64_t id, uint64_t kind, int prefix_length, int max_tokens, int samples);
 
-  // Each row of the result must get one call of Advance before the next Plan.
+  // Before the next Plan, each row must get a call of Advance for each step, or until it finishes.
   Step Plan();
   // Returns true when the row's whole group has finished, and is gone.
   bool Advance(const Row& row, bool finished);
@@ -75,7 +79,9 @@ class Scheduler {
   void Release(std::vector<int32_t>& pages);
   void EvictNewest();
   void GrowRunning();
-  void Admit(std::vector<Prefill>& prefills);
+  // Returns false if a prefill is left for the next step.
+  bool Admit(std::vector<Prefill>& prefills);
+  int LookAhead(const std::vector<Row>& rows);
 
   const Options options_;
   std::list<Group> groups_;

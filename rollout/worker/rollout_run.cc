@@ -4,7 +4,7 @@
 
 #include "absl/time/clock.h"
 #include "data/model_input/model_input.h"
-#include "rollout/engine/engine_size.h"
+#include "job/lora_options.h"
 #include "rollout/rewards/scorer.h"
 #include "runtime/base/host.h"
 #include "runtime/base/status.h"
@@ -17,24 +17,21 @@ RolloutRun::RolloutRun(std::shared_ptr<const Model> model, const v1::JobSpec& sp
       spec_(spec),
       output_(std::move(output)),
       adapter_size_(AdapterLayout(model_->config, ToLoraConfig(spec.lora())).size()),
-      image_decoders_(model_->tower ? HelperThreads() : 1) {
+      image_decoders_(model_->images ? HelperThreads() : 1) {
   status_.set_policy_version(-1);
 }
 
 absl::StatusOr<std::unique_ptr<RolloutRun>> RolloutRun::Start(std::shared_ptr<const Model> model,
-                                                              const v1::StartRollout& start,
-                                                              int64_t memory, Output output) {
-  const v1::JobSpec& spec = start.spec();
+                                                              const v1::JobSpec& spec,
+                                                              const MemoryPlan& plan,
+                                                              Output output) {
   std::unique_ptr<RolloutRun> run(new RolloutRun(std::move(model), spec, std::move(output)));
-  // The weights in use, whose blocks are padded, and two staging buffers.
-  memory -= 4 * run->adapter_size_ * 4;
-  ASSIGN_OR_RETURN(const Scheduler::Options size,
-                   SizeEngine(*run->model_, spec, start.prompt_tokens(), memory));
   // Twice the batch, so that the next groups are at hand while others are scored.
-  run->capacity_ = std::max(spec.prompts_per_step(), 2 * size.max_rows / spec.num_generations());
+  run->capacity_ = std::max(spec.prompts_per_step(),
+                            2 * static_cast<int>(plan.decode_rows) / spec.num_generations());
   ASSIGN_OR_RETURN(run->scorer_, Scorer::Create(spec));
-  run->decoder_ = std::jthread([run = run.get(), size] {
-    const absl::Status status = Catching([&] { return run->Decode(size); });
+  run->decoder_ = std::jthread([run = run.get(), plan] {
+    const absl::Status status = Catching([&] { return run->Decode(plan); });
     if (!status.ok()) run->output_.fail(status);
   });
   return run;
@@ -83,9 +80,10 @@ absl::Status RolloutRun::Prepare(v1::Assignments& assignments) {
   return absl::OkStatus();
 }
 
-absl::Status RolloutRun::Decode(const Scheduler::Options& size) {
-  UseDeviceWithOwnStream(model_->device());
-  Engine engine(model_, ToLoraConfig(spec_.lora()), spec_, size);
+absl::Status RolloutRun::Decode(const MemoryPlan& plan) {
+  // Freed memory serves only the stream that it was taken on, so turns need the learner's.
+  (plan.takes_turns ? UseDevice : UseDeviceWithOwnStream)(model_->device());
+  Engine engine(model_, spec_, plan);
   const Scheduler& scheduler = engine.scheduler();
   const auto woken = [&] {
     return closing_ || staged_.flat.defined() || !arrived_.empty() || !scheduler.empty();
@@ -101,7 +99,7 @@ absl::Status RolloutRun::Decode(const Scheduler::Options& size) {
     }
     if (staged.flat.defined()) {
       const absl::Time paused = absl::Now();
-      engine.SetAdapter(staged.flat, staged.version);
+      engine.SetAdapter(std::exchange(staged.flat, {}), staged.version);
       absl::MutexLock lock(&mutex_);
       status_.set_policy_version(staged.version);
       status_.set_swap_seconds(absl::ToDoubleSeconds(absl::Now() - paused));

@@ -25,10 +25,9 @@ class RolloutRun {
     std::function<void(const absl::Status&)> fail;
   };
 
-  // The cache and the batch take at most `memory` bytes.
   static absl::StatusOr<std::unique_ptr<RolloutRun>> Start(std::shared_ptr<const Model> model,
-                                                           const v1::StartRollout& start,
-                                                           int64_t memory, Output output);
+                                                           const v1::JobSpec& spec,
+                                                           const MemoryPlan& plan, Output output);
   ~RolloutRun();
 
   // An empty buffer of the adapter's size, on the model's device.
@@ -50,7 +49,7 @@ class RolloutRun {
   RolloutRun(std::shared_ptr<const Model> model, const v1::JobSpec& spec, Output output);
 
   absl::Status Prepare(v1::Assignments& assignments);
-  absl::Status Decode(const Scheduler::Options& size);
+  absl::Status Decode(const MemoryPlan& plan);
   void Score(v1::Group group);
 
   const std::shared_ptr<const Model> model_;

@@ -4,7 +4,6 @@
 #include <grpcpp/client_context.h>
 
 #include "cohort/v1/rollout.grpc.pb.h"
-#include "data/model_input/model_input.h"
 #include "rollout/worker/rollout_run.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/log.h"
@@ -29,6 +28,7 @@ class Worker::Connection {
              const std::function<bool()>& stop_requested)
       : worker_(worker),
         options_(worker.options_),
+        device_(worker.device_.device()),
         stop_requested_(stop_requested),
         stream_(call, context, options_.peer_timeout, [this] { return Heartbeat(); }) {}
 
@@ -38,14 +38,14 @@ class Worker::Connection {
     v1::WorkerHello& hello = *greeting.mutable_hello();
     hello.set_protocol(v1::PROTOCOL_CURRENT);
     hello.set_name(options_.name);
-    hello.set_device(options_.device.str());
+    hello.set_device(device_.str());
     hello.set_process_id(ProcessId());
     stream_.Send(std::move(greeting));
 
     bool heard = false;
     {
       ThreadPool control(1);
-      control.Run([this] { UseDevice(options_.device); });
+      control.Run([this] { UseDevice(device_); });
       for (v1::LeaderMessage message; stream_.Read(&message) && !stop_requested_();) {
         if (!std::exchange(heard, true)) {
           if (options_.log_connections) LogInfo("connected to ", options_.learner);
@@ -79,6 +79,8 @@ class Worker::Connection {
     receipt.set_adapter_received(message.adapter().version());
     if (const absl::Status status = ReceiveAdapter(message.adapter()); status.ok()) {
       stream_.Send(std::move(receipt));
+    } else if (SpoilsDevice(status)) {
+      return status;
     } else {
       // This may be a passing fault, so the worker starts afresh and does not give the job up.
       LogWarning("the adapter did not arrive: ", status.message());
@@ -92,10 +94,8 @@ class Worker::Connection {
     EndRun();
     worker_.SetPhase("loading");
     const auto cancelled = [&] { return wanted_run_ != id || stop_requested_(); };
-    ASSIGN_OR_RETURN(const auto model,
-                     LoadJobModel(start.spec(), options_.device, worker_.models_, cancelled));
-    const auto memory = static_cast<int64_t>(static_cast<double>(AvailableMemory(options_.device)) *
-                                             options_.memory_share);
+    ASSIGN_OR_RETURN(const JobDevice::Loaded loaded,
+                     worker_.device_.LoadForWorker(start.spec(), start.rows(), cancelled));
     RolloutRun::Output output{.deliver =
                                   [this, id](v1::Group group) {
                                     v1::WorkerMessage message;
@@ -104,10 +104,11 @@ class Worker::Connection {
                                     stream_.Send(std::move(message));
                                   },
                               .fail = [this, id](const absl::Status& status) { Fail(id, status); }};
-    ASSIGN_OR_RETURN(auto run, RolloutRun::Start(model, start, memory, std::move(output)));
+    ASSIGN_OR_RETURN(auto run,
+                     RolloutRun::Start(loaded.model, start.spec(), loaded.plan, std::move(output)));
     v1::WorkerMessage message;
     message.set_run(id);
-    message.mutable_ready()->set_fingerprint(model->fingerprint);
+    message.mutable_ready()->set_fingerprint(loaded.model->fingerprint);
     message.mutable_ready()->set_capacity(run->capacity());
     SwapRun(std::move(run));
     worker_.SetPhase("generating");
@@ -126,7 +127,7 @@ class Worker::Connection {
     }
     if (link_ == nullptr) return Fault("the learner offered no link");
     at::Tensor flat = run_->NewStagingBuffer();
-    Synchronize(options_.device);  // The link writes from a stream of its own.
+    Synchronize(device_);  // The link writes from a stream of its own.
     RETURN_IF_ERROR(link_->Transfer(flat, absl::Seconds(notice.timeout_seconds())));
     if (AdapterChecksum(flat) != notice.checksum()) return Fault("its checksum is wrong");
     run_->StageAdapter(std::move(flat), notice.version());
@@ -166,14 +167,15 @@ class Worker::Connection {
     status.set_policy_version(-1);
     if (absl::MutexLock lock(&run_mutex_); run_ != nullptr) status = run_->status();
     status.set_name(options_.name);
-    status.set_device(options_.device.str());
-    *status.mutable_memory() = MeasureMemory(options_.device);
+    status.set_device(device_.str());
+    *status.mutable_memory() = MeasureMemory(device_);
     worker_.Report(status);
     return message;
   }
 
   Worker& worker_;
   const Options& options_;
+  const at::Device device_;
   const std::function<bool()>& stop_requested_;
   std::atomic<uint64_t> wanted_run_ = 0;
   absl::Mutex run_mutex_;  // The control thread changes run_, and takes this only then.

@@ -6,7 +6,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "cohort/v1/status.pb.h"
-#include "model/policy/model.h"
+#include "job/device/job_device.h"
 #include "runtime/rpc/access.h"
 
 namespace cohort {
@@ -18,15 +18,13 @@ class Worker {
     std::string learner;  // HOST:PORT
     ClientAccess access;
     std::string name;
-    at::Device device = at::kCPU;
     std::string advertise_host;  // Empty takes the interface that leads to the learner.
-    double memory_share = 1;     // Of the device's free memory.
     absl::Duration peer_timeout = absl::Seconds(30);
     bool log_connections = true;
   };
 
-  // `models` must outlive the worker. A learner in this process shares its weights through it.
-  Worker(Options options, ModelCache& models) : options_(std::move(options)), models_(models) {}
+  // `device` must outlive the worker. A learner in this process shares its weights through it.
+  Worker(Options options, JobDevice& device) : options_(std::move(options)), device_(device) {}
 
   // Connects again whenever the stream breaks. Returns once asked to stop, with the reason why
   // the leader refuses this worker, or with a fault of the GPU that only a new process clears.
@@ -42,7 +40,7 @@ class Worker {
   void Report(const v1::WorkerStatus& status);
 
   const Options options_;
-  ModelCache& models_;
+  JobDevice& device_;
   mutable absl::Mutex mutex_;
   const char* phase_ ABSL_GUARDED_BY(mutex_) = "starting";
   absl::Time last_progress_ ABSL_GUARDED_BY(mutex_) = absl::Now();

@@ -3,7 +3,9 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "runtime/base/log.h"
 
 namespace cohort {
 
@@ -35,13 +37,32 @@ int ExitCode(const absl::Status& status) {
 }
 
 bool SpoilsDevice(const absl::Status& status) {
-  return ExitCode(status) == 1 && absl::StrContains(status.message(), "CUDA error");
+  // LibTorch throws one type for all of these, so only the text tells. NCCL's is in lower case.
+  const std::string message = absl::AsciiStrToLower(status.message());
+  const auto says = [&](const char* words) { return absl::StrContains(message, words); };
+  return ExitCode(status) == 1 &&
+         (says("cuda error") || says("cuda driver error") || says("cudnn_status_execution_failed"));
 }
 
 absl::Status ExceptionToStatus(const std::exception& error) {
   // LibTorch appends a C++ backtrace, which hides the cause.
   const absl::string_view message = error.what();
   return absl::InternalError(message.substr(0, message.find("\nException raised from")));
+}
+
+void ExitOnUncaughtExceptions() {
+  std::set_terminate([] {
+    if (std::current_exception() == nullptr) std::abort();
+    try {
+      std::rethrow_exception(std::current_exception());
+    } catch (const std::exception& error) {
+      LogError(ExceptionToStatus(error).message());
+    } catch (...) {
+      LogError("an exception of an unknown type");
+    }
+    std::fflush(nullptr);
+    std::_Exit(1);
+  });
 }
 
 }  // namespace cohort

@@ -52,6 +52,10 @@ bool SpoilsDevice(const absl::Status& status);
 
 absl::Status ExceptionToStatus(const std::exception& error);
 
+// After a fault on a GPU, LibTorch throws from destructors and from threads of its own, where
+// nothing can catch. This makes the process log the cause and exit with 1, where it would abort.
+void ExitOnUncaughtExceptions();
+
 // Runs a function that returns a Status or a StatusOr, and turns an exception into an error.
 template <typename Function>
 auto Catching(Function&& function) -> decltype(function()) {

@@ -23,6 +23,10 @@ class AdapterLink {
 
   // From any thread: ends a transfer that occupies a GPU. Others are left to their deadline.
   virtual void Cancel() {}
+
+  // Communicators that run at once on one device can deadlock. So such links' transfers and
+  // destructors must take turns, with each other and with the all-reduce.
+  virtual bool UsesNccl() const { return false; }
 };
 
 struct LinkOffer {

@@ -28,6 +28,7 @@ class NcclLink : public AdapterLink {
   }
 
   absl::Status Transfer(const at::Tensor& flat, absl::Duration timeout) override {
+    if (cancelled_) return absl::CancelledError("the link is closed");
     const c10::cuda::CUDAGuard guard(flat.device());
     const absl::Status status = Broadcast(flat, absl::Now() + timeout);
     // A stuck kernel must be gone before the caller frees `flat` or starts the all-reduce.
@@ -36,6 +37,7 @@ class NcclLink : public AdapterLink {
   }
 
   void Cancel() override { cancelled_ = true; }
+  bool UsesNccl() const override { return true; }
 
  private:
   absl::Status Broadcast(const at::Tensor& flat, absl::Time deadline) {
@@ -65,7 +67,8 @@ class NcclLink : public AdapterLink {
         const cudaError_t progress = cudaStreamQuery(stream_);
         if (progress == cudaSuccess) return absl::OkStatus();
         cudaGetLastError();
-        if (progress != cudaErrorNotReady) return Fault("CUDA: ", cudaGetErrorString(progress));
+        if (progress != cudaErrorNotReady)
+          return Fault("CUDA error: ", cudaGetErrorString(progress));
       }
       if (cancelled_ || absl::Now() > deadline) {
         return absl::DeadlineExceededError("the NCCL peer did not answer");

@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <c10/core/AllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
@@ -11,6 +12,7 @@
 
 #include <atomic>
 #include <fstream>
+#include <mutex>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
@@ -22,8 +24,6 @@
 namespace cohort {
 namespace {
 
-constexpr int64_t kGpuReserve = int64_t{3} << 29;
-
 std::atomic<int64_t> gpu_limit = INT64_MAX;
 
 bool GpusAreHidden() {
@@ -34,8 +34,6 @@ bool GpusAreHidden() {
 c10::CachingDeviceAllocator::DeviceStats GpuStats(c10::Device device) {
   return c10::cuda::CUDACachingAllocator::getDeviceStats(device.index());
 }
-
-}  // namespace
 
 absl::StatusOr<int> CountGpus() {
   int count = 0;
@@ -53,6 +51,32 @@ absl::StatusOr<int> CountGpus() {
       ", which needs driver 580 or newer. Run `cohort doctor`, or pass --device cpu.");
 }
 
+// Expandable segments let freed tensors merge, whatever their sizes were, which the memory plan
+// counts on. Settings of the user's own are left as they are.
+void ConfigureAllocator() {
+  if (!EnvironmentVariable({"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}).empty()) return;
+  static std::once_flag once;
+  std::call_once(once, c10::CachingAllocator::setAllocatorSettings, "expandable_segments:True");
+}
+
+}  // namespace
+
+absl::StatusOr<Gpus> FindGpus() {
+  Gpus gpus;
+  ASSIGN_OR_RETURN(gpus.count, CountGpus());
+  for (int index = 0; index < gpus.count; ++index) {
+    if (DescribeGpu(index).architecture >= kOldestArchitecture) gpus.usable.push_back(index);
+  }
+  return gpus;
+}
+
+GpuDescription DescribeGpu(int index) {
+  cudaDeviceProp properties{};
+  cudaGetDeviceProperties(&properties, index);
+  return {properties.name, 10 * properties.major + properties.minor,
+          static_cast<int64_t>(properties.totalGlobalMem)};
+}
+
 absl::StatusOr<c10::Device> ChooseDevice(const std::string& name, int local_rank) {
   if (name == "cpu") return c10::Device(c10::kCPU);
   int index = -1;
@@ -61,21 +85,30 @@ absl::StatusOr<c10::Device> ChooseDevice(const std::string& name, int local_rank
       !(absl::ConsumePrefix(&number, "cuda:") && absl::SimpleAtoi(number, &index) && index >= 0)) {
     return InputError("the device '", name, "' is unknown. Use auto, cpu, cuda or cuda:N.");
   }
-  ASSIGN_OR_RETURN(const int count, CountGpus());
-  if (count == 0 && name == "auto") return c10::Device(c10::kCPU);
-  // A launcher that shows each process only its own GPU still counts local ranks up.
-  if (index < 0) index = count == 1 ? 0 : local_rank;
-  if (index >= count) {
-    return InputError("GPU ", index, " was asked for, but CUDA sees ", count, " on this machine");
+  ASSIGN_OR_RETURN(const Gpus gpus, FindGpus());
+  if (gpus.count == 0 && name == "auto") return c10::Device(c10::kCPU);
+  if (index < 0 && !gpus.usable.empty()) {
+    // A launcher that shows each process only its own GPU still counts local ranks up.
+    const int turn = gpus.count == 1 ? 0 : local_rank;
+    if (turn >= std::ssize(gpus.usable)) {
+      return InputError("local rank ", local_rank, " needs a GPU of its own, but CUDA sees ",
+                        gpus.usable.size(), " on this machine that Cohort can use");
+    }
+    index = gpus.usable[turn];
+  }
+  index = std::max(index, 0);
+  if (index >= gpus.count) {
+    return InputError("GPU ", index, " was asked for, but CUDA sees ", gpus.count,
+                      " on this machine");
+  }
+  if (const GpuDescription gpu = DescribeGpu(index); gpu.architecture < kOldestArchitecture) {
+    return InputError("GPU ", index, " (", gpu.name, ") has compute capability ",
+                      gpu.architecture / 10, ".", gpu.architecture % 10,
+                      ", but Cohort needs 8.0 or newer");
   }
   const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
-  cudaDeviceProp properties{};
-  cudaGetDeviceProperties(&properties, index);
-  if (properties.major < 8) {
-    return InputError("GPU ", index, " (", properties.name, ") has compute capability ",
-                      properties.major, ".", properties.minor, ", but Cohort needs 8.0 or newer");
-  }
   return Catching([&]() -> absl::StatusOr<c10::Device> {
+    ConfigureAllocator();
     at::globalContext().lazyInitDevice(c10::kCUDA);
     // Split products must add in float32, or sampler and learner drift apart.
     at::globalContext().setAllowBF16ReductionCuBLAS(false);
@@ -110,30 +143,18 @@ void Synchronize(c10::Device device) {
 }
 
 void LimitGpuMemory(c10::Device device, int64_t bytes) {
-  if (!device.is_cuda()) return;
   gpu_limit = bytes;
+  const auto total = static_cast<double>(DescribeGpu(device.index()).memory_bytes);
   c10::cuda::CUDACachingAllocator::setMemoryFraction(
-      std::min(1.0, static_cast<double>(bytes) / static_cast<double>(TotalMemory(device))),
-      device.index());
+      std::min(1.0, static_cast<double>(bytes) / total), device.index());
 }
 
-int64_t TotalMemory(c10::Device device) {
-  if (!device.is_cuda()) return ReadHostLimits().memory_bytes;
-  cudaDeviceProp properties{};
-  C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device.index()));
-  return static_cast<int64_t>(properties.totalGlobalMem);
-}
-
-int64_t AvailableMemory(c10::Device device) {
-  if (!device.is_cuda()) return ReadHostLimits().available_memory_bytes;
+int64_t GpuBytesForTensors(c10::Device device) {
   const c10::cuda::CUDAGuard guard(device);
   size_t free = 0;
   size_t total = 0;
   C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
-  const auto stats = GpuStats(device);
-  const int64_t reach =
-      std::min(static_cast<int64_t>(free) + stats.reserved_bytes[0].current, gpu_limit.load());
-  return reach - stats.allocated_bytes[0].current - kGpuReserve;
+  return static_cast<int64_t>(free) + GpuStats(device).reserved_bytes[0].current;
 }
 
 void ReleaseCachedMemory(c10::Device device) {
@@ -141,11 +162,8 @@ void ReleaseCachedMemory(c10::Device device) {
   ::malloc_trim(0);
 }
 
-void MakeRoomForCapture(c10::Device device) {
-  const auto stats = GpuStats(device);
-  const int64_t cached = stats.reserved_bytes[0].current - stats.allocated_bytes[0].current;
-  const int64_t untouched = AvailableMemory(device) + kGpuReserve - cached;
-  if (untouched < kGpuReserve / 2) ReleaseCachedMemory(device);
+void MakeRoomForCapture(c10::Device device, int64_t bytes) {
+  if (gpu_limit - GpuStats(device).reserved_bytes[0].current < bytes) ReleaseCachedMemory(device);
 }
 
 v1::MemoryUse MeasureMemory(c10::Device device) {

@@ -4,17 +4,29 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "cohort/v1/status.pb.h"
+#include "runtime/device/gpus.h"
 
 namespace cohort {
 
 // The GPUs that CUDA sees. A machine that has GPUs on which CUDA cannot start is an input error
 // that names the driver's and the runtime's versions: training on its CPU would be no favour.
-absl::StatusOr<int> CountGpus();
+absl::StatusOr<Gpus> FindGpus();
 
-// Takes "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one. "cuda" is GPU `local_rank`.
+struct GpuDescription {
+  std::string name;
+  int architecture = 0;  // As in 86.
+  int64_t memory_bytes = 0;
+};
+
+// Needs no context on the card.
+GpuDescription DescribeGpu(int index);
+
+// Takes "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one. "cuda" is the usable GPU
+// number `local_rank`.
 absl::StatusOr<c10::Device> ChooseDevice(const std::string& name, int local_rank = 0);
 
 // Makes `device` the calling thread's, and gives the thread its share of CPU threads.
@@ -30,17 +42,16 @@ void Synchronize(c10::Device device);
 
 // Lets this process's tensors take at most this much of the GPU.
 void LimitGpuMemory(c10::Device device, int64_t bytes);
-int64_t TotalMemory(c10::Device device);
 
-// What this process can still allocate, less room for communicators and library workspaces.
-int64_t AvailableMemory(c10::Device device);
+// What this process's tensors hold of the GPU, and what is free on it.
+int64_t GpuBytesForTensors(c10::Device device);
 
 // Returns freed tensors' memory to the system. No thread may be capturing a CUDA graph.
 void ReleaseCachedMemory(c10::Device device);
 
 // While a graph is captured, the allocator cannot give cached memory back to get other memory. So
-// this does it beforehand, if the cache has taken nearly all.
-void MakeRoomForCapture(c10::Device device);
+// this does it beforehand, unless `bytes` are left under the limit.
+void MakeRoomForCapture(c10::Device device, int64_t bytes);
 
 // Never waits for the device.
 v1::MemoryUse MeasureMemory(c10::Device device);

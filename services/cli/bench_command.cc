@@ -32,7 +32,7 @@ struct BenchFlags {
 absl::Status AddFloor(v1::JobSpec spec, const BenchFlags& flags, Json& result) {
   spec.set_max_staleness(0);
   const Card card{int64_t{1} << 50, flags.tflops * 1e12, flags.tb_per_s * 1e12};
-  ASSIGN_OR_RETURN(const Plan plan, PlanJob(spec, card, kIdeal));
+  ASSIGN_OR_RETURN(const Plan plan, PlanJob(spec, card, Rows::kSample, kIdeal));
   const Prediction floor = plan.Predict({});
   result["floor_s"] = floor.step;
   result["rollout_floor_s"] = floor.rollout;

@@ -5,20 +5,22 @@
 
 #include "data/image/image.h"
 #include "data/prompt_source.h"
-#include "data/survey.h"
+#include "data/row_sizes.h"
+#include "learner/leader/resolve.h"
 #include "model/config/lora_config.h"
 #include "model/hub/hub.h"
 #include "model/text/tokenizer.h"
 #include "rollout/rewards/reward_spec.h"
 #include "rollout/rewards/scorer.h"
 #include "runtime/base/files.h"
-#include "runtime/base/host.h"
 #include "runtime/base/json.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 #include "services/cli/command.h"
 #include "services/cli/process_flags.h"
+#include "services/doctor/forecast.h"
+#include "services/doctor/readings.h"
 #include "services/spec/job_file.h"
 
 namespace cohort {
@@ -32,6 +34,8 @@ struct CheckFlags {
   std::optional<int> show;
   bool held_out = false;
   fs::path image_folder;
+  std::optional<int> gpus;
+  double card_gib = 0;
 };
 
 // The files that a job names, other than its model and rows.
@@ -92,11 +96,53 @@ struct Findings {
   }
 };
 
+// What the job needs of a GPU, and whether the cards have it.
+struct MemoryFindings {
+  MemoryNeed need;
+  absl::Status verdict;
+
+  Json ToJson() const {
+    return {{"weights", need.weights},
+            {"learner", need.learner},
+            {"worker", need.worker},
+            {"one_gpu", need.both}};
+  }
+
+  void Print() const {
+    PrintLine(absl::StrCat("GPU memory: at least ", HumanBytes(need.both), " on one GPU, or ",
+                           HumanBytes(std::max(need.learner, need.worker)), " on each of several"));
+  }
+};
+
+absl::StatusOr<MemoryFindings> CheckMemory(const CheckFlags& flags, const v1::JobSpec& spec,
+                                           const std::vector<Findings>& splits) {
+  ASSIGN_OR_RETURN(const ResolvedJob job, ResolveJob(spec, nullptr, /*gpu=*/true, {}));
+  v1::RowSizes rows;
+  for (const Findings& findings : splits) {
+    CoverRows(findings.survey, rows);
+    if (LimitStandsForRows(*findings.source, spec)) CoverPromptLimit(*findings.source, spec, rows);
+  }
+  v1::MachineReadings machine;
+  if (flags.gpus != 0) ReadGpus(machine);
+  // Whatever runs on the cards now may have ended when the job starts.
+  for (v1::GpuReading& gpu : *machine.mutable_gpus()) gpu.clear_free_memory_bytes();
+  Card card = CardOf(machine);
+  if (flags.card_gib > 0) card.memory_bytes = static_cast<int64_t>(flags.card_gib * (1 << 30));
+  const int own = static_cast<int>(TrainingGpus(machine).size());
+  const int gpus = flags.gpus.value_or(flags.card_gib > 0 ? 1 : own);
+  const Plan plan(job.config, job.spec, rows, card);
+  MemoryFindings findings{plan.memory(), gpus > 0 ? plan.Fits(gpus) : absl::OkStatus()};
+  if (!findings.verdict.ok() && flags.card_gib == 0) {
+    findings.verdict = InputError(findings.verdict.message(),
+                                  " For other cards pass --card-gib, and for a CPU --gpus 0.");
+  }
+  return findings;
+}
+
 absl::Status CheckRows(const CheckFlags& flags, const v1::JobSpec& job, const fs::path& model) {
-  constexpr int kMaxThreads = 16;
   const SurveyOptions options = {
       .decode_images = flags.decode,
-      .threads = std::min(UsableCpus(), kMaxThreads),
+      .threads = SurveyThreads(),
       .check = [&](const v1::Prompt& prompt) { return CheckRewardColumns(job, prompt); }};
   std::vector<Findings> splits;
   for (const auto& [name, split] :
@@ -111,8 +157,12 @@ absl::Status CheckRows(const CheckFlags& flags, const v1::JobSpec& job, const fs
     verdict.Update(findings.Verdict(job));
     if (!flags.json) findings.Print();
   }
+  ASSIGN_OR_RETURN(const MemoryFindings memory, CheckMemory(flags, job, splits));
+  verdict.Update(memory.verdict);
+  if (!flags.json && splits.front().survey.good_rows() > 0) memory.Print();
   if (flags.json) {
     Json report = splits.front().ToJson();
+    report["gpu_memory_bytes"] = memory.ToJson();
     if (job.has_eval()) report["eval"] = splits.back().ToJson();
     PrintLine(DumpJson(report));
   }
@@ -197,6 +247,10 @@ void DefineCheck(Command& command) {
   command.Flag("--eval", &flags.held_out, "With --show, take the row from the held-out rows");
   command.Option("--save-images", &flags.image_folder, "With --show, save the resized images here")
       .ValueName("DIR");
+  command.Option("--gpus", &flags.gpus, "Check the memory for so many GPUs, not for this machine's")
+      .Between(0, 1 << 20);
+  command.Option("--card-gib", &flags.card_gib, "The memory of each of those GPUs")
+      .Between(1, 4096);
   command.Run([&flags] { return CheckJob(flags); });
 }
 

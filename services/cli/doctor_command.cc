@@ -62,7 +62,7 @@ absl::Status RunDoctor(const DoctorFlags& flags) {
                                        : LoadReadings(flags.readings));
   report.checks = Judge(report.machine);
   if (job) {
-    ASSIGN_OR_RETURN(const Plan plan, PlanJob(*job, CardOf(report.machine)));
+    ASSIGN_OR_RETURN(const Plan plan, PlanJob(*job, CardOf(report.machine), Rows::kAll));
     report.forecast = ForecastJob(plan, report.machine);
     for (const Check& check : report.forecast->checks) report.checks.push_back(check);
   }

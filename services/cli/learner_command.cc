@@ -75,8 +75,13 @@ absl::Status Learner(LearnerFlags& flags) {
   }
   std::vector<std::filesystem::path> folders;
   if (place.rank == 0) folders = {flags.jobs.state_dir, flags.jobs.admission.data_root};
+  const bool generates = flags.local_worker && place.rank == 0;
+  const Process::Roles roles = {
+      .learns = true,
+      .generates = generates,
+      .networked = place.world_size > 1 || !generates || flags.min_workers > 1};
   ASSIGN_OR_RETURN(const auto process,
-                   Process::Start(flags.process, place.local_rank, !flags.child, folders));
+                   Process::Start(flags.process, roles, place.local_rank, !flags.child, folders));
   shown.machine = process->machine();
   if (place.rank == 0) return Lead(flags, *process, place, std::move(shown));
 

@@ -2,6 +2,9 @@
 #include <cstdlib>
 #include <vector>
 
+#include "runtime/base/log.h"
+#include "runtime/base/status.h"
+#include "runtime/base/tuning.h"
 #include "services/cli/command.h"
 #include "services/cli/job_commands.h"
 #include "services/doctor/probes/probes.h"
@@ -24,6 +27,11 @@ void DefineCompletion(Command& command);
 }  // namespace cohort
 
 int main(int argc, char** argv) {
+  cohort::ExitOnUncaughtExceptions();
+  if (const absl::Status status = cohort::LoadTuning(); !status.ok()) {
+    cohort::LogError(status.message());
+    return cohort::ExitCode(status);
+  }
   // In the order of --help.
   const std::vector<cohort::CommandEntry> commands = {
       {"init", cohort::DefineInit, "Write a commented job file"},

@@ -25,8 +25,8 @@ absl::Status RunWorker(RolloutFlags& flags) {
   ASSIGN_OR_RETURN(flags.worker.access, flags.access.Client());
   ASSIGN_OR_RETURN(const ServerAccess http_access, flags.access.Server());
   ASSIGN_OR_RETURN(const RankEnvironment place, FindRank({}));
-  ASSIGN_OR_RETURN(const auto process,
-                   Process::Start(flags.process, place.local_rank, !flags.worker.quiet));
+  ASSIGN_OR_RETURN(const auto process, Process::Start(flags.process, {.generates = true},
+                                                      place.local_rank, !flags.worker.quiet));
   const LocalWorker worker = process->MakeWorker(flags.worker);
   ASSIGN_OR_RETURN(const auto monitor, Monitor::Start({.http_address = flags.http,
                                                        .access = http_access,

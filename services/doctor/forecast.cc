@@ -10,15 +10,6 @@
 namespace cohort {
 namespace {
 
-// A card that only drives a display must not set the pace.
-std::vector<v1::GpuReading> TrainingGpus(const v1::MachineReadings& machine) {
-  std::vector<v1::GpuReading> gpus;
-  for (const v1::GpuReading& gpu : machine.gpus()) {
-    if (gpu.architecture() >= kOldestArchitecture) gpus.push_back(gpu);
-  }
-  return gpus;
-}
-
 v1::GpuReading H100() {
   v1::GpuReading gpu;
   gpu.set_architecture(90);
@@ -69,6 +60,14 @@ Finding JudgeScaling(const std::vector<Forecast::Row>& rows) {
 
 }  // namespace
 
+std::vector<v1::GpuReading> TrainingGpus(const v1::MachineReadings& machine) {
+  std::vector<v1::GpuReading> gpus;
+  for (const v1::GpuReading& gpu : machine.gpus()) {
+    if (gpu.architecture() >= kOldestArchitecture) gpus.push_back(gpu);
+  }
+  return gpus;
+}
+
 Card CardOf(const v1::MachineReadings& machine) {
   const std::vector<v1::GpuReading> gpus = TrainingGpus(machine);
   if (gpus.empty()) return NominalCard(H100());
@@ -76,6 +75,7 @@ Card CardOf(const v1::MachineReadings& machine) {
   for (const v1::GpuReading& gpu : gpus) {
     const Card other = MeasuredCard(gpu);
     card.memory_bytes = std::min(card.memory_bytes, other.memory_bytes);
+    card.hopper |= other.hopper;
     card.flops = std::min(card.flops, other.flops);
     card.bandwidth = std::min(card.bandwidth, other.bandwidth);
   }

@@ -9,6 +9,9 @@
 // What the doctor says of a job on a machine.
 namespace cohort {
 
+// A card that only drives a display must not set the pace.
+std::vector<v1::GpuReading> TrainingGpus(const v1::MachineReadings& machine);
+
 // The machine's least memory and lowest rates, measured where they were, and otherwise nominal.
 // Without a GPU, an H100's.
 Card CardOf(const v1::MachineReadings& machine);

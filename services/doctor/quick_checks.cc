@@ -8,7 +8,7 @@
 namespace cohort {
 namespace {
 
-// A card that is too old may only drive a display, beside others that work.
+// The job may be placed on other cards than one that this build has no code for.
 bool AnyGpuHasCode(const v1::MachineReadings& machine) {
   v1::MachineReadings alone = machine;
   for (const v1::GpuReading& gpu : machine.gpus()) {

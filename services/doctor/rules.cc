@@ -375,7 +375,14 @@ Finding JudgeThrottling(const Gpu& gpu) {
 std::vector<Check> Judge(const Machine& machine) {
   const v1::CollectiveReading& collectives = machine.collectives();
   const double broadcast = collectives.broadcast_seconds();
-  const auto code = [&](const Gpu& gpu) { return JudgeCode(machine.software(), gpu); };
+  const auto is_usable = [](const Gpu& gpu) { return gpu.architecture() >= kOldestArchitecture; };
+  const auto code = [&](const Gpu& gpu) {
+    if (gpu.architecture() > 0 && !is_usable(gpu) &&
+        std::ranges::any_of(machine.gpus(), is_usable)) {
+      return Ok(StrCat(gpu.name(), " is too old, and is left out"));
+    }
+    return JudgeCode(machine.software(), gpu);
+  };
   const auto matmul = [&](const Gpu& gpu) { return JudgeMatmul(machine, gpu); };
   return {
       {JudgeDriver(machine), "driver"},

@@ -5,11 +5,10 @@
 
 #include "absl/strings/string_view.h"
 #include "cohort/v1/machine.pb.h"
+#include "runtime/device/gpus.h"
 
 // The doctor's judgements. They are pure functions of the readings.
 namespace cohort {
-
-inline constexpr int kOldestArchitecture = 80;  // The first with bfloat16 tensor cores.
 
 // From least to most pressing. A check of several GPUs gets the last verdict that any of them gets.
 enum class Verdict { kOk, kSkipped, kWarn, kFail };

@@ -1,40 +1,29 @@
 #include "services/node/job_plan.h"
 
-#include <algorithm>
-
-#include "data/prompt_source.h"
+#include "data/row_sizes.h"
 #include "learner/leader/resolve.h"
+#include "runtime/base/log.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
 
-absl::StatusOr<Plan> PlanJob(const v1::JobSpec& spec, const Card& card,
+absl::StatusOr<Plan> PlanJob(const v1::JobSpec& spec, const Card& card, Rows rows,
                              const Efficiency& efficiency) {
-  constexpr int64_t kSampledRows = 256;
   ASSIGN_OR_RETURN(const ResolvedJob job, ResolveJob(spec, nullptr, /*gpu=*/true, {}));
-  ASSIGN_OR_RETURN(const auto source,
-                   PromptSource::Open(job.spec, PromptSource::Split::kTrain, job.model_folder, {}));
-  Lengths lengths;
-  int rows = 0;
-  absl::Status last_bad_row;
-  for (int64_t position = 0; position < std::min(source->size(), kSampledRows); ++position) {
-    const absl::StatusOr<v1::Prompt> prompt = source->Peek(source->RowAt(position));
-    if (!prompt.ok()) {
-      last_bad_row = prompt.status();
-      continue;
+  v1::RowSizes sizes;
+  for (const auto split : {PromptSource::Split::kTrain, PromptSource::Split::kEval}) {
+    if (split == PromptSource::Split::kEval && (!spec.has_eval() || rows == Rows::kSample)) break;
+    ASSIGN_OR_RETURN(const auto source, PromptSource::Open(job.spec, split, job.model_folder, {}));
+    if (rows == Rows::kAll) {
+      RETURN_IF_ERROR(CoverAllRows(*source, job.spec, {}, LogInfo<std::string>, sizes));
+    } else {
+      ASSIGN_OR_RETURN(const Survey survey, SurveyRows(*source, {.sample = kSampledRows}));
+      CoverRows(survey, sizes);
     }
-    ++rows;
-    lengths.prompt += prompt->token_ids_size();
-    lengths.longest_prompt = std::max(lengths.longest_prompt, prompt->token_ids_size());
-    for (const v1::PromptImage& image : prompt->images()) {
-      const double cell = job.config.vision->patch_size * job.config.vision->merge_size;
-      lengths.image += image.width() / cell * image.height() / cell;
-    }
+    // Without a good row, this says what is wrong with the first.
+    if (sizes.mean_prompt() == 0) RETURN_IF_ERROR(source->Peek(source->RowAt(0)).status());
   }
-  if (rows == 0) return last_bad_row;
-  lengths.prompt /= rows;
-  lengths.image /= rows;
-  return Plan(job.config, job.spec, std::move(lengths), card, efficiency);
+  return Plan(job.config, job.spec, sizes, card, efficiency);
 }
 
 }  // namespace cohort

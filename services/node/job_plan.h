@@ -5,8 +5,13 @@
 
 namespace cohort {
 
-// The plan for a completed job, from its model's config and a sample of its rows. Loads no weights.
-absl::StatusOr<Plan> PlanJob(const v1::JobSpec& job, const Card& card,
+enum class Rows {
+  kSample,  // Enough to predict times. Memory may be underestimated.
+  kAll,     // As the job itself measures them.
+};
+
+// The plan for a job on such cards. Loads no weights.
+absl::StatusOr<Plan> PlanJob(const v1::JobSpec& spec, const Card& card, Rows rows,
                              const Efficiency& efficiency = {});
 
 }  // namespace cohort

@@ -53,9 +53,9 @@ absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, 
   }
   options.cluster.ranks = place.world_size;
   options.cluster.rewards = HookRewards(options.python, host);
-  node->cluster_ = std::make_unique<Cluster>(
-      std::move(options.cluster),
-      process.MakeRank(place, host, rendezvous ? &*rendezvous : nullptr, options.local_worker));
+  node->cluster_ =
+      std::make_unique<Cluster>(std::move(options.cluster),
+                                process.MakeRank(place, host, rendezvous ? &*rendezvous : nullptr));
 
   if (rendezvous) {
     // Like the store and the collectives beside it, this needs a trusted network.
@@ -75,7 +75,6 @@ absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, 
   const LocalWorker worker = process.MakeWorker({.learner = node->worker_address(),
                                                  .access = {.token = node->worker_token_},
                                                  .name = "local worker",
-                                                 .beside_learner = true,
                                                  .quiet = true});
   node->worker_ = std::jthread([worker](const std::stop_token& stop) {
     const absl::Status status = worker.run([&] { return stop.stop_requested(); });
@@ -119,7 +118,7 @@ absl::Status RunFollower(Process& process, const RankEnvironment& place, const s
   const absl::StatusOr<std::string> leader = rendezvous.Get(kLeaderKey);
   RETURN_IF_ERROR(WithContext(leader.status(), "waiting for learner rank 0"));
   const std::pair<std::string, std::string> words = absl::StrSplit(*leader, ' ');
-  const LocalRank local = process.MakeRank(place, host, &rendezvous, /*beside_worker=*/false);
+  const LocalRank local = process.MakeRank(place, host, &rendezvous);
   joined = &local;
   if (!quiet) LogInfo("following rank 0 at ", words.first);
   // Until here a signal ends the process, as nothing would be lost and the waits cannot be cut

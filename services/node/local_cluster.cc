@@ -16,12 +16,20 @@
 namespace cohort {
 namespace {
 
-// A CUDA context and its libraries, which the allocator's limit does not count.
-constexpr double kContextGib = 1;
+// Processes that share a card have equal parts of it.
+double TensorGibOnSharedCard(const v1::MachineReadings& machine, const std::string& device,
+                             int processes, bool learner) {
+  const int index = c10::Device(device).index();
+  if (index >= machine.gpus_size()) return 0;
+  const int64_t part = NominalCard(machine.gpus(index)).memory_bytes / processes;
+  const int64_t beside = BytesBesideTensors({.learns = learner, .networked = true});
+  return static_cast<double>(std::max<int64_t>(part - beside, 1 << 20)) / (1 << 30);
+}
 
 // What one process of a placement is told.
 ProcessOptions OptionsFor(const std::string& device, bool learner, const Placement& placement,
-                          const v1::JobSpec& spec, ProcessOptions options) {
+                          const v1::MachineReadings& machine, const v1::JobSpec& spec,
+                          ProcessOptions options) {
   options.device = device;
   // On-policy, learners and workers take turns, so each side can have all the CPUs.
   const size_t own = learner ? placement.learners.size() : placement.workers.size();
@@ -30,8 +38,7 @@ ProcessOptions OptionsFor(const std::string& device, bool learner, const Placeme
   if (options.threads == 0) options.threads = std::max(UsableCpus() / rivals, 1);
   if (const int sharing = placement.Sharing(device);
       device.starts_with("cuda:") && sharing > 1 && options.gpu_memory_gib == 0) {
-    const auto total = static_cast<double>(TotalMemory(c10::Device(device)));
-    options.gpu_memory_gib = total / (1 << 30) / sharing - kContextGib;
+    options.gpu_memory_gib = TensorGibOnSharedCard(machine, device, sharing, learner);
   }
   return options;
 }
@@ -53,13 +60,14 @@ class Children {
   ~Children() { Stop(); }
 
   absl::Status Start(const LocalClusterOptions& options, const Placement& placement,
-                     const v1::JobSpec& spec, const LeaderNode& leader) {
+                     const v1::MachineReadings& machine, const v1::JobSpec& spec,
+                     const LeaderNode& leader) {
     const auto start = [&](bool learner, int index,
                            std::vector<std::string> arguments) -> absl::Status {
       const std::string name = absl::StrCat(learner ? "learner rank " : "worker ", index);
       const ProcessOptions own =
           OptionsFor((learner ? placement.learners : placement.workers)[index], learner, placement,
-                     spec, options.process);
+                     machine, spec, options.process);
       arguments.insert(arguments.begin(), std::filesystem::read_symlink("/proc/self/exe"));
       arguments.insert(arguments.end(),
                        {"--child", "--device=" + own.device, "--kernels=" + own.kernels,
@@ -122,14 +130,17 @@ class Children {
   std::vector<Child> children_;
 };
 
-absl::StatusOr<Placement> PlaceJob(const LocalClusterOptions& options, const v1::JobSpec& spec) {
-  ASSIGN_OR_RETURN(const int gpus, options.process.device == "cpu" ? 0 : CountGpus());
+absl::StatusOr<Placement> PlaceJob(const LocalClusterOptions& options,
+                                   const v1::MachineReadings& machine, const v1::JobSpec& spec) {
+  ASSIGN_OR_RETURN(const Gpus gpus, options.process.device == "cpu" ? Gpus() : FindGpus());
+  for (int index = 0; index < gpus.count && !gpus.usable.empty(); ++index) {
+    if (std::ranges::count(gpus.usable, index) > 0) continue;
+    LogInfo("GPU ", index, " (", DescribeGpu(index).name, ") is too old, and is left out");
+  }
   return Place(options.layout, options.process.device, gpus,
                [&](int count) -> absl::StatusOr<Split> {
                  if (count == 1) return Split{};
-                 v1::MachineReadings machine;
-                 ReadGpus(machine);
-                 ASSIGN_OR_RETURN(const Plan plan, PlanJob(spec, CardOf(machine)));
+                 ASSIGN_OR_RETURN(const Plan plan, PlanJob(spec, CardOf(machine), Rows::kSample));
                  RETURN_IF_ERROR(plan.Fits(count));
                  return plan.ChooseSplit(count);
                });
@@ -140,13 +151,20 @@ absl::StatusOr<Placement> PlaceJob(const LocalClusterOptions& options, const v1:
 absl::Status WithLocalCluster(const LocalClusterOptions& options, const v1::JobSpec& spec,
                               const std::function<bool()>& stop_requested,
                               const std::function<absl::Status(LeaderNode&, Monitor&)>& work) {
-  ASSIGN_OR_RETURN(const Placement placement, PlaceJob(options, spec));
+  v1::MachineReadings machine;  // Before any of the processes takes memory.
+  if (options.process.device != "cpu") ReadGpus(machine);
+  ASSIGN_OR_RETURN(const Placement placement, PlaceJob(options, machine, spec));
   for (const auto& [name, value] : NcclEnvironment(placement, "learner rank 0")) {
     ::setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
   }
-  ASSIGN_OR_RETURN(const auto process, Process::Start(OptionsFor(placement.learners[0], true,
-                                                                 placement, spec, options.process),
-                                                      0, /*checks=*/true, {spec.output_dir()}));
+  const ProcessOptions own =
+      OptionsFor(placement.learners[0], true, placement, machine, spec, options.process);
+  const Process::Roles roles = {
+      .learns = true,
+      .generates = placement.workers.empty(),
+      .networked = placement.learners.size() + placement.workers.size() > 1};
+  ASSIGN_OR_RETURN(const auto process,
+                   Process::Start(own, roles, 0, /*checks=*/true, {spec.output_dir()}));
   LogInfo("learning on ", absl::StrJoin(placement.learners, ", "), "; generating ",
           placement.workers.empty() ? "in the same process"
                                     : "on " + absl::StrJoin(placement.workers, ", "));
@@ -169,7 +187,7 @@ absl::Status WithLocalCluster(const LocalClusterOptions& options, const v1::JobS
   if (monitor->port() != 0) LogInfo("the page and /metrics are on port ", monitor->port());
   RankGroup& ranks = leader->cluster().ranks();
   const absl::Status status = Catching([&]() -> absl::Status {
-    RETURN_IF_ERROR(children.Start(options, placement, spec, *leader));
+    RETURN_IF_ERROR(children.Start(options, placement, machine, spec, *leader));
     const absl::Status connected =
         ranks.Connect([&] { return stop_requested() || !children.Check().ok(); });
     if (absl::IsCancelled(connected)) RETURN_IF_ERROR(children.Check().status());

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "runtime/device/gpus.h"
 #include "services/node/options.h"
 #include "services/plan/plan.h"
 
@@ -20,7 +21,9 @@ struct Placement {
 };
 
 // `choose` splits a number of GPUs, and is asked only where the options leave the split open.
-absl::StatusOr<Placement> Place(const LayoutOptions& layout, const std::string& device, int gpus,
+// Cards that are too old are left out.
+absl::StatusOr<Placement> Place(const LayoutOptions& layout, const std::string& device,
+                                const Gpus& gpus,
                                 const std::function<absl::StatusOr<Split>(int gpus)>& choose);
 
 }  // namespace cohort

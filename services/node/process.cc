@@ -14,15 +14,10 @@
 
 namespace cohort {
 
-struct Process::Device {
-  at::Device device;
-  ModelCache models;
-};
-
 Process::Process() = default;
 Process::~Process() = default;
 
-absl::StatusOr<std::unique_ptr<Process>> Process::Start(const ProcessOptions& options,
+absl::StatusOr<std::unique_ptr<Process>> Process::Start(const ProcessOptions& options, Roles roles,
                                                         int local_rank, bool checks,
                                                         const std::vector<fs::path>& folders) {
   std::unique_ptr<Process> process(new Process);
@@ -33,10 +28,15 @@ absl::StatusOr<std::unique_ptr<Process>> Process::Start(const ProcessOptions& op
   kernels::SetBackend(options.kernels == "reference" ? kernels::Backend::kReference
                                                      : kernels::Backend::kFused);
   ASSIGN_OR_RETURN(const at::Device device, ChooseDevice(options.device, local_rank));
-  if (options.gpu_memory_gib > 0) {
-    LimitGpuMemory(device, static_cast<int64_t>(options.gpu_memory_gib * (1 << 30)));
-  }
-  process->device_ = std::make_unique<Device>(device);
+  RETURN_IF_ERROR(Catching([&] {
+    process->device_ = std::make_unique<JobDevice>(JobDevice::Options{
+        .device = device,
+        .learns = roles.learns,
+        .generates = roles.generates,
+        .networked = roles.networked,
+        .most_tensor_bytes = static_cast<int64_t>(options.gpu_memory_gib * (1 << 30))});
+    return absl::OkStatus();
+  }));
   process->deadlines_.heartbeat = absl::Seconds(options.heartbeat_seconds);
   process->deadlines_.adapter = std::max(2 * process->deadlines_.heartbeat, absl::Seconds(10));
   process->deadlines_.collective =
@@ -45,13 +45,12 @@ absl::StatusOr<std::unique_ptr<Process>> Process::Start(const ProcessOptions& op
 }
 
 LocalRank Process::MakeRank(const RankEnvironment& place, const std::string& host,
-                            const Rendezvous* rendezvous, bool beside_worker) {
-  const at::Device device = device_->device;
+                            const Rendezvous* rendezvous) {
+  const at::Device device = device_->device();
   Rank::Options options{
-      .place = {place.rank, place.world_size, device, host, deadlines_.collective},
-      .memory_share = beside_worker || device.is_cpu() ? 0.45 : 1};
+      .place = {place.rank, place.world_size, device, host, deadlines_.collective}};
   if (rendezvous != nullptr) options.rendezvous = *rendezvous;
-  const auto rank = std::make_shared<Rank>(std::move(options), device_->models);
+  const auto rank = std::make_shared<Rank>(std::move(options), *device_);
   return {.rank = place.rank,
           .device = device.str(),
           .execute =
@@ -62,16 +61,14 @@ LocalRank Process::MakeRank(const RankEnvironment& place, const std::string& hos
 }
 
 LocalWorker Process::MakeWorker(const WorkerOptions& options) {
-  const auto worker = std::make_shared<Worker>(
-      Worker::Options{.learner = options.learner,
-                      .access = options.access,
-                      .name = options.name,
-                      .device = device_->device,
-                      .advertise_host = options.advertise_host,
-                      .memory_share = options.beside_learner || device_->device.is_cpu() ? 0.5 : 1,
-                      .peer_timeout = deadlines_.heartbeat,
-                      .log_connections = !options.quiet},
-      device_->models);
+  const auto worker =
+      std::make_shared<Worker>(Worker::Options{.learner = options.learner,
+                                               .access = options.access,
+                                               .name = options.name,
+                                               .advertise_host = options.advertise_host,
+                                               .peer_timeout = deadlines_.heartbeat,
+                                               .log_connections = !options.quiet},
+                               *device_);
   return {[worker](const std::function<bool()>& stop) { return worker->Run(stop); },
           [worker] { return worker->status(); }};
 }

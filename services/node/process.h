@@ -13,6 +13,7 @@
 
 namespace cohort {
 
+class JobDevice;
 class Rendezvous;
 
 // A rollout worker, without the types that need LibTorch's headers.
@@ -29,30 +30,34 @@ class Process {
     ClientAccess access;
     std::string name;
     std::string advertise_host;
-    bool beside_learner = false;
     bool quiet = false;
+  };
+
+  struct Roles {
+    bool learns = false;
+    bool generates = false;
+    bool networked = true;  // It exchanges tensors with other processes.
   };
 
   // Call this once. `folders` are those that will be written to; `checks` runs the doctor's quick
   // ones.
   static absl::StatusOr<std::unique_ptr<Process>> Start(
-      const ProcessOptions& options, int local_rank, bool checks,
+      const ProcessOptions& options, Roles roles, int local_rank, bool checks,
       const std::vector<std::filesystem::path>& folders = {});
   ~Process();
 
   // What these return must not outlive the process. `rendezvous` is null for a single rank.
   LocalRank MakeRank(const RankEnvironment& place, const std::string& host,
-                     const Rendezvous* rendezvous, bool beside_worker);
+                     const Rendezvous* rendezvous);
   LocalWorker MakeWorker(const WorkerOptions& options);
 
   const v1::MachineReadings& machine() const { return machine_; }
   const Deadlines& deadlines() const { return deadlines_; }
 
  private:
-  struct Device;
   Process();
 
-  std::unique_ptr<Device> device_;
+  std::unique_ptr<JobDevice> device_;
   v1::MachineReadings machine_;
   Deadlines deadlines_;
 };

@@ -1,1 +1,1 @@
-cohort_library(cohort_plan PUBLIC cohort_base cohort_model_config cohort_proto)
+cohort_library(cohort_plan PUBLIC cohort_base cohort_memory_plan cohort_proto)

@@ -7,19 +7,12 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "kernels/scratch.h"
 #include "runtime/base/status.h"
-#include "runtime/base/strings.h"
 
 namespace cohort {
 namespace {
 
-// CUDA's context, the libraries' workspaces and the communicators.
-constexpr double kRuntimeBytes = 1.0 * (1 << 30);
-constexpr double kLogitBytes = 0.75 * (1 << 30);
-// Weight, gradient and two moments in float32, and the copy that the products use.
-constexpr double kLearnerBytesPerAdapterValue = 18;
-// A received adapter, and the one in use.
-constexpr double kWorkerBytesPerAdapterValue = 6;
 // The forward pass, and a backward pass that recomputes the scores.
 constexpr double kAttentionPasses = 3.5;
 // The share of their specified rates that an H100 sustains.
@@ -61,6 +54,7 @@ std::vector<int> TypicalCompletions(const v1::JobSpec& job) {
 Card NominalCard(const v1::GpuReading& gpu) {
   Card card;
   card.memory_bytes = gpu.has_free_memory_bytes() ? gpu.free_memory_bytes() : gpu.memory_bytes();
+  card.hopper = gpu.architecture() / 10 == 9;
   card.flops =
       kSustainedFlops * FlopsPerCycle(gpu) * gpu.multiprocessors() * gpu.max_clock_mhz() * 1e6;
   // Memory moves data on both edges of its clock.
@@ -75,9 +69,14 @@ Card NominalCard(const v1::GpuReading& gpu) {
   return card;
 }
 
-Plan::Plan(const ModelConfig& model, const v1::JobSpec& job, Lengths lengths, const Card& card,
-           const Efficiency& efficiency)
-    : model_(model), job_(job), lengths_(std::move(lengths)), card_(card), efficiency_(efficiency) {
+Plan::Plan(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,
+           const Card& card, const Efficiency& efficiency)
+    : model_(model),
+      job_(job),
+      rows_(rows),
+      lengths_{rows.mean_prompt(), rows.mean_image_tokens(), TypicalCompletions(job)},
+      card_(card),
+      efficiency_(efficiency) {
   value_bytes_ = job.dtype() == "float32" ? 4 : 2;
   if (value_bytes_ == 4) card_.flops /= 14;  // Without tensor cores.
 
@@ -94,18 +93,11 @@ Plan::Plan(const ModelConfig& model, const v1::JobSpec& job, Lengths lengths, co
               VisionMergerParameters(*model.vision, hidden);
   }
 
-  const std::pair<const char*, double> modules[] = {
-      {"q_proj", q},      {"k_proj", kv},   {"v_proj", kv},    {"o_proj", q},
-      {"gate_proj", mlp}, {"up_proj", mlp}, {"down_proj", mlp}};
-  const auto& targets = job.lora().target_modules();
-  for (const auto& [name, width] : modules) {
-    if (targets.empty() || std::find(targets.begin(), targets.end(), name) != targets.end()) {
-      adapter_ += layers * job.lora().r() * (hidden + width);
-    }
-  }
+  adapter_ = static_cast<double>(Planner(true, true).footprint().adapter_values());
+  learner_ = Planner(true, false).Fit(card_.memory_bytes).value_or(MemoryPlan());
+  worker_ = Planner(false, true).Fit(card_.memory_bytes).value_or(MemoryPlan());
+  both_ = Planner(true, true).Fit(card_.memory_bytes).value_or(MemoryPlan());
 
-  lengths_.longest_prompt = std::max<int>(lengths_.longest_prompt, std::ceil(lengths_.prompt));
-  if (lengths_.completions.empty()) lengths_.completions = TypicalCompletions(job);
   const double weight = static_cast<double>(job.num_generations()) / lengths_.completions.size();
   for (const double length : lengths_.completions) {
     tokens_ += weight * length;
@@ -123,61 +115,28 @@ double Plan::VisionFlops() const {
          lengths_.image * 2 * VisionMergerParameters(vision, model_.hidden_size);
 }
 
-double Plan::ActivationBytes(bool recompute) const {
-  const double layers = model_.layers.size();
-  const double per_token =
-      recompute ? layers * model_.hidden_size + 2 * layer_values_ : (layers + 1) * layer_values_;
-  return value_bytes_ * per_token * (lengths_.longest_prompt + job_.max_completion_length());
+MemoryPlanner Plan::Planner(bool learns, bool generates) const {
+  const ProcessKind process = {.learns = learns,
+                               .generates = generates,
+                               .networked = !learns || !generates,
+                               .hopper = card_.hopper};
+  return {model_, job_, rows_, process};
 }
 
 MemoryNeed Plan::memory() const {
-  const double weights =
-      value_bytes_ * (body_ + (model_.tied_embeddings ? 1 : 2) * head_ + vision_);
-  const bool may_recompute = !job_.has_gradient_checkpointing() || job_.gradient_checkpointing();
-  const double learning =
-      kLearnerBytesPerAdapterValue * adapter_ + kLogitBytes + ActivationBytes(may_recompute);
-  const double cache_tokens = std::max<double>(
-      job_.kv_cache_tokens(), lengths_.longest_prompt + job_.max_completion_length());
-  const double generating =
-      kWorkerBytesPerAdapterValue * adapter_ + token_cache_bytes_ * cache_tokens;
-  const double base = weights + kRuntimeBytes;
-  return {.weights = static_cast<int64_t>(weights),
-          .learner = static_cast<int64_t>(base + learning),
-          .worker = static_cast<int64_t>(base + generating),
-          .both = static_cast<int64_t>(base + learning + generating)};
+  return {.weights = static_cast<int64_t>(Planner(true, true).footprint().Weights()),
+          .learner = Planner(true, false).LeastBytes(),
+          .worker = Planner(false, true).LeastBytes(),
+          .both = Planner(true, true).LeastBytes()};
 }
 
 absl::Status Plan::Fits(int gpus) const {
-  const MemoryNeed need = memory();
-  const int64_t apart = std::max(need.learner, need.worker);
-  const int64_t most = gpus == 1 ? need.both : apart;
-  if (most <= card_.memory_bytes) return absl::OkStatus();
-
-  std::string remedy;
-  if (need.weights + kRuntimeBytes + kLogitBytes > card_.memory_bytes) {
-    remedy = value_bytes_ == 4 ? "Set dtype to bfloat16, or use a smaller model"
-                               : "Each GPU holds the whole model, so use a smaller model or a "
-                                 "larger card";
-  } else if (job_.has_gradient_checkpointing() && !job_.gradient_checkpointing()) {
-    remedy = "Remove gradient_checkpointing: false";
-  } else {
-    remedy = absl::StrCat("Lower ", job_.kv_cache_tokens() > 0 ? "kv_cache_tokens, " : "",
-                          "max_completion_length, ", lengths_.image > 0 ? "max_pixels, " : "",
-                          "max_prompt_length or lora.r",
-                          apart <= card_.memory_bytes ? ", or use two GPUs" : "");
-  }
-  return InputError("the job needs about ", HumanBytes(most),
-                    " on a GPU, of which the weights take ", HumanBytes(need.weights), ", but ",
-                    HumanBytes(card_.memory_bytes), " is free. ", remedy, ".");
-}
-
-double Plan::CacheTokens(bool shared) const {
-  if (job_.kv_cache_tokens() > 0) return job_.kv_cache_tokens();
-  const MemoryNeed need = memory();
-  const double spare = shared ? (card_.memory_bytes - need.both) / 2.0
-                              : static_cast<double>(card_.memory_bytes - need.worker);
-  return lengths_.longest_prompt + job_.max_completion_length() +
-         std::max(0.0, spare) / token_cache_bytes_;
+  absl::Status apart = Planner(true, false).Fit(card_.memory_bytes).status();
+  apart.Update(Planner(false, true).Fit(card_.memory_bytes).status());
+  if (gpus > 1) return apart;
+  const absl::Status together = Planner(true, true).Fit(card_.memory_bytes).status();
+  if (together.ok() || !apart.ok()) return together;
+  return InputError(together.message(), " It would also fit on two GPUs.");
 }
 
 double Plan::RolloutSeconds(double groups, bool shared) const {
@@ -187,10 +146,11 @@ double Plan::RolloutSeconds(double groups, bool shared) const {
                          pair_flops_ * Square(prompt) / 2 / (card_.flops * efficiency_.attention);
 
   // Groups that the cache or the batch cannot hold together take turns.
-  double turns = std::max(1.0, groups * (prompt + tokens_) / CacheTokens(shared));
-  if (job_.max_decode_batch() > 0) {
-    turns = std::max(turns, groups * job_.num_generations() / job_.max_decode_batch());
-  }
+  const MemoryPlan& memory = shared ? both_ : worker_;
+  const double cache_tokens = std::max<int64_t>(memory.cache_pages, 1) * kernels::kPageTokens;
+  const double turns =
+      std::max({1.0, groups * (prompt + tokens_) / cache_tokens,
+                groups * job_.num_generations() / std::max<int64_t>(memory.decode_rows, 1)});
   const double decode_steps =
       turns * (efficiency_.batch_stays_full ? tokens_ / job_.num_generations() : longest_);
   const double weights = std::max(decode_steps * (body_ + head_) * value_bytes_ / bandwidth,
@@ -201,16 +161,16 @@ double Plan::RolloutSeconds(double groups, bool shared) const {
   return groups * prefill + weights + cache + launches;
 }
 
-double Plan::LearnSeconds(int ranks) const {
+double Plan::LearnSeconds(int ranks, bool shared) const {
   // The busiest rank's share. A group that is split by sample repeats its prompt.
   const double samples = job_.num_generations(), prompt = lengths_.prompt;
   const double groups = std::ceil(job_.prompts_per_step() * samples / ranks) / samples;
   const double prompts = std::ceil(groups), completion = groups * tokens_;
   const double tokens = prompts * prompt + completion;
 
-  const bool tight = memory().learner - ActivationBytes(true) + ActivationBytes(false) >
-                     static_cast<double>(card_.memory_bytes);
-  const bool recompute = job_.has_gradient_checkpointing() ? job_.gradient_checkpointing() : tight;
+  const MemoryPlan& memory = shared ? both_ : learner_;
+  const bool recompute =
+      std::min<double>(memory.micro_batch_tokens, tokens) > memory.most_kept_tokens;
   // Frozen weights need no gradient, so the backward pass costs one forward pass.
   const double iterations = std::max(1, job_.num_iterations());
   const double reference = job_.beta() > 0 ? 1 : 0;
@@ -245,7 +205,7 @@ Prediction Plan::Predict(Split split) const {
   result.all_reduce = std::max(1, job_.num_iterations()) *
                       (adapter_bytes * 2 * (ranks - 1) / ranks / LinkBandwidth(split.learners) +
                        (ranks - 1) * efficiency_.message_seconds);
-  result.learn = LearnSeconds(split.learners) + result.all_reduce;
+  result.learn = LearnSeconds(split.learners, shared) + result.all_reduce;
   // Each rank sends to its own workers in turn.
   result.sync = std::ceil(split.workers / ranks) * adapter_bytes /
                     LinkBandwidth(split.learners + split.workers) +

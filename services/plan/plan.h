@@ -6,9 +6,10 @@
 #include "absl/status/status.h"
 #include "cohort/v1/job.pb.h"
 #include "cohort/v1/machine.pb.h"
-#include "model/config/model_config.h"
+#include "job/memory/memory_plan.h"
 
-// A job's memory and step time on GPUs, worked out from its arithmetic and memory traffic.
+// A job's step time on GPUs, worked out from its arithmetic, its memory traffic and its memory
+// plan.
 namespace cohort {
 
 // One GPU's ceilings and its links to the others. Rates are per second.
@@ -20,6 +21,7 @@ struct Card {
   double node_bandwidth = 10e9;
   double network_bandwidth = 10e9;
   int gpus_per_node = 8;
+  bool hopper = false;
 };
 
 // The ceilings that follow from a card's specification, with nothing run on it.
@@ -29,9 +31,8 @@ Card NominalCard(const v1::GpuReading& gpu);
 struct Lengths {
   double prompt = 0;  // The mean, with its images' tokens.
   double image = 0;   // The mean number of a prompt's tokens that come from images.
-  int longest_prompt = 0;
-  // A typical group's completions. Empty takes a benchmark's own, or else lengths spread evenly up
-  // to max_completion_length.
+  // A typical group's completions: a benchmark's own, or else lengths spread evenly up to
+  // max_completion_length.
   std::vector<int> completions;
 };
 
@@ -80,7 +81,7 @@ struct MemoryNeed {
 class Plan {
  public:
   // `job` has its defaults filled in.
-  Plan(const ModelConfig& model, const v1::JobSpec& job, Lengths lengths, const Card& card,
+  Plan(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows, const Card& card,
        const Efficiency& efficiency = {});
 
   MemoryNeed memory() const;
@@ -95,19 +96,19 @@ class Plan {
 
  private:
   double VisionFlops() const;
-  // The least that the learner's longest sequence holds, with or without recomputation.
-  double ActivationBytes(bool recompute) const;
-  double CacheTokens(bool shared) const;
+  MemoryPlanner Planner(bool learns, bool generates) const;
   // The time from the first prefill to the last token, for this many groups on one worker.
   double RolloutSeconds(double groups, bool shared) const;
-  double LearnSeconds(int ranks) const;
+  double LearnSeconds(int ranks, bool shared) const;
   double LinkBandwidth(int gpus) const;
 
   ModelConfig model_;
   v1::JobSpec job_;
+  v1::RowSizes rows_;
   Lengths lengths_;
   Card card_;
   Efficiency efficiency_;
+  MemoryPlan learner_, worker_, both_;  // Empty where the process does not fit.
 
   double value_bytes_;
   // Numbers of parameters.

@@ -57,7 +57,10 @@ def test_token_counts_are_the_processors(check, processor, rendered):
     without = len(processor.tokenizer("Total?").input_ids)
     result = check([GOOD, {**GOOD, "image": None}] * 100, "--json")
     assert result.returncode == 0
-    assert json.loads(result.stdout) == {
+    report = json.loads(result.stdout)
+    memory = report.pop("gpu_memory_bytes")
+    assert memory["weights"] < memory["one_gpu"]
+    assert report == {
         "rows": 200,
         "bad_rows": [],
         "images": 100,

@@ -28,9 +28,9 @@ LONG_PROMPTS = [{"prompt": "Read the form and answer with the number alone. " * 
         ("qwen3", "float32", "fused", QUESTIONS),
         ("gemma2", "float32", "fused", QUESTIONS),
         ("gemma2", "float32", "reference", QUESTIONS),
-        ("qwen3", "bfloat16", "fused", QUESTIONS),  # Flash attention.
+        ("qwen3", "bfloat16", "fused", QUESTIONS),  # cuDNN on Hopper, or else flash attention.
         ("gemma3", "bfloat16", "fused", QUESTIONS),  # The same with a window.
-        ("qwen2", "bfloat16", "fused", LONG_PROMPTS),  # Cohort's packed attention.
+        ("qwen2", "bfloat16", "fused", LONG_PROMPTS),  # Many keys for each token.
         ("gemma2", "bfloat16", "fused", QUESTIONS),  # The same with a soft-cap and a window.
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -48,6 +48,14 @@ def test_a_step_matches_transformers(tmp_path, tiny, cards, family, dtype, kerne
     gap, error = (1e-4, 1e-4) if dtype == "float32" else (0.1, 0.05)
     assert largest_gap(policy, samples) < gap
     assert relative_error(saved_gradient(run.checkpoint(1)), policy.gradient(loss)) < error
+
+
+@pytest.mark.parametrize(
+    "tuning", ["lora=separate,attention=flash,decode_steps=1", "lora=appended,attention=own"]
+)
+def test_the_other_ways_match_transformers(tmp_path, tiny, cards, monkeypatch, tuning):
+    monkeypatch.setenv("COHORT_TUNING", tuning)
+    test_a_step_matches_transformers(tmp_path, tiny, cards, "qwen2", "bfloat16", "fused", QUESTIONS)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
@@ -97,8 +105,8 @@ def test_the_8b_vision_shape_trains_in_24_gib_a_process(tmp_path, cards):
     limit = 24
     if cards.count:
         smallest = min(torch.cuda.get_device_properties(i).total_memory for i in range(cards.count))
-        # A CUDA context and its libraries take up to 1 GiB outside the limit.
-        if smallest < math.ceil(3 / cards.count) * (limit + 1) * 2**30:
+        # A CUDA context, its libraries and NCCL take up to 2 GiB outside the limit.
+        if smallest < math.ceil(3 / cards.count) * (limit + 2) * 2**30:
             pytest.skip(f"the GPUs do not hold three processes of {limit} GiB")
     workload = ["forms"] if cards.count else ["small", "--set=prompts_per_step=2"]
     flags = ["--device", cards.device, *cards.place(2, 1), "--gpu-memory-gib", limit]

@@ -45,7 +45,8 @@ class AttentionTest : public OpsTest {
   // Tensor cores also round the weights, and the gradient of the scores.
   double Tolerance() const { return 3 * Rounding(); }
 
-  void ExpectDecode(const Shape& shape, const std::vector<Group>& groups, int padding) {
+  void ExpectDecode(const Shape& shape, const std::vector<Group>& groups, int padding,
+                    Margins margins = {}) {
     SCOPED_TRACE(shape);
     int rows = padding, pages = 1, longest = 1, group_size = 1;
     const auto pages_for = [](int length) { return (length + kPageTokens - 1) / kPageTokens; };
@@ -95,7 +96,7 @@ class AttentionTest : public OpsTest {
     layout = {Put(layout.group_starts), Put(layout.prompt_lengths), Put(layout.prompt_pages),
               Put(layout.own_lengths),  Put(layout.own_pages),      group_size};
     const at::Tensor actual =
-        ops().DecodeAttention(Put(q), {Put(keys), Put(values)}, layout, shape.Options());
+        ops().DecodeAttention(Put(q), {Put(keys), Put(values)}, layout, shape.Options(), margins);
     for (int row = 0; row < rows - padding; ++row) {
       EXPECT_LT(RelativeError(actual[row], expected[row]), Tolerance()) << "row " << row;
     }
@@ -134,13 +135,20 @@ class AttentionTest : public OpsTest {
 
     const auto plan = PlanPackedAttention(segments, device());
     const Qkv qkv = {Put(q), Put(k), Put(v)};
-    const AttentionOutput output = ops().PackedAttention(qkv, *plan, shape.Options());
-    EXPECT_LT(RelativeError(output.out, expected), Tolerance());
-    const Qkv grad =
-        ops().PackedAttentionBackward(Put(grad_out), qkv, output, *plan, shape.Options());
-    EXPECT_LT(RelativeError(grad.q, q.grad()), Tolerance());
-    EXPECT_LT(RelativeError(grad.k, k.grad()), Tolerance());
-    EXPECT_LT(RelativeError(grad.v, v.grad()), Tolerance());
+    const auto expect = [&](const Ops& forward, const Ops& backward) {
+      const AttentionOutput output = forward.PackedAttention(qkv, *plan, shape.Options());
+      EXPECT_LT(RelativeError(output.out, expected), Tolerance());
+      const Qkv grad =
+          backward.PackedAttentionBackward(Put(grad_out), qkv, output, *plan, shape.Options());
+      EXPECT_LT(RelativeError(grad.q, q.grad()), Tolerance());
+      EXPECT_LT(RelativeError(grad.k, k.grad()), Tolerance());
+      EXPECT_LT(RelativeError(grad.v, v.grad()), Tolerance());
+    };
+    expect(ops(), ops());
+    if (subject() != Subject::kEmulated || type() != at::kBFloat16 || shape.softcap > 0) return;
+    // cuDNN may take one pass and not the other.
+    expect(EmulatedHopperOps(), EmulatedHopperOps());
+    expect(EmulatedHopperOps(), ops());
   }
 };
 COHORT_TEST_EACH_SUBJECT(AttentionTest, at::kFloat, at::kBFloat16);
@@ -150,6 +158,12 @@ TEST_P(AttentionTest, DecodeMatchesEagerAttentionOnEachHeadSize) {
   for (const Shape& shape :
        {Shape{2, 2, 32}, {9, 3, 64}, {4, 2, 128}, {2, 1, 256}, {4, 2, 6}, {3, 1, 80}}) {
     ExpectDecode(shape, groups, 2);
+  }
+}
+
+TEST_P(AttentionTest, DecodeLeavesMargins) {
+  for (const Margins margins : {Margins{64, 0}, {0, 16}, {3, 2}}) {
+    ExpectDecode({4, 2, 32}, {{40, {1, 33}}}, 1, margins);
   }
 }
 

@@ -163,6 +163,39 @@ TEST_P(LayerOpsTest, NoTokensGiveEmptyResults) {
   EXPECT_EQ(ops().Dropout(none, Put(Keys(0)), 0, 0.5).sizes(), none.sizes());
 }
 
+TEST_P(LayerOpsTest, MarginsChangeNoValueAndCanBeIncluded) {
+  for (const Margins margins : {Margins{64, 0}, {0, 16}, {3, 2}}) {
+    const auto expect_same = [&](const at::Tensor& with, const at::Tensor& without) {
+      EXPECT_LT(RelativeError(with, without), Rounding());
+      EXPECT_EQ(IncludingMargins(with, margins).size(1), without.size(1) + margins.total());
+      EXPECT_FALSE(IncludingMargins(without, margins).defined());
+    };
+    const at::Tensor x = Put(Random({5, 128})), y = Put(Random({5, 128}));
+    const Norm norm = {Put(Random({128})), kEpsilon};
+    expect_same(ops().AddRmsNorm(x, y, norm, margins).normed, ops().AddRmsNorm(x, y, norm).normed);
+    expect_same(ops().AddRmsNormBackward(CopyWithMargins(x, {8, 8}), CopyWithMargins(y, {0, 32}), x,
+                                         norm, margins),
+                ops().AddRmsNormBackward(x, y, x, norm));
+    const at::Tensor gated = ops().GatedActivation(x, Activation::kSilu);
+    expect_same(ops().GatedActivation(x, Activation::kSilu, margins), gated);
+    expect_same(ops().GatedActivationBackward(gated, x, Activation::kSilu, margins),
+                ops().GatedActivationBackward(gated, x, Activation::kSilu));
+    const at::Tensor angles = Put(Random({5, 16}).to(at::kFloat));
+    const Rotary rotary = {angles.cos(), angles.sin()};
+    const HeadLayout heads = {2, 1, 32, {Put(Random({32})), kEpsilon}};
+    const Qkv qkv = ops().SplitAndRotate(y, heads, rotary, nullptr, {});
+    expect_same(ops().SplitAndRotateBackward(qkv, x, heads, rotary, margins),
+                ops().SplitAndRotateBackward(qkv, x, heads, rotary));
+  }
+}
+
+TEST_P(LayerOpsTest, AddMatmulFloatAddsWithoutRounding) {
+  const at::Tensor a = Random({9, 40}), b = Random({40, 17});
+  const at::Tensor sum = Put(Random({9, 17}).to(at::kFloat)), before = Double(sum);
+  AddMatmulFloat(sum, Put(a), CopyWithMargins(Put(b), {8, 7}), 0.3);
+  EXPECT_LT(RelativeError(sum, before.add(a.mm(b), 0.3)), 1e-6);
+}
+
 TEST_P(LayerOpsTest, MatmulFloatDoesNotRoundItsResult) {
   const at::Tensor a = Random({40, 9}), b = Random({17, 40});
   const at::Tensor product = MatmulFloat(Put(a).t(), Put(b).t());

@@ -198,7 +198,8 @@ TEST(LogitChunkTest, ScratchMemoryStaysWithinItsBound) {
       for (const int bytes : {4, 6, 8, 24}) {
         const int64_t rows = LogitChunkRows(vocabulary, bytes, device);
         EXPECT_GT(rows, 0);
-        EXPECT_LE(rows * vocabulary * bytes, FusedLogProbsScratchBytes(vocabulary, device));
+        EXPECT_LE(rows * vocabulary * bytes,
+                  LogitScratchBytes(vocabulary, at::Device(device).is_cuda()));
       }
     }
   }

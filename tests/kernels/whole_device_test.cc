@@ -14,16 +14,34 @@ using SelfCheckTest = OpsTest;
 COHORT_TEST_EACH_SUBJECT(SelfCheckTest, at::kFloat);
 
 TEST_P(SelfCheckTest, PassesSoundKernels) {
-  const std::vector<KernelCheck> checks = CheckKernels(device(), ops());
+  const std::vector<KernelCheck> checks = CheckKernels(device(), &ops());
   EXPECT_FALSE(checks.empty());
   for (const KernelCheck& check : checks) {
     EXPECT_TRUE(check.passed()) << check.name << " differs by " << check.difference << check.error;
   }
 }
 
+// A false alarm would stop every job, and a real vocabulary makes for far longer sums.
+TEST_P(SelfCheckTest, PassesSoundKernelsAtAModelsSizes) {
+  if (subject() < Subject::kEmulated) GTEST_SKIP() << "Only a GPU's kernels are checked for a job";
+  for (const bool bfloat16 : {true, false}) {
+    const KernelShapes shapes = {.bfloat16 = bfloat16,
+                                 .hidden = 4096,
+                                 .inner = 12288,
+                                 .vocabulary = 151936,
+                                 .heads = 4,
+                                 .group_size = 8};
+    for (const KernelCheck& check : CheckKernels(device(), shapes, &ops())) {
+      EXPECT_TRUE(check.passed()) << check.name << " differs by " << check.difference
+                                  << check.error;
+    }
+  }
+}
+
 class FaultyOps final : public Ops {
-  at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation) const override {
-    return Ops::GatedActivation(gate_up, activation).mul(1.03);
+  at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation,
+                             Margins margins) const override {
+    return Ops::GatedActivation(gate_up, activation, margins).mul(1.03);
   }
   at::Tensor Dropout(const at::Tensor& x, const at::Tensor&, uint64_t, float) const override {
     return x.mul(NAN);
@@ -35,11 +53,15 @@ class FaultyOps final : public Ops {
 
 TEST(SelfCheckFaultTest, NamesEachKernelThatIsWrongOrDoesNotRun) {
   std::vector<std::string> failed;
-  for (const KernelCheck& check : CheckKernels(at::kCPU, FaultyOps())) {
+  const FaultyOps faulty;
+  for (const KernelCheck& check : CheckKernels(at::kCPU, {}, &faulty)) {
     if (!check.passed()) failed.push_back(check.name + ":" + check.error);
   }
-  EXPECT_EQ(failed, (std::vector<std::string>{"gated_activation:", "gated_activation_float32:",
-                                              "dropout:", "sample:no kernel image"}));
+  EXPECT_EQ(failed,
+            (std::vector<std::string>{"gated_activation:", "dropout:", "sample:no kernel image"}));
+  const KernelShapes learner = {.dropout = false, .generates = false};
+  const auto checks = CheckKernels(at::kCPU, learner, &faulty);
+  EXPECT_EQ(std::ranges::count(checks, false, &KernelCheck::passed), 1);
 }
 
 using GraphTest = OpsTest;

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -40,6 +41,8 @@ class MockHub:
         self.refs = {}
         self.token = None  # If set, the model is gated.
         self.outage = 0  # So many requests get a 503.
+        self.limited_until = 0  # Until then requests get a 429, with the headers of `limit`.
+        self.limit = {}
         # What goes wrong with the next downloads of large files: cut, stall, corrupt or whole.
         self.faults = []
         self.requests = []  # (method, path, headers), of both servers.
@@ -84,6 +87,8 @@ class MockHub:
         if self.outage > 0:
             self.outage -= 1
             return request.reply(503)
+        if time.time() < self.limited_until:
+            return request.reply(429, self.limit)
         if "/org/old/" in path:
             return request.reply(307, {"Location": request.path.replace("/old/", "/model/")})
         if "/org/model/" not in path:

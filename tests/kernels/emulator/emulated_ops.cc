@@ -1,5 +1,7 @@
 #include "tests/kernels/emulator/emulated_ops.h"
 
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/tensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
 #include <torch/library.h>
@@ -15,10 +17,11 @@ void LaunchOnCpu(const KernelCall& call);
 }
 namespace {
 
-class Emulated final : public CudaOps {
+class Emulated : public CudaOps {
   void Launch(const cuda::KernelCall& call, at::Device) const override { cuda::LaunchOnCpu(call); }
   // Few enough that the tests' small batches reach every way to split a cache.
   int Multiprocessors(at::Device) const override { return 8; }
+  bool IsHopper(at::Device) const override { return false; }
 };
 
 class GuardedAllocator final : public c10::Allocator {
@@ -117,6 +120,53 @@ std::tuple<Tensor, Tensor, Tensor> FlashBackward(
   return {grad.q, grad.k, grad.v};
 }
 
+// Reads the call as cuDNN's documentation says: a sequence starts at its offset and has its length.
+class EmulatedHopper final : public Emulated {
+  bool IsHopper(at::Device) const override { return true; }
+  std::optional<int64_t> CudnnWorkspace(const cuda::CudnnShape&, at::Device) const override {
+    return 16;
+  }
+
+  void LaunchCudnn(const cuda::CudnnCall& call, at::Device) const override {
+    const cuda::CudnnShape& shape = call.shape;
+    TORCH_CHECK(cuda::AreAligned(call.query_lengths, call.key_lengths, call.query_offsets,
+                                 call.key_offsets, call.lse_offsets));
+    const auto window = shape.window > 0 ? std::optional<int64_t>(shape.window - 1) : std::nullopt;
+    for (int i = 0; i < shape.sequences; ++i) {
+      const int queries = call.query_lengths[i], keys = call.key_lengths[i];
+      TORCH_CHECK(queries <= keys && keys <= shape.longest);
+      if (queries == 0) continue;
+      const auto rows = [&](void* all, int64_t offset, int count, int heads) {
+        return at::from_blob(static_cast<uint16_t*>(all) + offset, {count, heads, shape.head_dim},
+                             at::kBFloat16);
+      };
+      const auto of_queries = [&](void* all) {
+        return rows(all, call.query_offsets[i], queries, shape.heads);
+      };
+      const auto of_keys = [&](void* all) {
+        return rows(all, call.key_offsets[i], keys, shape.kv_heads);
+      };
+      const Tensor q = of_queries(call.q), k = of_keys(call.k), v = of_keys(call.v);
+      const Tensor lse = at::from_blob(call.lse + call.lse_offsets[i], {queries, shape.heads}).t();
+      const Tensor query_starts = at::tensor({0, queries}), key_starts = at::tensor({0, keys});
+      if (!shape.backward) {
+        const auto result =
+            FlashForward(q, k, v, query_starts, key_starts, shape.longest, shape.longest, 0, true,
+                         false, shape.scale, window, {}, {}, {});
+        of_queries(call.out).copy_(std::get<0>(result));
+        lse.copy_(std::get<1>(result));
+        continue;
+      }
+      const auto [grad_q, grad_k, grad_v] = FlashBackward(
+          of_queries(call.grad_out), q, k, v, of_queries(call.out), lse, query_starts, key_starts,
+          shape.longest, shape.longest, 0, true, {}, {}, shape.scale, window, {});
+      of_queries(call.grad_q).copy_(grad_q);
+      of_keys(call.grad_k).copy_(grad_k);
+      of_keys(call.grad_v).copy_(grad_v);
+    }
+  }
+};
+
 TORCH_LIBRARY_IMPL(aten, CPU, library) {
   library.impl("_flash_attention_forward", &FlashForward);
   library.impl("_flash_attention_backward", &FlashBackward);
@@ -126,6 +176,11 @@ TORCH_LIBRARY_IMPL(aten, CPU, library) {
 
 const Ops& EmulatedOps() {
   static const Emulated ops;
+  return ops;
+}
+
+const Ops& EmulatedHopperOps() {
+  static const EmulatedHopper ops;
   return ops;
 }
 

@@ -7,6 +7,8 @@ namespace cohort::kernels {
 // CudaOps for tensors on the CPU. Its kernels run in the emulator, and LibTorch's flash attention
 // is replaced by its definition.
 const Ops& EmulatedOps();
+// The same, with cuDNN's attention, which is replaced likewise.
+const Ops& EmulatedHopperOps();
 
 // While one exists, new CPU tensors start as NaN and end at a page that cannot be touched. So a
 // kernel that skips an element gives a wrong result, and one that overruns a tensor crashes.

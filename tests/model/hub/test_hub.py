@@ -1,11 +1,13 @@
 """Cohort's downloads, against a mock hub and against huggingface_hub."""
 
+import email.utils
 import json
 import os
 import pty
 import random
 import signal
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -195,6 +197,24 @@ def test_the_cache_serves_when_the_hub_is_out_of_reach(hub):
     assert find() == snapshot
     hub.close()
     assert find() == snapshot
+
+
+@pytest.mark.parametrize("header", ["seconds", "date", "hub"])
+def test_a_rate_limit_is_waited_out_as_the_reply_asks(hub, header):
+    hub.limited_until = time.time() + 2
+    hub.limit = {
+        "seconds": {"Retry-After": 2},
+        "date": {"Retry-After": email.utils.formatdate(hub.limited_until + 1, usegmt=True)},
+        "hub": {"RateLimit": '"api";r=0;t=2'},
+    }[header]
+    assert contents(find()) == NEEDED
+    assert [path for _, path, _ in hub.requests].count("/api/models/org/model/revision/main") <= 3
+
+
+def test_a_wait_of_hours_is_refused_at_once(hub):
+    hub.limited_until, hub.limit = time.time() + 7200, {"Retry-After": 7200}
+    assert "asks for a wait of 2h" in refusal(1)
+    assert len(hub.requests) == 1
 
 
 def test_revisions_are_followed_and_a_known_commit_needs_no_request(hub):

@@ -20,47 +20,76 @@ std::shared_ptr<const Model> TinyModel() {
   return Model::Load({.folder = scratch.path() / "model", .random_weights = true}).value();
 }
 
-// Seven groups of five, with prompts and completions that end on different pages.
-std::map<uint64_t, v1::Group> SampleGroups(const std::shared_ptr<const Model>& model, bool pad) {
+struct Sampled {
+  std::map<uint64_t, v1::Group> groups;
+  int64_t preemptions = 0, prefilled_tokens = 0, prefixes = 0;
+};
+
+// Groups of five, with prompts and completions that end on different pages.
+Sampled SampleGroups(const std::shared_ptr<const Model>& model, std::span<const int> prompts,
+                     int pages, bool as_on_gpu) {
+  constexpr int kLimit = 2 * kernels::kPageTokens + 2;
   v1::JobSpec spec;
-  for (const int length : {1, 3, 9, kernels::kPageTokens, kernels::kPageTokens + 2}) {
+  spec.mutable_lora()->set_r(2);
+  for (const int length : {1, 9, 2 * kernels::kPageTokens - 1, kLimit, kLimit + 1}) {
     spec.mutable_benchmark()->add_completion_lengths(length);
   }
-  Engine engine(
-      model, {.rank = 2, .alpha = 2}, spec,
-      {.pages = 200, .page_tokens = kernels::kPageTokens, .max_rows = 35, .prefill_tokens = 100},
-      pad);
-  for (uint64_t id = 0; id < 7; ++id) {
+  Engine engine(model, spec, {.decode_rows = 35, .cache_pages = pages, .prefill_tokens = 100},
+                as_on_gpu);
+  Sampled sampled;
+  for (uint64_t id = 0; id < prompts.size(); ++id) {
     Engine::Request request{.id = id, .random_key = id};
-    for (int i = 0; i < 1 + 23 * id; ++i) request.prompt.tokens.push_back(10 + 7 * i);
+    for (int i = 0; i < prompts[id]; ++i) request.prompt.tokens.push_back(10 + 7 * i);
     request.sampling.set_samples(5);
-    request.sampling.set_max_tokens(kernels::kPageTokens + 2);
+    request.sampling.set_max_tokens(kLimit);
     request.sampling.set_temperature(1);
     request.sampling.set_top_p(1);
+    sampled.prefixes += request.prompt.prefix_length();
     EXPECT_OK(engine.Add(std::move(request)));
   }
-  std::map<uint64_t, v1::Group> groups;
   while (!engine.scheduler().empty()) {
     const std::vector<v1::Group> ended = engine.Step().value();
-    for (const v1::Group& group : ended) groups[group.id()] = group;
+    for (const v1::Group& group : ended) sampled.groups[group.id()] = group;
   }
-  return groups;
+  sampled.preemptions = engine.scheduler().preemptions();
+  sampled.prefilled_tokens = engine.prefilled_tokens();
+  return sampled;
 }
 
-// A GPU always pads, and reuses the buffers of each shape, so that its graphs can be replayed.
-TEST(Engine, PaddedBatchesSampleWhatExactOnesDo) {
-  const auto model = TinyModel();
-  const auto exact = SampleGroups(model, /*pad=*/false);
-  const auto padded = SampleGroups(model, /*pad=*/true);
-  ASSERT_EQ(exact.size(), 7);
-  for (const auto& [id, group] : exact) {
+void ExpectSameSamples(const Sampled& actual, const Sampled& expected) {
+  ASSERT_EQ(actual.groups.size(), expected.groups.size());
+  for (const auto& [id, group] : expected.groups) {
     for (int index = 0; index < 5; ++index) {
-      const v1::Sample& sample = padded.at(id).samples(index);
+      const v1::Sample& sample = actual.groups.at(id).samples(index);
       EXPECT_THAT(sample.token_ids(), testing::ElementsAreArray(group.samples(index).token_ids()));
       EXPECT_THAT(sample.logprobs(),
                   testing::Pointwise(testing::FloatNear(1e-4), group.samples(index).logprobs()));
+      EXPECT_EQ(sample.truncated(), index == 4);
     }
   }
+}
+
+// A GPU pads, reuses the buffers of each shape, and runs steps on after a sample has ended.
+TEST(Engine, AGpusWayOfDecodingSamplesWhatExactStepsDo) {
+  const auto model = TinyModel();
+  const std::vector prompts = {1, 24, 47, 70, 93, 116, 139};
+  const Sampled exact = SampleGroups(model, prompts, 200, /*as_on_gpu=*/false);
+  ASSERT_EQ(exact.groups.size(), 7);
+  EXPECT_EQ(exact.prefilled_tokens, exact.prefixes);
+  ExpectSameSamples(SampleGroups(model, prompts, 200, /*as_on_gpu=*/true), exact);
+  const Sampled tight = SampleGroups(model, prompts, 20, /*as_on_gpu=*/true);
+  EXPECT_GT(tight.preemptions, 0);
+  ExpectSameSamples(tight, exact);
+}
+
+TEST(Engine, APreemptedSampleDoesNotRepeatAPromptThatIsStillCached) {
+  const auto model = TinyModel();
+  const std::vector prompts = {10 * kernels::kPageTokens + 1};
+  const Sampled tight = SampleGroups(model, prompts, 15, /*as_on_gpu=*/false);
+  ASSERT_GT(tight.preemptions, 0);
+  EXPECT_GT(tight.prefilled_tokens, tight.prefixes);
+  EXPECT_LT(tight.prefilled_tokens, 2 * tight.prefixes);
+  ExpectSameSamples(tight, SampleGroups(model, prompts, 200, /*as_on_gpu=*/false));
 }
 
 }  // namespace

@@ -12,10 +12,11 @@ namespace {
 TEST(Scheduler, UnderPressureEverySampleEndsWithItsCacheIntact) {
   constexpr int kPage = 4;
   std::mt19937 random(1);
-  int64_t preemptions = 0;
+  int64_t preemptions = 0, looked_ahead = 0;
   for (int trial = 0; trial < 200; ++trial) {
     const Scheduler::Options options{12 + static_cast<int>(random() % 20), kPage,
-                                     1 + static_cast<int>(random() % 12), 16};
+                                     1 + static_cast<int>(random() % 12), 16,
+                                     trial % 2 == 0 ? 1 : 8};
     Scheduler scheduler(options);
     std::map<uint64_t, std::vector<int>> lengths;
     for (uint64_t id = 1; id <= 8; ++id) {
@@ -23,7 +24,7 @@ TEST(Scheduler, UnderPressureEverySampleEndsWithItsCacheIntact) {
       ASSERT_TRUE(scheduler.Fits(prefix, 24));
       for (int sample = 0; sample < 4; ++sample)
         lengths[id].push_back(1 + static_cast<int>(random() % 24));
-      scheduler.Add(id, /*kind=*/id / 5, prefix, 4);
+      scheduler.Add(id, /*kind=*/id / 5, prefix, /*max_tokens=*/24, 4);
     }
     std::map<int, std::tuple<uint64_t, int, int>> cache;
     const auto slot = [&](const std::vector<int32_t>& pages, int token) -> auto& {
@@ -44,7 +45,8 @@ TEST(Scheduler, UnderPressureEverySampleEndsWithItsCacheIntact) {
       }
       for (const auto& [group, index] : step.rows) {
         const Scheduler::Sample& sample = group->samples[index];
-        slot(sample.pages, sample.generated) = {group->id, index, sample.generated};
+        for (int i = sample.generated; i < std::min(sample.generated + step.steps, 24); ++i)
+          slot(sample.pages, i) = {group->id, index, i};
       }
       for (const auto& [group, index] : step.rows) {
         const Scheduler::Sample& sample = group->samples[index];
@@ -56,21 +58,25 @@ TEST(Scheduler, UnderPressureEverySampleEndsWithItsCacheIntact) {
       }
       for (const Scheduler::Row& row : step.rows) {
         const uint64_t id = row.group->id;
-        const bool ends =
-            row.group->samples[row.sample].generated + 1 == lengths.at(id)[row.sample];
-        if (scheduler.Advance(row, ends)) lengths.erase(id);
+        bool ends = false;
+        for (int i = 0; i < step.steps && !ends; ++i) {
+          ends = row.group->samples[row.sample].generated + 1 == lengths.at(id)[row.sample];
+          if (scheduler.Advance(row, ends)) lengths.erase(id);
+        }
       }
+      looked_ahead += step.steps > 1;
     }
     EXPECT_TRUE(lengths.empty());
     EXPECT_EQ(scheduler.cache_use(), 0);
     preemptions += scheduler.preemptions();
   }
   EXPECT_GT(preemptions, 100);
+  EXPECT_GT(looked_ahead, 100);
 }
 
 TEST(Scheduler, APromptIsPrefilledOnceAndLongPromptsDoNotStallDecoding) {
   Scheduler scheduler({.pages = 100, .page_tokens = 32, .max_rows = 64, .prefill_tokens = 100});
-  for (uint64_t id = 1; id <= 3; ++id) scheduler.Add(id, 0, 100, 8);
+  for (uint64_t id = 1; id <= 3; ++id) scheduler.Add(id, 0, 100, /*max_tokens=*/32, 8);
   for (const auto& [prefills, rows] : {std::pair(1, 8), {1, 16}, {1, 24}, {0, 24}}) {
     const Scheduler::Step step = scheduler.Plan();
     EXPECT_EQ(std::ssize(step.prefills), prefills);

@@ -100,7 +100,6 @@ TEST(Rules, EachFaultRaisesItsOwnAlarmWithARemedy) {
       {"software { torch_cuda: 12080 }", "", "libraries", kFail, "for CUDA 12.8"},
       {"software { nccl_loaded: 22105 }", "", "libraries", kFail, "NCCL 2.21.5"},
       {"", "architecture: 80", "gpu_code", kFail, "CUDA_ARCHS=80"},
-      {"", "architecture: 75", "gpu_code", kFail, "bfloat16"},
       {"", "architecture: 120", "gpu_code", kWarn, "PTX"},
       {"",
        "link { generation: 1 max_generation: 1 under_load: false } "
@@ -137,6 +136,14 @@ TEST(Rules, EachFaultRaisesItsOwnAlarmWithARemedy) {
     EXPECT_THAT(check.detail + ". " + check.remedy, HasSubstr(fault.text));
     EXPECT_NE(check.remedy, "");
   }
+}
+
+TEST(Rules, AnOldCardIsAFaultOnlyWithoutANewerOne) {
+  v1::MachineReadings machine = Machine("", "architecture: 75");
+  EXPECT_THAT(Alarms(machine), IsEmpty());
+  machine.mutable_gpus(0)->set_architecture(75);
+  EXPECT_EQ(Alarms(machine)["gpu_code"].verdict, Verdict::kFail);
+  EXPECT_THAT(Alarms(machine)["gpu_code"].detail, HasSubstr("bfloat16"));
 }
 
 TEST(Rules, CardsWithoutADriverAreAWarning) {

@@ -10,9 +10,13 @@ namespace cohort {
 namespace {
 
 absl::StatusOr<std::string> Placed(const LayoutOptions& layout, int gpus,
-                                   const std::string& device = "auto") {
+                                   const std::string& device = "auto", int too_old = -1) {
+  Gpus all = {gpus};
+  for (int index = 0; index < gpus; ++index) {
+    if (index != too_old) all.usable.push_back(index);
+  }
   ASSIGN_OR_RETURN(const Placement placement,
-                   Place(layout, device, gpus, [](int count) { return Split{1, count - 1}; }));
+                   Place(layout, device, all, [](int count) { return Split{1, count - 1}; }));
   return absl::StrCat(absl::StrJoin(placement.learners, ","), " | ",
                       absl::StrJoin(placement.workers, ","));
 }
@@ -26,6 +30,14 @@ TEST(Placement, FollowsTheGpusAndTheFlags) {
   EXPECT_EQ(*Placed({.workers = 1}, 3), "cuda:0,cuda:1 | cuda:2");
   EXPECT_EQ(*Placed({.rollout_gpus = {1}}, 3), "cuda:0,cuda:2 | cuda:1");
   EXPECT_EQ(*Placed({.learner_gpus = {0, 0}, .rollout_gpus = {0}}, 1), "cuda:0,cuda:0 | cuda:0");
+}
+
+TEST(Placement, LeavesOutACardThatIsTooOld) {
+  EXPECT_EQ(*Placed({}, 3, "auto", 0), "cuda:1 | cuda:2");
+  EXPECT_EQ(*Placed({.learner_gpus = {0}}, 3, "auto", 1), "cuda:0 | cuda:2");
+  EXPECT_THAT(Placed({.rollout_gpus = {1}}, 3, "auto", 1), IsInputError("GPU 1 is too old"));
+  // Choosing the device then says why it cannot be used.
+  EXPECT_EQ(*Placed({}, 1, "auto", 0), "auto | ");
 }
 
 TEST(Placement, RefusesWhatCannotBe) {

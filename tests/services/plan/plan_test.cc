@@ -42,9 +42,19 @@ v1::JobSpec Job(int prompts, int completion, int staleness = 0) {
   return job;
 }
 
+v1::RowSizes Rows(int prompt, int image = 0) {
+  v1::RowSizes rows;
+  rows.set_longest_prompt(prompt);
+  rows.set_mean_prompt(prompt);
+  rows.set_largest_image(image);
+  rows.set_most_image_tokens(image);
+  rows.set_mean_image_tokens(image);
+  return rows;
+}
+
 // The floors are those of the `math` and `forms` benchmarks, worked out apart from this code.
 TEST(Plan, IdealKernelsReachTheFloorOfATextModel) {
-  const Prediction time = Plan(Small(), Job(32, 512), {.prompt = 256}, kH100, kIdeal).Predict({});
+  const Prediction time = Plan(Small(), Job(32, 512), Rows(256), kH100, kIdeal).Predict({});
   EXPECT_NEAR(time.rollout, 2.14, 0.005);
   EXPECT_NEAR(time.learn, 1.49, 0.005);
   EXPECT_NEAR(time.step, 3.63, 0.01);
@@ -57,14 +67,13 @@ TEST(Plan, IdealKernelsReachTheFloorOfAVisionModel) {
                   .intermediate_size = 4304,
                   .merge_size = 2,
                   .deepstack_blocks = {8, 16, 24}};
-  const Prediction time =
-      Plan(model, Job(8, 128), {.prompt = 1024, .image = 950}, kH100, kIdeal).Predict({});
+  const Prediction time = Plan(model, Job(8, 128), Rows(1024, 950), kH100, kIdeal).Predict({});
   EXPECT_NEAR(time.rollout, 0.95, 0.005);
   EXPECT_NEAR(time.learn, 0.81, 0.005);
 }
 
 TEST(Plan, CountsParametersAsPublished) {
-  const Plan plan(Large(), Job(8, 128), {.prompt = 100}, kH100);
+  const Plan plan(Large(), Job(8, 128), Rows(100), kH100);
   EXPECT_NEAR(plan.memory().weights / 2.0, 8.19e9, 0.01e9);  // Qwen3-8B's model card.
   EXPECT_EQ(plan.adapter_parameters(), 43'646'976);          // PEFT, rank 16 on all linear layers.
 }
@@ -85,13 +94,15 @@ TEST(Plan, SaysWhatToChangeWhenAJobDoesNotFit) {
   const auto fits = [](const v1::JobSpec& job, int gib, int gpus) {
     Card card = kH100;
     card.memory_bytes = gib * kGiB;
-    return Plan(Large(), job, {.prompt = 256}, card).Fits(gpus);
+    return Plan(Large(), job, Rows(256), card).Fits(gpus);
   };
   EXPECT_OK(fits(Job(8, 512), 24, 1));
   EXPECT_THAT(fits(Job(8, 512), 16, 8), AllOf(IsInputError("15.3 GiB"), IsInputError("smaller")));
   EXPECT_THAT(fits(Job(8, 32768), 24, 1), IsInputError("max_completion_length"));
-  EXPECT_THAT(fits(Job(8, 10000), 24, 1), IsInputError("two GPUs"));
-  EXPECT_OK(fits(Job(8, 10000), 24, 2));
+  EXPECT_THAT(fits(Job(8, 5800, 1), 24, 1),
+              AllOf(IsInputError("two GPUs"), IsInputError("max_staleness to 0")));
+  EXPECT_OK(fits(Job(8, 5800, 1), 24, 2));
+  EXPECT_OK(fits(Job(8, 5800, 0), 24, 1));
   v1::JobSpec job = Job(8, 4096);
   EXPECT_OK(fits(job, 24, 1));
   job.set_gradient_checkpointing(false);
@@ -99,18 +110,18 @@ TEST(Plan, SaysWhatToChangeWhenAJobDoesNotFit) {
 }
 
 TEST(Plan, GivesGpusToTheSideThatHasTheWork) {
-  const auto split = [](double prompt, int completion) {
-    return Plan(Small(), Job(64, completion, 1), {.prompt = prompt}, kH100).ChooseSplit(8);
+  const auto split = [](int prompt, int completion) {
+    return Plan(Small(), Job(64, completion, 1), Rows(prompt), kH100).ChooseSplit(8);
   };
   EXPECT_GT(split(8000, 16).learners, 4);
   EXPECT_LT(split(100, 8000).learners, 4);
   EXPECT_EQ(split(256, 512).learners + split(256, 512).workers, 8);
-  EXPECT_EQ(Plan(Small(), Job(8, 64), {.prompt = 9}, kH100).ChooseSplit(1), (Split{1, 0}));
+  EXPECT_EQ(Plan(Small(), Job(8, 64), Rows(9), kH100).ChooseSplit(1), (Split{1, 0}));
 }
 
 TEST(Plan, ASecondGpuHelpsOnlyWhenGenerationRunsAhead) {
-  const Plan on_policy(Small(), Job(32, 512, 0), {.prompt = 256}, kH100);
-  const Plan ahead(Small(), Job(32, 512, 1), {.prompt = 256}, kH100);
+  const Plan on_policy(Small(), Job(32, 512, 0), Rows(256), kH100);
+  const Plan ahead(Small(), Job(32, 512, 1), Rows(256), kH100);
   EXPECT_GT(on_policy.Predict({1, 1}).step, on_policy.Predict({}).step);
   EXPECT_LT(ahead.Predict({1, 1}).step, 0.7 * ahead.Predict({}).step);
 }
@@ -118,15 +129,15 @@ TEST(Plan, ASecondGpuHelpsOnlyWhenGenerationRunsAhead) {
 TEST(Plan, ASlowLinkMakesMoreGpusSlower) {
   Card card = kH100;
   card.network_bandwidth = 0.1e9;
-  const Plan plan(Large(), Job(8, 128, 1), {.prompt = 256}, card);
+  const Plan plan(Large(), Job(8, 128, 1), Rows(256), card);
   EXPECT_GT(plan.Predict(plan.ChooseSplit(64)).step, plan.Predict(plan.ChooseSplit(8)).step);
 }
 
 TEST(Plan, ASmallCacheMakesGroupsTakeTurns) {
   v1::JobSpec job = Job(32, 512);
-  const double roomy = Plan(Small(), job, {.prompt = 256}, kH100).Predict({}).rollout;
+  const double roomy = Plan(Small(), job, Rows(256), kH100).Predict({}).rollout;
   job.set_kv_cache_tokens(20'000);
-  EXPECT_GT(Plan(Small(), job, {.prompt = 256}, kH100).Predict({}).rollout, 2 * roomy);
+  EXPECT_GT(Plan(Small(), job, Rows(256), kH100).Predict({}).rollout, 2 * roomy);
 }
 
 }  // namespace

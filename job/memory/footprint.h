@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+
+#include "cohort/v1/job.pb.h"
+#include "cohort/v1/prompt.pb.h"
+#include "model/config/adapter_room.h"
+
+namespace cohort {
+
+// What a process is there for, and what it runs on.
+struct ProcessKind {
+  bool learns = true;
+  bool generates = true;
+  bool networked = false;  // It holds NCCL communicators.
+  bool gpu = true;
+  bool hopper = false;
+  bool twins = false;  // --kernels reference
+};
+
+// Upper bounds, in bytes, on the tensors of each part of a job. They follow the code of the
+// decoder, the tower, the loss and the engine; tests/gpu_host holds them against what that code
+// allocates.
+class Footprint {
+ public:
+  // `job` has its defaults filled in. A dtype of "auto" counts as the device's.
+  Footprint(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,
+            const ProcessKind& process);
+
+  const AdapterRoom& room() const { return room_; }
+  bool takes_turns() const {
+    return process_.learns && process_.generates && job_.max_staleness() == 0;
+  }
+  int64_t adapter_values() const { return adapter_; }
+
+  // As published, without the room for adapters.
+  double Weights() const;
+  // What stays for the whole job: the weights with their room, the adapters and the optimizer.
+  double Resident() const;
+
+  // The tower's results.
+  double ImageFeatures(double tokens) const;
+
+  // One micro-batch, or the optimizer's step after it.
+  double Learning(double tokens, bool recompute) const;
+
+  double CachePages(double pages) const;
+  double Prefill(double tokens) const;
+  double DecodeStep(double rows) const;
+  // The inputs of all captured graphs.
+  double GraphInputs(double rows) const;
+  // Adapters that have arrived and are not yet in use.
+  double ArrivingAdapters() const { return 2 * 4 * static_cast<double>(adapter_); }
+
+ private:
+  // For each token.
+  double LayerActivations() const;
+  double BatchInputs() const;
+  double TwinTemporaries() const;
+
+  double Attention(double tokens, bool training) const;
+  double Loss(double tokens) const;
+  double Tower() const;
+
+  ModelConfig model_;
+  v1::JobSpec job_;
+  v1::RowSizes rows_;
+  ProcessKind process_;
+  AdapterRoom room_;
+  double value_;  // The bytes of one weight or activation.
+  double layers_, hidden_, queries_, keys_, inner_;
+  double longest_completion_;
+  int64_t adapter_ = 0;
+  bool twins_;  // Whether the row-wise ops run as their twins.
+};
+
+}  // namespace cohort

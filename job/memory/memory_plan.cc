@@ -1,0 +1,236 @@
+#include "job/memory/memory_plan.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "job/memory/decode_shapes.h"
+#include "runtime/base/status.h"
+#include "runtime/base/strings.h"
+
+namespace cohort {
+namespace {
+
+constexpr int64_t kMiB = 1 << 20;
+
+// These three are estimates, which no card has confirmed.
+constexpr int64_t kLibraryBytes = 512 * kMiB;
+constexpr int64_t kLearnerNcclBytes = 640 * kMiB;
+constexpr int64_t kWorkerNcclBytes = 256 * kMiB;
+
+// cuBLAS's workspace for each stream, and the unused ends of the allocator's segments.
+constexpr double kAllocatorBytes = 256 * kMiB;
+// Tensors that come and go leave gaps.
+constexpr double kWithGaps = 1.15;
+
+// Beyond these sizes, matrix products get no faster.
+int64_t PlentyOfTokens(const ProcessKind& process) { return process.gpu ? 16384 : 2048; }
+constexpr int64_t kPlentyOfCpuRows = 64;
+constexpr int64_t kRowsForEvaluation = 64;
+
+}  // namespace
+
+int64_t BytesBesideTensors(const ProcessKind& process) {
+  if (!process.gpu) return 0;
+  const int64_t nccl = process.learns ? kLearnerNcclBytes : kWorkerNcclBytes;
+  return kGpuContextBytes + kLibraryBytes + (process.networked ? nccl : 0);
+}
+
+MemoryPlanner::MemoryPlanner(const ModelConfig& model, const v1::JobSpec& job,
+                             const v1::RowSizes& rows, const ProcessKind& process, bool trains)
+    : model_(model),
+      job_(job),
+      rows_(rows),
+      process_(process),
+      trains_(trains && process.learns),
+      footprint_(model, job, rows, process),
+      longest_sample_(int64_t{rows.longest_prompt()} + job.max_completion_length()),
+      step_tokens_(
+          job.prompts_per_step() *
+          (rows.longest_prompt() + int64_t{job.num_generations()} * job.max_completion_length())),
+      longest_completion_(
+          std::max(job.max_completion_length(), job.eval().max_completion_length())),
+      groups_(int64_t{job.prompts_per_step()} * (job.max_staleness() + 1)) {}
+
+MemoryPlan MemoryPlanner::Least() const {
+  MemoryPlan plan{.room = footprint_.room(), .takes_turns = footprint_.takes_turns()};
+  if (trains_) {
+    plan.micro_batch_tokens = std::max(job_.micro_batch_tokens(), 1);
+    if (job_.has_gradient_checkpointing() && !job_.gradient_checkpointing()) {
+      plan.most_kept_tokens =
+          std::max(longest_sample_, std::min(plan.micro_batch_tokens, step_tokens_));
+    }
+  }
+  if (process_.generates) {
+    plan.decode_rows = std::max(job_.max_decode_batch(), 1);
+    plan.cache_pages = job_.kv_cache_tokens() > 0
+                           ? PagesFor(job_.kv_cache_tokens())
+                           : PagesFor(rows_.longest_prompt()) + PagesFor(longest_completion_);
+    plan.prefill_tokens = 1;
+  }
+  return plan;
+}
+
+double MemoryPlanner::GraphBytes(const MemoryPlan& plan) const {
+  if (!process_.generates || !process_.gpu || process_.twins) return 0;
+  const int rows = PaddedRows(static_cast<int>(plan.decode_rows));
+  return kWithGaps * footprint_.DecodeStep(rows) + footprint_.GraphInputs(rows);
+}
+
+double MemoryPlanner::TensorBytes(const MemoryPlan& plan) const {
+  double learning = 0;
+  if (trains_) {
+    const int64_t largest =
+        std::max(longest_sample_, std::min(plan.micro_batch_tokens, step_tokens_));
+    learning = footprint_.Learning(plan.most_kept_tokens, /*recompute=*/false);
+    if (largest > plan.most_kept_tokens) {
+      learning = std::max(learning, footprint_.Learning(largest, /*recompute=*/true));
+    }
+    learning *= kWithGaps;
+  }
+  double generating = 0;
+  if (process_.generates) {
+    // The last prefill of a step may begin just within the budget.
+    const double prefill =
+        footprint_.Prefill(plan.prefill_tokens + rows_.longest_prompt() + longest_completion_);
+    const double decode = footprint_.DecodeStep(PaddedRows(static_cast<int>(plan.decode_rows)));
+    generating = footprint_.CachePages(plan.cache_pages) + footprint_.ArrivingAdapters() +
+                 kWithGaps * std::max(prefill, decode);
+  }
+  return footprint_.Resident() + (process_.gpu ? kAllocatorBytes : 0) + GraphBytes(plan) +
+         kWithGaps * plan.image_feature_bytes +
+         (plan.takes_turns ? std::max(learning, generating) : learning + generating);
+}
+
+int64_t MemoryPlanner::LeastBytes() const {
+  return static_cast<int64_t>(TensorBytes(Least())) + 1 + BytesBesideTensors(process_);
+}
+
+void MemoryPlanner::Grow(MemoryPlan& plan, int64_t MemoryPlan::* size, int64_t wanted,
+                         double budget, double share) const {
+  const double before = TensorBytes(plan);
+  const double limit = before + share * (budget - before);
+  int64_t fits = plan.*size;
+  for (int64_t most = wanted; fits < most;) {
+    plan.*size = most - (most - fits) / 2;
+    if (TensorBytes(plan) <= limit) {
+      fits = plan.*size;
+    } else {
+      most = plan.*size - 1;
+    }
+  }
+  plan.*size = fits;
+}
+
+void MemoryPlanner::GrowMicroBatch(MemoryPlan& plan, double budget) const {
+  const bool given = job_.micro_batch_tokens() > 0;
+  const int64_t wanted =
+      std::min(given ? job_.micro_batch_tokens() : PlentyOfTokens(process_), step_tokens_);
+  if (!job_.gradient_checkpointing()) {
+    Grow(plan, &MemoryPlan::most_kept_tokens, std::max(wanted, longest_sample_), budget, 1);
+  }
+  if (given) return;
+  // Recomputing costs about a third more. That is worse than small micro-batches, unless they are
+  // too small for the products, or would spend as much on repeating their prompts.
+  const int64_t kept = plan.most_kept_tokens;
+  const bool keeps = kept >= wanted || (kept >= PlentyOfTokens(process_) / 8 &&
+                                        static_cast<double>(kept) >= 3 * rows_.mean_prompt());
+  if (keeps || (job_.has_gradient_checkpointing() && !job_.gradient_checkpointing())) {
+    plan.micro_batch_tokens = std::min(kept, wanted);
+  } else {
+    Grow(plan, &MemoryPlan::micro_batch_tokens, wanted, budget, 1);
+  }
+}
+
+// Room for a full batch, and for the longest prompt besides.
+int64_t MemoryPlanner::UsefulPages(int64_t rows) const {
+  const int64_t prompts = job_.has_eval() ? rows : std::min(groups_, rows);
+  const auto typical = std::min<int64_t>(2 * rows_.mean_prompt() + 1, rows_.longest_prompt());
+  // A CPU's rows are only sampled, and its pages cost nothing until they are used.
+  const int longest = process_.gpu ? rows_.longest_prompt()
+                                   : std::max(rows_.longest_prompt(), model_.max_positions);
+  return rows * (PagesFor(longest_completion_) + 1) + prompts * PagesFor(typical) +
+         PagesFor(longest);
+}
+
+std::string MemoryPlanner::Remedy(int64_t bytes) const {
+  const auto fits_with = [&](const std::function<void(v1::JobSpec&, v1::RowSizes&)>& change) {
+    v1::JobSpec job = job_;
+    v1::RowSizes rows = rows_;
+    change(job, rows);
+    return MemoryPlanner(model_, job, rows, process_, trains_).LeastBytes() <= bytes;
+  };
+  using Job = v1::JobSpec;
+  const std::pair<const char*, void (*)(Job&)> single_changes[] = {
+      {"Lower kv_cache_tokens", [](Job& job) { job.set_kv_cache_tokens(0); }},
+      {"Lower max_decode_batch", [](Job& job) { job.set_max_decode_batch(0); }},
+      {"Lower micro_batch_tokens", [](Job& job) { job.set_micro_batch_tokens(0); }},
+      {"Remove gradient_checkpointing: false",
+       [](Job& job) { job.clear_gradient_checkpointing(); }},
+      {"Set max_staleness to 0, so that generating and learning use the memory in turn",
+       [](Job& job) { job.set_max_staleness(0); }},
+      {"Set dtype to bfloat16", [](Job& job) { job.set_dtype("bfloat16"); }}};
+  for (const auto& [remedy, change] : single_changes) {
+    if (fits_with([change = change](Job& job, v1::RowSizes&) { change(job); })) return remedy;
+  }
+  const bool weights_fit = fits_with([&](Job& job, v1::RowSizes& rows) {
+    for (const auto& [remedy, change] : single_changes) change(job);
+    job.set_dtype(job_.dtype());
+    job.set_max_completion_length(1);
+    job.clear_eval();
+    job.mutable_lora()->set_r(1);
+    rows.Clear();
+  });
+  if (!weights_fit) {
+    return process_.gpu ? "Each GPU holds the whole model, so use a smaller model or a larger card"
+                        : "Use a smaller model";
+  }
+  return absl::StrCat("Lower ", job_.kv_cache_tokens() > 0 ? "kv_cache_tokens, " : "",
+                      job_.max_decode_batch() > 0 ? "max_decode_batch, " : "",
+                      job_.micro_batch_tokens() > 0 ? "micro_batch_tokens, " : "",
+                      "max_completion_length, ", rows_.largest_image() > 0 ? "max_pixels, " : "",
+                      "lora.r or max_prompt_length, which allows ",
+                      WithCommas(rows_.longest_prompt()), " tokens here");
+}
+
+absl::StatusOr<MemoryPlan> MemoryPlanner::Fit(int64_t bytes) const {
+  if (LeastBytes() > bytes) {
+    const char* const who = !process_.generates ? "a learner"
+                            : !process_.learns  ? "a rollout worker"
+                                                : "the job";
+    return InputError(who, " needs ", HumanBytes(LeastBytes()), process_.gpu ? " on a GPU" : "",
+                      ", of which the weights take ",
+                      HumanBytes(static_cast<int64_t>(footprint_.Weights())), ", but ",
+                      HumanBytes(std::max<int64_t>(bytes, 0)), " is free. ", Remedy(bytes), ".");
+  }
+  MemoryPlan plan = Least();
+  const int least_pages = PagesFor(rows_.longest_prompt()) + PagesFor(longest_completion_);
+  if (process_.generates && plan.cache_pages < least_pages) {
+    return InputError("kv_cache_tokens is ", WithCommas(job_.kv_cache_tokens()),
+                      ", but one prompt and completion need ",
+                      WithCommas(int64_t{least_pages} * kernels::kPageTokens));
+  }
+
+  const auto budget = static_cast<double>(bytes - BytesBesideTensors(process_));
+  const double features = footprint_.ImageFeatures(rows_.most_image_tokens());
+  const int64_t prompts = process_.generates ? groups_ : job_.prompts_per_step();
+  Grow(plan, &MemoryPlan::image_feature_bytes, static_cast<int64_t>(features) * prompts, budget,
+       0.2);
+  const bool sizes_cache = process_.generates && job_.kv_cache_tokens() == 0;
+  if (process_.generates) {
+    int64_t rows = std::max(groups_ * job_.num_generations(),
+                            job_.has_eval() ? kRowsForEvaluation : int64_t{1});
+    rows = std::min<int64_t>(rows, process_.gpu ? PlentyOfTokens(process_) : kPlentyOfCpuRows);
+    if (job_.max_decode_batch() == 0) Grow(plan, &MemoryPlan::decode_rows, rows, budget, 0.2);
+    Grow(plan, &MemoryPlan::prefill_tokens, process_.gpu ? 8192 : 2048, budget, 0.1);
+  }
+  const int64_t pages = UsefulPages(plan.decode_rows);
+  // Where both run at once, the cache first takes half, and in the end what the learner leaves.
+  if (sizes_cache) Grow(plan, &MemoryPlan::cache_pages, pages, budget, 0.5);
+  if (trains_) GrowMicroBatch(plan, budget);
+  if (sizes_cache) Grow(plan, &MemoryPlan::cache_pages, pages, budget, 1);
+  plan.graph_bytes = static_cast<int64_t>(GraphBytes(plan));
+  plan.tensor_bytes = static_cast<int64_t>(TensorBytes(plan));
+  return plan;
+}
+
+}  // namespace cohort

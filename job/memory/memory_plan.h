@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "job/memory/footprint.h"
+
+// How one process of a job uses its memory. `check`, `doctor` and `train` all come here.
+namespace cohort {
+
+// What a CUDA context takes before any work.
+inline constexpr int64_t kGpuContextBytes = int64_t{1} << 29;
+
+// What a process takes of a GPU besides its tensors: the context, the libraries' code, the graphs'
+// launch data and NCCL's buffers.
+int64_t BytesBesideTensors(const ProcessKind& process);
+
+struct MemoryPlan {
+  AdapterRoom room;
+  int64_t image_feature_bytes = 0;
+  // The KV cache is given up while the learner computes, and one stream serves both.
+  bool takes_turns = false;
+
+  int64_t micro_batch_tokens = 0;
+  int64_t most_kept_tokens = 0;  // A larger micro-batch recomputes its activations.
+
+  int64_t decode_rows = 0;
+  int64_t cache_pages = 0;
+  int64_t prefill_tokens = 0;
+  int64_t graph_bytes = 0;
+
+  int64_t tensor_bytes = 0;  // The most that all of it takes at once.
+};
+
+class MemoryPlanner {
+ public:
+  // `job` has its defaults filled in. Without `trains`, as in `cohort eval`, no step is taken.
+  MemoryPlanner(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,
+                const ProcessKind& process, bool trains = true);
+
+  const Footprint& footprint() const { return footprint_; }
+  // The least with which the process gets through the largest row, BytesBesideTensors included.
+  int64_t LeastBytes() const;
+
+  // The fastest sizes within `bytes`, which include BytesBesideTensors. If there are none, an input
+  // error that gives the amounts and names the setting to change.
+  absl::StatusOr<MemoryPlan> Fit(int64_t bytes) const;
+
+ private:
+  MemoryPlan Least() const;
+  double TensorBytes(const MemoryPlan& plan) const;
+  double GraphBytes(const MemoryPlan& plan) const;
+  // Raises one size toward `wanted`, for at most `share` of the bytes that `budget` has left.
+  void Grow(MemoryPlan& plan, int64_t MemoryPlan::* size, int64_t wanted, double budget,
+            double share) const;
+  void GrowMicroBatch(MemoryPlan& plan, double budget) const;
+  int64_t UsefulPages(int64_t rows) const;
+  std::string Remedy(int64_t bytes) const;
+
+  ModelConfig model_;
+  v1::JobSpec job_;
+  v1::RowSizes rows_;
+  ProcessKind process_;
+  bool trains_;
+  Footprint footprint_;
+  int64_t longest_sample_;  // A prompt and a completion, in training.
+  int64_t step_tokens_;     // No micro-batch is larger.
+  int64_t longest_completion_;
+  int64_t groups_;  // That can be under way at once.
+};
+
+}  // namespace cohort

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace cohort::kernels {
+
+// Spare columns beside each row of an op's result. LoRA's low-rank product is written there, so
+// that one matrix product reads both. The result itself is a view without them.
+struct Margins {
+  int before = 0;
+  int after = 0;
+
+  int total() const { return before + after; }
+};
+
+// A new [rows, width] matrix with the type and the device of `like`.
+inline at::Tensor EmptyRows(const at::Tensor& like, int64_t rows, int64_t width, Margins margins) {
+  return like.new_empty({rows, width + margins.total()}).narrow(1, margins.before, width);
+}
+
+// `x` itself if no margins are wanted, or else a copy that has them. A row is all of x[i].
+inline at::Tensor CopyWithMargins(const at::Tensor& x, Margins margins) {
+  if (margins.total() == 0) return x;
+  const at::Tensor rows = x.flatten(1);
+  return EmptyRows(x, rows.size(0), rows.size(1), margins).copy_(rows).view(x.sizes());
+}
+
+// The matrix together with its margins, or undefined if it was not made with them.
+inline at::Tensor IncludingMargins(const at::Tensor& x, Margins margins) {
+  const int64_t width = x.size(1) + margins.total();
+  if (margins.total() == 0 || x.stride(0) != width || x.storage_offset() != margins.before) {
+    return {};
+  }
+  return x.as_strided({x.size(0), width}, {width, 1}, 0);
+}
+
+}  // namespace cohort::kernels

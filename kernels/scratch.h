@@ -1,0 +1,45 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+// The bounds that ops keep on their temporary memory. The memory plan counts on them, so this file
+// needs no LibTorch.
+namespace cohort::kernels {
+
+inline constexpr int kPageTokens = 32;
+
+// FusedLogProbs, whatever the number of tokens.
+constexpr int64_t LogitScratchBytes(int64_t vocabulary, bool gpu) {
+  constexpr int64_t kMostBytesPerLogit = 32;  // One row always fits.
+  return std::max(int64_t{gpu ? 1024 : 128} << 20, kMostBytesPerLogit * vocabulary);
+}
+
+// Flash attention and cuDNN take a copy of a prompt's keys for each sample. Beyond this many keys
+// for each token, the kernel that reads prompts in place is used.
+inline constexpr int kMostFlashKeysPerToken = 2;
+inline constexpr int kMostCudnnKeysPerToken = 6;
+
+// Flash attention's backward pass pads each sequence by this many float32 rows. It is not used
+// where they would be more than MostFlashPadding.
+inline constexpr int kFlashPaddingPerSequence = 128;
+constexpr int64_t MostFlashPadding(int64_t tokens) { return std::max<int64_t>(2 * tokens, 4096); }
+
+// cuDNN is not used where it asks for more. `width` is heads times head_dim.
+constexpr int64_t MostCudnnWorkspaceBytes(int64_t tokens, int64_t width) {
+  return 48 * std::max<int64_t>(tokens, 1024) * width;
+}
+
+// The twin of packed attention holds the scores of this many queries at a time.
+inline constexpr int kTwinBlockQueries = 256;
+
+// Decode attention on tensor cores cuts a prompt's cache, and a sample's, into at most so many
+// parts.
+inline constexpr int kMostDecodeSplits = 16;
+
+// Attention on tensor cores takes bfloat16 heads of these sizes, aligned to 16 bytes.
+constexpr bool FitsTensorCores(int head_dim) {
+  return head_dim == 32 || head_dim == 64 || head_dim == 128 || head_dim == 256;
+}
+
+}  // namespace cohort::kernels

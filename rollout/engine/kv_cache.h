@@ -1,0 +1,35 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "model/policy/model.h"
+
+namespace cohort {
+
+// Every layer's pages in one block of memory, which can be given up while no sample is under way.
+class KvCache {
+ public:
+  // `model` must outlive the cache, which has a spare page 0 besides `pages`.
+  KvCache(const Model& model, int pages) : model_(model), pages_(pages) {}
+
+  // Takes the memory unless it is held. Returns true if it lies elsewhere than it last did.
+  bool Acquire();
+  void Release() { layers_.clear(); }
+
+  std::span<const kernels::KvPages> layers() const { return layers_; }
+
+ private:
+  const Model& model_;
+  const int pages_;
+  const void* address_ = nullptr;
+  std::vector<kernels::KvPages> layers_;
+};
+
+// Where a sequence with these pages caches its token `index`.
+inline int64_t SlotOf(std::span<const int32_t> pages, int index) {
+  return int64_t{pages[index / kernels::kPageTokens]} * kernels::kPageTokens +
+         index % kernels::kPageTokens;
+}
+
+}  // namespace cohort

@@ -1,0 +1,160 @@
+"""Whole jobs through the CUDA host code. The stand-in computes nothing, so no value is checked."""
+
+import json
+import re
+
+import pytest
+from PIL import Image
+from support.stand_in import StandIn
+from support.tiny_models import FAMILIES
+from support.training import QUESTIONS, write_job
+
+# Samples end at different times and cross pages of the cache, so the decode graph changes.
+UNEVEN = {"benchmark": {"completion_lengths": [1, 7, 33, 70]}, "max_completion_length": 70}
+
+
+def picture_rows(folder, count):
+    folder.mkdir(parents=True, exist_ok=True)
+    for row in range(count):
+        Image.new("RGB", (128, 96), (row, 0, 0)).save(folder / f"{row}.png")
+    question = [{"role": "user", "content": "What is this?"}]
+    return [{"prompt": question, "image": f"{row}.png"} for row in range(count)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_trains_and_evaluates(tmp_path, tiny, family):
+    rows = picture_rows(tmp_path, 8) if family == "qwen3_vl" else QUESTIONS
+    held_out = {"path": "rows.jsonl", "num_generations": 2, "top_p": 0.9}
+    job = write_job(tmp_path, tiny(family), rows, eval=held_out, max_staleness=1, **UNEVEN)
+    cards = StandIn(tmp_path / "cards")
+    run = cards.train(job)
+    assert [line["step"] for line in run.metrics] == [1, 2]
+    assert len(run.evaluations) == 2
+    assert cards.counts["graph_launches"] > 50
+    assert cards.launches_of("NormBackwardKernel") > 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags", "tuning"),
+    [
+        ({"dtype": "float32"}, [], ""),
+        ({"lora": {"r": 3, "lora_dropout": 0.1}, "beta": 0.1, "num_iterations": 2}, [], ""),
+        ({"lora": {"target_modules": ["v_proj"]}, "gradient_checkpointing": True}, [], ""),
+        ({"kv_cache_tokens": 256}, [], ""),
+        ({}, [], "lora=separate,attention=own,decode_steps=1"),
+        ({}, [], "lora=appended"),
+        ({}, ["--kernels", "reference"], ""),
+    ],
+    ids=["float32", "dropout", "recompute", "preemption", "other ways", "appended", "twins"],
+)
+def test_other_paths_train(tmp_path, tiny, settings, flags, tuning):
+    cards = StandIn(tmp_path / "cards", COHORT_TUNING=tuning)
+    run = cards.train(write_job(tmp_path, tiny(), **UNEVEN, **settings), *flags)
+    assert len(run.metrics) == 2
+    assert (cards.launches_of("cohort::kernels") == 0) == ("reference" in flags)
+
+
+def test_a_run_resumes_and_its_adapter_is_evaluated(tmp_path, tiny):
+    job = write_job(tmp_path, tiny(), eval={"path": "rows.jsonl"}, lr_scheduler_type="constant")
+    StandIn(tmp_path / "first").train(job)
+    run = StandIn(tmp_path / "second").train(job, "--set", "max_steps=3")
+    assert [line["step"] for line in run.metrics] == [1, 2, 3]
+    result = StandIn(tmp_path / "third").run("eval", job, "--adapter", run.folder, "--json")
+    assert "reward" in json.loads(result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("count", "flags"),
+    [
+        (2, []),
+        (4, ["--learners", 2, "--workers", 2]),
+        (4, ["--learners", 1, "--workers", 3]),
+        (1, ["--learner-gpus", "0", "--rollout-gpus", "0"]),
+    ],
+    ids=["two cards", "two of each", "one rank sends to three", "two processes on a card"],
+)
+def test_several_processes_keep_one_order_of_nccl_calls(tmp_path, tiny, count, flags):
+    cards = StandIn(tmp_path / "cards", *["89:23.6"] * count)
+    run = cards.train(write_job(tmp_path, tiny(), max_staleness=1, max_steps=3), *flags)
+    assert len(run.metrics) == 3
+    assert "dropped" not in run.log
+    assert cards.counts["nccl_calls"] >= 4
+    assert all(cards.peak_bytes(card) > 0 for card in range(count))
+
+
+@pytest.mark.parametrize(
+    ("card", "tuning", "cudnn"),
+    [("90:79", "", True), ("90:79", "attention=flash", False), ("80:79", "", False)],
+)
+def test_only_hopper_trains_with_cudnn(tmp_path, tiny, card, tuning, cudnn):
+    cards = StandIn(tmp_path / "cards", card, COHORT_TUNING=tuning)
+    settings = {"benchmark": {"completion_lengths": [70] * 4}, "max_completion_length": 70}
+    run = cards.train(write_job(tmp_path, tiny("gemma3"), **settings))
+    assert "cuDNN" not in run.log
+    # Two steps, three layers, forward and backward.
+    assert cards.counts["cudnn_calls"] == (12 if cudnn else 0)
+    assert (cards.launches_of("flash_bwd") == 0) == cudnn
+
+
+def test_the_host_waits_for_few_decode_steps_and_graphs_are_kept(tmp_path, tiny):
+    settings = {"benchmark": {"completion_lengths": [400] * 4}, "max_completion_length": 400}
+    counts = []
+    for steps in (1, 3):
+        cards = StandIn(tmp_path / f"cards-{steps}")
+        cards.train(write_job(tmp_path / str(steps), tiny(), max_steps=steps, **settings))
+        counts.append(cards.counts)
+    later = counts[1] - counts[0]
+    assert later["graph_launches"] == 2 * 400
+    assert later["graphs"] == 0
+    assert later["host_waits"] < 2 * 400 / 5
+
+
+def test_the_tower_runs_once_for_each_image(tmp_path, tiny):
+    rows = picture_rows(tmp_path, 8)
+    settings = {"num_iterations": 2, "micro_batch_tokens": 100, "kv_cache_tokens": 256}
+    cards = StandIn(tmp_path / "cards")
+    cards.train(write_job(tmp_path, tiny("qwen3_vl"), rows, **settings, **UNEVEN))
+    assert cards.launches_of("upsample_bilinear2d") == len(rows)
+
+
+def test_more_than_a_thousand_samples_decode_at_once(tmp_path, tiny):
+    settings = {"benchmark": {"completion_lengths": [4] * 128}, "max_completion_length": 4}
+    job = write_job(
+        tmp_path, tiny(), max_steps=1, prompts_per_step=12, num_generations=128, **settings
+    )
+    cards = StandIn(tmp_path / "cards")
+    cards.train(job)
+    assert cards.launches_of("SampleKernel") == 4
+
+
+def test_an_old_display_card_is_left_out(tmp_path, tiny):
+    job = write_job(tmp_path, tiny())
+    run = StandIn(tmp_path / "cards", "61:2", "86:23.6", "86:23.6").train(job)
+    assert "GPU 0 (Stand-in 61) is too old, and is left out" in run.log
+    assert "learning on cuda:1; generating on cuda:2" in run.log
+    assert "Use an Ampere card" not in run.log
+    alone = StandIn(tmp_path / "alone", "61:2").train(job, code=2)
+    assert "Ampere" in alone.log
+
+
+def test_a_wrong_kernel_stops_the_job_and_is_named(tmp_path, tiny):
+    """Here every kernel is wrong, as its results are zeros."""
+    job = write_job(tmp_path, tiny())
+    run = StandIn(tmp_path / "fused", COHORT_SKIP_KERNEL_CHECK="").train(job, code=1)
+    assert "the kernel check failed on GPU 0 (Stand-in 86)" in run.log
+    assert "--kernels reference" in run.log
+    assert "did not run" not in run.log
+    named = set(re.findall(r"(\w+) differs from its twin", run.log))
+    assert {"norm", "rotary", "sample", "log_probs", "decode_attention"} <= named
+    assert "step" not in run.log
+    twins = StandIn(tmp_path / "twins", COHORT_SKIP_KERNEL_CHECK="")
+    assert len(twins.train(job, "--kernels", "reference").metrics) == 2
+
+
+@pytest.mark.parametrize("kernel", ["RotaryKernel", "SampleKernel", "NormBackwardKernel"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_fault_on_the_card_exits_with_its_cause(tmp_path, tiny, kernel, count):
+    cards = StandIn(tmp_path / "cards", *["86:23.6"] * count, STAND_IN_FAULT=kernel)
+    run = cards.train(write_job(tmp_path, tiny()), code=1)
+    assert "illegal memory access" in run.log
+    assert "signal" not in run.log

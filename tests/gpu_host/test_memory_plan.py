@@ -1,0 +1,189 @@
+"""The memory plan against what the CUDA host code allocates, on models of real sizes."""
+
+import json
+import math
+import random
+import subprocess
+
+import pytest
+from PIL import Image
+from support.paths import COHORT
+from support.stand_in import GIB, StandIn
+from support.training import write_job
+
+# The plan sets this aside for the libraries' code, which the stand-in does not load.
+LIBRARY_BYTES = GIB // 2
+FIRST_PLAIN_TOKEN = 0x40000 + 5
+
+
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    """The folders of the benchmarks' models, which have a config and a tokenizer but no weights."""
+    folder = tmp_path_factory.mktemp("shapes")
+    for workload in ("math", "forms"):
+        command = [
+            COHORT,
+            "bench",
+            workload,
+            "--steps=0",
+            "--warmup=0",
+            "--keep",
+            folder / workload,
+        ]
+        subprocess.run(command, check=True)
+    return {workload: folder / workload / "model" for workload in ("math", "forms")}
+
+
+def reshaped(model, folder, **changes):
+    folder.mkdir(parents=True)
+    for file in model.iterdir():
+        if file.name != "config.json":
+            (folder / file.name).symlink_to(file)
+    config = json.loads((model / "config.json").read_text())
+    config.get("text_config", config).update(changes)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def text(tokens):
+    return chr(FIRST_PLAIN_TOKEN) * tokens
+
+
+def picture_row(folder, name, size):
+    Image.new("RGB", size, (name, 0, 0)).save(folder / f"{name}.png")
+    return {"prompt": [{"role": "user", "content": text(20)}], "image": f"{name}.png"}
+
+
+def random_weights(completions):
+    benchmark = {"random_weights": True, "completion_lengths": completions}
+    sizes = {"num_generations": len(completions), "max_completion_length": max(completions)}
+    return {"benchmark": benchmark, **sizes}
+
+
+def least_bytes(folder, job, capability="86"):
+    result = StandIn(folder, f"{capability}:1000").run("check", job, "--json")
+    return json.loads(result.stdout)["gpu_memory_bytes"]
+
+
+def card_of(capability, size):
+    return f"{capability}:{math.ceil(size / GIB * 1000) / 1000}"
+
+
+def draw_job(draw, folder, shapes):
+    """Two steps, of which only the second has the largest row."""
+    vision = draw.random() < 0.3
+    heads, head_dim = draw.choice([(16, 128), (32, 128), (32, 64), (8, 256)])
+    shape = {
+        "num_hidden_layers": draw.choice([3, 6]),
+        "hidden_size": draw.choice([1024, 2048, 4096]),
+        "intermediate_size": draw.choice([3072, 8192, 14336]),
+        "num_attention_heads": 32 if vision else heads,
+        "num_key_value_heads": draw.choice([2, 8]),
+        "head_dim": 128 if vision else head_dim,
+    }
+    if not vision and draw.random() < 0.3:
+        shape |= {"model_type": "gemma2", "hidden_activation": "gelu_pytorch_tanh"}
+        shape |= {"query_pre_attn_scalar": 256, "sliding_window": 512}
+    model = reshaped(shapes["forms" if vision else "math"], folder / "model", **shape)
+    prompts = draw.choice([2, 4])
+    if vision:
+        largest = draw.choice([(1200, 800), (2400, 2400)])
+        sizes = [(320, 320)] * prompts + [largest] * prompts
+        rows = [picture_row(folder, name, size) for name, size in enumerate(sizes)]
+    else:
+        lengths = [30] * prompts + [draw.choice([100, 1500, 9000])] * prompts
+        rows = [{"prompt": text(length)} for length in lengths]
+    longest = draw.choice([16, 300, 1200])
+    settings = {
+        "prompts_per_step": prompts,
+        "max_staleness": draw.choice([0, 0, 1]),
+        "num_iterations": draw.choice([1, 1, 2]),
+        "beta": draw.choice([0, 0.04]),
+        "dtype": draw.choice(["bfloat16"] * 4 + ["float32"]),
+        "lora": {"r": draw.choice([8, 16, 128]), "lora_dropout": draw.choice([0, 0, 0.05])},
+        "gradient_checkpointing": draw.choice([None, None, False, True]),
+        "shuffle_dataset": False,
+        "log_completions": False,
+        **random_weights([longest, draw.choice([1, longest // 2, longest])] * draw.choice([1, 4])),
+    }
+    return write_job(folder, model, rows, **settings)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_job_that_the_plan_takes_fits_the_card(tmp_path, shapes, seed):
+    draw = random.Random(seed)
+    job = draw_job(draw, tmp_path, shapes)
+    capability = draw.choice(["80", "86", "90"])
+    need = least_bytes(tmp_path / "check", job, capability)
+    size = need["one_gpu"] + draw.choice([0, 0, GIB // 2, 2 * GIB, 8 * GIB])
+    cards = StandIn(tmp_path / "cards", card_of(capability, size))
+    assert len(cards.train(job).metrics) == 2
+    assert cards.peak_bytes() <= size - LIBRARY_BYTES + GIB / 100
+    # The plan bounds every way through a layer, which weighs most in models as shallow as these.
+    assert cards.peak_bytes() + LIBRARY_BYTES > need["one_gpu"] / 2
+
+
+@pytest.mark.parametrize(
+    ("workload", "card", "changes"),
+    [
+        ("forms", "89:23.6", []),
+        ("forms", "89:23.6", ["--set=max_staleness=1"]),
+        ("math", "86:7.6", ["--set=prompts_per_step=8"]),
+    ],
+)
+def test_the_benchmarks_train_on_small_cards_and_fill_them(tmp_path, workload, card, changes):
+    cards = StandIn(tmp_path / "cards", card)
+    result = cards.run("bench", workload, "--warmup=0", "--steps=1", "--json", *changes)
+    assert json.loads(result.stdout)["step_s"] > 0
+    assert cards.peak_bytes() + LIBRARY_BYTES > 0.85 * float(card.split(":")[1]) * GIB
+
+
+@pytest.fixture
+def long_job(tmp_path, shapes):
+    model = reshaped(shapes["math"], tmp_path / "model", num_hidden_layers=4)
+    rows = [{"prompt": text(20)}] * 300 + [{"prompt": text(20_000)}]
+    return write_job(tmp_path, model, rows, shuffle_dataset=False, **random_weights([8, 8]))
+
+
+def test_check_doctor_and_train_draw_one_line(tmp_path, long_job):
+    """The row that decides lies far beyond the first step."""
+    need = least_bytes(tmp_path / "check", long_job)["one_gpu"]
+    for name, size, code in [("enough", need, 0), ("short", need - GIB // 100, 2)]:
+        card = card_of("86", size)
+        checked = StandIn(tmp_path / f"check-{name}", card).run("check", long_job, code=code)
+        doctor = StandIn(tmp_path / f"doctor-{name}", card)
+        report = json.loads(doctor.run("doctor", long_job, "--quick", "--json", code=code).stdout)
+        (memory,) = [check for check in report["checks"] if check["name"] == "job_memory"]
+        cards = StandIn(tmp_path / f"train-{name}", card)
+        run = cards.train(long_job, "--set", f"output_dir={tmp_path / name}", code=code)
+        for message in (checked.stderr, memory["remedy"], run.log):
+            assert ("max_prompt_length, which allows 20,000 tokens" in message) == (code == 2)
+    assert cards.counts["launches"] == 0  # No weight was loaded.
+
+
+def test_check_judges_other_cards_than_this_machines(tmp_path, long_job):
+    cards = StandIn(tmp_path / "cards", "86:2")
+    assert "--card-gib" in cards.run("check", long_job, code=2).stderr
+    cards.run("check", long_job, "--card-gib", 24)
+    cards.run("check", long_job, "--gpus", 0)
+
+
+def test_on_policy_the_cache_and_the_activations_take_turns(tmp_path, shapes):
+    model = reshaped(shapes["math"], tmp_path / "model", num_hidden_layers=8)
+    settings = {"kv_cache_tokens": 50_000, "micro_batch_tokens": 4096, **random_weights([512] * 4)}
+    cache_bytes = 50_000 * 8 * 2 * 8 * 128 * 2
+    peaks = []
+    for staleness in (0, 1):
+        rows = [{"prompt": text(30)}] * 8
+        job = write_job(tmp_path / str(staleness), model, rows, max_staleness=staleness, **settings)
+        cards = StandIn(tmp_path / f"cards-{staleness}")
+        cards.train(job)
+        peaks.append(cards.peak_bytes())
+    assert peaks[1] - peaks[0] > 0.8 * cache_bytes
+
+
+def test_two_processes_keep_to_their_parts_of_a_card(tmp_path):
+    cards = StandIn(tmp_path / "cards", "86:15.6")
+    flags = ["--learner-gpus", 0, "--rollout-gpus", 0, "--set=prompts_per_step=8"]
+    cards.run("bench", "math", "--warmup=0", "--steps=1", *flags)
+    assert cards.peak_bytes() < 15.6 * GIB - 2 * LIBRARY_BYTES

@@ -1,0 +1,1 @@
+cohort_test(memory_plan_test cohort_memory_plan)

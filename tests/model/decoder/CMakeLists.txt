@@ -1,0 +1,1 @@
+cohort_test(decoder_test cohort_decoder)
