@@ -22,8 +22,15 @@ set(search "" /wheels/torch/lib /wheels/nvidia/cu13/lib /wheels/nvidia/cudnn/lib
   /wheels/nvidia/nccl/lib /wheels/pyarrow)
 list(TRANSFORM search PREPEND "$ORIGIN" OUTPUT_VARIABLE from_library)
 list(TRANSFORM search PREPEND "$ORIGIN/../lib/cohort" OUTPUT_VARIABLE from_program)
-set_target_properties(${libraries} PROPERTIES INSTALL_RPATH "${from_library}")
-set_target_properties(cohort PROPERTIES INSTALL_RPATH "${from_program}")
+# The build folder has the same layout, so the search paths need no change on the way. To make room
+# for one, CMake would pad them with empty entries, which stand for the current folder.
+set_target_properties(${libraries} PROPERTIES INSTALL_RPATH "${from_library}"
+  BUILD_WITH_INSTALL_RPATH ON LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib/cohort")
+set_target_properties(cohort PROPERTIES INSTALL_RPATH "${from_program}"
+  BUILD_WITH_INSTALL_RPATH ON RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/lib/cohort")
+file(CREATE_LINK "${COHORT_DEPS}/site" "${PROJECT_BINARY_DIR}/lib/cohort/wheels" SYMBOLIC)
+file(CREATE_LINK bin/cohort "${PROJECT_BINARY_DIR}/cohort" SYMBOLIC)
 
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME program)
 install(TARGETS cohort ${libraries} RUNTIME DESTINATION bin LIBRARY DESTINATION lib/cohort)

@@ -5,6 +5,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "runtime/base/status.h"
@@ -24,6 +25,17 @@ void DropNulls(Json& object) {
 
 std::string Quote(const Json& value) {
   return value.is_string() ? DumpJson(StringOf(value).substr(0, 40)) : value.type_name();
+}
+
+// Tells an image's path, URL or base64 from what a prompt about HTML may have between the tags.
+bool NamesImage(absl::string_view text) {
+  constexpr absl::string_view kEndings[] = {".png", ".jpg", ".jpeg", ".webp",
+                                            ".gif", ".bmp", ".tif",  ".tiff"};
+  const auto ends = [&](absl::string_view ending) {
+    return absl::EndsWithIgnoreCase(text, ending);
+  };
+  return absl::c_any_of(kEndings, ends) || absl::StartsWith(text, "data:") ||
+         absl::StartsWith(text, "http") || (text.size() > 44 && !absl::StrContains(text, ' '));
 }
 
 }  // namespace
@@ -92,6 +104,34 @@ absl::StatusOr<Conversation> Conversation::Parse(Json prompt) {
     conversation.turns_.push_back(*std::move(turn));
   }
   return conversation;
+}
+
+void Conversation::Prepend(Conversation earlier) {
+  const bool has_system = !turns_.empty() && turns_.front().role == "system";
+  if (has_system)
+    std::erase_if(earlier.turns_, [](const Turn& turn) { return turn.role == "system"; });
+  turns_.insert(turns_.begin() + has_system, earlier.turns_.begin(), earlier.turns_.end());
+}
+
+void Conversation::ReadImageTags() {
+  for (Turn& turn : turns_) {
+    if (turn.role != "user" && turn.role != "tool") continue;
+    for (Part& part : std::exchange(turn.parts, {})) {
+      size_t taken = 0;
+      for (size_t open = 0; (open = part.text.find("<img>", open)) != std::string::npos;) {
+        const size_t close = part.text.find('<', open += 5);
+        if (close == std::string::npos) break;
+        const std::string source = part.text.substr(open, close - open);
+        if (part.text.compare(close, 6, "</img>") != 0 || !NamesImage(source)) continue;
+        if (open - 5 > taken)
+          turn.parts.push_back({.text = part.text.substr(taken, open - 5 - taken)});
+        turn.parts.push_back({.is_image = true, .image = source});
+        taken = close + 6;
+      }
+      part.text.erase(0, taken);
+      if (taken == 0 || !part.text.empty()) turn.parts.push_back(std::move(part));
+    }
+  }
 }
 
 void Conversation::SplitAtMarks(Turn& turn) {
@@ -167,6 +207,9 @@ Json Conversation::ToMessages(std::vector<Json>& images) && {
       if (part.is_image) {
         content.push_back({{"type", "image"}});
         images.push_back(std::move(part.image));
+      } else if (typed && !content.empty() && content.back().contains("text")) {
+        // Joined, so that no control token can be spelt across two parts.
+        content.back()["text"].get_ref<std::string&>() += part.text;
       } else if (typed) {
         content.push_back({{"type", "text"}, {"text", std::move(part.text)}});
       } else {

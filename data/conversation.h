@@ -18,6 +18,10 @@ class Conversation {
   // Takes a list of messages, or a string as one user message.
   static absl::StatusOr<Conversation> Parse(Json prompt);
 
+  // A system message of this conversation's own stays first, in place of the earlier one's.
+  void Prepend(Conversation earlier);
+  // Turns ms-swift's <img>PATH</img> into images.
+  void ReadImageTags();
   // Gives the row's images, in order, to the <image> marks and to the typed parts that have no
   // source of their own. Images beyond their number go first, before the first user message's text.
   absl::Status PlaceImages(std::vector<Json> images);

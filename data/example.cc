@@ -121,6 +121,61 @@ absl::Status TakeReference(Conversation& conversation, const std::string& column
   return absl::OkStatus();
 }
 
+// A column that holds a list, which a table's cell gives as JSON. Null for anything else.
+absl::StatusOr<Json> PeekList(const Json& row, const std::string& name) {
+  Json value;
+  for (const auto& [key, cell] : row.items()) {
+    if (absl::EqualsIgnoreCase(key, name)) value = cell;
+  }
+  if (value.is_string()) {
+    const absl::string_view text = absl::StripLeadingAsciiWhitespace(StringOf(value));
+    if (absl::StartsWith(text, "[{'") || absl::StartsWith(text, "[['") ||
+        absl::StartsWith(text, "[('")) {
+      return InputError(
+          "'", name,
+          "' is written as Python prints it, which is not JSON. Store it with json.dumps.");
+    }
+    if (absl::StartsWith(text, "[")) value = ParseRowJson(text).value_or(Json());
+  }
+  return value.is_array() && !value.empty() ? value : Json();
+}
+
+// Schemas of functions, each an object or its JSON. A list of anything else is a column like
+// others.
+absl::StatusOr<Json> ReadTools(const Json& row) {
+  ASSIGN_OR_RETURN(Json tools, PeekList(row, "tools"));
+  for (Json& tool : tools) {
+    if (tool.is_string()) tool = ParseRowJson(StringOf(tool)).value_or(Json());
+    if (!tool.is_object()) return Json();
+  }
+  return tools;
+}
+
+// ms-swift keeps the turns before a prompt in `history`, as pairs, and `system`.
+absl::StatusOr<Json> EarlierMessages(const Json& row, const std::string& column) {
+  ASSIGN_OR_RETURN(const Json history, PeekList(row, "history"));
+  Json messages = Json::array();
+  for (const Json& turn : history) {
+    if (turn.contains("role")) {
+      messages.push_back(turn);
+    } else if (turn.is_array() && turn.size() == 2 && turn[0].is_string() && turn[1].is_string()) {
+      messages.push_back({{"role", "user"}, {"content", turn[0]}});
+      messages.push_back({{"role", "assistant"}, {"content", turn[1]}});
+    } else if (turn.is_array() || !messages.empty()) {
+      return InputError("'history' is not a list of [question, answer] pairs. Mend or rename it.");
+    } else {
+      break;
+    }
+  }
+  // Beside TRL's and verl's `prompt`, a column of that name is only data.
+  const auto system = row.find("system");
+  if ((column != "prompt" || !messages.empty()) && system != row.end() && system->is_string() &&
+      !IsAbsent(*system)) {
+    messages.insert(messages.begin(), Json{{"role", "system"}, {"content", *system}});
+  }
+  return messages;
+}
+
 }  // namespace
 
 std::vector<std::string> RowLayout::PromptColumns() const {
@@ -140,9 +195,16 @@ absl::StatusOr<Example> ParseExample(Json row, const RowLayout& layout) {
   ASSIGN_OR_RETURN(prompt, UnpackMessages(std::move(prompt)));
   ASSIGN_OR_RETURN(std::vector<Json> images, TakeImages(row));
 
-  const bool is_text = prompt.is_string();
+  Example example;
+  ASSIGN_OR_RETURN(example.tools, ReadTools(row));
+  ASSIGN_OR_RETURN(Json earlier, EarlierMessages(row, column));
+  const Json cell = prompt.is_string() ? prompt : Json();
+  const bool is_text = prompt.is_string() && earlier.empty() && example.tools.is_null();
   ASSIGN_OR_RETURN(Conversation conversation, Conversation::Parse(std::move(prompt)));
+  ASSIGN_OR_RETURN(Conversation history, Conversation::Parse(std::move(earlier)));
+  conversation.Prepend(std::move(history));
   RETURN_IF_ERROR(TakeReference(conversation, column, row));
+  conversation.ReadImageTags();
   if (layout.takes_images) {
     RETURN_IF_ERROR(conversation.PlaceImages(std::move(images)));
   } else if (!images.empty() || conversation.HasImages()) {
@@ -150,7 +212,6 @@ absl::StatusOr<Example> ParseExample(Json row, const RowLayout& layout) {
   }
   if (conversation.IsEmpty()) return InputError("the prompt is empty");
 
-  Example example;
   if (is_text && layout.system_prompt.empty() && !conversation.HasImages()) {
     example.text = conversation.PopText();
   } else {
@@ -158,6 +219,7 @@ absl::StatusOr<Example> ParseExample(Json row, const RowLayout& layout) {
     example.messages = std::move(conversation).ToMessages(example.images);
     EncodeBytes(example.messages);
   }
+  example.prompt_column[column] = cell.is_null() ? example.messages : cell;
   EncodeBytes(row);
   example.columns = std::move(row);
   return example;

@@ -18,6 +18,10 @@ struct Example {
   std::vector<Json> images;
   // The other columns, with byte strings in base64.
   Json columns;
+  // The prompt under its column's name: the cell if that is text, or else the messages.
+  Json prompt_column;
+  // What the chat template gets as `tools`. Null if the row has none.
+  Json tools;
 };
 
 struct RowLayout {

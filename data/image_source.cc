@@ -13,6 +13,7 @@
 #include "absl/strings/strip.h"
 #include "data/readers/row_reader.h"
 #include "runtime/base/files.h"
+#include "runtime/base/hash.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
 
@@ -108,6 +109,11 @@ absl::StatusOr<ImageSource> ImageSource::Parse(const Json& value, const fs::path
   }
   return InputError("it is of type ", value.type_name(),
                     ", not a path, a data URI, bytes, or an object with 'bytes' or 'path'");
+}
+
+uint64_t ImageSource::Key() const {
+  return path_.empty() ? Checksum(bytes_)
+                       : Checksum(fs::absolute(path_).lexically_normal().native());
 }
 
 absl::StatusOr<ImageSize> ImageSource::Measure() const {

@@ -23,6 +23,9 @@ class ImageSource {
   // The file's bytes. May be called once.
   absl::StatusOr<std::string> TakeBytes();
 
+  // Equal for the same file, or the same bytes in a row. Call it before TakeBytes.
+  uint64_t Key() const;
+
   int64_t size() const { return size_; }
   // Empty if the row holds the bytes.
   const std::filesystem::path& path() const { return path_; }

@@ -5,10 +5,13 @@
 #include <map>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "data/image_source.h"
 #include "data/readers/row_reader.h"
 #include "model/config/model_config.h"
 #include "runtime/base/files.h"
+#include "runtime/base/hash.h"
+#include "runtime/base/random.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 
@@ -41,6 +44,32 @@ Json ToJson(const google::protobuf::Value& value) {
   return list;
 }
 
+// One of Unicode's noncharacters that the row does not use.
+absl::StatusOr<std::string> ChooseDivider(const v1::Prompt& prompt) {
+  for (char32_t code = 0xFDD0; code <= 0xFDEF; ++code) {
+    std::string divider;
+    AppendUtf8(code, divider);
+    if (!absl::StrContains(prompt.messages_json(), divider) &&
+        !absl::StrContains(prompt.columns_json(), divider)) {
+      return divider;
+    }
+  }
+  return InputError("the row has all the noncharacters from U+FDD0 to U+FDEF, which are no text");
+}
+
+Json KeptAsText(const Json& value, const Tokenizer& tokenizer, const std::string& divider) {
+  const auto divide = [&](const std::string& text) {
+    return tokenizer.DivideControlTokens(text, divider);
+  };
+  if (!value.is_structured()) return value.is_string() ? Json(divide(value)) : value;
+  Json result = value.is_array() ? Json::array() : Json::object();
+  for (const auto& [key, item] : value.items()) {
+    Json& place = value.is_array() ? result.emplace_back() : result[divide(key)];
+    place = KeptAsText(item, tokenizer, divider);
+  }
+  return result;
+}
+
 // Reads or measures one image.
 absl::StatusOr<ImageSize> Inspect(ImageSource& source, PromptBuilder::Images images,
                                   v1::PromptImage& image) {
@@ -54,14 +83,15 @@ absl::StatusOr<ImageSize> Inspect(ImageSource& source, PromptBuilder::Images ima
 
 absl::StatusOr<PromptBuilder> PromptBuilder::Create(const v1::JobSpec& spec,
                                                     int max_completion_length,
-                                                    const fs::path& model_folder,
-                                                    PathPolicy policy) {
+                                                    const fs::path& model_folder, PathPolicy policy,
+                                                    std::time_t now) {
   ASSIGN_OR_RETURN(const ModelConfig config, LoadModelConfig(model_folder));
   PromptBuilder builder;
   ASSIGN_OR_RETURN(builder.tokenizer_, Tokenizer::Load(model_folder));
   builder.template_ = ChatTemplate::Load(model_folder);
   builder.template_arguments_ = ToJson(spec.chat_template_kwargs());
   builder.policy_ = std::move(policy);
+  builder.now_ = now;
   builder.vocab_size_ = config.vocab_size;
   builder.context_length_ = config.max_positions;
   builder.max_prompt_length_ = spec.max_prompt_length();
@@ -97,7 +127,8 @@ absl::Status PromptBuilder::CheckText(absl::string_view text) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> PromptBuilder::Render(const Example& example) const {
+absl::StatusOr<std::string> PromptBuilder::Render(const Example& example,
+                                                  const std::string& divider) const {
   if (absl::IsNotFound(template_.status())) {
     return InputError(
         "the row is a chat, as any row with an image or a system prompt is, but the "
@@ -108,16 +139,28 @@ absl::StatusOr<std::string> PromptBuilder::Render(const Example& example) const 
   if (const auto own = example.columns.find("chat_template_kwargs");
       own != example.columns.end() && own->is_object()) {
     for (auto it = own->begin(); it != own->end(); ++it) {
-      if (!it->is_null()) arguments[it.key()] = *it;
+      if (!it->is_null()) arguments[it.key()] = KeptAsText(*it, *tokenizer_, divider);
     }
   }
-  return template_->Render(example.messages, arguments);
+  const Json messages = KeptAsText(example.messages, *tokenizer_, divider);
+  const auto render = [&] {
+    return template_->Render(messages, arguments, /*add_generation_prompt=*/true, now_);
+  };
+  if (example.tools.is_null()) return render();
+  arguments.erase("tools");
+  const absl::StatusOr<std::string> without = render();
+  arguments["tools"] = KeptAsText(example.tools, *tokenizer_, divider);
+  ASSIGN_OR_RETURN(std::string text, render());
+  if (!without.ok() || text != *without) return text;
+  return InputError(
+      "the row has 'tools', but the model's chat template does not show them. "
+      "Describe them in a message, and rename the column.");
 }
 
 absl::StatusOr<std::vector<int32_t>> PromptBuilder::Encode(const std::string& text,
-                                                           bool is_chat) const {
+                                                           const std::string& divider) const {
   // A template writes the begin token itself. Text may have one typed in, beside the tokenizer's.
-  ASSIGN_OR_RETURN(std::vector<int32_t> ids, tokenizer_->Encode(text, !is_chat));
+  ASSIGN_OR_RETURN(std::vector<int32_t> ids, tokenizer_->Encode(text, divider.empty(), divider));
   if (ids.size() >= 2 && ids[0] == tokenizer_->bos_id() && ids[1] == ids[0]) ids.erase(ids.begin());
   if (ids.empty()) return InputError("the prompt is empty");
   if (const int32_t largest = std::ranges::max(ids); largest >= vocab_size_) {
@@ -137,6 +180,7 @@ absl::Status PromptBuilder::AddImages(const Example& example, const fs::path& fo
       ASSIGN_OR_RETURN(ImageSource source, ImageSource::Parse(value, folder, policy_));
       if (!source.path().empty()) absl::StrAppend(&name, " (", source.path().string(), ")");
       RETURN_IF_ERROR(CheckRowSize(bytes += source.size()));
+      prompt.set_key(Derive(prompt.key(), source.Key()));
       ASSIGN_OR_RETURN(const ImageSize upright, Inspect(source, images, image));
       ASSIGN_OR_RETURN(const ImageSize fitted, vision_->sizing.Fit(upright));
       image.set_width(fitted.width);
@@ -180,15 +224,21 @@ absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs
                                                 Images images) const {
   const bool is_chat = !example.messages.is_null();
   v1::Prompt prompt;
+  prompt.set_columns_json(DumpJson(example.columns));
+  prompt.set_prompt_column_json(DumpJson(example.prompt_column));
+  std::string divider;
   if (is_chat) {
     prompt.set_messages_json(DumpJson(example.messages));
     RETURN_IF_ERROR(CheckText(prompt.messages_json()));
-    ASSIGN_OR_RETURN(*prompt.mutable_text(), Render(example));
+    ASSIGN_OR_RETURN(divider, ChooseDivider(prompt));
+    ASSIGN_OR_RETURN(*prompt.mutable_text(), Render(example, divider));
   } else {
     RETURN_IF_ERROR(CheckText(example.text));
     prompt.set_text(example.text);
   }
-  ASSIGN_OR_RETURN(const std::vector<int32_t> ids, Encode(prompt.text(), is_chat));
+  ASSIGN_OR_RETURN(const std::vector<int32_t> ids, Encode(prompt.text(), divider));
+  absl::StrReplaceAll({{divider, ""}}, prompt.mutable_text());
+  prompt.set_key(Checksum(prompt.text()));
 
   const auto is_placeholder = [&](int32_t id) { return vision_ && id == vision_->placeholder_id; };
   const int64_t placeholders = std::ranges::count_if(ids, is_placeholder);
@@ -213,7 +263,6 @@ absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs
     }
     while (repeats-- > 0) prompt.add_token_ids(id);
   }
-  prompt.set_columns_json(DumpJson(example.columns));
   return prompt;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <ctime>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -31,7 +32,7 @@ class PromptBuilder {
 
   static absl::StatusOr<PromptBuilder> Create(const v1::JobSpec& spec, int max_completion_length,
                                               const std::filesystem::path& model_folder,
-                                              PathPolicy policy);
+                                              PathPolicy policy, std::time_t now);
 
   // Image paths start at `folder`. kInvalidArgument is the example's fault.
   absl::StatusOr<v1::Prompt> Build(const Example& example, const std::filesystem::path& folder,
@@ -52,8 +53,10 @@ class PromptBuilder {
 
   absl::Status AddImages(const Example& example, const std::filesystem::path& folder, Images images,
                          v1::Prompt& prompt) const;
-  absl::StatusOr<std::string> Render(const Example& example) const;
-  absl::StatusOr<std::vector<int32_t>> Encode(const std::string& text, bool is_chat) const;
+  absl::StatusOr<std::string> Render(const Example& example, const std::string& divider) const;
+  // A plain text has no divider.
+  absl::StatusOr<std::vector<int32_t>> Encode(const std::string& text,
+                                              const std::string& divider) const;
   absl::Status CheckText(absl::string_view text) const;
   absl::Status CheckLength(int64_t text_tokens, const v1::Prompt& prompt) const;
 
@@ -62,6 +65,7 @@ class PromptBuilder {
   Json template_arguments_;
   std::optional<Vision> vision_;
   PathPolicy policy_;
+  std::time_t now_ = 0;
   int vocab_size_ = 0;
   int context_length_ = 0;
   int max_prompt_length_ = 0;

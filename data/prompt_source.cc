@@ -3,19 +3,19 @@
 #include <algorithm>
 #include <optional>
 
-#include "absl/strings/str_join.h"
 #include "data/example.h"
+#include "data/job_rows.h"
 #include "data/prompt_builder.h"
-#include "data/readers/dataset.h"
 #include "data/shuffle.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
 
 struct PromptSource::Parts {
-  absl::StatusOr<v1::Prompt> Make(int64_t row, PromptBuilder::Images images) const {
+  absl::StatusOr<v1::Prompt> Make(int64_t row, PromptBuilder::Images images,
+                                  bool in_pass = false) const {
     absl::StatusOr<v1::Prompt> prompt = Catching([&]() -> absl::StatusOr<v1::Prompt> {
-      ASSIGN_OR_RETURN(Json columns, dataset.Read(row));
+      ASSIGN_OR_RETURN(Json columns, in_pass ? dataset.ReadInPass(row) : dataset.Read(row));
       ASSIGN_OR_RETURN(const Example example, ParseExample(std::move(columns), layout));
       return builder.Build(example, dataset.FileOf(row).parent_path(), images);
     });
@@ -34,29 +34,20 @@ struct PromptSource::Parts {
 absl::StatusOr<std::unique_ptr<PromptSource>> PromptSource::Open(const v1::JobSpec& spec,
                                                                  Split split,
                                                                  const fs::path& model_folder,
-                                                                 const PathPolicy& policy) {
+                                                                 const PathPolicy& policy,
+                                                                 std::time_t now) {
   const bool held_out = split == Split::kEval;
   const v1::EvalSpec& eval = spec.eval();
-  const auto& paths = held_out ? eval.path() : spec.dataset().path();
-  if (paths.empty()) return InputError("the job has no ", held_out ? "eval" : "dataset", ".path");
-  RowLayout layout = {.prompt_column = spec.dataset().prompt_column(),
-                      .system_prompt = spec.dataset().system_prompt()};
-  ASSIGN_OR_RETURN(
-      Dataset dataset,
-      Dataset::Open({.paths = {paths.begin(), paths.end()},
-                     .split = {held_out ? eval.split() : spec.dataset().split(), held_out},
-                     .key_columns = layout.PromptColumns(),
-                     .scratch_folder = spec.output_dir(),
-                     .policy = policy}));
+  ASSIGN_OR_RETURN(Dataset dataset, OpenRows(spec, held_out, policy));
+  RowLayout layout = LayoutOf(spec);
   int64_t size = dataset.size();
-  if (size == 0) return InputError(absl::StrJoin(paths, ", "), " has no rows");
   if (held_out && eval.max_rows() > 0) size = std::min<int64_t>(size, eval.max_rows());
 
   const int max_completion_length = held_out && eval.max_completion_length() > 0
                                         ? eval.max_completion_length()
                                         : spec.max_completion_length();
   ASSIGN_OR_RETURN(PromptBuilder builder,
-                   PromptBuilder::Create(spec, max_completion_length, model_folder, policy));
+                   PromptBuilder::Create(spec, max_completion_length, model_folder, policy, now));
   layout.takes_images = builder.takes_images();
   std::optional<uint64_t> shuffle_seed;
   if (!held_out && (spec.shuffle_dataset() || !spec.has_shuffle_dataset()))
@@ -77,6 +68,14 @@ absl::StatusOr<v1::Prompt> PromptSource::Get(int64_t row) const {
 
 absl::StatusOr<v1::Prompt> PromptSource::Peek(int64_t row) const {
   return parts_->Make(row, PromptBuilder::Images::kMeasure);
+}
+
+absl::StatusOr<v1::Prompt> PromptSource::PeekInPass(int64_t row) const {
+  return parts_->Make(row, PromptBuilder::Images::kMeasure, /*in_pass=*/true);
+}
+
+absl::StatusOr<std::vector<std::pair<fs::path, uint64_t>>> PromptSource::Checksums() const {
+  return parts_->dataset.Checksums();
 }
 
 int64_t PromptSource::RowAt(int64_t position) const {

@@ -1,9 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <ctime>
 #include <filesystem>
 #include <memory>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "cohort/v1/job.pb.h"
@@ -20,9 +23,10 @@ class PromptSource {
 
   // Indexes the files, and loads the folder's config, tokenizer and chat template. A dataset
   // without rows is an error. `policy` applies to every file that a glob, a folder or a row names.
+  // A template that shows the date shows that of `now`.
   static absl::StatusOr<std::unique_ptr<PromptSource>> Open(
       const v1::JobSpec& spec, Split split, const std::filesystem::path& model_folder,
-      const PathPolicy& policy);
+      const PathPolicy& policy, std::time_t now = std::time(nullptr));
   ~PromptSource();
 
   // At least 1. Bad rows count, and eval.max_rows applies.
@@ -36,6 +40,12 @@ class PromptSource {
   // As Get, but reads only the images' headers and leaves their `data` empty. It finds an image
   // that is cut short, though not damage inside one.
   absl::StatusOr<v1::Prompt> Peek(int64_t row) const;
+
+  // As Peek, for one thread's pass in the rows' order, beside other reading.
+  absl::StatusOr<v1::Prompt> PeekInPass(int64_t row) const;
+
+  // See Dataset::Checksums.
+  absl::StatusOr<std::vector<std::pair<std::filesystem::path, uint64_t>>> Checksums() const;
 
   // The row at a position of the job's order. Positions run on through the epochs, and each epoch
   // has every row once. Held-out rows are never shuffled.

@@ -1,5 +1,6 @@
 import functools
 import os
+import tempfile
 
 import pytest
 
@@ -9,6 +10,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # These belong to a service that the developer may have running.
 for name in ("COHORT_SERVER", "COHORT_TOKEN", "COHORT_TLS_CA"):
     os.environ.pop(name, None)
+# So does the token in their config folder. This one is removed at exit.
+CONFIG = tempfile.TemporaryDirectory(prefix="cohort-config-")
+os.environ["XDG_CONFIG_HOME"] = CONFIG.name
 
 
 @pytest.fixture(scope="session")

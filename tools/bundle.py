@@ -39,7 +39,7 @@ def libraries_of(binaries: list[Path], build: Path) -> dict[str, Path]:
     """Returns what the binaries load at any remove, but for the host's and the wheels' own."""
     found: dict[str, Path] = {}
     for binary in binaries:
-        paths = dict(re.findall(r"(\S+) => (/.*) \(0x", run("ldd", binary)))
+        paths = dict(re.findall(r"(\S+) => (/.*) \(0x", run("ldd", binary.resolve())))
         pending = [binary]
         while pending:
             for name in run("patchelf", "--print-needed", pending.pop()).split():

@@ -25,8 +25,8 @@ find "$units" -name '*.cc' | xargs -P "${JOBS:-$(nproc)}" -I{} \
   ccache clang++ -std=c++20 ${CXXFLAGS:--O1} -gline-tables-only -w $sanitize -DNDEBUG \
   -D_GLIBCXX_ASSERTIONS -I. -isystem build/generated -isystem .deps/include -c {} -o {}.o
 clang++ $sanitize -o build-fuzz/fuzzer "$units"/*.o -Wl,--copy-dt-needed-entries \
-  -Wl,-rpath,"$PWD/build/lib:$PWD/.deps/site/torch/lib" \
-  build/lib/libcohort_{data,readers,spec,text,weights}.so
+  -Wl,-rpath,"$PWD/build/lib/cohort:$PWD/.deps/site/torch/lib" \
+  build/lib/cohort/libcohort_{data,readers,spec,text,weights}.so
 
 # nlohmann's ordered_map ends in an empty member, which takes room under clang but not under GCC.
 export ASAN_OPTIONS=new_delete_type_mismatch=0

@@ -8,6 +8,10 @@
 
 #include <cmath>
 
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 #include "data/readers/json_reader.h"
 #include "data/readers/row_reader.h"
 #include "runtime/base/json.h"
@@ -45,7 +49,7 @@ class Converter {
       case UINT32:            return As<arrow::UInt32Array>(array).Value(i);
       case UINT64:            return As<arrow::UInt64Array>(array).Value(i);
       case HALF_FLOAT:        return Half(As<arrow::HalfFloatArray>(array).Value(i));
-      case FLOAT:             return Real(As<arrow::FloatArray>(array).Value(i));
+      case FLOAT:             return Single(As<arrow::FloatArray>(array).Value(i));
       case DOUBLE:            return Real(As<arrow::DoubleArray>(array).Value(i));
       case STRING:            return Text(As<arrow::StringArray>(array).GetView(i));
       case LARGE_STRING:      return Text(As<arrow::LargeStringArray>(array).GetView(i));
@@ -63,6 +67,7 @@ class Converter {
       case STRUCT:            return Struct(As<arrow::StructArray>(array), i, depth);
       case DICTIONARY:        return Entry(As<arrow::DictionaryArray>(array), i, depth);
       case EXTENSION:         return Extension(As<arrow::ExtensionArray>(array), i, depth);
+      case TIMESTAMP:         return Timestamp(OrThrow(array.GetScalar(i))->ToString());
       default:                return OrThrow(array.GetScalar(i))->ToString();  // Dates, decimals.
     }
     // clang-format on
@@ -77,7 +82,41 @@ class Converter {
     return std::isnan(value) ? Json() : Json(value);
   }
 
-  static Json Half(uint16_t bits) { return Real(arrow::util::Float16::FromBits(bits).ToDouble()); }
+  // The shortest decimal that rounds to the stored value, which is what was written: 0.1, and not
+  // 0.10000000149.
+  template <typename Round>
+  static Json Shortest(double stored, Round round) {
+    for (int digits = 1; digits < 9 && std::isfinite(stored); ++digits) {
+      double written = 0;
+      if (absl::SimpleAtod(absl::StrFormat("%.*g", digits, stored), &written) &&
+          round(written) == stored) {
+        return written;
+      }
+    }
+    return Real(stored);
+  }
+
+  static Json Single(float value) {
+    return Shortest(value, [](double written) { return static_cast<float>(written); });
+  }
+
+  static Json Half(uint16_t bits) {
+    using arrow::util::Float16;
+    return Shortest(Float16::FromBits(bits).ToDouble(),
+                    [](double written) { return Float16::FromDouble(written).ToDouble(); });
+  }
+
+  // The datasets library stores the text 2023-10-14 as midnight of that day.
+  static Json Timestamp(const std::string& text) {
+    absl::string_view time = text;
+    const bool utc = absl::ConsumeSuffix(&time, "Z");
+    if (absl::StrContains(time, '.')) {
+      time = time.substr(0, time.find_last_not_of('0') + 1);
+      absl::ConsumeSuffix(&time, ".");
+    }
+    if (!utc) absl::ConsumeSuffix(&time, " 00:00:00");
+    return absl::StrCat(time, utc ? "Z" : "");
+  }
 
   bool Admit(std::string_view bytes) {
     status_.Update(CheckRowSize(bytes_ += std::ssize(bytes)));
@@ -121,7 +160,9 @@ class Converter {
   Json Struct(const arrow::StructArray& array, int64_t i, int depth) {
     Json object = Json::object();
     for (int field = 0; field < array.num_fields(); ++field) {
-      object[array.type()->field(field)->name()] = Convert(*array.field(field), i, depth + 1);
+      // A struct has every field that any of its rows has, so a null is only padding.
+      Json value = Convert(*array.field(field), i, depth + 1);
+      if (!value.is_null()) object[array.type()->field(field)->name()] = std::move(value);
     }
     return object;
   }

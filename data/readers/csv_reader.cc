@@ -2,15 +2,21 @@
 
 #include <algorithm>
 #include <optional>
+#include <tuple>
 #include <utility>
 #include <vector>
 
+#include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "data/readers/json_reader.h"
 #include "runtime/base/json.h"
+#include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 
@@ -125,16 +131,28 @@ absl::StatusOr<std::vector<std::string>> SplitRecord(absl::string_view record, D
 
 bool IsBlank(absl::string_view cell) { return absl::StripAsciiWhitespace(cell).empty(); }
 
+bool IsAmong(absl::string_view cell, std::span<const std::string> names) {
+  return std::ranges::any_of(names, [&](const std::string& name) {
+    return absl::EqualsIgnoreCase(absl::StripAsciiWhitespace(cell), name);
+  });
+}
+
+bool IsTotal(absl::string_view cell) {
+  const std::string words[] = {"total", "totals", "grand total", "sum"};
+  return IsAmong(cell, words);
+}
+
+// A record that could be the header, since one of its cells names a key column. So may a title's.
 struct Header {
   Dialect dialect;
   TextSpan span;
-  // How well this reading explains the file: whether the next record is as wide, and the count of
-  // names. A title may happen to hold a key column's name too.
-  std::pair<bool, int> fit;
+  size_t index;  // Among the records that are not blank.
+  int names;
+  bool heads_table;  // It has several names, and the next record is as wide.
 };
 
-void ConsiderHeaders(const TextFile& file, absl::string_view sample, char separator,
-                     std::span<const std::string> key_columns, std::optional<Header>& best) {
+void FindHeaders(const TextFile& file, absl::string_view sample, char separator,
+                 std::span<const std::string> key_columns, std::vector<Header>& headers) {
   const Dialect spaced = {separator, /*skip_spaces=*/true};
   RecordScanner scanner(spaced);
   for (size_t at = 0; at < sample.size(); ++at) scanner.Feed(sample[at], at, 0);
@@ -145,18 +163,12 @@ void ConsiderHeaders(const TextFile& file, absl::string_view sample, char separa
   };
   for (size_t i = 0; i < std::min(records.size(), kMaxTitleRecords); ++i) {
     const std::vector<std::string> names = cells(i);
-    const bool has_key = std::ranges::any_of(names, [&](const std::string& name) {
-      return std::ranges::any_of(key_columns, [&](const std::string& key) {
-        return absl::EqualsIgnoreCase(absl::StripAsciiWhitespace(name), key);
-      });
-    });
-    if (!has_key) continue;
+    const auto is_key = [&](const std::string& name) { return IsAmong(name, key_columns); };
+    if (std::ranges::none_of(names, is_key)) continue;
     const int named = names.size() - std::ranges::count_if(names, IsBlank);
     const bool as_wide = i + 1 == records.size() || cells(i + 1).size() == names.size();
-    const std::pair fit(as_wide && named > 1, named);
-    if (best && fit <= best->fit) continue;
     const bool skip_spaces = absl::StrContains(text(i), std::string{separator, ' '});
-    best = Header{{separator, skip_spaces}, records[i], fit};
+    headers.push_back({{separator, skip_spaces}, records[i], i, named, as_wide && named > 1});
   }
 }
 
@@ -164,14 +176,58 @@ absl::StatusOr<Header> FindHeader(const TextFile& file, std::span<const std::str
   ASSIGN_OR_RETURN(const std::string sample, file.ReadUnits(0, kSampleUnits));
   // The first wins a tie, which only a table of one column gives.
   const bool tabs = absl::EndsWithIgnoreCase(file.path().native(), ".tsv");
-  std::optional<Header> best;
+  std::vector<Header> headers;
   for (const char separator : absl::string_view(tabs ? "\t,;|" : ",;\t|")) {
-    ConsiderHeaders(file, sample, separator, key_columns, best);
+    FindHeaders(file, sample, separator, key_columns, headers);
   }
-  if (best) return *best;
-  return InputError("none of its first ", kMaxTitleRecords, " lines is a header with the column '",
-                    absl::StrJoin(key_columns, "' or '"),
-                    "'. Set dataset.prompt_column to the column that holds the prompts.");
+  if (headers.empty()) {
+    return InputError("none of its first ", kMaxTitleRecords,
+                      " lines is a header with the column '", absl::StrJoin(key_columns, "' or '"),
+                      "'. Set dataset.prompt_column to the column that holds the prompts.");
+  }
+  const Header& first = *std::ranges::min_element(headers, {}, &Header::index);
+  const Header& best = *std::ranges::min_element(headers, {}, [](const Header& header) {
+    return std::tuple(!header.heads_table, header.span.offset, -header.names);
+  });
+  const auto line_of = [&](const Header& header) {
+    const std::string above =
+        absl::StrReplaceAll(sample.substr(0, header.span.offset), {{"\r\n", "\n"}});
+    return 1 + std::ranges::count_if(above, IsLineEnd);
+  };
+  if (best.index > first.index + 1) {
+    return InputError(
+        "line ", line_of(first), " and line ", line_of(best),
+        " could each be the header, and with the second the lines between would be lost. ",
+        "Remove any title, and put quotes around each cell that holds a separator.");
+  }
+  if (best.index > 0) {
+    LogInfo(file.path().string(), ": the header is on line ", line_of(best),
+            ", and what stands above it is taken for a title");
+  }
+  return best;
+}
+
+// A spreadsheet writes what it shows, which need not be the value that was meant.
+absl::Status CheckCell(const std::string& column, absl::string_view cell, char separator,
+                       bool is_answer) {
+  constexpr absl::string_view kErrors[] = {"#DIV/0!", "#N/A",   "#NAME?",  "#NULL!",  "#NUM!",
+                                           "#REF!",   "#CALC!", "#SPILL!", "#VALUE!", "#ERROR!"};
+  cell = absl::StripAsciiWhitespace(cell);
+  if (absl::c_linear_search(kErrors, cell)) {
+    return InputError("the column '", column, "' holds the spreadsheet's error ", cell);
+  }
+  const std::vector<absl::string_view> parts = absl::StrSplit(absl::StripPrefix(cell, "-"), ',');
+  const auto is_digits = [](absl::string_view part) {
+    return !part.empty() && part.find_first_not_of("0123456789.") == absl::string_view::npos;
+  };
+  // Where the comma is the decimal mark, spreadsheets separate cells with semicolons.
+  if (is_answer && separator != ',' && parts.size() == 2 && std::ranges::all_of(parts, is_digits) &&
+      !absl::StrContains(parts[1], '.') && (separator == ';' || parts[1].size() != 3)) {
+    return InputError(
+        "the column '", column, "' seems to hold a number with a decimal comma. ",
+        "Write a number with a point and no comma, or a list with a space after the comma.");
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<std::string>> ReadCells(const TextFile& file, const TextSpan& span,
@@ -197,12 +253,16 @@ absl::StatusOr<std::vector<std::string>> ReadNames(const TextFile& file, const H
 class CsvReader : public RowReader {
  public:
   CsvReader(TextFile file, Dialect dialect, std::vector<std::string> names,
-            std::vector<TextSpan> rows)
+            std::vector<TextSpan> rows, std::span<const std::string> key_columns,
+            std::span<const std::string> answer_columns)
       : file_(std::move(file)),
         dialect_(dialect),
         names_(std::move(names)),
-        rows_(std::move(rows)) {}
+        rows_(std::move(rows)),
+        key_columns_(key_columns.begin(), key_columns.end()),
+        answer_columns_(answer_columns.begin(), answer_columns.end()) {}
 
+  std::optional<uint64_t> checksum() const override { return file_.checksum(); }
   int64_t size() const override { return std::ssize(rows_); }
   std::optional<int64_t> Line(int64_t row) const override { return rows_[row].line; }
 
@@ -216,6 +276,13 @@ class CsvReader : public RowReader {
     if (cells == names_) return InputError("the row repeats the header. Remove it.");
     Json columns = Json::object();
     for (size_t i = 0; i < cells.size(); ++i) {
+      const bool is_key = IsAmong(names_[i], key_columns_);
+      if (is_key && row + 1 == size() && IsTotal(cells[i])) {
+        return InputError("the last row looks like a line of totals. Remove it.");
+      }
+      if (is_key || IsAmong(names_[i], answer_columns_)) {
+        RETURN_IF_ERROR(CheckCell(names_[i], cells[i], dialect_.separator, !is_key));
+      }
       if (!names_[i].empty()) {
         columns[names_[i]] = cells[i].empty() ? Json() : Json(std::move(cells[i]));
       } else if (!IsBlank(cells[i])) {
@@ -230,12 +297,15 @@ class CsvReader : public RowReader {
   const Dialect dialect_;
   const std::vector<std::string> names_;
   const std::vector<TextSpan> rows_;
+  const std::vector<std::string> key_columns_;
+  const std::vector<std::string> answer_columns_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RowReader>> OpenCsv(TextFile file,
-                                                   std::span<const std::string> key_columns) {
+                                                   std::span<const std::string> key_columns,
+                                                   std::span<const std::string> answer_columns) {
   ASSIGN_OR_RETURN(const Header header, FindHeader(file, key_columns));
   ASSIGN_OR_RETURN(std::vector<std::string> names, ReadNames(file, header));
   const int64_t body = header.span.offset + header.span.length;
@@ -245,7 +315,7 @@ absl::StatusOr<std::unique_ptr<RowReader>> OpenCsv(TextFile file,
   }));
   std::vector<TextSpan> rows = scanner.Finish(file.size());
   return std::make_unique<CsvReader>(std::move(file), header.dialect, std::move(names),
-                                     std::move(rows));
+                                     std::move(rows), key_columns, answer_columns);
 }
 
 }  // namespace cohort

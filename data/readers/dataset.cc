@@ -25,7 +25,7 @@ absl::StatusOr<std::unique_ptr<RowReader>> OpenText(SourceFile source,
   if (named_json || head.empty() || head[0] == '{' || (head[0] == '[' && !named_table)) {
     return OpenJson(std::move(file));
   }
-  return OpenCsv(std::move(file), options.key_columns);
+  return OpenCsv(std::move(file), options.key_columns, options.answer_columns);
 }
 
 absl::StatusOr<std::unique_ptr<RowReader>> OpenReader(SourceFile file,
@@ -51,11 +51,10 @@ absl::StatusOr<Dataset> Dataset::Open(const Options& options) {
   Dataset dataset;
   for (const fs::path& path : paths) {
     ASSIGN_OR_RETURN(SourceFile file, SourceFile::Examine(path));
-    absl::StatusOr<std::unique_ptr<RowReader>> reader =
-        OpenReader(std::move(file), options, cursor);
+    absl::StatusOr<std::unique_ptr<RowReader>> reader = OpenReader(file, options, cursor);
     if (!reader.ok()) return WithContext(reader.status(), path.string());
     const int64_t rows = (*reader)->size();
-    dataset.parts_.push_back({dataset.size_, path, *std::move(reader)});
+    dataset.parts_.push_back({dataset.size_, std::move(file), *std::move(reader)});
     dataset.size_ += rows;
   }
   return dataset;
@@ -71,9 +70,27 @@ absl::StatusOr<Json> Dataset::Read(int64_t row) const {
   return part.reader->Read(row - part.first_row);
 }
 
+absl::StatusOr<Json> Dataset::ReadInPass(int64_t row) const {
+  const Part& part = PartOf(row);
+  return part.reader->ReadInPass(row - part.first_row);
+}
+
+absl::StatusOr<std::vector<std::pair<fs::path, uint64_t>>> Dataset::Checksums() const {
+  constexpr int64_t kMostBytes = int64_t{1} << 30;
+  std::vector<std::pair<fs::path, uint64_t>> sums;
+  for (const Part& part : parts_) {
+    std::optional<uint64_t> sum = part.reader->checksum();
+    if (!sum) {
+      ASSIGN_OR_RETURN(sum, part.file.SampledChecksum(kMostBytes / std::ssize(parts_)));
+    }
+    sums.emplace_back(part.file.path(), *sum);
+  }
+  return sums;
+}
+
 std::string Dataset::Locate(int64_t row) const {
   const Part& part = PartOf(row);
-  std::string place = absl::StrCat(part.path.string(), " row ", row);
+  std::string place = absl::StrCat(part.file.path().string(), " row ", row);
   if (const std::optional<int64_t> line = part.reader->Line(row - part.first_row)) {
     absl::StrAppend(&place, " (line ", *line, ")");
   } else if (part.first_row > 0) {

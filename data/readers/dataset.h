@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "data/readers/dataset_files.h"
 #include "data/readers/row_reader.h"
+#include "data/readers/source_file.h"
 
 namespace cohort {
 
@@ -17,8 +18,9 @@ class Dataset {
   struct Options {
     std::vector<std::string> paths;  // Files, folders and globs.
     SplitChoice split;
-    std::vector<std::string> key_columns;  // A table's header has one of these.
-    fs::path scratch_folder;               // See parquet_reader.h.
+    std::vector<std::string> key_columns;     // A table's header has one of these.
+    std::vector<std::string> answer_columns;  // See csv_reader.h.
+    fs::path scratch_folder;                  // See parquet_reader.h.
     PathPolicy policy;
   };
 
@@ -28,15 +30,20 @@ class Dataset {
 
   // See RowReader::Read.
   absl::StatusOr<Json> Read(int64_t row) const;
+  absl::StatusOr<Json> ReadInPass(int64_t row) const;
 
-  const fs::path& FileOf(int64_t row) const { return PartOf(row).path; }
+  // Each file with a checksum. That of a text file covers all of it. Parquet and Arrow files share
+  // 1 GiB of reading, and one that is larger than its share is sampled.
+  absl::StatusOr<std::vector<std::pair<fs::path, uint64_t>>> Checksums() const;
+
+  const fs::path& FileOf(int64_t row) const { return PartOf(row).file.path(); }
   // As in "train.jsonl row 41 (line 42)".
   std::string Locate(int64_t row) const;
 
  private:
   struct Part {
     int64_t first_row;
-    fs::path path;
+    SourceFile file;
     std::unique_ptr<const RowReader> reader;
   };
 

@@ -74,7 +74,7 @@ absl::StatusOr<std::string> Prepare(absl::string_view text) {
 
 bool IsSpace(char unit) { return unit == ' ' || unit == '\t' || IsLineEnd(unit); }
 
-absl::StatusOr<std::vector<TextSpan>> IndexLines(const TextFile& file) {
+absl::StatusOr<std::vector<TextSpan>> IndexLines(TextFile& file) {
   std::vector<TextSpan> rows;
   int64_t begin = -1;
   int64_t first_line = 0;
@@ -147,7 +147,7 @@ class ValueScanner {
   absl::Status status_;
 };
 
-absl::StatusOr<std::vector<TextSpan>> Index(const TextFile& file) {
+absl::StatusOr<std::vector<TextSpan>> Index(TextFile& file) {
   ASSIGN_OR_RETURN(const std::string units, file.ReadUnits(0, 1 << 16));
   const absl::string_view head = absl::StripLeadingAsciiWhitespace(units);
   const absl::string_view first_line = head.substr(0, head.find_first_of("\r\n"));
@@ -165,6 +165,7 @@ class JsonReader : public RowReader {
   JsonReader(TextFile file, std::vector<TextSpan> rows)
       : file_(std::move(file)), rows_(std::move(rows)) {}
 
+  std::optional<uint64_t> checksum() const override { return file_.checksum(); }
   int64_t size() const override { return std::ssize(rows_); }
   std::optional<int64_t> Line(int64_t row) const override { return rows_[row].line; }
 

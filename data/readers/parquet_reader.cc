@@ -98,7 +98,12 @@ class GroupStream {
 
 class ParquetCursor {
  public:
-  explicit ParquetCursor(fs::path scratch_folder) : scratch_folder_(std::move(scratch_folder)) {}
+  // One that only skips forwards, however far.
+  ParquetCursor() = default;
+  explicit ParquetCursor(fs::path scratch_folder)
+      : scratch_folder_(std::move(scratch_folder)), for_pass_(std::make_unique<ParquetCursor>()) {}
+
+  ParquetCursor& for_pass() { return *for_pass_; }
 
   // The batch that holds a row of the group.
   absl::StatusOr<Batch> Find(const RowGroup& group, int64_t row) {
@@ -132,9 +137,10 @@ class ParquetCursor {
     std::unique_ptr<GroupStream> stream = std::move(stream_);
     if (stream && (&stream->group() != &group || stream->next_row() > row)) stream.reset();
     const int64_t distance = row - (stream ? stream->next_row() : 0);
-    if (TooFarToSkip(distance, distance * group.row_bytes)) return std::nullopt;
+    const auto too_far = [&](int64_t bytes) { return for_pass_ && TooFarToSkip(distance, bytes); };
+    if (too_far(distance * group.row_bytes)) return std::nullopt;
     if (!stream) stream = std::make_unique<GroupStream>(group);
-    for (int64_t skipped_bytes = 0; !TooFarToSkip(distance, skipped_bytes);) {
+    for (int64_t skipped_bytes = 0; !too_far(skipped_bytes);) {
       Batch batch = stream->Next();
       Remember(batch);
       if (row < batch.end_row()) {
@@ -174,6 +180,7 @@ class ParquetCursor {
   }
 
   const fs::path scratch_folder_;
+  const std::unique_ptr<ParquetCursor> for_pass_;
   absl::Mutex mutex_;
   std::unique_ptr<GroupStream> stream_ ABSL_GUARDED_BY(mutex_);
   std::deque<Batch> recent_ ABSL_GUARDED_BY(mutex_);
@@ -204,16 +211,21 @@ class ParquetReader : public RowReader {
 
   int64_t size() const override { return size_; }
 
-  absl::StatusOr<Json> Read(int64_t row) const override {
+  absl::StatusOr<Json> Read(int64_t row) const override { return ReadWith(*cursor_, row); }
+  absl::StatusOr<Json> ReadInPass(int64_t row) const override {
+    return ReadWith(cursor_->for_pass(), row);
+  }
+
+ private:
+  absl::StatusOr<Json> ReadWith(ParquetCursor& cursor, int64_t row) const {
     const RowGroup& group = *--std::ranges::upper_bound(groups_, row, {}, &RowGroup::first_row);
     row -= group.first_row;
     return CatchingDamage("Parquet", [&]() -> absl::StatusOr<Json> {
-      ASSIGN_OR_RETURN(const Batch batch, cursor_->Find(group, row));
+      ASSIGN_OR_RETURN(const Batch batch, cursor.Find(group, row));
       return RowToJson(*batch.rows, row - batch.first_row);
     });
   }
 
- private:
   const SourceFile file_;
   const std::shared_ptr<ParquetCursor> cursor_;
   std::vector<RowGroup> groups_;

@@ -22,6 +22,12 @@ class RowReader {
   // alone, and its message does not say where the row is.
   virtual absl::StatusOr<Json> Read(int64_t row) const = 0;
 
+  // As Read, for a pass in the rows' order that runs beside other reading and must not slow it.
+  virtual absl::StatusOr<Json> ReadInPass(int64_t row) const;
+
+  // Of all the file's bytes, if indexing had to read them.
+  virtual std::optional<uint64_t> checksum() const { return std::nullopt; }
+
   // The line on which a row begins, from 1. Empty for a binary format.
   virtual std::optional<int64_t> Line(int64_t /*row*/) const { return std::nullopt; }
 };

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "runtime/base/hash.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -37,7 +38,8 @@ absl::StatusOr<File> SourceFile::Open() const {
     return file;
   }
   return absl::FailedPreconditionError(absl::StrCat(
-      path_.string(), " was changed or removed while it was in use. Run the job again."));
+      path_.string(),
+      " was changed or removed while it was in use. Put it back, and run the job again."));
 }
 
 absl::StatusOr<std::string> SourceFile::Read(int64_t offset, int64_t size) const {
@@ -45,6 +47,22 @@ absl::StatusOr<std::string> SourceFile::Read(int64_t offset, int64_t size) const
   std::string bytes(std::clamp<int64_t>(size_ - offset, 0, size), '\0');
   RETURN_IF_ERROR(file.ReadAt(offset, bytes));
   return bytes;
+}
+
+absl::StatusOr<uint64_t> SourceFile::SampledChecksum(int64_t most_bytes) const {
+  constexpr int64_t kBlock = 256 << 10;
+  ASSIGN_OR_RETURN(const File file, Open());
+  const int64_t last = (size_ - 1) / kBlock;
+  const int64_t stride = 1 + size_ / std::max(most_bytes, kBlock);
+  uint64_t sum = size_;
+  std::string block;
+  for (int64_t index = 0; index < last + stride; index += stride) {
+    const int64_t offset = std::min(index, last) * kBlock;
+    block.resize(std::min(kBlock, size_ - offset));
+    RETURN_IF_ERROR(file.ReadAt(offset, block));
+    sum = Checksum(block.data(), block.size(), sum);
+  }
+  return sum;
 }
 
 }  // namespace cohort

@@ -57,6 +57,10 @@ absl::StatusOr<std::string> TextFile::ReadBytes(int64_t offset, int64_t length) 
 
 absl::StatusOr<std::string> TextFile::ReadUnits(int64_t offset, int64_t length) const {
   ASSIGN_OR_RETURN(std::string bytes, ReadBytes(offset, length));
+  return ToUnits(std::move(bytes));
+}
+
+std::string TextFile::ToUnits(std::string bytes) const {
   if (unit_bytes_ == 1) return bytes;
   std::string units(bytes.size() / 2, '\0');
   for (size_t i = 0; i < units.size(); ++i) {

@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "data/readers/source_file.h"
+#include "runtime/base/hash.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -35,13 +36,14 @@ class TextFile {
   // Calls `visit(unit, offset, line)` for each unit, in constant memory. A line ends with LF, CRLF
   // or CR.
   template <typename Visit>
-  absl::Status Scan(Visit visit) const {
+  absl::Status Scan(Visit visit) {
     constexpr int64_t kChunk = 1 << 20;
     int64_t line = 1;
     char previous = 0;
     for (int64_t offset = 0; offset < size();) {
-      ASSIGN_OR_RETURN(const std::string units, ReadUnits(offset, kChunk));
-      for (const char unit : units) {
+      ASSIGN_OR_RETURN(std::string bytes, ReadBytes(offset, kChunk));
+      checksum_ = Checksum(bytes.data(), bytes.size(), checksum_);
+      for (const char unit : ToUnits(std::move(bytes))) {
         visit(unit, offset++, line);
         if (unit == '\r' || (unit == '\n' && previous != '\r')) ++line;
         previous = unit;
@@ -52,13 +54,17 @@ class TextFile {
 
   int64_t size() const { return (source_.size() - mark_bytes_) / unit_bytes_; }
   const fs::path& path() const { return source_.path(); }
+  // Of what Scan has read.
+  uint64_t checksum() const { return checksum_; }
 
  private:
   explicit TextFile(SourceFile source) : source_(std::move(source)) {}
 
   absl::StatusOr<std::string> ReadBytes(int64_t offset, int64_t length) const;
+  std::string ToUnits(std::string bytes) const;
 
   SourceFile source_;
+  uint64_t checksum_ = 0;
   int mark_bytes_ = 0;
   int unit_bytes_ = 1;
   bool big_endian_ = false;

@@ -1,2 +1,2 @@
-cohort_library(cohort_leader PUBLIC cohort_learner_plan cohort_rpc
-  PRIVATE cohort_data cohort_hub cohort_lora cohort_output)
+cohort_library(cohort_leader PUBLIC cohort_learner_plan cohort_output cohort_rpc
+  PRIVATE cohort_data cohort_hub cohort_identity cohort_lora)

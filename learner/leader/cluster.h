@@ -18,7 +18,7 @@ class Cluster {
     Deadlines deadlines;
     // How many workers a job waits for before it begins. An error means that none will come.
     std::function<absl::StatusOr<int>()> expected_workers = [] { return 1; };
-    RewardHooks rewards;
+    StartRewards start_rewards;
   };
 
   Cluster(Options options, LocalRank local)

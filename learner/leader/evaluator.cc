@@ -1,28 +1,38 @@
 #include "learner/leader/evaluator.h"
 
-#include "learner/plan/step_window.h"
+#include <algorithm>
+
+#include "learner/output/run_logs.h"
+#include "learner/plan/reward_failures.h"
+#include "learner/plan/schedule.h"
 #include "runtime/base/random.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
 
-absl::StatusOr<std::unique_ptr<Evaluator>> Evaluator::Open(const ResolvedJob& job,
-                                                           const RewardHooks& rewards,
-                                                           const Reporter& reporter) {
-  ASSIGN_OR_RETURN(auto source, PromptSource::Open(job.spec, PromptSource::Split::kEval,
-                                                   job.model_folder, reporter.control().paths));
-  std::unique_ptr<Evaluator> evaluator(
-      new Evaluator(std::move(source), job.spec, rewards, reporter));
-  return evaluator;
+namespace {
+
+constexpr size_t kWorstShown = 5;
+
+// For rewards that follow a schedule. The training rows need not be on a machine that only
+// evaluates.
+int PlannedSteps(const ResolvedJob& job, const PathPolicy& policy) {
+  if (job.spec.max_steps() > 0) return job.spec.max_steps();
+  if (std::ranges::all_of(job.spec.rewards(), &v1::RewardSpec::has_builtin)) return 1;
+  const auto rows =
+      PromptSource::Open(job.spec, PromptSource::Split::kTrain, job.model_folder, policy);
+  return rows.ok() ? TotalSteps(job.spec, (*rows)->size()) : 1;
 }
 
+}  // namespace
+
 absl::Status Evaluator::Measure(bool gpu, v1::RowSizes& sizes) {
-  feeder_.Seek(0, source_->size());
+  feeder_.Seek(0, source_.size());
   return feeder_.Measure(gpu, sizes);
 }
 
 absl::Status Evaluator::Sample(Session& session, int step,
-                               const std::function<void(const v1::Group&)>& take,
+                               const std::function<void(const Rollout&)>& take,
                                const std::function<void(v1::Group)>& other) {
   v1::Sampling sampling;
   sampling.set_samples(spec_.eval().num_generations());
@@ -31,8 +41,8 @@ absl::Status Evaluator::Sample(Session& session, int step,
   sampling.set_top_p(spec_.eval().top_p());
   sampling.set_top_k(spec_.eval().top_k());
 
-  feeder_.Seek(0, source_->size());
-  std::map<uint64_t, std::optional<v1::Group>> out;
+  feeder_.Seek(0, source_.size());
+  std::map<uint64_t, Rollout> out;
   for (bool more = true; more || !out.empty();) {
     Assignments next;
     // Enough to keep the workers busy while the oldest group is still out.
@@ -43,51 +53,77 @@ absl::Status Evaluator::Sample(Session& session, int step,
       if (!more) break;
       const uint64_t key = RandomKey(spec_.seed(), Stream::kEvaluation, item->position);
       next.push_back(session.NewAssignment(std::move(item->prompt), sampling, key, step));
-      out[next.back()->id()];
+      out[next.back()->id()].assignment = next.back();
     }
     session.Submit(next);
     ASSIGN_OR_RETURN(std::vector<v1::Group> groups, session.Collect());
     for (v1::Group& group : groups) {
       if (const auto own = out.find(group.id()); own != out.end()) {
-        own->second = std::move(group);
+        own->second.rewards = TotalRewards(spec_, group);
+        own->second.group = std::move(group);
       } else {
         other(std::move(group));
       }
     }
-    for (; !out.empty() && out.begin()->second; out.erase(out.begin())) take(*out.begin()->second);
+    for (; !out.empty() && out.begin()->second.arrived(); out.erase(out.begin())) {
+      take(out.begin()->second);
+    }
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<Figures> Evaluator::Run(Session& session, int step,
-                                       const std::function<void(v1::Group)>& other) {
+absl::StatusOr<Evaluation> Evaluator::Run(Session& session, int step,
+                                          const std::function<void(v1::Group)>& other) {
   session.cluster().SetPhase("evaluating");
   for (int round = 1;; ++round) {
+    Evaluation result;
     RolloutTally tally(spec_, step);
     RewardFailures failures(spec_);
-    const auto take = [&](const v1::Group& group) {
-      tally.Add(group);
-      failures.Add(group);
+    std::multimap<double, v1::Example> worst;
+    const auto take = [&](const Rollout& rollout) {
+      tally.Add(rollout.group);
+      failures.Add(rollout.group);
+      if (!spec_.log_completions()) return;
+      result.completions += HeldOutLines(spec_, step, rollout.assignment->prompt(), rollout.group);
+      const Moments rewards = MomentsOf({&rollout.rewards, 1});
+      if (rewards.count() > 0) worst.emplace(rewards.mean(), ToExample(step, rollout, {}));
+      if (worst.size() > kWorstShown) worst.erase(--worst.end());
     };
     RETURN_IF_ERROR(Sample(session, step, take, other));
-    if (failures.Check().ok()) return tally.ForEvaluation();
-    if (round == kRewardRounds) return failures.Check();
+    if (!failures.Check().ok()) {
+      if (round == kRewardRounds) return failures.Check();
+      continue;
+    }
+    for (const std::string& warning :
+         failures.Warnings(absl::StrCat("the evaluation at step ", step))) {
+      reporter_.Warn(warning);
+    }
+    result.figures = tally.ForEvaluation();
+    for (auto& [reward, example] : worst) *result.worst.add_examples() = std::move(example);
+    return result;
   }
 }
 
-absl::StatusOr<Figures> EvaluateJob(Cluster& cluster, const v1::JobSpec& spec,
-                                    const JobControl& control) {
+absl::StatusOr<Evaluation> EvaluateJob(Cluster& cluster, const v1::JobSpec& spec, int step,
+                                       const JobControl& control) {
   const Reporter reporter(control);
-  ASSIGN_OR_RETURN(const ResolvedJob job,
-                   ResolveJob(spec, nullptr, cluster.ranks().on_gpu(), control.stop_requested));
-  ASSIGN_OR_RETURN(const auto evaluator, Evaluator::Open(job, cluster.options().rewards, reporter));
+  const bool gpu = cluster.ranks().on_gpu();
+  ASSIGN_OR_RETURN(const ResolvedJob job, ResolveJob(spec, nullptr, gpu, control.stop_requested));
+  ASSIGN_OR_RETURN(const auto source, PromptSource::Open(job.spec, PromptSource::Split::kEval,
+                                                         job.model_folder, control.paths));
+  ASSIGN_OR_RETURN(const RunningRewards rewards,
+                   cluster.options().start_rewards(job.spec, control.stop_requested));
+  Evaluator evaluator(*source, job.spec, rewards, reporter);
   v1::RowSizes rows;
-  RETURN_IF_ERROR(evaluator->Measure(cluster.ranks().on_gpu(), rows));
+  RETURN_IF_ERROR(evaluator.Measure(gpu, rows));
   Session session(cluster, reporter);
-  RETURN_IF_ERROR(session.Load(
-      {.job = job, .rows = rows, .trains = false, .total_steps = std::max(spec.max_steps(), 1)}));
+  RETURN_IF_ERROR(session.Load({.job = job,
+                                .rewards = rewards,
+                                .rows = rows,
+                                .trains = false,
+                                .total_steps = std::max(PlannedSteps(job, control.paths), step)}));
   RETURN_IF_ERROR(session.AwaitWorkers());
-  return evaluator->Run(session, 0, {});
+  return evaluator.Run(session, step, {});
 }
 
 }  // namespace cohort

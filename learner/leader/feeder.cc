@@ -8,10 +8,18 @@ namespace cohort {
 namespace {
 
 constexpr size_t kMostNamed = 10;
+constexpr int64_t kFewestAhead = 8;
+constexpr int64_t kMostBytesReadAhead = 256 << 20;
 
 }  // namespace
 
-Feeder::Feeder(const PromptSource& source, const v1::JobSpec& spec, const RewardHooks& rewards,
+absl::Status BadRowError(const absl::Status& reason) {
+  return InputError(
+      reason.message(),
+      "\n`cohort check` lists all bad rows, and dataset.on_bad_row: skip passes over them.");
+}
+
+Feeder::Feeder(const PromptSource& source, const v1::JobSpec& spec, const RunningRewards& rewards,
                const Reporter& reporter)
     : source_(source),
       spec_(spec),
@@ -29,12 +37,15 @@ void Feeder::Seek(int64_t position, int64_t end) {
 }
 
 void Feeder::ReadAhead() {
-  const int64_t stop = std::min(end_, position_ + std::max(spec_.prompts_per_step(), 8));
+  const int64_t room = largest_bytes_ == 0 ? 0 : kMostBytesReadAhead / largest_bytes_;
+  const int64_t stop = std::min(
+      end_, position_ + std::max(std::min<int64_t>(spec_.prompts_per_step(), room), kFewestAhead));
   for (int64_t next = position_ + std::ssize(reading_); next < stop; ++next) {
     reading_.push_back(readers_.Run([this, row = source_.RowAt(next)] {
       return Catching([&]() -> absl::StatusOr<v1::Prompt> {
+        if (closing_) return absl::CancelledError();
         ASSIGN_OR_RETURN(v1::Prompt prompt, source_.Get(row));
-        if (const absl::Status status = rewards_.check_row(spec_, prompt); !status.ok()) {
+        if (const absl::Status status = rewards_.check_row(prompt); !status.ok()) {
           return WithContext(status, source_.Locate(row));
         }
         return prompt;
@@ -48,6 +59,7 @@ absl::StatusOr<std::optional<Feeder::Item>> Feeder::Read() {
     absl::StatusOr<v1::Prompt> prompt = reading_.front().get();
     reading_.pop_front();
     const int64_t position = position_++;
+    if (prompt.ok()) largest_bytes_ = std::max<int64_t>(largest_bytes_, prompt->ByteSizeLong());
     ReadAhead();
     if (prompt.ok()) {
       bad_in_a_row_ = 0;
@@ -55,11 +67,7 @@ absl::StatusOr<std::optional<Feeder::Item>> Feeder::Read() {
     }
     if (!absl::IsInvalidArgument(prompt.status())) return prompt.status();
     const absl::string_view reason = prompt.status().message();
-    if (spec_.dataset().on_bad_row() != "skip") {
-      return InputError(reason,
-                        "\n`cohort check` lists all bad rows, and dataset.on_bad_row: skip "
-                        "passes over them.");
-    }
+    if (spec_.dataset().on_bad_row() != "skip") return BadRowError(prompt.status());
     if (++bad_in_a_row_ >= source_.size() && position_ % source_.size() == 0) {
       return InputError("no row is usable. The last: ", reason);
     }
@@ -82,6 +90,7 @@ absl::StatusOr<std::optional<Feeder::Item>> Feeder::Next() {
 
 absl::Status Feeder::Measure(bool gpu, v1::RowSizes& sizes) {
   while (std::ssize(peeked_) < spec_.prompts_per_step()) {
+    RETURN_IF_ERROR(reporter_.CheckStop());
     ASSIGN_OR_RETURN(std::optional<Item> item, Read());
     if (!item) break;
     peeked_.push_back(*std::move(item));

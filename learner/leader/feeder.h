@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <future>
 #include <optional>
@@ -21,8 +22,9 @@ class Feeder {
   };
 
   // The arguments must outlive the feeder.
-  Feeder(const PromptSource& source, const v1::JobSpec& spec, const RewardHooks& rewards,
+  Feeder(const PromptSource& source, const v1::JobSpec& spec, const RunningRewards& rewards,
          const Reporter& reporter);
+  ~Feeder() { closing_ = true; }
 
   // Reads on from `position`, up to `end`.
   void Seek(int64_t position, int64_t end = INT64_MAX);
@@ -38,7 +40,7 @@ class Feeder {
 
   const PromptSource& source_;
   const v1::JobSpec& spec_;
-  const RewardHooks& rewards_;
+  const RunningRewards& rewards_;
   const Reporter& reporter_;
   int64_t position_ = 0;  // Of the first of `reading_`.
   int64_t end_ = 0;
@@ -46,7 +48,12 @@ class Feeder {
   std::set<int64_t> named_;  // Bad rows that a warning has named.
   std::deque<Item> peeked_;
   std::deque<std::future<absl::StatusOr<v1::Prompt>>> reading_;
+  int64_t largest_bytes_ = 0;  // Of the prompts so far.
+  std::atomic<bool> closing_ = false;
   ThreadPool readers_;
 };
+
+// What a job stops with when it does not skip bad rows.
+absl::Status BadRowError(const absl::Status& reason);
 
 }  // namespace cohort

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "absl/time/clock.h"
 #include "learner/plan/batch.h"
@@ -14,6 +15,17 @@ double Total(const std::vector<v1::RankResult>& results, double (v1::LossSums::*
   double total = 0;
   for (const v1::RankResult& result : results) total += (result.sums().*field)();
   return total;
+}
+
+absl::Status CheckWeights(const v1::JobSpec& spec, double largest) {
+  // A product of two factors must fit float32.
+  if (largest < 1e18) return absl::OkStatus();
+  const bool vanishes = spec.adam_epsilon() < std::numeric_limits<float>::min();
+  return InputError("the update made the adapter's weights huge or not finite, so it was dropped. ",
+                    vanishes && !std::isfinite(largest)
+                        ? "Raise adam_epsilon, which is too small for float32."
+                    : spec.weight_decay() > 0 ? "Lower learning_rate or weight_decay."
+                                              : "Lower learning_rate.");
 }
 
 void ShowRanks(Cluster& cluster, const Batch& batch, const std::vector<double>& seconds) {
@@ -70,6 +82,7 @@ absl::StatusOr<StepResult> LearnStep(Session& session, const v1::CheckpointState
     RETURN_IF_ERROR(ranks.health());
     state_known = false;
     ASSIGN_OR_RETURN(const auto updated, ranks.RunOnAll(update));
+    RETURN_IF_ERROR(CheckWeights(spec, updated[0].largest_weight()));
     RETURN_IF_ERROR(session.Adopt(updated, state.step() + 1));
     state_known = true;
     figures["time/all_reduce"] += absl::ToDoubleSeconds(absl::Now() - began);

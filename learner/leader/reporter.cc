@@ -48,21 +48,30 @@ void Reporter::Evaluation(int step, int total_steps, const Figures& figures) con
   });
 }
 
-void Reporter::Example(int step, const Rollout& rollout, std::span<const double> advantages) const {
+v1::Example ToExample(int step, const Rollout& rollout, std::span<const double> advantages) {
   constexpr int kMostShown = 16;
   constexpr size_t kMaxTextBytes = 2000;
+  v1::Example example;
+  example.set_step(step);
+  example.set_row(rollout.assignment->prompt().row());
+  example.set_prompt(KeepEnds(rollout.assignment->prompt().text(), kMaxTextBytes));
+  for (int index = 0; index < std::min(rollout.group.samples_size(), kMostShown); ++index) {
+    v1::Example::Completion& completion = *example.add_completions();
+    completion.set_text(KeepEnds(rollout.group.samples(index).text(), kMaxTextBytes));
+    if (rollout.rewards[index]) completion.set_reward(*rollout.rewards[index]);
+    if (!advantages.empty()) completion.set_advantage(advantages[index]);
+  }
+  return example;
+}
+
+void Reporter::Example(int step, const Rollout& rollout, std::span<const double> advantages) const {
   Report([&](v1::JobEvent& event) {
-    v1::Example& example = *event.mutable_example();
-    example.set_step(step);
-    example.set_row(rollout.assignment->prompt().row());
-    example.set_prompt(KeepEnds(rollout.assignment->prompt().text(), kMaxTextBytes));
-    for (int index = 0; index < std::min(rollout.group.samples_size(), kMostShown); ++index) {
-      v1::Example::Completion& completion = *example.add_completions();
-      completion.set_text(KeepEnds(rollout.group.samples(index).text(), kMaxTextBytes));
-      if (rollout.rewards[index]) completion.set_reward(*rollout.rewards[index]);
-      completion.set_advantage(advantages[index]);
-    }
+    *event.mutable_example() = ToExample(step, rollout, advantages);
   });
+}
+
+void Reporter::WorstHeldOut(v1::Examples examples) const {
+  Report([&](v1::JobEvent& event) { *event.mutable_worst_held_out() = std::move(examples); });
 }
 
 void Reporter::Checkpoint(int step) const {

@@ -23,6 +23,7 @@ class Reporter {
   void Step(int step, int total_steps, const Figures& figures) const;
   void Evaluation(int step, int total_steps, const Figures& figures) const;
   void Example(int step, const Rollout& rollout, std::span<const double> advantages) const;
+  void WorstHeldOut(v1::Examples examples) const;
   void Checkpoint(int step) const;
   void ResumedFrom(int step) const;
 
@@ -32,5 +33,8 @@ class Reporter {
 
   const JobControl& control_;
 };
+
+// A group as the page shows it. Without advantages, they are 0.
+v1::Example ToExample(int step, const Rollout& rollout, std::span<const double> advantages);
 
 }  // namespace cohort

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "learner/output/adapter_record.h"
 #include "model/hub/hub.h"
 #include "model/lora/peft.h"
 #include "runtime/base/status.h"
@@ -39,6 +40,12 @@ absl::StatusOr<v1::LoraSpec> StoredSettings(const fs::path& folder, const ModelC
   return stored;
 }
 
+template <typename Limits>
+void AdoptPixelLimits(const Limits& from, v1::JobSpec& spec) {
+  if (from.has_min_pixels() && !spec.has_min_pixels()) spec.set_min_pixels(from.min_pixels());
+  if (from.has_max_pixels() && !spec.has_max_pixels()) spec.set_max_pixels(from.max_pixels());
+}
+
 }  // namespace
 
 absl::StatusOr<ResolvedJob> ResolveJob(v1::JobSpec spec, const v1::JobSpec* before, bool gpu,
@@ -52,14 +59,22 @@ absl::StatusOr<ResolvedJob> ResolveJob(v1::JobSpec spec, const v1::JobSpec* befo
   if (!folder.commit.empty()) spec.set_model_revision(folder.commit);
   ASSIGN_OR_RETURN(ModelConfig config, LoadModelConfig(folder.path));
   if (spec.dtype() == "auto") spec.set_dtype(gpu ? "bfloat16" : "float32");
+  std::optional<uint64_t> fingerprint;
   if (spec.lora().has_init_from()) {
     // A checkpoint holds all that it needs of that adapter, whose folder may be gone.
     const bool known = before != nullptr && before->lora().has_init_from();
     ASSIGN_OR_RETURN(const v1::LoraSpec stored,
                      known ? before->lora() : StoredSettings(spec.lora().init_from(), config));
     RETURN_IF_ERROR(AdoptSettings(stored, *spec.mutable_lora()));
+    std::optional<v1::AdapterRecord> record;
+    if (!known) {
+      ASSIGN_OR_RETURN(record, ReadAdapterRecord(spec.lora().init_from()));
+    }
+    if (known) AdoptPixelLimits(*before, spec);
+    if (record) AdoptPixelLimits(*record, spec);
+    if (record && record->has_model_fingerprint()) fingerprint = record->model_fingerprint();
   }
-  return ResolvedJob{std::move(spec), folder.path, std::move(config)};
+  return ResolvedJob{std::move(spec), folder.path, std::move(config), fingerprint};
 }
 
 }  // namespace cohort

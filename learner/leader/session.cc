@@ -21,10 +21,9 @@ Session::~Session() {
 absl::Status Session::Load(const Start& start) {
   const v1::JobSpec& spec = start.job.spec;
   const std::function<bool()>& stop = reporter_.control().stop_requested;
-  ASSIGN_OR_RETURN(workers_job_, cluster_.options().rewards.start(spec, stop));
   reporter_.Phase("loading " + spec.model());
   v1::StartRollout rollout;
-  *rollout.mutable_spec() = *workers_job_;
+  *rollout.mutable_spec() = *start.rewards.workers_job;
   // Rewards may follow a schedule, also in a job whose length is given in epochs.
   rollout.mutable_spec()->set_max_steps(start.total_steps);
   *rollout.mutable_rows() = start.rows;

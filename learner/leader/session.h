@@ -10,12 +10,13 @@
 
 namespace cohort {
 
-// A cluster's time with one job: the model loaded on every rank and worker, the rewards running,
-// and the workers kept supplied with the current adapter.
+// A cluster's time with one job: the model loaded on every rank and worker, and the workers
+// kept supplied with the current adapter.
 class Session {
  public:
   struct Start {
     const ResolvedJob& job;
+    const RunningRewards& rewards;  // They must outlive the session.
     v1::RowSizes rows;
     bool trains = true;
     std::filesystem::path checkpoint;
@@ -57,7 +58,6 @@ class Session {
   Cluster& cluster_;
   const Reporter& reporter_;
   const Deadlines& deadlines_;
-  std::shared_ptr<const v1::JobSpec> workers_job_;  // Keeps the reward servers running.
   uint64_t fingerprint_ = 0;
   int micro_batch_tokens_ = 0;
   int version_ = 0;

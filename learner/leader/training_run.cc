@@ -7,10 +7,13 @@
 #include "absl/time/clock.h"
 #include "learner/leader/evaluator.h"
 #include "learner/leader/learn_step.h"
-#include "learner/output/output_folder.h"
-#include "learner/output/resume.h"
+#include "learner/leader/row_audit.h"
+#include "learner/leader/run_setup.h"
+#include "learner/output/adapter_record.h"
+#include "learner/plan/reward_failures.h"
 #include "learner/plan/schedule.h"
 #include "learner/plan/step_window.h"
+#include "learner/plan/trend.h"
 #include "learner/plan/warnings.h"
 #include "runtime/base/random.h"
 #include "runtime/base/status.h"
@@ -23,73 +26,82 @@ constexpr int kMostSkippedSteps = 5;
 
 double SecondsBetween(absl::Time from, absl::Time to) { return absl::ToDoubleSeconds(to - from); }
 
-absl::Status CannotResume(const v1::JobSpec& spec, absl::string_view difference) {
-  return InputError("cannot resume the run in ", spec.output_dir(), ": ", difference,
-                    ". Undo the change, or choose another output_dir.");
-}
-
 // Each step goes: wait for its groups, learn, sync the workers, evaluate, release more prompts,
 // save.
 class TrainingRun {
  public:
-  TrainingRun(Cluster& cluster, const Reporter& reporter, const ResolvedJob& job,
-              const PromptSource& source, OutputFolder& output)
+  TrainingRun(Cluster& cluster, const Reporter& reporter, RunSetup& setup, OutputFolder& output)
       : cluster_(cluster),
         reporter_(reporter),
-        job_(job),
-        spec_(job.spec),
+        setup_(setup),
+        spec_(setup.job.spec),
         output_(output),
-        total_steps_(TotalSteps(spec_, source.size())),
-        state_(output.resumed().value_or(v1::CheckpointState())),
-        feeder_(source, spec_, cluster.options().rewards, reporter),
+        total_steps_(setup.total_steps),
+        state_(setup.state),
+        feeder_(*setup.rows, spec_, setup.rewards, reporter),
         window_(spec_, total_steps_ - state_.step()),
         warnings_(spec_),
-        session_(cluster, reporter) {
-    *state_.mutable_job() = spec_;
-    state_.set_dataset_rows(source.size());
-  }
+        session_(cluster, reporter) {}
 
   absl::Status Run(const std::string& job_yaml) {
-    if (state_.step() > total_steps_) {
-      return CannotResume(
-          spec_, absl::StrCat("it is at step ", state_.step(), ", past the job's ", total_steps_));
+    const bool finished = setup_.Finished();
+    if (!finished) {
+      if (const absl::Status status = Load(); !status.ok()) return Fail(status);
+      RETURN_IF_ERROR(CompareWeights());
     }
-    const bool finished = state_.step() == total_steps_ && !EvaluationDue();
-    if (!finished) RETURN_IF_ERROR(Load());
     RETURN_IF_ERROR(output_.Begin(job_yaml));
     if (output_.resumed()) reporter_.ResumedFrom(state_.step());
-    if (const absl::Status status = finished ? absl::OkStatus() : Train(); !status.ok()) {
-      // Nothing is pruned, since what went wrong may have spoilt this adapter.
-      const absl::Status saved =
-          unsaved_ && state_known_ && state_.step() > 0 ? Save() : absl::OkStatus();
-      if (!saved.ok()) reporter_.Warn(absl::StrCat("no checkpoint was saved: ", saved.message()));
-      return status;
-    }
+    if (const absl::Status status = finished ? absl::OkStatus() : Train(); !status.ok())
+      return Fail(status);
     const bool best = spec_.load_best_model_at_end() && state_.has_best_step();
     if (best)
       reporter_.Phase(absl::StrCat("the best held-out reward was at step ", state_.best_step()));
-    return output_.Publish(best ? state_.best_step() : state_.step());
+    const v1::AdapterRecord record = RecordOf(state_, best ? state_.best_step() : state_.step());
+    RETURN_IF_ERROR(output_.Publish(record));
+    if (!record.warning().empty()) reporter_.Warn(record.warning());
+    return absl::OkStatus();
   }
 
  private:
+  absl::Status Fail(const absl::Status& status) {
+    // Nothing is pruned, since what went wrong may have spoilt this adapter.
+    const absl::Status saved =
+        unsaved_ && state_known_ && state_.step() > 0 ? Save() : absl::OkStatus();
+    if (!saved.ok()) reporter_.Warn(absl::StrCat("no checkpoint was saved: ", saved.message()));
+    output_.NoteFailure(status);
+    return status;
+  }
+
   absl::Status Load() {
     feeder_.Seek(state_.position());
     const bool gpu = cluster_.ranks().on_gpu();
     v1::RowSizes rows;
     RETURN_IF_ERROR(feeder_.Measure(gpu, rows));
-    if (spec_.has_eval()) {
-      ASSIGN_OR_RETURN(evaluator_, Evaluator::Open(job_, cluster_.options().rewards, reporter_));
+    if (setup_.held_out_rows) {
+      evaluator_.emplace(*setup_.held_out_rows, spec_, setup_.rewards, reporter_);
       RETURN_IF_ERROR(evaluator_->Measure(gpu, rows));
     }
-    RETURN_IF_ERROR(session_.Load({.job = job_,
-                                   .rows = rows,
-                                   .checkpoint = output_.resumed_path(),
-                                   .version = state_.step(),
-                                   .total_steps = total_steps_}));
-    if (output_.resumed() && state_.model_fingerprint() != session_.fingerprint()) {
-      return CannotResume(spec_, absl::StrCat("it began on another model than ", spec_.model()));
+    const int64_t end =
+        state_.position() + int64_t{total_steps_ - state_.step()} * spec_.prompts_per_step();
+    audit_.emplace(RowAudit::Rows{*setup_.rows, setup_.held_out_rows.get(), state_.position(), end},
+                   spec_, setup_.rewards, reporter_);
+    return session_.Load({.job = setup_.job,
+                          .rewards = setup_.rewards,
+                          .rows = rows,
+                          .checkpoint = output_.resumed_path(),
+                          .version = state_.step(),
+                          .total_steps = total_steps_});
+  }
+
+  absl::Status CompareWeights() {
+    const uint64_t loaded = session_.fingerprint();
+    if (output_.resumed() && state_.model_fingerprint() != loaded)
+      return OtherModelError(spec_, "weights or config");
+    if (setup_.job.init_from_fingerprint.value_or(loaded) != loaded) {
+      reporter_.Warn("the adapter in lora.init_from was trained on another model than " +
+                     spec_.model());
     }
-    state_.set_model_fingerprint(session_.fingerprint());
+    state_.set_model_fingerprint(loaded);
     return absl::OkStatus();
   }
 
@@ -98,35 +110,33 @@ class TrainingRun {
     step_began_ = absl::Now();
     while (true) {
       ASSIGN_OR_RETURN(const std::optional<double> held_out, Evaluate());
-      RETURN_IF_ERROR(Release());
+      // A failure must not cost the record of a new best.
+      const absl::Status released = Release();
       RETURN_IF_ERROR(SaveIfDue(held_out));
-      if (state_.step() == total_steps_) return absl::OkStatus();
+      RETURN_IF_ERROR(released);
+      if (state_.step() == total_steps_) return audit_->Finish();
       RETURN_IF_ERROR(Step());
     }
   }
 
-  bool EvaluationDue() const {
-    const int step = state_.step();
-    const int every = spec_.eval().every_steps();
-    if (!spec_.has_eval() || (state_.has_evaluated_step() && state_.evaluated_step() == step))
-      return false;
-    return step == 0 || step == total_steps_ || (every > 0 && step % every == 0);
-  }
-
   // Returns the held-out reward, if this step has one.
   absl::StatusOr<std::optional<double>> Evaluate() {
-    if (!EvaluationDue()) return std::nullopt;
+    if (!setup_.EvaluationDue()) return std::nullopt;
     const absl::Time began = absl::Now();
-    ASSIGN_OR_RETURN(const Figures figures,
+    ASSIGN_OR_RETURN(Evaluation evaluation,
                      evaluator_->Run(session_, state_.step(), [this](v1::Group group) {
                        window_.Deliver(std::move(group));
                      }));
+    const Figures& figures = evaluation.figures;
     step_began_ += absl::Now() - began;
     state_known_ = false;
     RETURN_IF_ERROR(output_.logs().AddEvaluation(state_.step(), figures));
+    if (spec_.log_completions())
+      RETURN_IF_ERROR(output_.logs().AddHeldOutCompletions(evaluation.completions));
     state_.set_evaluated_step(state_.step());
     state_known_ = unsaved_ = true;
     reporter_.Evaluation(state_.step(), total_steps_, figures);
+    if (spec_.log_completions()) reporter_.WorstHeldOut(std::move(evaluation.worst));
     return figures.at("reward");
   }
 
@@ -139,7 +149,7 @@ class TrainingRun {
     sampling.set_top_p(spec_.top_p());
     sampling.set_top_k(spec_.top_k());
     Assignments released;
-    while (window_.Room() > 0) {
+    while (window_.Room() > 0 && reporter_.CheckStop().ok()) {
       ASSIGN_OR_RETURN(std::optional<Feeder::Item> item, feeder_.Next());
       released.push_back(
           session_.NewAssignment(std::move(item->prompt), sampling,
@@ -155,6 +165,7 @@ class TrainingRun {
     cluster_.SetPhase("generating");
     RETURN_IF_ERROR(reporter_.CheckStop());
     while (true) {
+      RETURN_IF_ERROR(audit_->Poll());
       Assignments again;
       ASSIGN_OR_RETURN(std::optional<StepWindow::Step> step, window_.TakeStep(again));
       cluster_.Edit([&](v1::ClusterStatus& status) { status.set_groups_ready(window_.arrived()); });
@@ -185,7 +196,7 @@ class TrainingRun {
     cluster_.SetPhase("syncing");
     absl::Status status = session_.SyncWorkers();
     const absl::Time synced = absl::Now();
-    if (status.ok() && !EvaluationDue()) status = Release();
+    if (status.ok() && !setup_.EvaluationDue()) status = Release();
     result.figures.insert({{"time/rollout", SecondsBetween(step_began_, sampled)},
                            {"time/learn", SecondsBetween(sampled, learned)},
                            {"time/sync", SecondsBetween(learned, synced)},
@@ -206,13 +217,15 @@ class TrainingRun {
     const int step = state_.step();
     // Replaced groups count too, or dynamic sampling would hide how well the policy does.
     RolloutTally tally(spec_, step - 1);
+    RewardFailures failures(spec_);
     for (const auto* part : {&groups.rollouts, &groups.replaced}) {
       for (size_t i = 0; i < part->size(); ++i) {
         tally.Add((*part)[i].group);
+        failures.Add((*part)[i].group);
         if (!spec_.log_completions()) continue;
         const bool replaced = part == &groups.replaced;
         RETURN_IF_ERROR(output_.logs().AddCompletions(
-            step, (*part)[i], result.advantages[replaced ? 0 : i], replaced));
+            spec_, step, (*part)[i], result.advantages[replaced ? 0 : i], replaced));
       }
     }
     Figures& figures = result.figures;
@@ -223,13 +236,17 @@ class TrainingRun {
     figures["skipped_steps"] = static_cast<double>(state_.skipped_updates());
     figures["replaced_groups"] = static_cast<double>(groups.replaced.size());
     RETURN_IF_ERROR(output_.logs().AddStep(step, figures));
+    FollowStep(figures, tally.highest_reward(), *state_.mutable_trend());
 
     reporter_.Step(step, total_steps_, figures);
     if (spec_.log_completions()) reporter_.Example(step, groups.rollouts[0], result.advantages[0]);
     if (result.updates < spec_.num_iterations()) {
       reporter_.Warn(absl::StrCat("step ", step, " was skipped, since its gradient is not finite"));
     }
-    for (const std::string& warning : warnings_.AfterStep(figures)) reporter_.Warn(warning);
+    for (const std::string& warning : failures.Warnings(absl::StrCat("step ", step)))
+      reporter_.Warn(warning);
+    for (const std::string& warning : warnings_.AfterStep(figures, state_.trend()))
+      reporter_.Warn(warning);
     return absl::OkStatus();
   }
 
@@ -265,17 +282,18 @@ class TrainingRun {
 
   Cluster& cluster_;
   const Reporter& reporter_;
-  const ResolvedJob& job_;
+  const RunSetup& setup_;
   const v1::JobSpec& spec_;
   OutputFolder& output_;
   const int total_steps_;
-  v1::CheckpointState state_;
+  v1::CheckpointState& state_;
   bool state_known_ = true;  // Whether `state_`, the logs and rank 0's tensors agree.
   bool unsaved_ = false;
   int skipped_in_a_row_ = 0;
   absl::Time step_began_;
   Feeder feeder_;
-  std::unique_ptr<Evaluator> evaluator_;
+  std::optional<Evaluator> evaluator_;
+  std::optional<RowAudit> audit_;
   StepWindow window_;
   Warnings warnings_;
   Session session_;
@@ -283,7 +301,8 @@ class TrainingRun {
 
 }  // namespace
 
-absl::Status TrainJob(Cluster& cluster, const v1::JobSpec& spec, const JobControl& control,
+absl::Status TrainJob(Cluster& cluster, const v1::JobSpec& spec, OutputFolder& output,
+                      const JobControl& control,
                       const std::function<std::string(const v1::JobSpec&)>& to_yaml) {
   cluster.SetPhase("loading");
   const absl::Cleanup idle = [&] {
@@ -292,28 +311,8 @@ absl::Status TrainJob(Cluster& cluster, const v1::JobSpec& spec, const JobContro
   };
   const Reporter reporter(control);
   return Catching([&]() -> absl::Status {
-    for (const char* name : {"checkpoints", "adapter"}) {
-      RETURN_IF_ERROR(control.paths.Check(fs::path(spec.output_dir()) / name));
-    }
-    ASSIGN_OR_RETURN(
-        OutputFolder output,
-        OutputFolder::Open(spec.output_dir(), [&](const auto& text) { reporter.Warn(text); }));
-    const std::optional<v1::CheckpointState>& resumed = output.resumed();
-    ASSIGN_OR_RETURN(const ResolvedJob job,
-                     ResolveJob(spec, resumed ? &resumed->job() : nullptr, cluster.ranks().on_gpu(),
-                                control.stop_requested));
-    if (const absl::Status same =
-            resumed ? CheckResumable(resumed->job(), job.spec) : absl::OkStatus();
-        !same.ok()) {
-      return CannotResume(spec, same.message());
-    }
-    ASSIGN_OR_RETURN(const auto source, PromptSource::Open(job.spec, PromptSource::Split::kTrain,
-                                                           job.model_folder, control.paths));
-    if (resumed && resumed->dataset_rows() != source->size()) {
-      return CannotResume(spec, absl::StrCat("the dataset had ", resumed->dataset_rows(),
-                                             " rows and now has ", source->size()));
-    }
-    return TrainingRun(cluster, reporter, job, *source, output).Run(to_yaml(job.spec));
+    ASSIGN_OR_RETURN(RunSetup setup, SetUpRun(cluster, spec, output, reporter));
+    return TrainingRun(cluster, reporter, setup, output).Run(to_yaml(setup.job.spec));
   });
 }
 

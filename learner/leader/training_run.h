@@ -10,11 +10,13 @@
 namespace cohort {
 
 class Cluster;
+class OutputFolder;
 
 // Runs a completed job to its end, from its newest checkpoint if it has one. Where it can, it saves
 // a checkpoint before it fails. kCancelled means that it was asked to stop, and kAborted that the
 // cluster is broken.
-absl::Status TrainJob(Cluster& cluster, const v1::JobSpec& spec, const JobControl& control,
+absl::Status TrainJob(Cluster& cluster, const v1::JobSpec& spec, OutputFolder& output,
+                      const JobControl& control,
                       const std::function<std::string(const v1::JobSpec&)>& to_yaml);
 
 }  // namespace cohort

@@ -11,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "learner/output/adapter_record.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/status.h"
 
@@ -21,7 +22,6 @@ namespace pb = google::protobuf;
 
 constexpr const char* kStateFile = "state.json";
 constexpr const char* kChecksumsFile = "checksums.txt";
-constexpr const char* kAdapterFiles[] = {"adapter_config.json", "adapter_model.safetensors"};
 constexpr const char* kFiles[] = {kAdapterFiles[0], kAdapterFiles[1], "optimizer.safetensors",
                                   kStateFile};
 // The checkpoint that is being replaced by another of its step.
@@ -50,7 +50,29 @@ void Remove(const fs::path& path) {
 
 fs::path WithSuffix(fs::path path, const char* suffix) { return path += suffix; }
 
+std::vector<fs::path> UsersFiles(const fs::path& checkpoint) {
+  std::vector<fs::path> names;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(checkpoint, ignored)) {
+    const std::string name = entry.path().filename();
+    if (name != kChecksumsFile && std::ranges::count(kFiles, name) == 0) names.emplace_back(name);
+  }
+  return names;
+}
+
+// Removes a checkpoint that `successor` has replaced, and hands the user's files on.
+absl::Status Retire(const fs::path& replaced, const fs::path& successor) {
+  for (const fs::path& name : UsersFiles(replaced))
+    RETURN_IF_ERROR(RenameDurably(replaced / name, successor / name));
+  Remove(replaced);
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+bool IsCheckpoint(const fs::path& folder) {
+  return IsFile(folder / kStateFile) || IsFile(folder / kChecksumsFile);
+}
 
 absl::StatusOr<v1::CheckpointState> ReadCheckpoint(const fs::path& folder) {
   for (const char* name : {kStateFile, kChecksumsFile}) {
@@ -101,7 +123,7 @@ absl::StatusOr<std::optional<v1::CheckpointState>> Checkpoints::Recover(
   for (const int step : Steps(kReplaced)) {
     const fs::path replaced = WithSuffix(PathOf(step), kReplaced);
     if (!IsFolder(PathOf(step))) RETURN_IF_ERROR(RenameDurably(replaced, PathOf(step)));
-    Remove(replaced);
+    RETURN_IF_ERROR(Retire(replaced, PathOf(step)));
   }
   const std::set<int> steps = Steps();
   for (const int step : std::views::reverse(steps)) {
@@ -110,12 +132,25 @@ absl::StatusOr<std::optional<v1::CheckpointState>> Checkpoints::Recover(
       state = absl::DataLossError(absl::StrCat("it holds step ", state->step()));
     }
     if (!absl::IsDataLoss(state.status())) return state;
-    const fs::path aside = WithSuffix(PathOf(step), ".damaged");
+    fs::path aside = WithSuffix(PathOf(step), ".damaged");
+    while (IsTaken(aside)) aside += ".again";
     warn(absl::StrCat("passing over the damaged checkpoint ", PathOf(step).string(), ": ",
                       state.status().message(), ". It is kept as ", aside.filename().string(),
                       "."));
-    Remove(aside);
     RETURN_IF_ERROR(RenameDurably(PathOf(step), aside));
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<std::optional<v1::CheckpointState>> Checkpoints::Newest(
+    const std::function<void(const std::string&)>& warn) const {
+  const std::set<int> steps = Steps();
+  for (const int step : std::views::reverse(steps)) {
+    absl::StatusOr<v1::CheckpointState> state = ReadCheckpoint(PathOf(step));
+    if (state.ok() && state->step() != step) continue;
+    if (!absl::IsDataLoss(state.status())) return state;
+    warn(absl::StrCat("passing over the damaged checkpoint ", PathOf(step).string(), ": ",
+                      state.status().message()));
   }
   return std::nullopt;
 }
@@ -128,11 +163,7 @@ absl::Status Checkpoints::Save(v1::CheckpointState state,
   RETURN_IF_ERROR(write_tensors(scratch));
 
   state.set_format_version(kCheckpointFormat);
-  pb::util::JsonPrintOptions options;
-  options.add_whitespace = options.preserve_proto_field_names = true;
-  std::string json;
-  COHORT_CHECK(pb::util::MessageToJsonString(state, &json, options).ok());
-  RETURN_IF_ERROR(WriteFileAtomically(scratch / kStateFile, json));
+  RETURN_IF_ERROR(WriteFileAtomically(scratch / kStateFile, ToJsonFile(state)));
   std::string checksums;
   for (const char* name : kFiles) {
     ASSIGN_OR_RETURN(const std::string line, ChecksumLine(scratch / name));
@@ -143,8 +174,7 @@ absl::Status Checkpoints::Save(v1::CheckpointState state,
   const fs::path target = PathOf(state.step());
   if (IsFolder(target)) RETURN_IF_ERROR(RenameDurably(target, WithSuffix(target, kReplaced)));
   RETURN_IF_ERROR(RenameDurably(scratch, target));
-  Remove(WithSuffix(target, kReplaced));
-  return absl::OkStatus();
+  return Retire(WithSuffix(target, kReplaced), target);
 }
 
 void Checkpoints::Prune(int limit, std::optional<int> best) const {
@@ -152,9 +182,10 @@ void Checkpoints::Prune(int limit, std::optional<int> best) const {
   int excess = limit > 0 ? static_cast<int>(steps.size()) - limit : 0;
   for (const int step : steps) {
     if (excess <= 0 || step == best || step == *steps.rbegin()) continue;
+    --excess;
+    if (!UsersFiles(PathOf(step)).empty()) continue;
     // Renamed first, so that a crash leaves no half of a checkpoint under its name.
     if (RenameDurably(PathOf(step), folder_ / kScratch).ok()) Remove(folder_ / kScratch);
-    --excess;
   }
 }
 

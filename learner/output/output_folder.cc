@@ -1,26 +1,24 @@
 #include "learner/output/output_folder.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-
+#include "learner/output/adapter_record.h"
+#include "learner/output/identity.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
 
-absl::StatusOr<OutputFolder> OutputFolder::Open(const fs::path& path, const Warn& warn) {
-  RETURN_IF_ERROR(CreateFolders(path));
-  ASSIGN_OR_RETURN(File lock, File::Open(path / ".lock", O_RDWR | O_CREAT | O_NOFOLLOW));
-  // The system frees the lock when its process ends, however that happens.
-  if (::flock(lock.fd(), LOCK_EX | LOCK_NB) != 0) {
-    if (errno == EWOULDBLOCK) {
-      return InputError("another job is using the output folder ", path.string(),
-                        ". Stop it, or choose another output_dir.");
-    }
-    warn(absl::StrCat(path.string(), " cannot be locked. Make sure that no other job uses it."));
-  }
-  OutputFolder folder(path, std::move(lock));
-  ASSIGN_OR_RETURN(folder.resumed_, folder.checkpoints_.Recover(warn));
-  if (!folder.resumed_ && IsFile(path / "adapter" / "adapter_model.safetensors")) {
+absl::StatusOr<std::unique_ptr<OutputFolder>> OutputFolder::Open(const v1::JobSpec& job,
+                                                                 Warn warn) {
+  const fs::path path = job.output_dir();
+  std::vector<std::string> names = {kMetricsLog, kReportFile, kCheckpointsFolder, kAdapterFolder,
+                                    kJobFile};
+  if (job.has_eval()) names.insert(names.begin(), kEvaluationsLog);
+  if (job.log_completions()) names.emplace_back(kCompletionsLog);
+  if (job.log_completions() && job.has_eval()) names.emplace_back(kHeldOutCompletionsLog);
+  ASSIGN_OR_RETURN(Ownership ownership, Ownership::Take(path, names));
+  std::unique_ptr<OutputFolder> folder(
+      new OutputFolder(path, std::move(ownership), std::move(warn)));
+  ASSIGN_OR_RETURN(folder->resumed_, folder->checkpoints_.Recover(folder->warn_));
+  if (!folder->resumed_ && IsFile(path / kAdapterFolder / kAdapterFiles[1])) {
     return InputError(path.string(),
                       " holds a trained adapter, but no sound checkpoint to go on "
                       "from. Choose another output_dir, or move the adapter away.");
@@ -33,20 +31,48 @@ fs::path OutputFolder::resumed_path() const {
 }
 
 absl::Status OutputFolder::Begin(const std::string& job_yaml) {
-  RETURN_IF_ERROR(WriteFileAtomically(path_ / "job.yaml", job_yaml));
-  ASSIGN_OR_RETURN(logs_, RunLogs::Open(path_, resumed_.value_or(v1::CheckpointState())));
+  ASSIGN_OR_RETURN(const bool written, ownership_.WriteJob(job_yaml));
+  if (!written) warn_((path_ / kJobFile).string() + " has been edited, so it is left as it is");
+  ASSIGN_OR_RETURN(logs_,
+                   RunLogs::Open(path_, ownership_, resumed_.value_or(v1::CheckpointState())));
   return absl::OkStatus();
 }
 
 absl::Status OutputFolder::Save(v1::CheckpointState& state,
                                 const std::function<absl::Status(const fs::path&)>& write_tensors) {
+  RETURN_IF_ERROR(ownership_.Claim(kCheckpointsFolder));
   RETURN_IF_ERROR(logs_->Sync(state));
-  return checkpoints_.Save(state, write_tensors);
+  RETURN_IF_ERROR(checkpoints_.Save(state, [&](const fs::path& scratch) {
+    RETURN_IF_ERROR(write_tensors(scratch));
+    return ownership_.CheckHeld();
+  }));
+  return ownership_.SetRemedies({});
 }
 
 void OutputFolder::Prune(const v1::CheckpointState& state) const {
   checkpoints_.Prune(state.job().save_total_limit(),
                      state.has_best_step() ? std::optional(state.best_step()) : std::nullopt);
+}
+
+absl::Status OutputFolder::Publish(const v1::AdapterRecord& record) {
+  RETURN_IF_ERROR(ownership_.Claim(kAdapterFolder));
+  RETURN_IF_ERROR(checkpoints_.CopyAdapter(record.step(), path_ / kAdapterFolder));
+  return WriteFileAtomically(path_ / kAdapterFolder / kAdapterRecordFile, ToJsonFile(record));
+}
+
+absl::Status OutputFolder::WriteReport(const std::string& html) {
+  if (!logs_) return absl::OkStatus();
+  RETURN_IF_ERROR(ownership_.Claim(kReportFile));
+  return WriteFileAtomically(path_ / kReportFile, html);
+}
+
+void OutputFolder::NoteFailure(const absl::Status& error) {
+  if (absl::IsCancelled(error) || checkpoints_.Steps().empty()) return;
+  std::set<std::string> settings = remedies();
+  for (std::string& name : SettingsNamedIn(std::string(error.message())))
+    settings.insert(std::move(name));
+  // Without the note, the refusal to resume still says how to go on.
+  ownership_.SetRemedies(std::move(settings)).IgnoreError();
 }
 
 }  // namespace cohort

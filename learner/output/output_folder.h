@@ -1,21 +1,24 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "learner/output/checkpoints.h"
+#include "learner/output/ownership.h"
 #include "learner/output/run_logs.h"
 
 namespace cohort {
 
-// A job's output folder, which no other job can open while this lives.
+// A job's output folder. Every write to it goes through here.
 class OutputFolder {
  public:
   using Warn = std::function<void(const std::string&)>;
 
   // Finds the checkpoint to resume from. Changes no log yet, since the job may still be refused.
-  static absl::StatusOr<OutputFolder> Open(const fs::path& path, const Warn& warn);
+  static absl::StatusOr<std::unique_ptr<OutputFolder>> Open(const v1::JobSpec& job, Warn warn);
 
   const std::optional<v1::CheckpointState>& resumed() const { return resumed_; }
   // Empty for a new run.
@@ -30,15 +33,26 @@ class OutputFolder {
                     const std::function<absl::Status(const fs::path&)>& write_tensors);
   // Applies save_total_limit.
   void Prune(const v1::CheckpointState& state) const;
-  // Writes adapter/ from the checkpoint of this step.
-  absl::Status Publish(int step) const { return checkpoints_.CopyAdapter(step, path_ / "adapter"); }
+  // Writes adapter/ from the checkpoint of the record's step.
+  absl::Status Publish(const v1::AdapterRecord& record);
+  // Does nothing before Begin.
+  absl::Status WriteReport(const std::string& html);
+
+  // A setting that the error speaks of may differ when the run is resumed, until its next
+  // checkpoint.
+  void NoteFailure(const absl::Status& error);
+  const std::set<std::string>& remedies() const { return ownership_.remedies(); }
 
  private:
-  OutputFolder(const fs::path& path, File lock)
-      : path_(path), lock_(std::move(lock)), checkpoints_(path / "checkpoints") {}
+  OutputFolder(const fs::path& path, Ownership ownership, Warn warn)
+      : path_(path),
+        ownership_(std::move(ownership)),
+        warn_(std::move(warn)),
+        checkpoints_(path / kCheckpointsFolder) {}
 
-  fs::path path_;
-  File lock_;
+  const fs::path path_;
+  Ownership ownership_;
+  const Warn warn_;
   Checkpoints checkpoints_;
   std::optional<v1::CheckpointState> resumed_;
   std::optional<RunLogs> logs_;

@@ -12,10 +12,6 @@
 namespace cohort {
 namespace {
 
-constexpr const char* kMetrics = "metrics.jsonl";
-constexpr const char* kEvaluations = "eval.jsonl";
-constexpr const char* kCompletions = "completions.jsonl";
-
 // The shortest text that reads back to the same value. JSON has no NaN or infinity.
 template <typename Real>
 std::string Number(Real value) {
@@ -38,10 +34,11 @@ std::string FiguresLine(int step, Figures figures) {
 
 }  // namespace
 
-absl::StatusOr<RunLogs> RunLogs::Open(const fs::path& folder, const v1::CheckpointState& state) {
-  RunLogs logs(folder);
-  for (const char* name : {kMetrics, kEvaluations, kCompletions}) {
-    if (!IsFile(folder / name)) continue;
+absl::StatusOr<RunLogs> RunLogs::Open(const fs::path& folder, Ownership& ownership,
+                                      const v1::CheckpointState& state) {
+  RunLogs logs(folder, ownership);
+  for (const char* name : {kMetricsLog, kEvaluationsLog, kCompletionsLog, kHeldOutCompletionsLog}) {
+    if (!ownership.Owns(name)) continue;
     ASSIGN_OR_RETURN(File* const file, logs.Log(name));
     ASSIGN_OR_RETURN(const int64_t size, file->Size());
     const int64_t kept = state.log_bytes().contains(name) ? state.log_bytes().at(name) : 0;
@@ -51,6 +48,7 @@ absl::StatusOr<RunLogs> RunLogs::Open(const fs::path& folder, const v1::Checkpoi
 }
 
 absl::StatusOr<File*> RunLogs::Log(const std::string& name) {
+  RETURN_IF_ERROR(ownership_->Claim(name));
   if (!files_.contains(name)) {
     ASSIGN_OR_RETURN(File file,
                      File::Open(folder_ / name, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW));
@@ -65,14 +63,14 @@ absl::Status RunLogs::Append(const std::string& name, absl::string_view lines) {
 }
 
 absl::Status RunLogs::AddStep(int step, const Figures& figures) {
-  return Append(kMetrics, FiguresLine(step, figures));
+  return Append(kMetricsLog, FiguresLine(step, figures));
 }
 
 absl::Status RunLogs::AddEvaluation(int step, const Figures& figures) {
-  return Append(kEvaluations, FiguresLine(step, figures));
+  return Append(kEvaluationsLog, FiguresLine(step, figures));
 }
 
-absl::Status RunLogs::AddCompletions(int step, const Rollout& rollout,
+absl::Status RunLogs::AddCompletions(const v1::JobSpec& spec, int step, const Rollout& rollout,
                                      std::span<const double> advantages, bool replaced) {
   const v1::Prompt& prompt = rollout.assignment->prompt();
   const std::string prompt_ids = absl::StrJoin(prompt.token_ids(), ",");
@@ -80,18 +78,48 @@ absl::Status RunLogs::AddCompletions(int step, const Rollout& rollout,
   std::string lines;
   for (int index = 0; index < rollout.group.samples_size(); ++index) {
     const v1::Sample& sample = rollout.group.samples(index);
+    const bool failed = HasFailedScore(spec, rollout.group, index);
+    const std::string reward = Number(rollout.rewards[index].value_or(NAN));
     absl::StrAppend(&lines, "{\"step\": ", step, ", \"row\": ", prompt.row(),
                     ", \"sample\": ", index, ", \"serial\": ", rollout.serial,
                     ", \"policy_version\": ", sample.policy_version(),
                     ", \"text\": ", DumpJson(sample.text()),
-                    ", \"reward\": ", Number(rollout.rewards[index].value_or(NAN)),
+                    ", \"reward\": ", failed ? "null, \"counts_as\": " + reward : reward,
                     ", \"advantage\": ", Number(replaced ? 0 : advantages[index]),
                     ", \"truncated\": ", sample.truncated() ? "true" : "false",
                     replaced ? ", \"replaced\": true" : "", ", \"prompt_ids\": [", prompt_ids,
                     "], \"completion_ids\": [", absl::StrJoin(sample.token_ids(), ","),
                     "], \"logprobs\": [", absl::StrJoin(sample.logprobs(), ",", number), "]}\n");
   }
-  return Append(kCompletions, lines);
+  return Append(kCompletionsLog, lines);
+}
+
+absl::Status RunLogs::AddHeldOutCompletions(absl::string_view lines) {
+  return Append(kHeldOutCompletionsLog, lines);
+}
+
+std::string HeldOutLines(const v1::JobSpec& spec, int step, const v1::Prompt& prompt,
+                         const v1::Group& group) {
+  const Rewards totals = Totals(spec).Add(group);
+  std::string lines;
+  for (int index = 0; index < group.samples_size(); ++index) {
+    const v1::Sample& sample = group.samples(index);
+    Json scores = Json::object();
+    Json errors = Json::object();
+    for (int reward = 0; reward < spec.rewards_size(); ++reward) {
+      const v1::RewardScore& score = group.rewards(reward).scores(index);
+      scores[spec.rewards(reward).name()] = score.has_value() ? Json(score.value()) : Json();
+      if (score.failed()) errors[spec.rewards(reward).name()] = group.rewards(reward).error();
+    }
+    absl::StrAppend(&lines, "{\"step\": ", step, ", \"row\": ", prompt.row(),
+                    ", \"sample\": ", index, ", \"text\": ", DumpJson(sample.text()),
+                    ", \"reward\": ", Number(totals[index].value_or(NAN)),
+                    ", \"rewards\": ", DumpJson(scores),
+                    errors.empty() ? "" : ", \"errors\": " + DumpJson(errors),
+                    ", \"truncated\": ", sample.truncated() ? "true" : "false",
+                    ", \"completion_ids\": [", absl::StrJoin(sample.token_ids(), ","), "]}\n");
+  }
+  return lines;
 }
 
 absl::Status RunLogs::Sync(v1::CheckpointState& state) {

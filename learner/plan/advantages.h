@@ -1,19 +1,15 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "cohort/v1/rollout.pb.h"
-
 namespace cohort {
 
 // One group's rewards. A completion without one is unscored.
 using Rewards = std::vector<std::optional<double>>;
-
-// The weighted sums. One failed reward leaves a completion unscored, as does none that applies.
-Rewards TotalRewards(const v1::JobSpec& spec, const v1::Group& group);
 
 // Whether the group gives no signal: its scores are equal, or fewer than two.
 bool IsFlat(const Rewards& rewards);
@@ -22,7 +18,8 @@ bool IsFlat(const Rewards& rewards);
 std::vector<std::vector<double>> Advantages(std::span<const Rewards> groups,
                                             const std::string& scale);
 
-// A running mean and standard deviation, by Welford's method.
+// A running mean and standard deviation, by Welford's method. It computes in long double, in which
+// no square of a double overflows.
 class Moments {
  public:
   void Add(std::optional<double> value);
@@ -30,11 +27,17 @@ class Moments {
   int64_t count() const { return count_; }
   double mean() const;       // NaN without values.
   double deviation() const;  // With n - 1. 0 for one value, and NaN for none.
+  // The mean, had `value` been added so many times more.
+  double MeanWith(double value, int64_t times) const;
 
  private:
+  friend std::vector<std::vector<double>> Advantages(std::span<const Rewards>, const std::string&);
+
+  long double WideDeviation() const;
+
   int64_t count_ = 0;
-  double mean_ = 0;
-  double squares_ = 0;
+  long double mean_ = 0;
+  long double squares_ = 0;
 };
 
 Moments MomentsOf(std::span<const Rewards> groups);

@@ -25,6 +25,10 @@ void RolloutTally::Add(const v1::Group& group) {
   int passed = 0;
   for (const std::optional<double>& reward : rewards) {
     reward_.Add(reward);
+    highest_ = std::fmax(highest_, reward.value_or(NAN));
+  }
+  for (const std::optional<double>& reward : totals_.Add(group)) {
+    unscored_ += !reward;
     passed += reward && *reward >= spec_.eval().pass_threshold();
   }
   if (const Moments own = MomentsOf({&rewards, 1}); own.count() > 0) {
@@ -48,7 +52,7 @@ void RolloutTally::Add(const v1::Group& group) {
     Moments& scores = scores_[prefix];
     for (const v1::RewardScore& score : outcome.scores()) {
       if (score.has_value()) scores.Add(score.value());
-      totals_[prefix + "errors"] += score.failed();
+      errors_[prefix + "errors"] += score.failed();
     }
     means_[prefix + "seconds"].Add(outcome.seconds());
     for (const auto& [name, value] : outcome.metrics()) {
@@ -61,12 +65,12 @@ void RolloutTally::Add(const v1::Group& group) {
 Figures RolloutTally::Common() const {
   const auto completions = static_cast<double>(length_.count());
   Figures figures = {{"reward", reward_.mean()},
-                     {"frac_unscored", 1 - static_cast<double>(reward_.count()) / completions},
+                     {"frac_unscored", static_cast<double>(unscored_) / completions},
                      {"completion_tokens", static_cast<double>(tokens_)},
                      {"completions/mean_length", length_.mean()},
                      {"completions/max_length", longest_},
                      {"completions/clipped_ratio", truncated_.mean()}};
-  figures.insert(totals_.begin(), totals_.end());
+  figures.insert(errors_.begin(), errors_.end());
   for (const auto& [name, values] : means_) figures[name] = values.mean();
   for (const auto& [prefix, scores] : scores_) {
     figures[prefix + "mean"] = scores.mean();
@@ -87,6 +91,12 @@ Figures RolloutTally::ForStep() const {
 
 Figures RolloutTally::ForEvaluation() const {
   Figures figures = Common();
+  figures["reward"] = totals_.Mean();
+  for (int reward = 0; reward < spec_.rewards_size() && flat_.count() > 0; ++reward) {
+    const std::string prefix = absl::StrCat("rewards/", spec_.rewards(reward).name(), "/");
+    figures[prefix + "mean"] = scores_.at(prefix).MeanWith(
+        totals_.WorstScore(reward), static_cast<int64_t>(errors_.at(prefix + "errors")));
+  }
   figures["rows"] = static_cast<double>(flat_.count());
   for (const auto& [k, chance] : pass_at_) figures[absl::StrCat("pass@", k)] = chance.mean();
   return figures;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <map>
 #include <string>
 
@@ -14,25 +15,31 @@ using Figures = std::map<std::string, double>;
 class RolloutTally {
  public:
   // `version` is the policy's that staleness is counted from. `spec` must outlive the tally.
-  RolloutTally(const v1::JobSpec& spec, int version) : spec_(spec), version_(version) {}
+  RolloutTally(const v1::JobSpec& spec, int version)
+      : spec_(spec), version_(version), totals_(spec) {}
 
   void Add(const v1::Group& group);
 
   Figures ForStep() const;
   Figures ForEvaluation() const;
+  // Of any one completion. NaN if none has a reward.
+  double highest_reward() const { return highest_; }
 
  private:
   Figures Common() const;
 
   const v1::JobSpec& spec_;
   const int version_;
+  Totals totals_;
+  int64_t unscored_ = 0;
   Moments reward_, group_deviation_, flat_, length_, truncated_, staleness_;
+  double highest_ = NAN;
   int longest_ = 0;
   int stalest_ = 0;
   int64_t tokens_ = 0;
   std::map<std::string, Moments> scores_;  // By reward.
   std::map<std::string, Moments> means_;   // By the figure's name.
-  Figures totals_;
+  Figures errors_;
   std::map<int, Moments> pass_at_;
 };
 

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "cohort/v1/rollout.pb.h"
-#include "learner/plan/advantages.h"
+#include "learner/plan/totals.h"
 
 namespace cohort {
 

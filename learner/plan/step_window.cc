@@ -3,44 +3,35 @@
 #include <algorithm>
 #include <ranges>
 
+#include "learner/plan/reward_failures.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
 namespace {
 
-bool HasFailedScore(const v1::Group& group) {
-  return std::ranges::any_of(group.rewards(), [](const v1::RewardOutcome& outcome) {
-    return std::ranges::any_of(outcome.scores(), &v1::RewardScore::failed);
-  });
+constexpr int kMostGroupsAhead = 16'384;
+constexpr int64_t kMostBytesAhead = 256 << 20;
+
+// With room for the ids and log-probs that will come back.
+int64_t BytesOf(const v1::Assignment& assignment) {
+  const v1::Sampling& sampling = assignment.sampling();
+  return static_cast<int64_t>(assignment.ByteSizeLong()) +
+         int64_t{8} * sampling.samples() * sampling.max_tokens();
 }
 
 }  // namespace
 
-void RewardFailures::Add(const v1::Group& group) {
-  completions_ += group.samples_size();
-  for (int reward = 0; reward < group.rewards_size(); ++reward) {
-    const v1::RewardOutcome& outcome = group.rewards(reward);
-    failed_[reward] += std::ranges::count_if(outcome.scores(), &v1::RewardScore::failed);
-    if (!outcome.error().empty()) errors_[reward] = outcome.error();
-  }
-}
-
-absl::Status RewardFailures::Check() const {
-  for (int reward = 0; reward < spec_.rewards_size(); ++reward) {
-    if (2 * failed_[reward] <= completions_) continue;
-    return Fault("the reward ", spec_.rewards(reward).name(), " keeps failing, on ",
-                 failed_[reward], " of ", completions_,
-                 " completions. Its last error: ", errors_[reward]);
-  }
-  return absl::OkStatus();
-}
-
 int StepWindow::Room() const {
-  return spec_.prompts_per_step() * std::min(spec_.max_staleness() + 1, steps_left_) + replaced_ -
-         size();
+  const int ahead = size() - replaced_ - spec_.prompts_per_step();
+  if (ahead > 0 && bytes_ / size() * ahead > kMostBytesAhead) return 0;
+  const int64_t steps = std::min<int64_t>(spec_.max_staleness() + 1, steps_left_);
+  return static_cast<int>(
+             std::min<int64_t>(spec_.prompts_per_step() * (steps - 1), kMostGroupsAhead)) -
+         ahead;
 }
 
 void StepWindow::Push(int64_t serial, std::shared_ptr<const v1::Assignment> assignment) {
+  bytes_ += BytesOf(*assignment);
   rollouts_.push_back({serial, std::move(assignment)});
 }
 
@@ -70,7 +61,7 @@ absl::StatusOr<std::optional<StepWindow::Step>> StepWindow::TakeStep(
     if (const absl::Status status = failures.Check(); !status.ok()) {
       if (++failed_rounds_ == kRewardRounds) return status;
       for (Rollout& rollout : round) {
-        if (!HasFailedScore(rollout.group)) continue;
+        if (!failures.IsLost(rollout.group)) continue;
         rollout.group.Clear();
         --arrived_;
         again.push_back(rollout.assignment);
@@ -85,6 +76,7 @@ absl::StatusOr<std::optional<StepWindow::Step>> StepWindow::TakeStep(
     // A group that was sampled again may no longer be flat. The newest then make way instead.
     const int to_replace = replaced_ - static_cast<int>(step.replaced.size());
     const bool replace = to_replace == left || (to_replace > 0 && is_flat(rollouts_.front()));
+    bytes_ -= BytesOf(*rollouts_.front().assignment);
     (replace ? step.replaced : step.rollouts).push_back(std::move(rollouts_.front()));
   }
   arrived_ -= count;

@@ -10,26 +10,6 @@
 
 namespace cohort {
 
-// Counts the scores that failed.
-class RewardFailures {
- public:
-  explicit RewardFailures(const v1::JobSpec& spec)
-      : spec_(spec), failed_(spec.rewards_size()), errors_(spec.rewards_size()) {}
-
-  void Add(const v1::Group& group);
-  // An error if a reward failed on most completions, since the rest would be a biased sample.
-  absl::Status Check() const;
-
- private:
-  const v1::JobSpec& spec_;
-  int64_t completions_ = 0;
-  std::vector<int64_t> failed_;
-  std::vector<std::string> errors_;
-};
-
-// How often work is done again because a reward failed on most of it, before the job stops.
-inline constexpr int kRewardRounds = 3;
-
 // The groups that are out, in serial order. A step takes the oldest and waits for the late ones, so
 // what it trains on does not depend on the order of arrival.
 class StepWindow {
@@ -43,7 +23,8 @@ class StepWindow {
   // `spec` must outlive the window.
   StepWindow(const v1::JobSpec& spec, int steps_left) : spec_(spec), steps_left_(steps_left) {}
 
-  // How many more prompts may go out under the current policy version.
+  // How many more prompts may go out under the current policy version. Those beyond the next step
+  // are also bounded in number and in bytes.
   int Room() const;
   // How many steps come before that of the next prompt to go out.
   int StepsAhead() const { return (size() - replaced_) / spec_.prompts_per_step(); }
@@ -63,6 +44,7 @@ class StepWindow {
   const v1::JobSpec& spec_;
   int steps_left_;
   std::deque<Rollout> rollouts_;
+  int64_t bytes_ = 0;
   int arrived_ = 0;
   int replaced_ = 0;  // In the next step, so far.
   int failed_rounds_ = 0;

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "cohort/v1/checkpoint.pb.h"
 #include "learner/plan/measures.h"
 
 namespace cohort {
@@ -16,10 +17,12 @@ class Warnings {
   // `spec` must outlive this.
   explicit Warnings(const v1::JobSpec& spec) : spec_(spec) {}
 
-  std::vector<std::string> AfterStep(const Figures& step);
+  // `trend` tells a task that is being learned, where entropy falls and groups end up flat.
+  std::vector<std::string> AfterStep(const Figures& step, const v1::Trend& trend = {});
 
  private:
-  double RecentMean(const std::string& name) const;
+  // Over the recent steps from `begin` on, and at most `count` of them.
+  double RecentMean(const std::string& name, size_t begin = 0, size_t count = SIZE_MAX) const;
 
   const v1::JobSpec& spec_;
   std::deque<Figures> recent_;

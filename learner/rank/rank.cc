@@ -47,6 +47,7 @@ absl::Status Rank::Obey(v1::RankCommand& command, const std::function<bool()>& i
     sender_->AwaitNccl();
     ASSIGN_OR_RETURN(const double norm, trainer_->Update(command.update(), ranks_.get()));
     result.set_grad_norm(norm);
+    result.set_largest_weight(trainer_->adapter().abs().amax().item<double>());
     result.set_adapter_checksum(AdapterChecksum(trainer_->adapter()));
   } else if (command.has_open_links()) {
     return sender_->Open(command.open_links(), result);

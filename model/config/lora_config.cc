@@ -18,9 +18,17 @@ LoraConfig ParsePeftConfig(const Fields& fields) {
   for (const char* feature :
        {"use_dora", "use_qalora", "lora_bias", "rank_pattern", "alpha_pattern", "modules_to_save",
         "layer_replication", "trainable_token_indices", "target_parameters",
-        "alora_invocation_tokens", "arrow_config"}) {
+        "alora_invocation_tokens", "arrow_config", "use_bdlora", "velora_config",
+        "monteclora_config", "kasa_config", "fan_in_fan_out"}) {
     const Json value = fields.Get<Json>(feature, nullptr);
     if (!value.empty() && value != false) throw ConfigError(feature, " is not supported");
+  }
+  // PEFT takes the other kinds' starting factors out of the base weights again as it loads them.
+  if (const Json start = fields.Get<Json>("init_lora_weights", true);
+      !start.is_boolean() && start != "gaussian" && start != "eva" && start != "orthogonal") {
+    throw ConfigError("init_lora_weights is ", DumpJson(start),
+                      ", whose adapter belongs to altered base weights. ",
+                      "Convert it with save_pretrained's path_initial_model_for_weight_conversion");
   }
   return {.rank = fields.Size("r", /*most=*/4096),
           .alpha = fields.Get<double>("lora_alpha"),

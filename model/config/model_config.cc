@@ -86,8 +86,15 @@ void ParseLayers(const Fields& text, ModelConfig& config) {
   }
 }
 
+void RequireActivation(const Fields& fields, const char* name, const std::string& supported) {
+  if (const auto given = fields.Get(name, supported); given != supported) {
+    throw ConfigError("the activation '", given, "' in ", name, " is not supported");
+  }
+}
+
 VisionConfig ParseVision(const Fields& top) {
   const Fields tower(top.Get<Json>("vision_config"));
+  RequireActivation(tower, "hidden_act", "gelu_pytorch_tanh");
   return {
       .depth = tower.Size("depth", /*most=*/1024),
       .hidden_size = tower.Size("hidden_size"),
@@ -133,13 +140,15 @@ void ParseDecoder(const Fields& text, ModelConfig& config) {
     throw ConfigError("the model attends in both directions, so it cannot generate text");
   }
   if (text.Get("cohort_gemma", false)) {
+    RequireActivation(text, "hidden_activation", "gelu_pytorch_tanh");
     config.gelu = config.output_norms = true;
     config.norm_offset = 1;
     config.embedding_scale = std::sqrt(static_cast<float>(config.hidden_size));
-  } else if (const auto activation = text.Get<std::string>("hidden_act", "silu");
-             activation != "silu") {
-    throw ConfigError("the activation '", activation, "' is not supported");
+  } else {
+    RequireActivation(text, "hidden_act", "silu");
   }
+  if (!text.Get("is_causal", true))
+    throw ConfigError("is_causal is false, so it cannot generate text");
   ParseLayers(text, config);
 }
 
@@ -182,10 +191,11 @@ absl::StatusOr<ModelConfig> ParseModelConfig(const Json& config) {
 
 absl::StatusOr<ModelConfig> LoadModelConfig(const fs::path& folder) {
   const fs::path path = folder / "config.json";
-  if (!IsFile(path) && IsFile(folder / "adapter_config.json")) {
-    return InputError(folder.string(),
-                      " holds an adapter, not a model. Give its base as `model` "
-                      "and this folder as `lora.init_from`.");
+  if (IsFile(folder / "adapter_config.json")) {
+    return InputError(
+        folder.string(), " holds an adapter",
+        IsFile(path) ? " beside its weights" : ", not a model",
+        ". Give a folder with the base alone as `model`, and this one as `lora.init_from`.");
   }
   ASSIGN_OR_RETURN(const Json json, ReadJsonFile(path));
   absl::StatusOr<ModelConfig> config = ParseModelConfig(json);

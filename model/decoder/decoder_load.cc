@@ -5,6 +5,7 @@
 #include <ATen/ops/tensor.h>
 
 #include "model/decoder/decoder.h"
+#include "model/lora/base_weights.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -80,17 +81,14 @@ absl::StatusOr<Decoder> Decoder::Load(const ModelConfig& published, const Adapte
   Decoder decoder;
   decoder.room_ = room;
   ModelConfig& config = decoder.config_ = published;
-  // A model with a tower is saved under its module names or under older ones.
-  if (weights.Has(config.module_prefix + "norm.weight"))
-    config.tensor_prefix = config.module_prefix;
+  config.tensor_prefix = TensorPrefix(config, weights);
   const std::array<int64_t, 2> table = {config.vocab_size, config.hidden_size};
   ASSIGN_OR_RETURN(decoder.embeddings_,
                    weights.Get(config.tensor_prefix + "embed_tokens.weight", table));
   decoder.output_weight_ = decoder.embeddings_;
-  if (!config.tied_embeddings) {
-    const char* const nested = "language_model.lm_head.weight";
-    ASSIGN_OR_RETURN(decoder.output_weight_,
-                     weights.Get(weights.Has(nested) ? nested : "lm_head.weight", table));
+  ASSIGN_OR_RETURN(const std::optional<std::string> head, OwnHead(config, weights));
+  if (head) {
+    ASSIGN_OR_RETURN(decoder.output_weight_, weights.Get(*head, table));
   }
   // Gemma was trained with this factor rounded to the type of its weights.
   decoder.embedding_scale_ =

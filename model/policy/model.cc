@@ -2,6 +2,7 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "model/lora/base_weights.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/status.h"
 
@@ -56,11 +57,8 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Load(const ModelRequest& req
     ASSIGN_OR_RETURN(auto tower, VisionTower::Load(model->config, request.folder, weights));
     model->images = std::make_unique<ImageEncoder>(std::move(tower));
   }
-  model->fingerprint = weights.fingerprint();
-  for (const char* name : {"config.json", "tokenizer.json"}) {
-    ASSIGN_OR_RETURN(const std::string text, ReadFile(request.folder / name));
-    model->fingerprint += Checksum(text);
-  }
+  RETURN_IF_ERROR(CheckAllRead(model->config, weights, request.folder));
+  ASSIGN_OR_RETURN(model->fingerprint, FingerprintOf(weights, request.folder));
   return model;
 }
 

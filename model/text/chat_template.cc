@@ -2,10 +2,13 @@
 
 #include <map>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "model/text/jinja/interpreter.h"
 #include "model/text/tokenizer_config.h"
 #include "model/text/unicode/unicode.h"
 #include "runtime/base/files.h"
+#include "runtime/base/hash.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 
@@ -98,6 +101,7 @@ jinja::Value ToValue(const Json& json, jinja::Heap& heap) {
 struct ChatTemplate::Templates {
   Json special_tokens;
   std::map<std::string, jinja::Block> by_name;
+  uint64_t checksum = 0;
 };
 
 absl::StatusOr<ChatTemplate> ChatTemplate::Load(const fs::path& folder) {
@@ -115,6 +119,12 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Load(const fs::path& folder) {
     absl::StatusOr<jinja::Block> block = Compile(source.text);
     if (!block.ok()) return WithContext(block.status(), source.file.string());
     templates->by_name[name] = *std::move(block);
+    const absl::string_view text = absl::StripTrailingAsciiWhitespace(source.text);
+    templates->checksum += Checksum(absl::StrCat(name, " ", text));
+    for (const auto& [variable, token] : templates->special_tokens.items()) {
+      if (absl::StrContains(text, variable))
+        templates->checksum += Checksum(variable + DumpJson(token));
+    }
   }
   return ChatTemplate(std::move(templates));
 }
@@ -127,8 +137,11 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Parse(absl::string_view source,
   return ChatTemplate(std::move(templates));
 }
 
+uint64_t ChatTemplate::checksum() const { return templates_->checksum; }
+
 absl::StatusOr<std::string> ChatTemplate::Render(const Json& messages, const Json& kwargs,
-                                                 bool add_generation_prompt) const {
+                                                 bool add_generation_prompt,
+                                                 std::time_t now) const {
   if (!kwargs.is_null() && !kwargs.is_object())
     return InputError("chat_template_kwargs is not a mapping");
   // transformers takes these as options of its own, so as variables they would silently do nothing.
@@ -142,6 +155,7 @@ absl::StatusOr<std::string> ChatTemplate::Render(const Json& messages, const Jso
   if (chosen == by_name.end()) return InputError("none of the chat templates is named 'default'");
   try {
     jinja::Heap heap;
+    heap.now = now;
     // The first entry of a name counts.
     jinja::Entries variables = {{"messages"sv, ToValue(messages, heap)},
                                 {"add_generation_prompt"sv, add_generation_prompt}};

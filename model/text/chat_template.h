@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <ctime>
 #include <filesystem>
 #include <memory>
 #include <string>
@@ -24,7 +26,11 @@ class ChatTemplate {
   // entries become variables. Every failure is an input error: the template's own raise_exception,
   // a mistake in it, or a limit on its time, depth or memory.
   absl::StatusOr<std::string> Render(const Json& messages, const Json& kwargs,
-                                     bool add_generation_prompt = true) const;
+                                     bool add_generation_prompt = true,
+                                     std::time_t now = std::time(nullptr)) const;
+
+  // Of the templates' text and their variables, whichever files they came from.
+  uint64_t checksum() const;
 
  private:
   struct Templates;

@@ -1,5 +1,8 @@
 #include "model/text/tokenizer.h"
 
+#include <map>
+
+#include "absl/strings/str_replace.h"
 #include "model/text/bpe/added_tokens.h"
 #include "model/text/bpe/byte_level.h"
 #include "model/text/bpe/model.h"
@@ -44,7 +47,9 @@ struct Tokenizer::Pipeline {
   absl::Status ReadAddedToken(const Json& entry);
   void SetToken(int32_t id, std::string text, bool is_special);
   // Encodes text that holds none of `raw_tokens`.
-  absl::Status Encode(std::string_view text, std::vector<int32_t>& ids) const;
+  absl::Status Encode(std::string_view text, absl::string_view divider,
+                      std::vector<int32_t>& ids) const;
+  void FindControlTokens();
 
   // In the order in which they see a text.
   bpe::AddedTokens raw_tokens;
@@ -58,6 +63,8 @@ struct Tokenizer::Pipeline {
   // By id. An id without a token has an empty text.
   std::vector<std::string> texts;
   std::vector<bool> special;
+  std::vector<bool> control;
+  bpe::AddedTokens control_tokens;
 };
 
 absl::Status Tokenizer::Pipeline::Read(bpe::TokenizerFile file) {
@@ -81,7 +88,25 @@ absl::Status Tokenizer::Pipeline::Read(bpe::TokenizerFile file) {
       }
     }
   }
+  FindControlTokens();
   return absl::OkStatus();
+}
+
+void Tokenizer::Pipeline::FindControlTokens() {
+  std::map<std::string, int32_t> special_ids;
+  for (int32_t id = 0; id < std::ssize(texts); ++id) {
+    if (special[id]) special_ids[texts[id]] = id;
+  }
+  control = special;
+  for (const auto& [text, id] : special_ids) {
+    // SentencePiece's begin and end tokens only look like tags.
+    if (!text.starts_with("</") || text == "</s>") continue;
+    const auto opening = special_ids.find("<" + text.substr(2));
+    if (opening != special_ids.end()) control[id] = control[opening->second] = false;
+  }
+  for (const auto& [text, id] : special_ids) {
+    if (control[id]) control_tokens.Add(text, {id});
+  }
 }
 
 absl::Status Tokenizer::Pipeline::ReadAddedToken(const Json& entry) {
@@ -113,12 +138,14 @@ void Tokenizer::Pipeline::SetToken(int32_t id, std::string text, bool is_special
   special[id] = is_special;
 }
 
-absl::Status Tokenizer::Pipeline::Encode(std::string_view text, std::vector<int32_t>& ids) const {
+absl::Status Tokenizer::Pipeline::Encode(std::string_view text, absl::string_view divider,
+                                         std::vector<int32_t>& ids) const {
   const std::string normalized = normalizer.Apply(text);
   std::string visible;
   for (std::string_view rest = normalized; !rest.empty();) {
     const bpe::AddedTokens::Cut cut = normalized_tokens.CutFirst(rest);
-    ASSIGN_OR_RETURN(const std::vector<std::string_view> words, pre_tokenizer.Words(cut.before));
+    const std::string plain = absl::StrReplaceAll(AbslView(cut.before), {{divider, ""}});
+    ASSIGN_OR_RETURN(const std::vector<std::string_view> words, pre_tokenizer.Words(plain));
     for (std::string_view word : words) {
       if (pre_tokenizer.byte_level()) {
         visible.clear();
@@ -171,7 +198,8 @@ absl::StatusOr<std::shared_ptr<const Tokenizer>> Tokenizer::Load(const fs::path&
 }
 
 absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(absl::string_view text,
-                                                       bool add_special_tokens) const {
+                                                       bool add_special_tokens,
+                                                       absl::string_view divider) const {
   if (std::ssize(text) > kMaxTextBytes) {
     return InputError("the text is over the limit of ", HumanBytes(kMaxTextBytes));
   }
@@ -181,7 +209,7 @@ absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(absl::string_view text,
   if (add_special_tokens) ids = around.before;
   for (std::string_view rest = StdView(text); !rest.empty();) {
     const bpe::AddedTokens::Cut cut = pipeline_->raw_tokens.CutFirst(rest);
-    RETURN_IF_ERROR(pipeline_->Encode(cut.before, ids));
+    RETURN_IF_ERROR(pipeline_->Encode(cut.before, divider, ids));
     if (cut.id != bpe::kNoToken) ids.push_back(cut.id);
     rest = cut.after;
   }
@@ -197,6 +225,37 @@ std::string Tokenizer::Decode(std::span<const int32_t> ids, bool skip_special_to
     tokens.emplace_back(pipeline_->texts[id]);
   }
   return pipeline_->decoder.Apply(tokens);
+}
+
+std::string Tokenizer::DecodeWithoutControlTokens(std::span<const int32_t> ids) const {
+  std::vector<int32_t> kept(ids.begin(), ids.end());
+  std::erase_if(kept, [&](int32_t id) { return Has(id) && pipeline_->control[id]; });
+  return Decode(kept, /*skip_special_tokens=*/false);
+}
+
+std::string Tokenizer::RemoveControlTokens(absl::string_view text) const {
+  std::string kept;
+  for (std::string_view rest = StdView(text); !rest.empty();) {
+    const bpe::AddedTokens::Cut cut = pipeline_->control_tokens.CutFirst(rest);
+    kept += cut.before;
+    rest = cut.after;
+  }
+  return kept;
+}
+
+std::string Tokenizer::DivideControlTokens(absl::string_view text,
+                                           absl::string_view divider) const {
+  std::string divided;
+  for (std::string_view rest = StdView(text); !rest.empty();) {
+    const bpe::AddedTokens::Cut cut = pipeline_->control_tokens.CutFirst(rest);
+    // The search goes on after the token's first character, since another may overlap it.
+    size_t end = std::min(cut.before.size() + 1, rest.size());
+    while (end < rest.size() && (rest[end] & 0xC0) == 0x80) ++end;
+    absl::StrAppend(&divided, AbslView(rest.substr(0, end)),
+                    cut.id == bpe::kNoToken ? "" : divider);
+    rest.remove_prefix(end);
+  }
+  return divided;
 }
 
 bool Tokenizer::Has(int32_t id) const {

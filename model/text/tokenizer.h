@@ -26,11 +26,19 @@ class Tokenizer {
 
   // `add_special_tokens` adds what the file's post-processor adds, such as a begin token. A
   // rendered chat template holds those already. Invalid UTF-8 is an input error.
-  absl::StatusOr<std::vector<int32_t>> Encode(absl::string_view text,
-                                              bool add_special_tokens) const;
+  // No added token is matched across a `divider`, which is itself left out.
+  absl::StatusOr<std::vector<int32_t>> Encode(absl::string_view text, bool add_special_tokens,
+                                              absl::string_view divider = "") const;
 
   // Always valid UTF-8: broken characters become U+FFFD, and ids without a token are left out.
   std::string Decode(std::span<const int32_t> ids, bool skip_special_tokens) const;
+
+  // Control tokens are the special tokens that give a chat its structure: all but paired tags such
+  // as <think> and </think>, which belong to a message's text. This is what rewards read.
+  std::string DecodeWithoutControlTokens(std::span<const int32_t> ids) const;
+  std::string RemoveControlTokens(absl::string_view text) const;
+  // Puts `divider` inside each control token that the text spells, so that Encode keeps it as text.
+  std::string DivideControlTokens(absl::string_view text, absl::string_view divider) const;
 
   // False for the spare rows of a model's embedding.
   bool Has(int32_t id) const;

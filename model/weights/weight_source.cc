@@ -69,8 +69,38 @@ absl::StatusOr<at::Tensor> WeightSource::Get(const std::string& name, at::IntArr
   const SafetensorsFile* const file = FileOf(name);
   if (file == nullptr) return InputError(folder_.string(), " lacks the tensor ", name);
   ASSIGN_OR_RETURN(const at::Tensor stored, file->Read(name, shape));
-  fingerprint_ += Checksum(stored.const_data_ptr(), stored.nbytes(), Checksum(name));
+  Count(name, stored);
   return stored.to(options_);
+}
+
+absl::Status WeightSource::Count(const std::string& name) {
+  if (cancelled_ && cancelled_()) return absl::CancelledError("stopped while reading the model");
+  ASSIGN_OR_RETURN(const at::Tensor stored, FileOf(name)->Read(name));
+  Count(name, stored);
+  return absl::OkStatus();
+}
+
+void WeightSource::Count(const std::string& name, const at::Tensor& stored) {
+  fingerprint_ += Checksum(stored.const_data_ptr(), stored.nbytes(), Checksum(name));
+  read_.insert(name);
+}
+
+absl::StatusOr<bool> WeightSource::Differs(const std::string& name,
+                                           const std::string& other) const {
+  if (!Has(name) || !Has(other)) return Has(name);
+  ASSIGN_OR_RETURN(const at::Tensor first, FileOf(name)->Read(name));
+  ASSIGN_OR_RETURN(const at::Tensor second, FileOf(other)->Read(other));
+  return !first.equal(second);
+}
+
+std::vector<std::string> WeightSource::Unread() const {
+  std::vector<std::string> names;
+  for (const SafetensorsFile& file : files_) {
+    for (const auto& [name, entry] : file.header()) {
+      if (!read_.contains(name)) names.push_back(name);
+    }
+  }
+  return names;
 }
 
 }  // namespace cohort

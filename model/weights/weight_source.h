@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,13 @@ class WeightSource {
   bool Has(const std::string& name) const;
   absl::StatusOr<at::Tensor> Get(const std::string& name, at::IntArrayRef shape);
 
+  // Whether the checkpoint has a tensor of this name that differs from the other.
+  absl::StatusOr<bool> Differs(const std::string& name, const std::string& other) const;
+  // The tensors that have not been handed out.
+  std::vector<std::string> Unread() const;
+  // Counts a tensor in the fingerprint, as Get does, without keeping it.
+  absl::Status Count(const std::string& name);
+
   const at::TensorOptions& options() const { return options_; }
   // A checksum of all the tensors handed out, as they are stored. Their order does not matter.
   uint64_t fingerprint() const { return fingerprint_; }
@@ -34,6 +42,7 @@ class WeightSource {
       : folder_(std::move(folder)), files_(std::move(files)), options_(options) {}
 
   const SafetensorsFile* FileOf(const std::string& name) const;
+  void Count(const std::string& name, const at::Tensor& stored);
   at::Tensor Draw(const std::string& name, at::IntArrayRef shape) const;
 
   fs::path folder_;
@@ -41,6 +50,7 @@ class WeightSource {
   at::TensorOptions options_;
   std::function<bool()> cancelled_;
   uint64_t fingerprint_ = 0;
+  std::set<std::string> read_;
 };
 
 }  // namespace cohort

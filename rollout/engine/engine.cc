@@ -22,6 +22,7 @@ std::span<const int32_t> Tokens(const v1::Sample& sample) {
 Engine::Engine(std::shared_ptr<const Model> model, const v1::JobSpec& spec, const MemoryPlan& plan,
                bool as_on_gpu)
     : model_(std::move(model)),
+      has_init_from_(spec.lora().has_init_from()),
       stop_strings_(spec.stop_strings().begin(), spec.stop_strings().end()),
       forced_lengths_(spec.benchmark().completion_lengths().begin(),
                       spec.benchmark().completion_lengths().end()),
@@ -155,9 +156,11 @@ absl::StatusOr<std::vector<v1::Group>> Engine::Step() {
     bool finished = false;
     for (int step = 0; step < plan.steps && !finished; ++step) {
       if (tokens[step][i] < 0) {
-        return InputError(
-            "the logits under policy version ", version_, " are not finite. ",
-            version_ == 0 ? "The model's weights are damaged." : "Lower learning_rate.");
+        return InputError("the logits under policy version ", version_, " are not finite. ",
+                          version_ > 0 ? "Lower learning_rate."
+                          : has_init_from_
+                              ? "The adapter in lora.init_from, or the model, is damaged."
+                              : "The model's weights are damaged.");
       }
       finished =
           Append(active, row.sample, static_cast<int32_t>(tokens[step][i]), logprobs[step][i]);

@@ -58,6 +58,7 @@ class Engine {
   bool Stops(const v1::Sample& sample, int index) const;
 
   const std::shared_ptr<const Model> model_;
+  const bool has_init_from_;
   const std::vector<std::string> stop_strings_;
   const std::vector<int> forced_lengths_;
   AdapterWeights adapter_;

@@ -12,7 +12,8 @@
 #include "absl/strings/strip.h"
 #include "rollout/rewards/columns.h"
 #include "rollout/rewards/edit_distance.h"
-#include "rollout/rewards/math_answer.h"
+#include "rollout/rewards/final_number.h"
+#include "rollout/rewards/latex.h"
 #include "rollout/rewards/pattern.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/json.h"
@@ -30,10 +31,14 @@ using Grader = std::function<double(absl::string_view answer)>;
 
 absl::string_view Trim(absl::string_view text) { return absl::StripAsciiWhitespace(text); }
 
-// Drafts within the reasoning are not the answer.
-absl::string_view AfterThinking(absl::string_view text) {
+bool OpensThought(absl::string_view prompt) { return absl::EndsWith(Trim(prompt), "<think>"); }
+
+// Drafts within the reasoning are not the answer, and a thought that is never closed has none.
+absl::string_view AfterThinking(absl::string_view prompt, absl::string_view text) {
   const size_t end = text.rfind("</think>");
-  return end == absl::string_view::npos ? text : text.substr(end + 8);
+  if (end == absl::string_view::npos && OpensThought(prompt)) return {};
+  if (end != absl::string_view::npos) text.remove_prefix(end + 8);
+  return text.substr(0, text.find("<think>"));
 }
 
 // The last JSON object in a text that may also hold prose and code fences.
@@ -77,11 +82,13 @@ void CountFields(const Json& expected, const Json* given, FieldCount& count) {
       CountFields(expected[i], i < size ? &(*given)[i] : nullptr, count);
     }
     if (size > expected.size()) count.total += size - expected.size();
+  } else if (expected.is_null()) {
+    // It may be padding, so leaving it out earns nothing. Making a value up still costs.
+    count.total += given != nullptr && !given->is_null();
   } else {
     ++count.total;
-    count.right += given == nullptr
-                       ? expected.is_null()
-                       : *given == expected || Trim(AsText(*given)) == Trim(AsText(expected));
+    count.right +=
+        given != nullptr && (*given == expected || Trim(AsText(*given)) == Trim(AsText(expected)));
   }
 }
 
@@ -89,12 +96,21 @@ absl::StatusOr<Grader> JsonGrader(Json expected) {
   if (expected.is_string()) expected = LastObject(AsText(expected)).value_or(Json());
   if (!expected.is_object() || expected.empty()) return InputError("holds no JSON fields");
   return Grader([expected = std::move(expected)](absl::string_view answer) {
-    const std::optional<Json> given = LastObject(AfterThinking(answer));
+    const std::optional<Json> given = LastObject(answer);
     if (!given) return 0.0;
     FieldCount count;
     CountFields(expected, &*given, count);
-    return static_cast<double>(count.right) / count.total;
+    return count.total == 0 ? 1.0 : static_cast<double>(count.right) / count.total;
   });
+}
+
+absl::Status NotOneNumber(absl::string_view reference) {
+  if (std::ranges::none_of(reference, absl::ascii_isdigit)) return InputError("holds no number");
+  if (std::ranges::count(reference, ',') == 1 &&
+      reference.find_first_not_of("-0123456789.,") == absl::string_view::npos) {
+    return InputError("is not one number. If that is a decimal comma, write a point");
+  }
+  return InputError("is not one number. For expressions and lists, use boxed_answer");
 }
 
 absl::StatusOr<Grader> MakeGrader(const std::string& builtin, const Json& reference) {
@@ -108,17 +124,15 @@ absl::StatusOr<Grader> MakeGrader(const std::string& builtin, const Json& refere
     return Grader([text](absl::string_view answer) { return EditSimilarity(Trim(answer), text); });
   }
   if (builtin == "numeric_answer") {
-    const std::optional<Number> number = FinalNumber(text);
-    if (!number) return InputError("holds no number");
-    return Grader([number](absl::string_view answer) {
-      return FinalNumber(AfterThinking(answer)) == number;
-    });
+    const std::optional<Number> number = ReferenceNumber(text);
+    if (!number) return NotOneNumber(text);
+    return Grader([number](absl::string_view answer) { return FinalNumber(answer) == number; });
   }
   COHORT_CHECK(builtin == "boxed_answer");
   const std::string latex(Trim(LastBox(text).value_or(text)));
   if (latex.empty()) return InputError("is empty");
   return Grader([latex](absl::string_view answer) {
-    const std::optional<absl::string_view> box = LastBox(AfterThinking(answer));
+    const std::optional<absl::string_view> box = LastBox(answer);
     return box && SameLatex(*box, latex);
   });
 }
@@ -126,7 +140,7 @@ absl::StatusOr<Grader> MakeGrader(const std::string& builtin, const Json& refere
 // One for each answer that the row accepts.
 absl::StatusOr<std::vector<Grader>> MakeGraders(const v1::RewardSpec& spec,
                                                 const v1::Prompt& prompt) {
-  ASSIGN_OR_RETURN(Json references, ReadColumn(prompt.columns_json(), spec.column()));
+  ASSIGN_OR_RETURN(Json references, ReadColumn(prompt, spec.column()));
   if (!references.is_array()) references = Json::array({std::move(references)});
   if (references.empty()) return InputError("the row's column \"", spec.column(), "\" is empty.");
   std::vector<Grader> graders;
@@ -143,8 +157,7 @@ absl::StatusOr<std::vector<Grader>> MakeGraders(const v1::RewardSpec& spec,
 
 // TRL's think_format_reward, except that the chat template may have opened the tag.
 bool HasThinkFormat(absl::string_view prompt, absl::string_view text) {
-  const bool opened =
-      absl::EndsWith(Trim(prompt), "<think>") || absl::ConsumePrefix(&text, "<think>");
+  const bool opened = OpensThought(prompt) || absl::ConsumePrefix(&text, "<think>");
   return opened && !absl::StrContains(text, "<think>") && absl::StrContains(text, "</think>");
 }
 
@@ -163,30 +176,42 @@ class Builtin : public Reward {
     }
     v1::RewardOutcome outcome;
     for (const ScoredText& completion : group.completions) {
-      outcome.add_scores()->set_value(spec_.has_column() ? Compare(graders, completion.text)
-                                                         : Inspect(*group.prompt, completion));
+      outcome.add_scores()->set_value(spec_.has_column()
+                                          ? Compare(graders, *group.prompt, completion.text)
+                                          : Inspect(group, completion));
     }
     return outcome;
   }
 
  private:
-  double Compare(const std::vector<Grader>& graders, absl::string_view text) const {
-    const std::optional<absl::string_view> answer = pattern_ ? pattern_->Find(text) : text;
+  double Compare(const std::vector<Grader>& graders, const v1::Prompt& prompt,
+                 absl::string_view text) const {
+    const bool skips_thoughts =
+        spec_.builtin() != "exact_match" && spec_.builtin() != "edit_similarity";
+    if (skips_thoughts) {
+      const absl::string_view after = AfterThinking(prompt.text(), text);
+      if (after.empty()) return 0;
+      if (!absl::StrContains(spec_.pattern(), "think>")) text = after;
+    }
+    std::optional<absl::string_view> answer = pattern_ ? pattern_->Find(text) : text;
     if (!answer) return 0;
+    if (skips_thoughts) answer = AfterThinking("", *answer);
     double best = 0;
     for (const Grader& grader : graders) best = std::max(best, grader(*answer));
     return best;
   }
 
   // The built-ins that need no reference.
-  double Inspect(const v1::Prompt& prompt, const ScoredText& completion) const {
+  double Inspect(const RewardGroup& group, const ScoredText& completion) const {
+    const v1::Prompt& prompt = *group.prompt;
     const std::string& name = spec_.builtin();
     const std::vector<int32_t>& ids = completion.token_ids;
     if (name == "regex") return pattern_->Find(completion.text).has_value();
     if (name == "think_format") return HasThinkFormat(prompt.text(), completion.text);
     if (name == "length_penalty") {
-      const double cache = spec_.soft_punish_cache();
-      return std::clamp((max_length_ - cache - ids.size()) / cache, -1.0, 0.0);
+      const double limit = group.max_length > 0 ? group.max_length : max_length_;
+      const double cache = std::min<double>(spec_.soft_punish_cache(), limit);
+      return std::clamp((limit - cache - ids.size()) / cache, -1.0, 0.0);
     }
     COHORT_CHECK(name == "random");
     const uint64_t key = Derive(Mix(seed_), prompt.row());

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -16,7 +17,11 @@ const Json* Child(const Json& parent, const std::string& key) {
   if (parent.is_array() && absl::SimpleAtoi(key, &index) && index < parent.size()) {
     return &parent[index];
   }
-  const auto found = parent.find(key);
+  if (!parent.is_object()) return nullptr;
+  auto found = parent.find(key);
+  for (auto it = parent.begin(); found == parent.end() && it != parent.end(); ++it) {
+    if (absl::EqualsIgnoreCase(it.key(), key)) found = it;
+  }
   return found == parent.end() ? nullptr : &*found;
 }
 
@@ -30,9 +35,13 @@ std::string Keys(const Json& object) {
 
 }  // namespace
 
-absl::StatusOr<Json> ReadColumn(absl::string_view columns_json, absl::string_view path) {
-  ASSIGN_OR_RETURN(const Json columns, ParseJson(columns_json.empty() ? "{}" : columns_json));
+absl::StatusOr<Json> FindColumn(const v1::Prompt& prompt, absl::string_view path) {
+  const auto parse = [](const std::string& json) { return ParseJson(json.empty() ? "{}" : json); };
+  ASSIGN_OR_RETURN(const Json columns, parse(prompt.columns_json()));
   const Json* value = Child(columns, std::string(path));  // A column's own name may hold a dot.
+  if (value != nullptr) return *value;
+  ASSIGN_OR_RETURN(const Json own, parse(prompt.prompt_column_json()));
+  value = Child(own, std::string(path));
   if (value == nullptr) {
     value = &columns;
     for (absl::string_view key : absl::StrSplit(path, '.')) {
@@ -44,8 +53,13 @@ absl::StatusOr<Json> ReadColumn(absl::string_view columns_json, absl::string_vie
       value = child;
     }
   }
-  if (value->is_null()) return InputError("the row's column \"", path, "\" is null.");
   return *value;
+}
+
+absl::StatusOr<Json> ReadColumn(const v1::Prompt& prompt, absl::string_view path) {
+  ASSIGN_OR_RETURN(Json value, FindColumn(prompt, path));
+  if (value.is_null()) return InputError("the row's column \"", path, "\" is null.");
+  return value;
 }
 
 std::string AsText(const Json& value) {

@@ -15,7 +15,8 @@ class Endpoint {
   virtual ~Endpoint() = default;
 
   // One try. The scores are as the server gave them: their count and values are unchecked.
-  //   kUnavailable         No answer came.
+  //   kUnavailable         The server is out of reach.
+  //   kDeadlineExceeded    No answer came in time.
   //   kInternal            The server failed, or its answer made no sense.
   //   kInvalidArgument     The server refused this request, and would again.
   //   kFailedPrecondition  It would refuse any: it is no reward server, or wants another token.

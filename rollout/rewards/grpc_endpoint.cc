@@ -9,12 +9,13 @@
 #include "cohort/v1/reward.grpc.pb.h"
 #include "rollout/rewards/endpoint.h"
 #include "runtime/base/strings.h"
+#include "runtime/rpc/certificate.h"
 #include "runtime/rpc/channel.h"
 
 namespace cohort {
 namespace {
 
-std::shared_ptr<grpc::Channel> Connect(const std::string& address, bool tls) {
+std::shared_ptr<grpc::Channel> Connect(const std::string& address, const v1::RewardSpec& spec) {
   grpc::ChannelArguments arguments;
   // For a name with several addresses, such as a headless Kubernetes service.
   arguments.SetLoadBalancingPolicyName("round_robin");
@@ -25,9 +26,12 @@ std::shared_ptr<grpc::Channel> Connect(const std::string& address, bool tls) {
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // A cluster's http_proxy is for downloads, and cannot reach the job's own servers.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  if (spec.has_tls_certificate()) arguments.SetSslTargetNameOverride(kOwnServerName);
   // The scheme keeps a host named "unix" from meaning a socket file.
   return grpc::CreateCustomChannel(
-      "dns:///" + address, tls ? grpc::SslCredentials({}) : grpc::InsecureChannelCredentials(),
+      "dns:///" + address,
+      spec.tls() ? grpc::SslCredentials({.pem_root_certs = spec.tls_certificate()})
+                 : grpc::InsecureChannelCredentials(),
       arguments);
 }
 
@@ -37,7 +41,7 @@ absl::Status Classify(const grpc::Status& status, absl::Duration timeout) {
                    ": ", status.error_message());
   switch (status.error_code()) {
     case grpc::DEADLINE_EXCEEDED:
-      return absl::UnavailableError("no answer within " + absl::FormatDuration(timeout));
+      return absl::DeadlineExceededError("no answer within " + absl::FormatDuration(timeout));
     case grpc::UNAVAILABLE:
     case grpc::CANCELLED:
       return absl::UnavailableError(message);
@@ -76,7 +80,7 @@ class GrpcEndpoint : public Endpoint {
   GrpcEndpoint(const v1::JobSpec& job, const v1::RewardSpec& spec, const std::string& address)
       : spec_(spec),
         max_steps_(job.max_steps()),
-        channel_(Connect(address, spec.tls())),
+        channel_(Connect(address, spec)),
         stub_(v1::RewardService::NewStub(channel_)) {}
 
   absl::StatusOr<v1::RewardOutcome> Call(const RewardGroup& group,
@@ -116,6 +120,7 @@ class GrpcEndpoint : public Endpoint {
     request.set_prompt(prompt.text());
     request.set_messages_json(prompt.messages_json());
     request.set_columns_json(prompt.columns_json().empty() ? "{}" : prompt.columns_json());
+    request.set_prompt_column_json(prompt.prompt_column_json());
     request.set_step(group.step);
     request.set_max_steps(max_steps_);
     for (const ScoredText& completion : group.completions) {

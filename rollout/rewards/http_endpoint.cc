@@ -140,7 +140,7 @@ class HttpEndpoint : public Endpoint {
   absl::StatusOr<std::string> RequestBody(const RewardGroup& group) const {
     const v1::Prompt& prompt = *group.prompt;
     const absl::StatusOr<Json> label =
-        ReadColumn(prompt.columns_json(), spec_.has_column() ? spec_.column() : "answer");
+        ReadColumn(prompt, spec_.has_column() ? spec_.column() : "answer");
     if (!label.ok() && spec_.has_column() && !group.completions.empty()) return label.status();
     Json body = {{"query", Json::array()}, {"prompts", Json::array()}, {"labels", Json::array()}};
     for (const ScoredText& completion : group.completions) {
@@ -188,7 +188,7 @@ class HttpEndpoint : public Endpoint {
     curl_multi_remove_handle(connection, call);
 
     if (result == CURLE_OPERATION_TIMEDOUT) {
-      return Fault("no answer within ", absl::FormatDuration(timeout));
+      return absl::DeadlineExceededError("no answer within " + absl::FormatDuration(timeout));
     }
     if (result == CURLE_WRITE_ERROR) return absl::InternalError("the reply is over 16 MiB");
     if (result != CURLE_OK) return Fault(curl_easy_strerror(result));

@@ -46,30 +46,6 @@ std::optional<uint64_t> Multiply(const std::string& a, const std::string& b, int
   return product;
 }
 
-bool EndsWithSign(absl::string_view before) {
-  if (absl::ConsumeSuffix(&before, "$")) absl::ConsumeSuffix(&before, "\\");
-  if (!absl::ConsumeSuffix(&before, "-") && !absl::ConsumeSuffix(&before, "\u2212")) return false;
-  return before.empty() || !(absl::ascii_isalnum(before.back()) || before.back() == ')');
-}
-
-// The next number at or after `position`, which is moved past it.
-std::optional<Number> NextNumber(absl::string_view text, size_t& position) {
-  for (; position < text.size(); ++position) {
-    const absl::string_view before = text.substr(0, position);
-    // The dot of "so.5" or "...5" is punctuation.
-    if (text[position] == '.' && !before.empty() &&
-        (absl::ascii_isalnum(before.back()) || before.back() == '.')) {
-      continue;
-    }
-    absl::string_view rest = text.substr(position);
-    if (const std::optional<Number> number = Number::Consume(rest)) {
-      position = text.size() - rest.size();
-      return EndsWithSign(before) ? -*number : *number;
-    }
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 Number::Number(std::string numerator, std::string denominator, int exponent)
@@ -143,18 +119,6 @@ bool Number::operator==(const Number& other) const {
   }
   const std::optional<Number> ratio = Over(other);
   return ratio && ratio->numerator_ == ratio->denominator_ && ratio->exponent_ == 0;
-}
-
-std::optional<Number> FirstNumber(absl::string_view text) {
-  size_t position = 0;
-  return NextNumber(text, position);
-}
-
-std::optional<Number> LastNumber(absl::string_view text) {
-  std::optional<Number> last;
-  size_t position = 0;
-  while (std::optional<Number> next = NextNumber(text, position)) last = std::move(next);
-  return last;
 }
 
 }  // namespace cohort

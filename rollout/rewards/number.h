@@ -34,8 +34,4 @@ class Number {
   int exponent_;
 };
 
-// The first and the last number in prose. A minus counts as a sign unless it follows an operand.
-std::optional<Number> FirstNumber(absl::string_view text);
-std::optional<Number> LastNumber(absl::string_view text);
-
 }  // namespace cohort

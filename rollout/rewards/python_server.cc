@@ -6,11 +6,13 @@
 
 #include <cerrno>
 
-#include "absl/strings/numbers.h"
+#include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "cohort/v1/job.pb.h"
 #include "runtime/base/files.h"
+#include "runtime/base/hash.h"
+#include "runtime/base/json.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -58,7 +60,8 @@ absl::StatusOr<std::unique_ptr<PythonServer>> PythonServer::Start(const v1::Rewa
                     absl::StrCat("--processes=", spec.processes()),
                     absl::StrCat("--timeout-seconds=", spec.timeout_seconds()), "--",
                     spec.python()},
-      .environment = {{"COHORT_REWARD_TOKEN", options.token}},
+      .environment = {{"COHORT_REWARD_TOKEN", options.token},
+                      {"COHORT_REWARD_TLS", options.tls.certificate + options.tls.key}},
       .stdout_fd = pipe[1],
   });
   ::close(pipe[1]);
@@ -76,7 +79,7 @@ PythonServer::~PythonServer() {
   ::close(output_fd_);
 }
 
-absl::StatusOr<int> PythonServer::AwaitPort(const std::function<bool()>& cancelled) {
+absl::StatusOr<PythonServer::Function> PythonServer::Await(const std::function<bool()>& cancelled) {
   const absl::Time deadline = absl::Now() + kStartTimeout;
   std::string output;
   while (absl::Now() < deadline) {
@@ -90,9 +93,15 @@ absl::StatusOr<int> PythonServer::AwaitPort(const std::function<bool()>& cancell
     // Other lines may come from a script that wraps the interpreter.
     for (size_t end; (end = output.find('\n')) != std::string::npos; output.erase(0, end + 1)) {
       absl::string_view line(output.data(), end);
-      int port = 0;
-      if (absl::ConsumePrefix(&line, "cohort-reward-port ") && absl::SimpleAtoi(line, &port)) {
-        return port;
+      if (absl::ConsumePrefix(&line, "cohort-reward-ready ")) {
+        ASSIGN_OR_RETURN(const Json said, ParseJson(line));
+        return Function{said.at("port"), said.at("needs"), said.at("takes_images"),
+                        said.at("needs_images"), Checksum(said.at("code").get<std::string>())};
+      }
+      if (absl::StartsWith(line, "cohort-reward-port ")) {
+        return InputError(python_,
+                          " has the Cohort package of another release. Install this one's with: ",
+                          python_, " -m pip install ", PackageFolder());
       }
       if (absl::ConsumePrefix(&line, "cohort-reward-error ")) return InputError(line);
       if (absl::ConsumePrefix(&line, "cohort-reward-missing ")) {

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "runtime/base/subprocess.h"
+#include "runtime/rpc/certificate.h"
 
 namespace cohort {
 
@@ -20,6 +23,17 @@ class PythonServer {
     std::string python;
     std::string listen_host;
     std::string token;
+    Certificate tls;  // Empty for plain text.
+  };
+
+  // What the server says of its function once that is loaded.
+  struct Function {
+    int port = 0;
+    // A row needs one column of each list, given as dotted paths.
+    std::vector<std::vector<std::string>> needs;
+    bool takes_images = false;
+    bool needs_images = false;
+    uint64_t code_checksum = 0;
   };
 
   // Returns before the function has been imported, so that several can load at once.
@@ -28,7 +42,7 @@ class PythonServer {
   ~PythonServer();
 
   // Waits until the server listens.
-  absl::StatusOr<int> AwaitPort(const std::function<bool()>& cancelled);
+  absl::StatusOr<Function> Await(const std::function<bool()>& cancelled);
 
  private:
   PythonServer() = default;

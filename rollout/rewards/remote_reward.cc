@@ -14,7 +14,8 @@
 namespace cohort {
 namespace {
 
-constexpr absl::Duration kProbeTimeout = absl::Seconds(10);
+// A server that hangs on so many single completions, and has scored none, is down.
+constexpr int kSinglesToDoubt = 3;
 constexpr size_t kMaxErrorBytes = 500;
 // Each metric becomes a column of the logs and a Prometheus series.
 constexpr size_t kMaxMetrics = 64;
@@ -26,6 +27,10 @@ std::string Quote(absl::string_view address, absl::string_view error) {
   std::string line = ToValidUtf8(error.substr(0, kMaxErrorBytes));
   std::ranges::replace_if(line, absl::ascii_iscntrl, ' ');
   return absl::StrCat(address.substr(0, address.find('?')), ": ", line);
+}
+
+bool CompletionMayCause(const absl::Status& failure) {
+  return absl::IsInternal(failure) || absl::IsDeadlineExceeded(failure);
 }
 
 void FailNonFinite(v1::RewardOutcome& outcome) {
@@ -67,7 +72,7 @@ absl::StatusOr<v1::RewardOutcome> RemoteReward::Call(int address, const RewardGr
       Catching([&] { return endpoints_[address]->Call(group, timeout); });
   if (outcome.ok() && outcome->scores().size() != group.completions.size()) {
     outcome =
-        absl::InternalError(absl::StrCat("the reply has ", outcome->scores_size(), " scores for ",
+        absl::DataLossError(absl::StrCat("the reply has ", outcome->scores_size(), " scores for ",
                                          group.completions.size(), " completions"));
   }
   if (!outcome.ok()) {
@@ -86,6 +91,31 @@ bool RemoteReward::WaitToRetry(int retry) {
 }
 
 absl::StatusOr<v1::RewardOutcome> RemoteReward::Score(const RewardGroup& group) {
+  absl::StatusOr<v1::RewardOutcome> whole = Send(group, spec_.max_retries());
+  if (!CompletionMayCause(whole.status()) || group.completions.size() < 2) return whole;
+  v1::RewardOutcome outcome;
+  bool any_scored = false;
+  for (const ScoredText& completion : group.completions) {
+    const absl::StatusOr<v1::RewardOutcome> single =
+        Send({group.prompt, {completion}, group.step}, /*retries=*/0);
+    if (single.ok()) {
+      outcome.MergeFrom(*single);
+      any_scored = true;
+      continue;
+    }
+    outcome.add_scores()->set_failed(true);
+    outcome.set_error(std::string(single.status().message()));
+    // Only slow failures are worth cutting short.
+    const bool slow = absl::IsDeadlineExceeded(single.status());
+    if (!CompletionMayCause(single.status()) ||
+        (slow && !any_scored && outcome.scores_size() >= kSinglesToDoubt)) {
+      return whole;
+    }
+  }
+  return any_scored ? outcome : whole;
+}
+
+absl::StatusOr<v1::RewardOutcome> RemoteReward::Send(const RewardGroup& group, int retries) {
   for (int retry = 0;; ++retry) {
     mutex_.Lock();
     const int address = balancer_.Begin(absl::Now());
@@ -98,7 +128,7 @@ absl::StatusOr<v1::RewardOutcome> RemoteReward::Score(const RewardGroup& group) 
     const bool another_works = balancer_.AnyHealthy();
     mutex_.Unlock();
 
-    if (settled || retry == spec_.max_retries() || cancelled_.HasBeenNotified()) return outcome;
+    if (settled || retry == retries || cancelled_.HasBeenNotified()) return outcome;
     if (another_works) continue;
     if (absl::IsFailedPrecondition(outcome.status()) || !WaitToRetry(retry)) return outcome;
   }
@@ -110,9 +140,11 @@ absl::Status RemoteReward::Probe() {
     std::vector<std::string> silent;
     for (size_t address = 0; address < addresses_.size(); ++address) {
       // Any other error is an answer: a server need not cope with an empty request.
-      const absl::Status status = Call(address, nothing, kProbeTimeout).status();
+      const absl::Status status =
+          Call(address, nothing, absl::Seconds(spec_.timeout_seconds())).status();
       if (absl::IsFailedPrecondition(status)) return InputError(status.message());
-      if (absl::IsUnavailable(status)) silent.emplace_back(status.message());
+      if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status))
+        silent.emplace_back(status.message());
     }
     if (silent.size() < addresses_.size()) {
       for (const std::string& error : silent) {

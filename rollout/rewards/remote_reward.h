@@ -26,6 +26,7 @@ class RemoteReward : public Reward {
   absl::Status Probe();
 
  private:
+  absl::StatusOr<v1::RewardOutcome> Send(const RewardGroup& group, int retries);
   // Errors start with the address.
   absl::StatusOr<v1::RewardOutcome> Call(int address, const RewardGroup& group,
                                          absl::Duration timeout);

@@ -13,6 +13,7 @@ struct RewardGroup {
   std::shared_ptr<const v1::Prompt> prompt;
   std::vector<ScoredText> completions;
   int32_t step = 0;
+  int32_t max_length = 0;  // The limit that they were sampled under, if not the job's.
 };
 
 // One of a job's rewards. Thread-safe.

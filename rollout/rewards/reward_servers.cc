@@ -7,11 +7,13 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/synchronization/notification.h"
+#include "rollout/rewards/columns.h"
 #include "rollout/rewards/python_server.h"
 #include "rollout/rewards/remote_reward.h"
 #include "rollout/rewards/reward_spec.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/host.h"
+#include "runtime/base/json.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -80,13 +82,20 @@ absl::StatusOr<std::unique_ptr<RewardServers>> RewardServers::Start(const v1::Jo
   v1::JobSpec& spec = servers->spec_ = job;
   RETURN_IF_ERROR(NormalizeRewards(spec));
   const std::string host = Bracketed(options.advertise_host);
+  const std::string listen_host =
+      options.listen_host.empty() ? host : Bracketed(options.listen_host);
+  Certificate tls;
+  if (!IsLoopback(listen_host)) {
+    ASSIGN_OR_RETURN(tls, MakeCertificate());
+  }
 
   for (v1::RewardSpec& reward : *spec.mutable_rewards()) {
     if (!reward.has_python()) continue;
     reward.set_token(RandomHex(32));
     auto server = PythonServer::Start(reward, {.python = ChoosePython(options.python),
-                                               .listen_host = IsLoopback(host) ? host : "[::]",
-                                               .token = reward.token()});
+                                               .listen_host = listen_host,
+                                               .token = reward.token(),
+                                               .tls = tls});
     if (!server.ok()) return WithContext(server.status(), "reward " + reward.name());
     servers->python_servers_.push_back(*std::move(server));
   }
@@ -96,8 +105,13 @@ absl::StatusOr<std::unique_ptr<RewardServers>> RewardServers::Start(const v1::Jo
     if (reward.has_builtin()) return absl::OkStatus();
     if (reward.has_token_env()) RETURN_IF_ERROR(ReadToken(reward));
     if (!reward.has_python()) return Probe(spec, reward, options.cancelled);
-    ASSIGN_OR_RETURN(const int port, (*next_server++)->AwaitPort(options.cancelled));
-    PointAtServer(spec, absl::StrCat(host, ":", port), reward);
+    PythonServer::Function& function = servers->functions_[reward.name()];
+    ASSIGN_OR_RETURN(function, (*next_server++)->Await(options.cancelled));
+    PointAtServer(spec, absl::StrCat(host, ":", function.port), reward);
+    if (function.takes_images) reward.set_send_images(true);
+    if (tls.certificate.empty()) return absl::OkStatus();
+    reward.set_tls(true);
+    reward.set_tls_certificate(tls.certificate);
     return absl::OkStatus();
   };
   for (v1::RewardSpec& reward : *spec.mutable_rewards()) {
@@ -106,6 +120,27 @@ absl::StatusOr<std::unique_ptr<RewardServers>> RewardServers::Start(const v1::Jo
     }
   }
   return servers;
+}
+
+absl::Status RewardServers::CheckRow(const v1::Prompt& prompt) const {
+  for (const auto& [name, function] : functions_) {
+    if (function.needs_images && prompt.images().empty()) {
+      return InputError("reward ", name, ": the function needs an image, but the row has none");
+    }
+    for (const std::vector<std::string>& choices : function.needs) {
+      const auto present = [&](const std::string& path) { return FindColumn(prompt, path).ok(); };
+      if (std::ranges::any_of(choices, present)) continue;
+      return InputError("reward ", name, ": the function needs ", choices.front(),
+                        ", but the row has no such column");
+    }
+  }
+  return CheckRewardColumns(spec_, prompt);
+}
+
+std::map<std::string, uint64_t> RewardServers::CodeChecksums() const {
+  std::map<std::string, uint64_t> checksums;
+  for (const auto& [name, function] : functions_) checksums[name] = function.code_checksum;
+  return checksums;
 }
 
 }  // namespace cohort

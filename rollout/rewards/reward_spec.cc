@@ -150,6 +150,8 @@ absl::Status Normalize(v1::RewardSpec& reward, int max_completion_length) {
   if (reward.has_token()) {
     return InputError("a token in the job would be saved with it. Use token_env.");
   }
+  if (reward.has_tls_certificate())
+    return InputError("tls_certificate is Cohort's own. Use tls: true.");
   RETURN_IF_ERROR(RefuseUnusedSettings(reward));
   if (reward.has_name() &&
       (reward.name().empty() || !std::ranges::all_of(reward.name(), IsNameCharacter))) {

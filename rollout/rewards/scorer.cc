@@ -31,10 +31,16 @@ struct Task {
 // Fills in the defaults of a job that may already hold its tokens.
 absl::StatusOr<v1::JobSpec> Normalized(const v1::JobSpec& job) {
   v1::JobSpec result = job;
-  for (v1::RewardSpec& reward : *result.mutable_rewards()) reward.clear_token();
+  for (v1::RewardSpec& reward : *result.mutable_rewards()) {
+    reward.clear_token();
+    reward.clear_tls_certificate();
+  }
   RETURN_IF_ERROR(NormalizeRewards(result));
   for (int i = 0; i < job.rewards_size(); ++i) {
-    if (job.rewards(i).has_token()) result.mutable_rewards(i)->set_token(job.rewards(i).token());
+    const v1::RewardSpec& given = job.rewards(i);
+    if (given.has_token()) result.mutable_rewards(i)->set_token(given.token());
+    if (given.has_tls_certificate())
+      result.mutable_rewards(i)->set_tls_certificate(given.tls_certificate());
   }
   return result;
 }
@@ -104,6 +110,7 @@ class Scorer::Lane {
     } else {
       for (size_t i = 0; i < group.completions.size(); ++i) outcome.add_scores()->set_failed(true);
       outcome.set_error(std::string(result.status().message()));
+      outcome.set_down(true);
     }
     if (!outcome.error().empty()) {
       outcome.set_error(absl::StrCat("reward ", name_, ": ", outcome.error()));
@@ -151,9 +158,9 @@ absl::StatusOr<std::unique_ptr<Scorer>> Scorer::Create(const v1::JobSpec& job) {
 }
 
 void Scorer::Score(std::shared_ptr<const v1::Prompt> prompt, std::vector<ScoredText> completions,
-                   Done done, int32_t step) {
+                   Done done, int32_t step, int32_t max_length) {
   const auto task = std::make_shared<Task>();
-  task->group = {std::move(prompt), std::move(completions), step};
+  task->group = {std::move(prompt), std::move(completions), step, max_length};
   task->done = std::move(done);
   task->outcomes.resize(lanes_.size());
   task->rewards_left = lanes_.size();
@@ -163,9 +170,8 @@ void Scorer::Score(std::shared_ptr<const v1::Prompt> prompt, std::vector<ScoredT
 absl::Status CheckRewardColumns(const v1::JobSpec& job, const v1::Prompt& prompt) {
   for (const v1::RewardSpec& spec : job.rewards()) {
     if (!spec.has_column()) continue;
-    const absl::Status status = spec.has_builtin()
-                                    ? CheckReference(spec, prompt)
-                                    : ReadColumn(prompt.columns_json(), spec.column()).status();
+    const absl::Status status = spec.has_builtin() ? CheckReference(spec, prompt)
+                                                   : ReadColumn(prompt, spec.column()).status();
     if (!status.ok()) return WithContext(status, "reward " + spec.name());
   }
   return absl::OkStatus();

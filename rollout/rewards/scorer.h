@@ -32,9 +32,10 @@ class Scorer {
   ~Scorer();
 
   // Returns at once, and calls `done` on another thread. Every call to a server has a deadline, and
-  // what fails is marked so in its outcome. `step` is the number of steps before this group's.
+  // what fails is marked so in its outcome. `step` is the number of steps before this group's, and
+  // `max_length` the limit that it was sampled under, if not the job's.
   void Score(std::shared_ptr<const v1::Prompt> prompt, std::vector<ScoredText> completions,
-             Done done, int32_t step = 0);
+             Done done, int32_t step = 0, int32_t max_length = 0);
 
  private:
   class Lane;

@@ -124,7 +124,7 @@ void RolloutRun::Score(v1::Group group) {
   std::vector<ScoredText> texts;
   for (v1::Sample& sample : *group.mutable_samples()) {
     std::vector<int32_t> ids(sample.token_ids().begin(), sample.token_ids().end());
-    sample.set_text(model_->tokenizer->Decode(ids, /*skip_special_tokens=*/true));
+    sample.set_text(model_->tokenizer->DecodeWithoutControlTokens(ids));
     texts.push_back({sample.text(), std::move(ids), sample.truncated()});
   }
   scorer_->Score(
@@ -133,7 +133,7 @@ void RolloutRun::Score(v1::Group group) {
         for (v1::RewardOutcome& outcome : outcomes) *group.add_rewards() = std::move(outcome);
         output_.deliver(std::move(group));
       },
-      assignment.step());
+      assignment.step(), assignment.sampling().max_tokens());
 }
 
 }  // namespace cohort

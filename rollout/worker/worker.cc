@@ -144,6 +144,9 @@ class Worker::Connection {
   void SwapRun(std::unique_ptr<RolloutRun> run) {
     absl::MutexLock lock(&run_mutex_);
     std::swap(run, run_);
+    if (run == nullptr) return;
+    worker_.earlier_tokens_ += run->status().generated_tokens();
+    worker_.earlier_preemptions_ += run->status().preemptions();
   }
 
   void Fail(uint64_t run, const absl::Status& status) {
@@ -165,7 +168,12 @@ class Worker::Connection {
     v1::WorkerMessage message;
     v1::WorkerStatus& status = *message.mutable_heartbeat();
     status.set_policy_version(-1);
-    if (absl::MutexLock lock(&run_mutex_); run_ != nullptr) status = run_->status();
+    {
+      absl::MutexLock lock(&run_mutex_);
+      if (run_ != nullptr) status = run_->status();
+      status.set_generated_tokens(status.generated_tokens() + worker_.earlier_tokens_);
+      status.set_preemptions(status.preemptions() + worker_.earlier_preemptions_);
+    }
     status.set_name(options_.name);
     status.set_device(device_.str());
     *status.mutable_memory() = MeasureMemory(device_);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <string>
 
@@ -41,6 +42,9 @@ class Worker {
 
   const Options options_;
   JobDevice& device_;
+  // Of the runs that have ended.
+  std::atomic<int64_t> earlier_tokens_ = 0;
+  std::atomic<int64_t> earlier_preemptions_ = 0;
   mutable absl::Mutex mutex_;
   const char* phase_ ABSL_GUARDED_BY(mutex_) = "starting";
   absl::Time last_progress_ ABSL_GUARDED_BY(mutex_) = absl::Now();

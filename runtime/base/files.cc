@@ -116,6 +116,13 @@ absl::Status FillFileAtomically(const fs::path& path,
   return status;
 }
 
+absl::Status WriteNewFile(const fs::path& path, absl::string_view bytes) {
+  if (!IsTaken(path)) return WriteFileAtomically(path, bytes);
+  const absl::StatusOr<std::string> present = ReadFile(path, std::ssize(bytes));
+  if (present.ok() && *present == bytes) return absl::OkStatus();
+  return InputError(path.string(), " exists. Move it away, or choose another place.");
+}
+
 absl::Status RenameDurably(const fs::path& from, const fs::path& to) {
   if (::rename(from.c_str(), to.c_str()) != 0) return FileError("write", to, errno);
   ASSIGN_OR_RETURN(File folder, File::Open(fs::absolute(to).parent_path(), O_RDONLY | O_DIRECTORY));
@@ -136,6 +143,11 @@ bool IsFile(const fs::path& path) {
 bool IsFolder(const fs::path& path) {
   std::error_code ignored;
   return fs::is_directory(path, ignored);
+}
+
+bool IsTaken(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
 }
 
 absl::StatusOr<TemporaryFolder> TemporaryFolder::Create(const fs::path& parent) {

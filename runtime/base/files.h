@@ -52,6 +52,9 @@ absl::Status WriteFileAtomically(const fs::path& path, absl::string_view bytes);
 absl::Status FillFileAtomically(const fs::path& path,
                                 const std::function<absl::Status(File&)>& fill);
 
+// As WriteFileAtomically, but a file that is there with other bytes is an error, and is kept.
+absl::Status WriteNewFile(const fs::path& path, absl::string_view bytes);
+
 // Renames, and syncs the folder that holds `to`.
 absl::Status RenameDurably(const fs::path& from, const fs::path& to);
 
@@ -60,6 +63,8 @@ absl::Status CreateFolders(const fs::path& path);
 // These are false where the path cannot be examined.
 bool IsFile(const fs::path& path);
 bool IsFolder(const fs::path& path);
+// Whether anything has this name, be it a broken link.
+bool IsTaken(const fs::path& path);
 
 // A new folder that is removed with this object.
 class TemporaryFolder {

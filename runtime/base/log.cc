@@ -6,6 +6,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "runtime/base/json.h"
+#include "runtime/base/strings.h"
 
 namespace cohort {
 namespace {
@@ -46,7 +47,7 @@ void Log(LogLevel level, absl::string_view message) {
     if (level != LogLevel::kInfo) absl::StrAppend(&line, level_name, ": ");
     absl::StrAppend(&line, message);
   }
-  line += '\n';
+  line = Printable(line) + '\n';
   std::fwrite(line.data(), 1, line.size(), stderr);
 }
 

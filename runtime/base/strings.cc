@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 
 namespace cohort {
@@ -52,6 +53,25 @@ std::string ToValidUtf8(absl::string_view bytes) {
     at += length;
   }
   return text;
+}
+
+std::string Printable(absl::string_view text) {
+  const std::string valid = ToValidUtf8(text);
+  std::string shown;
+  for (size_t at = 0; at < valid.size(); ++at) {
+    const auto byte = static_cast<unsigned char>(valid[at]);
+    const auto next = static_cast<unsigned char>(valid[at + 1]);
+    const bool layout = byte == '\n' || byte == '\t' || (byte == '\r' && next == '\n');
+    if (byte == 0xC2 && next < 0xA0) {
+      absl::StrAppendFormat(&shown, "\\u%04x", next);
+      ++at;
+    } else if (absl::ascii_iscntrl(byte) && !layout) {
+      absl::StrAppendFormat(&shown, "\\u%04x", byte);
+    } else {
+      shown += valid[at];
+    }
+  }
+  return shown;
 }
 
 std::string KeepEnds(absl::string_view text, size_t max_bytes) {

@@ -26,6 +26,10 @@ std::string HumanBytes(int64_t bytes);
 // Replaces each maximal invalid sequence with U+FFFD, as Python and Rust do.
 std::string ToValidUtf8(absl::string_view bytes);
 
+// Valid UTF-8 that a terminal shows and does not obey: control characters other than line ends and
+// tabs become escapes such as \u001b. JSON stays JSON, with the same value.
+std::string Printable(absl::string_view text);
+
 // Valid UTF-8. Of a text over `max_bytes`, only that much of its two ends is kept.
 std::string KeepEnds(absl::string_view text, size_t max_bytes);
 

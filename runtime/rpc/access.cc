@@ -4,6 +4,9 @@
 #include <openssl/err.h>
 #include <openssl/sha.h>
 #include <openssl/ssl.h>
+#include <pwd.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -16,6 +19,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "runtime/base/files.h"
+#include "runtime/base/hash.h"
 #include "runtime/base/host.h"
 #include "runtime/base/status.h"
 
@@ -129,6 +133,34 @@ absl::StatusOr<std::string> ReadToken(const fs::path& file) {
                       " must be one word of ASCII. Make one with `openssl rand -hex 32`.");
   }
   return token;
+}
+
+fs::path DefaultTokenFile() {
+  const passwd* const user = ::getpwuid(::geteuid());  // NOLINT(concurrency-mt-unsafe)
+  const fs::path home = EnvironmentVariable({"HOME"}, user != nullptr ? user->pw_dir : "");
+  return fs::path(EnvironmentVariable({"XDG_CONFIG_HOME"}, home / ".config")) / "cohort" / "token";
+}
+
+absl::StatusOr<std::string> DefaultToken() {
+  const fs::path path = DefaultTokenFile();
+  if (!IsTaken(path)) {
+    RETURN_IF_ERROR(CreateFolders(path.parent_path()));
+    ASSIGN_OR_RETURN(const TemporaryFolder hidden, TemporaryFolder::Create(path.parent_path()));
+    const fs::path draft = hidden.path() / "token";
+    RETURN_IF_ERROR(WriteFileAtomically(draft, RandomHex(32) + "\n"));
+    // Of processes that start together, the first to link wins.
+    if (::chmod(draft.c_str(), 0600) != 0 ||
+        (::link(draft.c_str(), path.c_str()) != 0 && errno != EEXIST)) {
+      return FileError("create", path, errno);
+    }
+  }
+  struct stat info{};
+  if (::stat(path.c_str(), &info) == 0 &&
+      (info.st_uid != ::geteuid() || (info.st_mode & 077) != 0)) {
+    return InputError("other users can read or change ", path.string(),
+                      ". Delete it, and a new token is made.");
+  }
+  return ReadToken(path);
 }
 
 }  // namespace cohort

@@ -36,6 +36,8 @@ struct ServerAccess {
   std::filesystem::path tls_client_ca;  // If set, a client needs a certificate that it signed.
   std::string token;                    // If set, a client needs it, even on loopback.
   bool insecure = false;                // Allows any address without TLS or authentication.
+  // The token is the user's own, which they did not ask for. It guards only what may show rows.
+  bool default_token = false;
 };
 
 struct ClientAccess {
@@ -55,5 +57,10 @@ inline constexpr const char* kTokenVariable = "COHORT_TOKEN";
 
 // The token in `file`, or without a file the one in $COHORT_TOKEN. Empty if there is neither.
 absl::StatusOr<std::string> ReadToken(const std::filesystem::path& file);
+
+// Where a user's processes on one machine find the token that they use when they are given none.
+std::filesystem::path DefaultTokenFile();
+// Makes the file if it is missing. Refuses one that another user owns or can read.
+absl::StatusOr<std::string> DefaultToken();
 
 }  // namespace cohort

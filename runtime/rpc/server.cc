@@ -18,6 +18,7 @@
 #include <system_error>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
 #include "runtime/base/files.h"
 #include "runtime/base/status.h"
 #include "runtime/rpc/transport.h"
@@ -33,16 +34,22 @@ absl::string_view SliceText(const grpc_slice& slice) {
 void Authenticate(void* access, grpc_auth_context*, const grpc_metadata* headers, size_t count,
                   grpc_process_auth_metadata_done_cb done, void* call) {
   absl::string_view authorization;
+  absl::string_view method;
   for (const grpc_metadata& header : std::span(headers, count)) {
+    if (SliceText(header.key) == ":path") method = SliceText(header.value);
     if (SliceText(header.key) == "authorization") authorization = SliceText(header.value);
   }
-  if (static_cast<const ServerAccess*>(access)->Admits(authorization)) {
+  const auto& rules = *static_cast<const ServerAccess*>(access);
+  const bool holds_no_rows =
+      absl::StartsWith(method, "/grpc.health.") || absl::StartsWith(method, "/grpc.reflection.");
+  if (rules.Admits(authorization) || (rules.default_token && holds_no_rows)) {
     done(call, nullptr, 0, nullptr, 0, GRPC_STATUS_OK, nullptr);
     return;
   }
   done(call, nullptr, 0, nullptr, 0, GRPC_STATUS_UNAUTHENTICATED,
        authorization.empty() ? "the service needs a token. Pass --token-file or set COHORT_TOKEN."
-                             : "the service does not accept this token");
+                             : "the service does not accept this token. It needs a token from its "
+                               "owner: pass --token-file or set COHORT_TOKEN.");
 }
 
 // Built on gRPC's C interface, because the C++ one checks headers only under TLS.

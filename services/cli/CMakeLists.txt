@@ -6,7 +6,7 @@ file(GLOB shared CONFIGURE_DEPENDS *.cc)
 list(REMOVE_ITEM shared ${commands})
 add_library(cohort_cli SHARED ${shared})
 target_link_libraries(cohort_cli PUBLIC cohort_base cohort_proto cohort_rpc
-  PRIVATE cohort_spec CLI11::CLI11)
+  PRIVATE cohort_learner_plan cohort_spec CLI11::CLI11)
 set_source_files_properties(command.cc PROPERTIES COMPILE_OPTIONS -O0) # CLI11 is slow to optimise.
 
 add_executable(cohort ${commands})

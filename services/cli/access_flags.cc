@@ -5,6 +5,14 @@
 #include "runtime/base/status.h"
 
 namespace cohort {
+namespace {
+
+bool OnLoopback(const std::string& text) {
+  const absl::StatusOr<Address> address = Address::Parse(text);
+  return address.ok() && address->IsLoopback();
+}
+
+}  // namespace
 
 void AccessFlags::AddSharedFlags(Command& command) {
   if (std::exchange(has_shared_flags_, true)) return;
@@ -30,18 +38,29 @@ void AccessFlags::AddClientFlags(Command& command) {
       .ValueName("NAME");
 }
 
-absl::StatusOr<ServerAccess> AccessFlags::Server() const {
+absl::StatusOr<ServerAccess> AccessFlags::Server(const std::string& address) const {
   ASSIGN_OR_RETURN(std::string token, ReadToken(token_file_));
+  const bool by_default =
+      token.empty() && client_ca_.empty() && !given_.insecure && OnLoopback(address);
+  if (by_default) {
+    const absl::StatusOr<std::string> made = DefaultToken();
+    RETURN_IF_ERROR(WithContext(made.status(), "without --token-file or COHORT_TOKEN"));
+    token = *made;
+  }
   return ServerAccess{.tls_cert = given_.tls_cert,
                       .tls_key = given_.tls_key,
                       .tls_client_ca = client_ca_,
                       .token = std::move(token),
-                      .insecure = given_.insecure};
+                      .insecure = given_.insecure,
+                      .default_token = by_default};
 }
 
-absl::StatusOr<ClientAccess> AccessFlags::Client() const {
+absl::StatusOr<ClientAccess> AccessFlags::Client(const std::string& address) const {
   ClientAccess access = given_;
   ASSIGN_OR_RETURN(access.token, ReadToken(token_file_));
+  // It makes the token too, since a worker may start before its learner. The learner reports a
+  // failure.
+  if (access.token.empty() && OnLoopback(address)) access.token = DefaultToken().value_or("");
   access.tls = access.tls || !access.tls_ca.empty() || !access.tls_cert.empty() ||
                !access.tls_key.empty() || !access.tls_server_name.empty();
   return access;

@@ -16,9 +16,10 @@ class AccessFlags {
   void AddServerFlags(Command& command);
   void AddClientFlags(Command& command);
 
-  // These read the token from its file or from the environment.
-  absl::StatusOr<ServerAccess> Server() const;
-  absl::StatusOr<ClientAccess> Client() const;
+  // These read the token from its file or from the environment. Where they are given none and the
+  // address is on loopback, they use the user's default token. An empty address has no server.
+  absl::StatusOr<ServerAccess> Server(const std::string& address) const;
+  absl::StatusOr<ClientAccess> Client(const std::string& address) const;
 
  private:
   void AddSharedFlags(Command& command);

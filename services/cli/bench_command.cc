@@ -93,7 +93,7 @@ absl::Status Bench(BenchFlags& flags) {
   ASSIGN_OR_RETURN(v1::JobSpec spec,
                    WriteWorkload(flags.workload, steps + kUsualStaleness, folder));
   RETURN_IF_ERROR(CompleteJob(spec, fs::absolute(folder)));
-  RETURN_IF_ERROR(WriteFileAtomically(folder / "job.yaml", JobToYaml(spec)));
+  RETURN_IF_ERROR(WriteNewFile(folder / "job.yaml", JobToYaml(spec)));
   ASSIGN_OR_RETURN(spec, LoadJob(folder / "job.yaml", flags.overrides));
   spec.set_max_steps(steps + spec.max_staleness());
   spec.set_output_dir(scratch.path() / "run");

@@ -1,15 +1,19 @@
 #include <algorithm>
+#include <functional>
 #include <optional>
+#include <ranges>
 #include <string>
 #include <vector>
 
 #include "data/image/image.h"
+#include "data/overlap.h"
 #include "data/prompt_source.h"
 #include "data/row_sizes.h"
 #include "learner/leader/resolve.h"
 #include "model/config/lora_config.h"
 #include "model/hub/hub.h"
 #include "model/text/tokenizer.h"
+#include "rollout/rewards/reward_servers.h"
 #include "rollout/rewards/reward_spec.h"
 #include "rollout/rewards/scorer.h"
 #include "runtime/base/files.h"
@@ -34,6 +38,7 @@ struct CheckFlags {
   std::optional<int> show;
   bool held_out = false;
   fs::path image_folder;
+  std::string python;
   std::optional<int> gpus;
   double card_gib = 0;
 };
@@ -49,6 +54,19 @@ absl::Status CheckOtherFiles(const v1::JobSpec& job) {
   if (job.lora().init_from().empty()) return absl::OkStatus();
   return WithContext(ReadPeftConfig(job.lora().init_from()).status(), "lora.init_from");
 }
+
+// Python rewards are loaded, to learn what they need. Servers need not be up yet.
+absl::StatusOr<std::shared_ptr<RewardServers>> LoadRewards(const CheckFlags& flags,
+                                                           v1::JobSpec job) {
+  auto& rewards = *job.mutable_rewards();
+  rewards.erase(
+      std::remove_if(rewards.begin(), rewards.end(), std::not_fn(&v1::RewardSpec::has_python)),
+      rewards.end());
+  if (rewards.empty()) return nullptr;
+  return RewardServers::Start(job, {.python = flags.python});
+}
+
+using CheckRow = std::function<absl::Status(const v1::Prompt&)>;
 
 // One split, and what a pass over it found.
 struct Findings {
@@ -139,11 +157,8 @@ absl::StatusOr<MemoryFindings> CheckMemory(const CheckFlags& flags, const v1::Jo
   return findings;
 }
 
-absl::Status CheckRows(const CheckFlags& flags, const v1::JobSpec& job, const fs::path& model) {
-  const SurveyOptions options = {
-      .decode_images = flags.decode,
-      .threads = SurveyThreads(),
-      .check = [&](const v1::Prompt& prompt) { return CheckRewardColumns(job, prompt); }};
+absl::Status CheckRows(const CheckFlags& flags, const v1::JobSpec& job, const fs::path& model,
+                       const CheckRow& check) {
   std::vector<Findings> splits;
   for (const auto& [name, split] :
        {std::pair("dataset", PromptSource::Split::kTrain), {"eval", PromptSource::Split::kEval}}) {
@@ -151,19 +166,34 @@ absl::Status CheckRows(const CheckFlags& flags, const v1::JobSpec& job, const fs
     ASSIGN_OR_RETURN(auto source, PromptSource::Open(job, split, model, PathPolicy()));
     splits.push_back({name, std::move(source)});
   }
-  absl::Status verdict;
-  for (Findings& findings : splits) {
+  Overlap overlap;
+  for (Findings& findings : std::views::reverse(splits)) {
+    const auto add = &findings == &splits.front() ? &Overlap::AddTraining : &Overlap::AddHeldOut;
+    const SurveyOptions options = {.decode_images = flags.decode,
+                                   .threads = SurveyThreads(),
+                                   .check = [&](const v1::Prompt& prompt) {
+                                     RETURN_IF_ERROR(check(prompt));
+                                     (overlap.*add)(prompt);
+                                     return absl::OkStatus();
+                                   }};
     ASSIGN_OR_RETURN(findings.survey, SurveyRows(*findings.source, options));
+  }
+  absl::Status verdict;
+  for (const Findings& findings : splits) {
     verdict.Update(findings.Verdict(job));
     if (!flags.json) findings.Print();
   }
+  if (overlap.count() > 0) LogWarning(overlap.Warning());
   ASSIGN_OR_RETURN(const MemoryFindings memory, CheckMemory(flags, job, splits));
   verdict.Update(memory.verdict);
   if (!flags.json && splits.front().survey.good_rows() > 0) memory.Print();
   if (flags.json) {
     Json report = splits.front().ToJson();
     report["gpu_memory_bytes"] = memory.ToJson();
-    if (job.has_eval()) report["eval"] = splits.back().ToJson();
+    if (job.has_eval()) {
+      report["eval"] = splits.back().ToJson();
+      report["eval"]["also_training_rows"] = overlap.count();
+    }
     PrintLine(DumpJson(report));
   }
   return verdict;
@@ -173,10 +203,11 @@ absl::Status SaveImage(const v1::PromptImage& image, const fs::path& path) {
   ASSIGN_OR_RETURN(const RgbImage pixels, LoadPromptImage(image));
   ASSIGN_OR_RETURN(const std::string png, EncodePng(pixels));
   RETURN_IF_ERROR(CreateFolders(path.parent_path()));
-  return WriteFileAtomically(path, png);
+  return WriteNewFile(path, png);
 }
 
-absl::Status ShowRow(const CheckFlags& flags, const v1::JobSpec& job, const fs::path& model) {
+absl::Status ShowRow(const CheckFlags& flags, const v1::JobSpec& job, const fs::path& model,
+                     const CheckRow& check) {
   const int row = *flags.show;
   ASSIGN_OR_RETURN(
       const auto source,
@@ -220,7 +251,7 @@ absl::Status ShowRow(const CheckFlags& flags, const v1::JobSpec& job, const fs::
                                     {"token_ids", ids},
                                     {"images", images},
                                     {"columns", columns}}));
-  return WithContext(CheckRewardColumns(job, prompt), source->Locate(row));
+  return WithContext(check(prompt), source->Locate(row));
 }
 
 absl::Status CheckJob(const CheckFlags& flags) {
@@ -231,7 +262,12 @@ absl::Status CheckJob(const CheckFlags& flags) {
   RETURN_IF_ERROR(CheckOtherFiles(job));
   ASSIGN_OR_RETURN(const ModelFolder model,
                    FindModel(job.model(), {.revision = job.model_revision(), .weights = false}));
-  return flags.show ? ShowRow(flags, job, model.path) : CheckRows(flags, job, model.path);
+  ASSIGN_OR_RETURN(const auto python, LoadRewards(flags, job));
+  const CheckRow check = [&](const v1::Prompt& prompt) {
+    if (python) RETURN_IF_ERROR(python->CheckRow(prompt));
+    return CheckRewardColumns(job, prompt);
+  };
+  return (flags.show ? ShowRow : CheckRows)(flags, job, model.path, check);
 }
 
 }  // namespace
@@ -240,6 +276,7 @@ void DefineCheck(Command& command) {
   auto& flags = command.Keep<CheckFlags>();
   command.Argument("JOB", &flags.job, "The job file");
   AddSetFlag(command, flags.overrides);
+  AddPythonFlag(command, flags.python);
   command.Flag("--json", &flags.json, "Print one JSON object");
   command.Flag("--decode", &flags.decode, "Decode each image, to find damage past its header");
   command.Option("--show", &flags.show, "Print the prompt that the model sees for this row, from 0")

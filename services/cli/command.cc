@@ -170,8 +170,9 @@ std::span<const CommandEntry> AllCommands() { return all_commands; }
 
 bool LogJsonRequested() { return log_json; }
 
-void PrintLine(absl::string_view text) {
-  const std::string line = absl::StrCat(text, "\n");
+void PrintLine(absl::string_view text, bool bold) {
+  const std::string line =
+      absl::StrCat(bold ? "\x1b[1m" : "", Printable(text), bold ? "\x1b[0m\n" : "\n");
   std::fwrite(line.data(), 1, line.size(), stdout);
   std::fflush(stdout);
 }

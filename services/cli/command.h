@@ -98,6 +98,6 @@ std::span<const CommandEntry> AllCommands();
 bool LogJsonRequested();
 
 // Writes a line to standard output at once.
-void PrintLine(absl::string_view text);
+void PrintLine(absl::string_view text, bool bold = false);
 
 }  // namespace cohort

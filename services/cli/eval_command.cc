@@ -2,12 +2,14 @@
 
 #include "absl/strings/str_format.h"
 #include "learner/leader/evaluator.h"
+#include "model/hub/hub.h"
 #include "runtime/base/files.h"
 #include "runtime/base/json.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "services/cli/process_flags.h"
 #include "services/cli/stop_signal.h"
+#include "services/export/trained_adapter.h"
 #include "services/node/local_cluster.h"
 #include "services/spec/job_file.h"
 
@@ -18,20 +20,46 @@ struct EvalFlags {
   fs::path job;
   fs::path adapter;
   std::vector<std::string> overrides;
+  fs::path completions;
+  bool allow_other_base = false;
   bool json = false;
   LocalClusterOptions cluster;
 };
+
+// Has the job start from the adapter, as that was trained. Returns the adapter's step.
+absl::StatusOr<int> StartFromAdapter(const EvalFlags& flags, v1::JobSpec& spec,
+                                     const std::function<bool()>& cancelled) {
+  ASSIGN_OR_RETURN(const TrainedAdapter adapter, FindTrainedAdapter(flags.adapter));
+  const v1::AdapterRecord& record = adapter.record;
+  spec.clear_lora();
+  spec.mutable_lora()->set_init_from(adapter.folder);
+  if (record.model() == spec.model() && !spec.has_model_revision() &&
+      !record.model_revision().empty()) {
+    spec.set_model_revision(record.model_revision());
+  }
+  if (record.has_min_pixels() && !spec.has_min_pixels()) spec.set_min_pixels(record.min_pixels());
+  if (record.has_max_pixels() && !spec.has_max_pixels()) spec.set_max_pixels(record.max_pixels());
+  if (!record.warning().empty()) LogWarning(record.warning());
+  if (!flags.allow_other_base && !spec.benchmark().random_weights()) {
+    ASSIGN_OR_RETURN(const ModelFolder base,
+                     FindModel(spec.model(), {spec.model_revision(), /*weights=*/true, cancelled}));
+    RETURN_IF_ERROR(CheckBase(adapter, base.path, cancelled));
+  }
+  return record.step();
+}
 
 absl::Status Evaluate(EvalFlags& flags) {
   ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJob(flags.job, flags.overrides));
   if (!spec.has_eval())
     return InputError("the job has no held-out rows. Add eval: {path: test.jsonl}.");
-  if (!flags.adapter.empty()) {
-    const bool is_run = IsFolder(flags.adapter / "adapter");
-    spec.clear_lora();
-    spec.mutable_lora()->set_init_from(
-        fs::absolute(is_run ? flags.adapter / "adapter" : flags.adapter));
+  if (!flags.completions.empty()) {
+    if (IsTaken(flags.completions))
+      return InputError(flags.completions.string(), " exists. Give a new file.");
+    RETURN_IF_ERROR(CreateFolders(fs::absolute(flags.completions).parent_path()));
   }
+  spec.set_log_completions(!flags.completions.empty());
+  const std::function<bool()> stop = StopOnSignal();
+  ASSIGN_OR_RETURN(const int step, flags.adapter.empty() ? 0 : StartFromAdapter(flags, spec, stop));
   spec.set_max_staleness(0);
   LayoutOptions& layout = flags.cluster.layout;
   // Nothing is learned, so one process does unless more are asked for.
@@ -39,23 +67,25 @@ absl::Status Evaluate(EvalFlags& flags) {
     layout.learners = std::max(layout.learners, 1);
     layout.workers = std::max(layout.workers, 0);
   }
-  Figures figures;
+  Evaluation evaluation;
   flags.cluster.log_json = LogJsonRequested();
-  const JobControl control{StopOnSignal(), [](const v1::JobEvent& event) {
+  const JobControl control{stop, [](const v1::JobEvent& event) {
                              if (event.has_warning()) LogWarning(event.warning());
                            }};
   RETURN_IF_ERROR(WithLocalCluster(flags.cluster, spec, control.stop_requested,
                                    [&](LeaderNode& leader, Monitor&) -> absl::Status {
-                                     ASSIGN_OR_RETURN(figures,
-                                                      EvaluateJob(leader.cluster(), spec, control));
+                                     ASSIGN_OR_RETURN(evaluation, EvaluateJob(leader.cluster(),
+                                                                              spec, step, control));
                                      return absl::OkStatus();
                                    }));
+  const Figures& figures = evaluation.figures;
   if (flags.json) {
     PrintLine(DumpJson(figures));
   } else {
     for (const auto& [name, value] : figures) PrintLine(absl::StrFormat("%-40s %.4g", name, value));
   }
-  return absl::OkStatus();
+  return flags.completions.empty() ? absl::OkStatus()
+                                   : WriteNewFile(flags.completions, evaluation.completions);
 }
 
 }  // namespace
@@ -67,6 +97,10 @@ void DefineEval(Command& command) {
   command.Option(
       "--adapter", &flags.adapter,
       "A run, a checkpoint or a PEFT folder. Without it, the policy that the job starts from");
+  command.Flag("--allow-other-base", &flags.allow_other_base,
+               "Go on if the adapter was trained on another model");
+  command.Option("--completions", &flags.completions,
+                 "Write each completion and its scores to this new file, as JSON lines");
   AddSetFlag(command, flags.overrides);
   command.Flag("--json", &flags.json, "Print one JSON object");
   AddLocalClusterFlags(command, flags.cluster.process, flags.cluster.layout);

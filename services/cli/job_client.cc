@@ -131,7 +131,9 @@ absl::StatusOr<std::vector<fs::path>> JobClient::Download(const std::string& id,
                                                           bool replace) const {
   ASSIGN_OR_RETURN(const v1::Job job, Get(id));
   if (job.state() != v1::Job::SUCCEEDED) {
-    return InputError(id, " has no adapter, since its state is ", StateName(job.state()));
+    if (job.step() == 0)
+      return InputError(id, " has no adapter, since its state is ", StateName(job.state()));
+    LogInfo(id, " has not succeeded, so this is the adapter of its newest checkpoint");
   }
   RETURN_IF_ERROR(CreateFolders(folder));
   ASSIGN_OR_RETURN(const TemporaryFolder staging, TemporaryFolder::Create(folder));
@@ -148,7 +150,7 @@ absl::StatusOr<std::vector<fs::path>> JobClient::Download(const std::string& id,
   std::vector<fs::path> paths;
   for (const std::string& name : *names) {
     const fs::path& path = paths.emplace_back(folder / name);
-    if (replace || !fs::exists(path) || SameBytes(path, staging.path() / name)) continue;
+    if (replace || !IsTaken(path) || SameBytes(path, staging.path() / name)) continue;
     return InputError(path.string(), " exists. Choose another folder, or pass --force.");
   }
   for (const std::string& name : *names) {

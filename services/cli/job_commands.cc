@@ -4,11 +4,12 @@
 
 #include <limits>
 
-#include "absl/strings/str_format.h"
 #include "runtime/base/hash.h"
+#include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "services/cli/access_flags.h"
 #include "services/cli/job_client.h"
+#include "services/cli/job_table.h"
 #include "services/cli/process_flags.h"
 #include "services/cli/progress.h"
 #include "services/jobs/job_state.h"
@@ -47,7 +48,7 @@ Flags& DefineClient(Command& command, absl::Status (*body)(const JobClient&, con
   command.Flag("--json", &flags.json, "Print JSON");
   flags.access.AddClientFlags(command);
   command.Run([&flags, body]() -> absl::Status {
-    ASSIGN_OR_RETURN(const ClientAccess access, flags.access.Client());
+    ASSIGN_OR_RETURN(const ClientAccess access, flags.access.Client(flags.server));
     ASSIGN_OR_RETURN(const JobClient client,
                      JobClient::Create(flags.server, access, absl::Seconds(flags.timeout)));
     return body(client, flags);
@@ -75,18 +76,11 @@ std::string ToJson(const google::protobuf::Message& message) {
 
 std::string StateLine(const v1::Job& job) { return job.id() + ": " + StateName(job.state()); }
 
-void PrintTable(const v1::ListJobsResponse& list) {
-  constexpr absl::string_view kRow = "%-16s  %-10s  %8s  %11s  %7s  %-16s  %s";
-  PrintLine(
-      absl::StrFormat(kRow, "ID", "STATE", "PRIORITY", "STEP", "REWARD", "SUBMITTED", "MODEL"));
-  for (const v1::Job& job : list.jobs()) {
-    const absl::Time created = absl::FromUnixSeconds(job.create_time().seconds());
-    PrintLine(absl::StrFormat(
-        kRow, job.id(), StateName(job.state()), absl::StrCat(job.priority()),
-        job.total_steps() == 0 ? "-" : absl::StrCat(job.step(), "/", job.total_steps()),
-        job.has_reward() ? absl::StrFormat("%.3f", job.reward()) : "-",
-        absl::FormatTime("%Y-%m-%d %H:%M", created, absl::LocalTimeZone()), job.spec().model()));
-  }
+// For a state that may last.
+void ExplainWait(const v1::Job& job) {
+  if (job.state() == v1::Job::PAUSED) LogInfo("waiting for `cohort resume ", job.id(), "`");
+  if (job.state() == v1::Job::QUEUED)
+    LogInfo("waiting for its turn. `cohort jobs` shows the queue.");
 }
 
 absl::Status Submit(const JobClient& client, const Flags& flags) {
@@ -118,7 +112,7 @@ absl::Status ShowJob(const JobClient& client, const Flags& flags) {
   if (flags.json) {
     PrintLine(ToJson(job));
   } else {
-    PrintTable(list);
+    PrintJobTable(list);
     PrintLine("\noutput: " + job.spec().output_dir());
     if (job.state() == v1::Job::FAILED) PrintLine("error: " + job.error());
   }
@@ -141,7 +135,7 @@ absl::Status Jobs(const JobClient& client, const Flags& flags) {
     list.mutable_jobs()->MergeFrom(page.jobs());
     request.set_page_token(page.next_page_token());
   } while (!request.page_token().empty() && list.jobs_size() < limit);
-  flags.json ? PrintLine(ToJson(list)) : PrintTable(list);
+  flags.json ? PrintLine(ToJson(list)) : PrintJobTable(list);
   return absl::OkStatus();
 }
 
@@ -150,6 +144,7 @@ absl::Status Watch(const JobClient& client, const Flags& flags) {
   const auto show = [&](const v1::WatchJobResponse& update) {
     if (flags.json) return PrintLine(ToJson(update));
     update.has_job() ? PrintLine(StateLine(update.job())) : progress.Print(update.event());
+    if (update.has_job()) ExplainWait(update.job());
   };
   ASSIGN_OR_RETURN(const v1::Job job, client.Watch(flags.id, absl::Seconds(flags.reconnect), show));
   if (job.state() == v1::Job::CANCELLED) {

@@ -27,23 +27,23 @@ struct LearnerFlags {
 };
 
 absl::Status Lead(const LearnerFlags& flags, Process& process, const RankEnvironment& place,
-                  Monitor::Options shown) {
+                  const Address& listen, const ServerAccess& access, Monitor::Options shown) {
   ASSIGN_OR_RETURN(const auto jobs, JobServer::Open(flags.jobs));
   Cluster::Options options{.deadlines = process.deadlines(),
                            .expected_workers = [&] { return flags.min_workers; }};
   options.deadlines.no_worker = absl::Seconds(flags.worker_wait_seconds);
   ASSIGN_OR_RETURN(const auto leader,
                    LeaderNode::Start(process, {place, std::move(options), flags.local_worker,
-                                               flags.python, flags.advertise}));
+                                               flags.python, flags.advertise, listen.host}));
   Cluster& cluster = leader->cluster();
   ASSIGN_OR_RETURN(
       const auto server,
-      RpcServer::Start(flags.listen, shown.access, {jobs->service(), cluster.workers().service()}));
+      RpcServer::Start(flags.listen, access, {jobs->service(), cluster.workers().service()}));
   shown.status = [&] { return cluster.status(); };
   shown.jobs = [&] { return jobs->Summaries(); };
   ASSIGN_OR_RETURN(const auto monitor, Monitor::Start(std::move(shown)));
   const std::function<bool()> signalled = StopOnSignal();
-  if (monitor->port() != 0) LogInfo("the page and /metrics are on port ", monitor->port());
+  monitor->Announce();
   LogInfo("listening on ", server->address().ToString());
 
   RankGroup& ranks = cluster.ranks();
@@ -67,9 +67,12 @@ absl::Status Learner(LearnerFlags& flags) {
   ASSIGN_OR_RETURN(const RankEnvironment place, FindRank(flags.rank));
   if (place.world_size > 1) ConfigureLog(absl::StrCat("rank ", place.rank), LogJsonRequested());
   Monitor::Options shown{.http_address = flags.http};
-  ASSIGN_OR_RETURN(shown.access, flags.access.Server());
+  ASSIGN_OR_RETURN(shown.access, flags.access.Server(flags.http));
+  // Only rank 0 listens there.
+  ASSIGN_OR_RETURN(const ServerAccess access,
+                   flags.access.Server(place.rank == 0 ? flags.listen : ""));
   ASSIGN_OR_RETURN(const Address listen, Address::Parse(flags.listen));
-  RETURN_IF_ERROR(shown.access.Check(listen));
+  RETURN_IF_ERROR(access.Check(listen));
   if (flags.advertise.empty()) {
     ASSIGN_OR_RETURN(flags.advertise, GuessOwnAddress(place, listen.host));
   }
@@ -83,7 +86,7 @@ absl::Status Learner(LearnerFlags& flags) {
   ASSIGN_OR_RETURN(const auto process,
                    Process::Start(flags.process, roles, place.local_rank, !flags.child, folders));
   shown.machine = process->machine();
-  if (place.rank == 0) return Lead(flags, *process, place, std::move(shown));
+  if (place.rank == 0) return Lead(flags, *process, place, listen, access, std::move(shown));
 
   // A launcher gives all of a node's ranks one command line.
   if (!flags.http.empty()) {

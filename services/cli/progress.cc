@@ -100,7 +100,7 @@ void ProgressPrinter::Print(const v1::JobEvent& event) {
   if (line.empty()) return;
   if (event.has_warning()) return LogWarning(line);
   if (LogJsonRequested()) return LogInfo(line);
-  PrintLine(event.has_evaluation() && CanStyle() ? absl::StrCat("\x1b[1m", line, "\x1b[0m") : line);
+  PrintLine(line, /*bold=*/event.has_evaluation() && CanStyle());
 }
 
 }  // namespace cohort

@@ -22,8 +22,8 @@ struct RolloutFlags {
 absl::Status RunWorker(RolloutFlags& flags) {
   if (flags.worker.name.empty()) flags.worker.name = absl::StrCat(HostName(), ":", ::getpid());
   ConfigureLog(flags.worker.name, LogJsonRequested());
-  ASSIGN_OR_RETURN(flags.worker.access, flags.access.Client());
-  ASSIGN_OR_RETURN(const ServerAccess http_access, flags.access.Server());
+  ASSIGN_OR_RETURN(flags.worker.access, flags.access.Client(flags.worker.learner));
+  ASSIGN_OR_RETURN(const ServerAccess http_access, flags.access.Server(flags.http));
   ASSIGN_OR_RETURN(const RankEnvironment place, FindRank({}));
   ASSIGN_OR_RETURN(const auto process, Process::Start(flags.process, {.generates = true},
                                                       place.local_rank, !flags.worker.quiet));
@@ -33,7 +33,7 @@ absl::Status RunWorker(RolloutFlags& flags) {
                                                        .role = "worker",
                                                        .status = worker.status,
                                                        .machine = process->machine()}));
-  if (monitor->port() != 0) LogInfo("the page and /metrics are on port ", monitor->port());
+  monitor->Announce();
   return worker.run(StopOnSignal());
 }
 

@@ -4,11 +4,9 @@
 #include <optional>
 
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_format.h"
 #include "data/example.h"
+#include "data/job_rows.h"
 #include "data/prompt_source.h"
-#include "data/readers/dataset.h"
-#include "learner/plan/advantages.h"
 #include "learner/plan/schedule.h"
 #include "model/config/model_config.h"
 #include "model/hub/hub.h"
@@ -20,6 +18,7 @@
 #include "runtime/base/status.h"
 #include "services/cli/command.h"
 #include "services/cli/process_flags.h"
+#include "services/cli/score_report.h"
 #include "services/spec/job_file.h"
 
 namespace cohort {
@@ -105,21 +104,19 @@ class Inputs {
     }
     LogWarning("without the model's tokenizer, rewards get no chat template, and only the token ",
                "ids that the file gives: ", model.status().message());
-    const auto& paths = eval ? job.eval().path() : job.dataset().path();
-    inputs.layout_ = {job.dataset().prompt_column(), job.dataset().system_prompt(), true};
-    ASSIGN_OR_RETURN(
-        inputs.rows_,
-        Dataset::Open({.paths = {paths.begin(), paths.end()},
-                       .split = {eval ? job.eval().split() : job.dataset().split(), eval},
-                       .key_columns = inputs.layout_.PromptColumns()}));
+    inputs.layout_ = LayoutOf(job);
+    inputs.layout_.takes_images = true;
+    ASSIGN_OR_RETURN(inputs.rows_, OpenRows(job, eval, {}));
     return inputs;
   }
 
   int64_t rows() const { return source_ ? source_->size() : rows_->size(); }
 
-  absl::StatusOr<v1::Prompt> Prompt(const v1::JobSpec& job, int64_t row) const {
+  int32_t max_length() const { return static_cast<int32_t>(max_length_); }
+
+  absl::StatusOr<v1::Prompt> Prompt(const RewardServers& rewards, int64_t row) const {
     ASSIGN_OR_RETURN(v1::Prompt prompt, source_ ? source_->Get(row) : AsWritten(row));
-    if (const absl::Status status = CheckRewardColumns(job, prompt); !status.ok()) {
+    if (const absl::Status status = rewards.CheckRow(prompt); !status.ok()) {
       return WithContext(status, source_ ? source_->Locate(row) : rows_->Locate(row));
     }
     return prompt;
@@ -134,7 +131,9 @@ class Inputs {
           ids.size() >= max_length_ && std::ranges::count(end_ids_, ids.back()) == 0);
     } else if (tokenizer_) {
       ASSIGN_OR_RETURN(ids, tokenizer_->Encode(saved.text, /*add_special_tokens=*/false));
-      if (!completion.truncated && !end_ids_.empty()) ids.push_back(end_ids_.front());
+      const bool ended = !ids.empty() && std::ranges::count(end_ids_, ids.back()) > 0;
+      if (!completion.truncated && !ended && !end_ids_.empty()) ids.push_back(end_ids_.front());
+      completion.text = tokenizer_->RemoveControlTokens(saved.text);
     }
     return completion;
   }
@@ -150,6 +149,7 @@ class Inputs {
     prompt.set_text(example->text);
     if (!example->messages.is_null()) prompt.set_messages_json(DumpJson(example->messages));
     prompt.set_columns_json(DumpJson(example->columns));
+    prompt.set_prompt_column_json(DumpJson(example->prompt_column));
     return prompt;
   }
 
@@ -162,79 +162,12 @@ class Inputs {
   RowLayout layout_;
 };
 
-// Prints a line for each completion, and then the means.
-class Report {
- public:
-  Report(const v1::JobSpec& job, bool json) : job_(job), json_(json) {
-    for (const v1::RewardSpec& reward : job.rewards()) columns_.push_back({reward.name()});
-  }
-
-  void Add(int64_t row, const std::vector<v1::RewardOutcome>& outcomes) {
-    if (lines_ == 0) PrintRow("row", [](const Column& column) { return column.name; });
-    v1::Group group;
-    group.mutable_rewards()->Add(outcomes.begin(), outcomes.end());
-    while (group.samples_size() < outcomes.front().scores_size()) group.add_samples();
-    const Rewards totals = TotalRewards(job_, group);
-    for (int sample = 0; sample < totals.size(); ++sample) {
-      const std::optional<double>& total = totals[sample];
-      Json line = {{"row", row}, {"reward", total ? Json(*total) : Json()}};
-      for (size_t i = 0; i < outcomes.size(); ++i) {
-        const std::string& name = job_.rewards(i).name();
-        const v1::RewardScore& score = outcomes[i].scores(sample);
-        columns_[i + 1].Add(score.has_value() ? std::optional(score.value()) : std::nullopt,
-                            score.failed());
-        line["rewards"][name] = score.has_value() ? Json(score.value()) : Json();
-        if (score.failed()) line["errors"][name] = last_error_ = outcomes[i].error();
-        for (const auto& [key, value] : outcomes[i].metrics()) line["metrics"][name][key] = value;
-      }
-      const bool failed = line.contains("errors");
-      columns_.front().Add(total, failed);
-      ++lines_;
-      failures_ += failed;
-      if (json_) PrintLine(DumpJson(line));
-      PrintRow(absl::StrCat(row), [](const Column& column) { return column.last; });
-    }
-  }
-
-  absl::Status Finish() const {
-    PrintRow("mean", [](const Column& column) {
-      return column.count > 0 ? absl::StrFormat("%.4f", column.sum / column.count) : "none";
-    });
-    if (failures_ == 0) return absl::OkStatus();
-    return Fault(failures_, " of ", lines_,
-                 " completions were not scored. The last error: ", last_error_);
-  }
-
- private:
-  struct Column {
-    void Add(std::optional<double> value, bool failed) {
-      last = value ? absl::StrFormat("%.4f", *value) : failed ? "failed" : "none";
-      sum += value.value_or(0);
-      count += value.has_value();
-    }
-
-    std::string name;
-    std::string last;
-    double sum = 0;
-    int64_t count = 0;
-  };
-
-  void PrintRow(absl::string_view label, std::string (*cell)(const Column&)) const {
-    if (json_) return;
-    std::string text = absl::StrFormat("%6s", label);
-    for (const Column& column : columns_) {
-      absl::StrAppendFormat(&text, "  %*s", std::max<int>(8, column.name.size()), cell(column));
-    }
-    PrintLine(text);
-  }
-
-  const v1::JobSpec& job_;
-  const bool json_;
-  std::vector<Column> columns_ = {{"reward"}};  // And then one for each reward.
-  int64_t lines_ = 0;
-  int64_t failures_ = 0;
-  std::string last_error_;
-};
+// For rewards that follow a schedule. The rows need not be on a machine that only evaluates.
+int64_t TrainingRows(const v1::JobSpec& job) {
+  if (job.max_steps() > 0) return 1;
+  const absl::StatusOr<Dataset> rows = OpenRows(job, /*held_out=*/false, {});
+  return rows.ok() ? rows->size() : 1;
+}
 
 absl::Status Score(const ScoreFlags& flags) {
   ASSIGN_OR_RETURN(v1::JobSpec job, LoadJob(flags.job, flags.overrides));
@@ -242,7 +175,7 @@ absl::Status Score(const ScoreFlags& flags) {
                                                       .key_columns = {"text", "completion"}}));
   if (file.size() == 0) return InputError(flags.completions, " has no completions");
   ASSIGN_OR_RETURN(const Inputs inputs, Inputs::Open(job, flags.eval));
-  job.set_max_steps(flags.eval ? std::max(job.max_steps(), 1) : TotalSteps(job, inputs.rows()));
+  job.set_max_steps(TotalSteps(job, flags.eval ? TrainingRows(job) : inputs.rows()));
   const auto read = [&](int64_t index) -> absl::StatusOr<Saved> {
     const absl::StatusOr<Json> line = file.Read(index);
     absl::StatusOr<Saved> saved = line.ok() ? ParseSaved(*line, inputs.rows()) : line.status();
@@ -253,7 +186,7 @@ absl::Status Score(const ScoreFlags& flags) {
 
   ASSIGN_OR_RETURN(const auto servers, RewardServers::Start(job, {.python = flags.python}));
   ASSIGN_OR_RETURN(const auto scorer, Scorer::Create(servers->spec()));
-  Report report(job, flags.json);
+  ScoreReport report(job, flags.json);
   std::deque<std::pair<int64_t, std::future<std::vector<v1::RewardOutcome>>>> under_way;
   const auto report_down_to = [&](size_t size) {
     for (; under_way.size() > size; under_way.pop_front()) {
@@ -268,13 +201,13 @@ absl::Status Score(const ScoreFlags& flags) {
       if (saved.row != first.row || saved.step != first.step) break;
       ASSIGN_OR_RETURN(group.emplace_back(), inputs.Completion(saved));
     }
-    ASSIGN_OR_RETURN(v1::Prompt prompt, inputs.Prompt(job, first.row));
+    ASSIGN_OR_RETURN(v1::Prompt prompt, inputs.Prompt(*servers, first.row));
     const auto result = std::make_shared<std::promise<std::vector<v1::RewardOutcome>>>();
     under_way.emplace_back(first.row, result->get_future());
     scorer->Score(
         std::make_shared<v1::Prompt>(std::move(prompt)), std::move(group),
         [result](std::vector<v1::RewardOutcome> scores) { result->set_value(std::move(scores)); },
-        std::max(0, first.step - 1));
+        flags.eval ? first.step : std::max(0, first.step - 1), inputs.max_length());
     report_down_to(kMaxGroupsUnderWay);
   }
   report_down_to(0);

@@ -1,6 +1,9 @@
 #include "services/export/export.h"
 
+#include <cmath>
+
 #include "absl/cleanup/cleanup.h"
+#include "learner/output/adapter_record.h"
 #include "model/config/image_processor.h"
 #include "model/config/lora_config.h"
 #include "model/hub/hub.h"
@@ -38,12 +41,12 @@ absl::Status WritePixelLimits(const TrainedAdapter& adapter, const fs::path& des
     ASSIGN_OR_RETURN(images, ReadImageProcessor(destination));
   }
   if (!images.contains("size")) images["size"] = Json::object();
-  const auto set = [&](std::optional<int64_t> area, const char* name, const char* older_name) {
-    if (area) images["size"][name] = *area;
-    if (area && images.contains(older_name)) images[older_name] = *area;
+  const auto set = [&](int64_t area, const char* name, const char* older_name) {
+    if (area > 0) images["size"][name] = area;
+    if (area > 0 && images.contains(older_name)) images[older_name] = area;
   };
-  set(adapter.min_pixels, "shortest_edge", "min_pixels");
-  set(adapter.max_pixels, "longest_edge", "max_pixels");
+  set(adapter.record.min_pixels(), "shortest_edge", "min_pixels");
+  set(adapter.record.max_pixels(), "longest_edge", "max_pixels");
   if (images["size"].empty()) images.erase("size");
   if (const fs::path file = destination / "processor_config.json"; IsFile(file)) {
     ASSIGN_OR_RETURN(Json processor, ReadJsonFile(file));
@@ -63,38 +66,52 @@ void SetDtype(Json& config, const std::string& dtype) {
 
 // The file that makes the folder loadable is written last, here and in WriteAdapter.
 absl::StatusOr<std::string> WriteMerged(const TrainedAdapter& adapter, const ModelConfig& model,
-                                        const fs::path& base, const ExportOptions& options) {
+                                        const fs::path& base, ExportOptions options) {
+  bool widened = false;
+  if (options.dtype == "auto") {
+    ASSIGN_OR_RETURN(const double error, RoundingError(adapter.folder, model, base, options));
+    widened = error > kMostRoundingError;
+    if (widened) {
+      options.dtype = "float32";
+      LogInfo(
+          "writing float32, since rounding to the base's type would change the adapter's update "
+          "by ",
+          std::llround(100 * error), "%. --dtype bfloat16 accepts that.");
+    }
+  }
   RETURN_IF_ERROR(WriteMergedWeights(adapter.folder, model, base, options));
   ASSIGN_OR_RETURN(Json config, ReadJsonFile(base / "config.json"));
   if (options.dtype != "auto") SetDtype(config, options.dtype);
   RETURN_IF_ERROR(WriteJson(options.destination / "config.json", config));
-  return MergedInstructions(fs::canonical(options.destination), model);
+  return MergedInstructions(fs::canonical(options.destination), model, widened);
 }
 
 absl::StatusOr<std::string> WriteAdapter(const TrainedAdapter& adapter, const ModelConfig& model,
                                          const fs::path& destination) {
   RETURN_IF_ERROR(WriteAdapterWeights(adapter.folder, model, destination));
   ASSIGN_OR_RETURN(Json config, ReadJsonFile(adapter.folder / "adapter_config.json"));
-  config["base_model_name_or_path"] = adapter.base;
-  config["revision"] = adapter.revision.empty() ? Json() : Json(adapter.revision);
+  const v1::AdapterRecord& record = adapter.record;
+  config["base_model_name_or_path"] = record.model();
+  config["revision"] = record.model_revision().empty() ? Json() : Json(record.model_revision());
+  RETURN_IF_ERROR(WriteFileAtomically(destination / kAdapterRecordFile, ToJsonFile(record)));
   RETURN_IF_ERROR(WriteJson(destination / "adapter_config.json", config));
-  return AdapterInstructions(fs::canonical(destination), adapter, model, config["r"].get<int>());
+  return AdapterInstructions(fs::canonical(destination), record, model, config["r"].get<int>());
 }
 
-absl::StatusOr<fs::path> FindBase(TrainedAdapter& adapter, const ExportOptions& options) {
-  if (!options.base.empty() && options.base != adapter.base) {
-    adapter.base = options.base;
-    adapter.revision.clear();
+absl::StatusOr<fs::path> FindBase(v1::AdapterRecord& adapter, const ExportOptions& options) {
+  if (!options.base.empty() && options.base != adapter.model()) {
+    adapter.set_model(options.base);
+    adapter.clear_model_revision();
   }
-  const absl::StatusOr<ModelFolder> found =
-      FindModel(adapter.base, {adapter.revision, /*weights=*/options.merge, options.cancelled});
+  const absl::StatusOr<ModelFolder> found = FindModel(
+      adapter.model(), {adapter.model_revision(), /*weights=*/options.merge, options.cancelled});
   if (absl::IsNotFound(found.status()) && options.base.empty()) {
     return WithContext(found.status(),
                        "give the adapter's base with --base, because it is missing");
   }
   RETURN_IF_ERROR(found.status());
-  adapter.revision = found->commit;
-  if (found->commit.empty()) adapter.base = found->path;
+  adapter.set_model_revision(found->commit);
+  if (found->commit.empty()) adapter.set_model(found->path);
   return found->path;
 }
 
@@ -106,14 +123,15 @@ absl::StatusOr<std::string> Export(const ExportOptions& options) {
   }
   const fs::path& destination = options.destination;
   std::error_code ignored;
-  const bool existed = fs::exists(fs::symlink_status(destination, ignored));
+  const bool existed = IsTaken(destination);
   if (existed && !(IsFolder(destination) && fs::is_empty(destination, ignored))) {
     return InputError(destination.string(), " is in use. Give a new or empty folder.");
   }
   ASSIGN_OR_RETURN(TrainedAdapter adapter, FindTrainedAdapter(options.run));
-  ASSIGN_OR_RETURN(const fs::path base, FindBase(adapter, options));
+  ASSIGN_OR_RETURN(const fs::path base, FindBase(adapter.record, options));
   ASSIGN_OR_RETURN(const ModelConfig model, LoadModelConfig(base));
-  LogInfo("exporting ", adapter.folder.string(), ", an adapter for ", adapter.base);
+  LogInfo("exporting ", adapter.folder.string(), ", an adapter for ", adapter.record.model());
+  if (!options.allow_other_base) RETURN_IF_ERROR(CheckBase(adapter, base, options.cancelled));
 
   RETURN_IF_ERROR(CreateFolders(destination));
   absl::Cleanup undo = [&] {
@@ -127,7 +145,9 @@ absl::StatusOr<std::string> Export(const ExportOptions& options) {
   absl::StatusOr<std::string> instructions = options.merge
                                                  ? WriteMerged(adapter, model, base, options)
                                                  : WriteAdapter(adapter, model, destination);
-  if (instructions.ok()) std::move(undo).Cancel();
+  if (!instructions.ok()) return instructions;
+  std::move(undo).Cancel();
+  if (!adapter.record.warning().empty()) LogWarning(adapter.record.warning());
   return instructions;
 }
 

@@ -12,8 +12,10 @@ struct ExportOptions {
   fs::path run;          // An output folder, a checkpoint or a PEFT folder.
   fs::path destination;  // New or empty.
   bool merge = false;
-  std::string base;            // If not empty, replaces the base model that the run names.
-  std::string dtype = "auto";  // Of merged weights: auto keeps the base's, or bfloat16 or float32.
+  std::string base;  // If not empty, replaces the base model that the run names.
+  bool allow_other_base = false;
+  // Of merged weights: bfloat16, float32, or auto for the base's unless that would lose the update.
+  std::string dtype = "auto";
   std::function<bool()> cancelled;
 };
 

@@ -43,20 +43,20 @@ int ServedRank(int rank) {
 
 }  // namespace
 
-std::string AdapterInstructions(const fs::path& exported, const TrainedAdapter& adapter,
+std::string AdapterInstructions(const fs::path& exported, const v1::AdapterRecord& adapter,
                                 const ModelConfig& model, int rank) {
-  std::string serve = ShellWord(adapter.base);
-  std::string base = PythonString(adapter.base);
-  if (!adapter.revision.empty()) {
-    absl::StrAppend(&serve, " --revision ", ShellWord(adapter.revision));
-    absl::StrAppend(&base, ", revision=", PythonString(adapter.revision));
+  std::string serve = ShellWord(adapter.model());
+  std::string base = PythonString(adapter.model());
+  if (!adapter.model_revision().empty()) {
+    absl::StrAppend(&serve, " --revision ", ShellWord(adapter.model_revision()));
+    absl::StrAppend(&base, ", revision=", PythonString(adapter.model_revision()));
   }
   absl::StrAppend(&serve, " --enable-lora --max-lora-rank ", ServedRank(rank), " --lora-modules ",
                   ShellWord("cohort=" + exported.string()));
   // vLLM reads the base's image settings, not those beside the adapter.
   Json pixels = Json::object();
-  if (adapter.min_pixels) pixels["min_pixels"] = *adapter.min_pixels;
-  if (adapter.max_pixels) pixels["max_pixels"] = *adapter.max_pixels;
+  if (adapter.has_min_pixels()) pixels["min_pixels"] = adapter.min_pixels();
+  if (adapter.has_max_pixels()) pixels["max_pixels"] = adapter.max_pixels();
   if (model.vision && !pixels.empty()) {
     absl::StrAppend(&serve, " --mm-processor-kwargs ", ShellWord(DumpJson(pixels)));
   }
@@ -66,9 +66,11 @@ std::string AdapterInstructions(const fs::path& exported, const TrainedAdapter& 
                       "\n  model = PeftModel.from_pretrained(model, ", folder, ")");
 }
 
-std::string MergedInstructions(const fs::path& exported, const ModelConfig& model) {
+std::string MergedInstructions(const fs::path& exported, const ModelConfig& model, bool widened) {
   const std::string folder = PythonString(exported);
-  return absl::Substitute(kLayout, ShellWord(exported), "", ModelClass(model), folder, folder);
+  // Left to itself, vLLM would round float32 weights to 16 bits.
+  return absl::Substitute(kLayout, ShellWord(exported) + (widened ? " --dtype float32" : ""), "",
+                          ModelClass(model), folder, folder);
 }
 
 }  // namespace cohort

@@ -8,9 +8,10 @@
 // The commands that serve an export in vLLM and load it in Python.
 namespace cohort {
 
-std::string AdapterInstructions(const fs::path& exported, const TrainedAdapter& adapter,
+std::string AdapterInstructions(const fs::path& exported, const v1::AdapterRecord& adapter,
                                 const ModelConfig& model, int rank);
 
-std::string MergedInstructions(const fs::path& exported, const ModelConfig& model);
+// `widened` weights are in float32 because the base's type would lose the update.
+std::string MergedInstructions(const fs::path& exported, const ModelConfig& model, bool widened);
 
 }  // namespace cohort

@@ -1,24 +1,26 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <string>
+#include <functional>
 
 #include "absl/status/statusor.h"
+#include "cohort/v1/checkpoint.pb.h"
 #include "runtime/base/files.h"
 
 namespace cohort {
 
 // An adapter, and what it must be used with.
 struct TrainedAdapter {
-  fs::path folder;       // A PEFT folder.
-  std::string base;      // A hub id or a folder.
-  std::string revision;  // Of a hub model. Empty if it is not known.
-  std::optional<int64_t> min_pixels, max_pixels;
+  fs::path folder;  // A PEFT folder.
+  v1::AdapterRecord record;
 };
 
 // `run` is a PEFT folder, a checkpoint, or an output folder. Of an output folder this takes the
-// result, or the newest sound checkpoint if there is none yet. Changes nothing, so the job may run.
+// result, or the newest sound checkpoint if the run has not finished. Changes nothing, so the job
+// may run.
 absl::StatusOr<TrainedAdapter> FindTrainedAdapter(const fs::path& run);
+
+// Fails if `base` is not the model that the adapter was trained on.
+absl::Status CheckBase(const TrainedAdapter& adapter, const fs::path& base,
+                       const std::function<bool()>& cancelled);
 
 }  // namespace cohort

@@ -11,8 +11,6 @@
 namespace cohort {
 namespace {
 
-constexpr double kNotableRoundingError = 0.1;
-
 struct Adapter {
   AdapterLayout layout;
   at::Tensor flat;
@@ -37,11 +35,13 @@ class Merger {
     }
   }
 
+  bool Adapts(const std::string& name) const { return pending_.contains(ModuleName(name)); }
+  double error() const {
+    return squared_update_ > 0 ? std::sqrt(squared_error_ / squared_update_) : 0;
+  }
+
   absl::StatusOr<at::Tensor> Read(const SafetensorsFile& file, const std::string& name) {
-    const auto adapted =
-        pending_.extract(name.starts_with(model_.tensor_prefix)
-                             ? model_.module_prefix + name.substr(model_.tensor_prefix.size())
-                             : name);
+    const auto adapted = pending_.extract(ModuleName(name));
     if (adapted.empty()) {
       ASSIGN_OR_RETURN(const at::Tensor stored, file.Read(name));
       return stored.to(dtype_.value_or(stored.scalar_type()));
@@ -63,16 +63,21 @@ class Merger {
     if (!pending_.empty()) {
       return InputError(base.string(), " lacks the tensor ", pending_.begin()->first);
     }
-    if (const double error = std::sqrt(squared_error_ / squared_update_);
-        squared_update_ > 0 && error > kNotableRoundingError) {
+    if (error() > kMostRoundingError) {
       LogWarning("rounding the merged weights changes the adapter's update by ",
-                 std::llround(100 * error),
+                 std::llround(100 * error()),
                  "%. To keep it whole, serve the adapter unmerged, or give --dtype float32.");
     }
     return absl::OkStatus();
   }
 
  private:
+  std::string ModuleName(const std::string& tensor) const {
+    return tensor.starts_with(model_.tensor_prefix)
+               ? model_.module_prefix + tensor.substr(model_.tensor_prefix.size())
+               : tensor;
+  }
+
   const Adapter& adapter_;
   const ModelConfig& model_;
   std::optional<at::ScalarType> dtype_;
@@ -88,6 +93,21 @@ absl::Status WriteAdapterWeights(const fs::path& adapter, const ModelConfig& mod
   ASSIGN_OR_RETURN(const Adapter read, ReadAdapter(adapter, model));
   return WriteSafetensors(destination / kPeftWeightsFile,
                           NamedFactors(read.layout, read.flat, kPeftPrefix));
+}
+
+absl::StatusOr<double> RoundingError(const fs::path& adapter, const ModelConfig& model,
+                                     const fs::path& base, const ExportOptions& options) {
+  ASSIGN_OR_RETURN(const Adapter read, ReadAdapter(adapter, model));
+  ASSIGN_OR_RETURN(const std::vector<fs::path> shards, WeightFiles(base));
+  Merger merger(read, model, options.dtype);
+  for (const fs::path& shard : shards) {
+    ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::Open(shard));
+    for (const auto& [name, entry] : file.header()) {
+      if (options.cancelled()) return absl::CancelledError("the export was stopped");
+      if (merger.Adapts(name)) RETURN_IF_ERROR(merger.Read(file, name).status());
+    }
+  }
+  return merger.error();
 }
 
 absl::Status WriteMergedWeights(const fs::path& adapter, const ModelConfig& model,

@@ -1,7 +1,5 @@
 #include "services/jobs/job_api.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <atomic>
 
@@ -12,6 +10,7 @@
 #include "runtime/base/status.h"
 #include "runtime/rpc/transport.h"
 #include "services/jobs/admission.h"
+#include "services/jobs/download.h"
 #include "services/jobs/job_queue.h"
 #include "services/jobs/job_state.h"
 #include "services/jobs/rate_limiter.h"
@@ -26,7 +25,6 @@ constexpr int kDefaultPageSize = 50;
 constexpr int kMaxPageSize = 200;
 // With these two, no message reaches the 4 MiB that clients accept by default.
 constexpr int64_t kMaxPageBytes = 2 << 20;
-constexpr int64_t kChunkBytes = 1 << 20;
 // How soon a watch notices that its client has gone.
 constexpr auto kWatchPoll = std::chrono::milliseconds(500);
 
@@ -93,40 +91,6 @@ absl::Status Watch(JobQueue& queue, const v1::WatchJobRequest& request, ServerCo
   return absl::CancelledError("the client has gone");
 }
 
-// Opens them all at once, so that they belong together even if the folder is then replaced.
-absl::StatusOr<std::vector<File>> OpenFilesIn(const fs::path& folder, const PathPolicy& policy) {
-  RETURN_IF_ERROR(policy.Check(folder));
-  std::vector<fs::path> paths;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error); !error && entry != fs::end(entry);
-       entry.increment(error)) {
-    RETURN_IF_ERROR(policy.Check(entry->path()));
-    if (IsFile(entry->path())) paths.push_back(entry->path());
-  }
-  if (paths.empty()) return absl::NotFoundError(folder.string() + " no longer holds the adapter");
-  if (error) return FileError("list", folder, error.value());
-  std::ranges::sort(paths);
-  std::vector<File> files;
-  for (const fs::path& path : paths) {
-    ASSIGN_OR_RETURN(File file, File::Open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK));
-    files.push_back(std::move(file));
-  }
-  return files;
-}
-
-absl::Status SendFile(const File& file, grpc::ServerWriter<v1::FileChunk>& stream) {
-  ASSIGN_OR_RETURN(const int64_t size, file.Size());
-  v1::FileChunk chunk;
-  chunk.set_name(file.path().filename());
-  chunk.set_size(size);
-  for (int64_t offset = 0; offset == 0 || offset < size; offset += kChunkBytes) {
-    chunk.mutable_data()->resize(std::min(kChunkBytes, size - offset));
-    RETURN_IF_ERROR(file.ReadAt(offset, *chunk.mutable_data()));
-    RETURN_IF_ERROR(Send(stream, chunk));
-  }
-  return absl::OkStatus();
-}
-
 class JobApi final : public v1::JobService::Service {
  public:
   JobApi(JobQueue& queue, const Admission& admission, const JobLimits& limits)
@@ -182,10 +146,9 @@ class JobApi final : public v1::JobService::Service {
   grpc::Status DownloadAdapter(ServerContext* context, const v1::DownloadAdapterRequest* request,
                                grpc::ServerWriter<v1::FileChunk>* stream) override {
     return Stream(*context, [&]() -> absl::Status {
-      ASSIGN_OR_RETURN(const fs::path folder, queue_.AdapterFolder(request->id()));
-      ASSIGN_OR_RETURN(const std::vector<File> files, OpenFilesIn(folder, admission_.writable()));
-      for (const File& file : files) RETURN_IF_ERROR(SendFile(file, *stream));
-      return absl::OkStatus();
+      ASSIGN_OR_RETURN(const v1::Job job, queue_.ForDownload(request->id()));
+      return SendAdapter(job, admission_.writable(),
+                         [&](const v1::FileChunk& chunk) { return Send(*stream, chunk); });
     });
   }
 

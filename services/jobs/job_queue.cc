@@ -96,8 +96,8 @@ absl::Status JobQueue::Save(const StoredJob& stored) {
   RETURN_IF_ERROR(store_.Update(stored));
   const Job& job = stored.job;
   if (job.state() == Job::PAUSING || job.state() == Job::CANCELLING) running_job_must_stop_ = true;
-  // The error may quote a row, so only those who may read the job see it.
-  LogInfo(job.id(), ": ", StateName(job.state()));
+  LogInfo(job.id(), ": ", StateName(job.state()),
+          job.state() == Job::FAILED ? ": " + job.error() : "");
   changed_.notify_all();
   return absl::OkStatus();
 }
@@ -219,18 +219,26 @@ absl::StatusOr<std::vector<StoredJob>> JobQueue::List(const JobStore::Filter& fi
   return store_.List(filter);
 }
 
-absl::StatusOr<std::filesystem::path> JobQueue::AdapterFolder(const std::string& id) {
+absl::StatusOr<Job> JobQueue::ForDownload(const std::string& id) {
   const Lock lock(mutex_);
   ASSIGN_OR_RETURN(const StoredJob stored, store_.Get(id));
   const Job& job = stored.job;
-  if (job.state() != Job::SUCCEEDED) return WrongState(job, "downloaded");
+  const bool succeeded = job.state() == Job::SUCCEEDED;
+  if (!succeeded && job.step() == 0) {
+    return absl::FailedPreconditionError(absl::StrCat(id, " has no adapter, since its state is ",
+                                                      StateName(job.state()),
+                                                      " and it has taken no step"));
+  }
   ASSIGN_OR_RETURN(const auto others, store_.Overlapping(job.spec().output_dir()));
   for (const StoredJob& other : others) {
-    if (other.job.state() != Job::SUCCEEDED || other.job.end_time() <= job.end_time()) continue;
+    const bool later = other.job.id() != id && IsFinished(job.state()) &&
+                       (!IsFinished(other.job.state()) || other.job.end_time() > job.end_time());
+    if (!later || (succeeded ? other.job.state() != Job::SUCCEEDED : other.job.step() == 0))
+      continue;
     return absl::FailedPreconditionError(
         absl::StrCat(other.job.id(), " has since replaced the adapter in that output folder"));
   }
-  return std::filesystem::path(job.spec().output_dir()) / "adapter";
+  return job;
 }
 
 absl::StatusOr<JobQueue::News> JobQueue::Await(const std::string& id, int64_t sequence,

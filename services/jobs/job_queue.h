@@ -45,8 +45,9 @@ class JobQueue {
 
   absl::StatusOr<v1::Job> Get(const std::string& id);
   absl::StatusOr<std::vector<StoredJob>> List(const JobStore::Filter& filter);
-  // Fails unless the job succeeded and its output folder still holds its result.
-  absl::StatusOr<std::filesystem::path> AdapterFolder(const std::string& id);
+  // Fails unless the job has an adapter, and its output folder still holds it: its result if it has
+  // succeeded, and otherwise that of its newest checkpoint.
+  absl::StatusOr<v1::Job> ForDownload(const std::string& id);
   // Waits up to `timeout` for an event after `sequence`, or for a state other than `state`. Once
   // Run has returned, it fails instead of waiting.
   absl::StatusOr<News> Await(const std::string& id, int64_t sequence, v1::Job::State state,

@@ -52,8 +52,8 @@ std::vector<JobSummary> JobServer::Summaries() const {
     if (!jobs.ok()) return;  // The API reports a store that cannot be read.
     for (const StoredJob& stored : *jobs) {
       const v1::Job& job = stored.job;
-      summaries.push_back(
-          {job.id(), job.spec().model(), StateName(job.state()), job.step(), job.total_steps()});
+      summaries.push_back({job.id(), job.spec().model(), StateName(job.state()), job.step(),
+                           job.total_steps(), job.spec().run_name()});
       older.before_number = stored.number;
     }
   };

@@ -100,6 +100,8 @@ void History::Record(const v1::JobEvent& event) {
     }
   } else if (event.has_example()) {
     AddExample(event.example());
+  } else if (event.has_worst_held_out()) {
+    worst_held_out_ = event.worst_held_out();
   } else if (event.has_warning()) {
     warnings_.push_back(Shortened(event.warning()));
     if (warnings_.size() > kMaxWarnings) warnings_.pop_front();
@@ -144,11 +146,15 @@ Json History::ToJson() const {
   Json examples = Json::array();
   for (const v1::Example& example : examples_) examples.push_back(ExampleToJson(example));
   if (newest_example_) examples.push_back(ExampleToJson(*newest_example_));
+  Json worst = Json::array();
+  for (const v1::Example& example : worst_held_out_.examples())
+    worst.push_back(ExampleToJson(example));
   return {{"step", step_},
           {"total_steps", total_steps_},
           {"steps", SeriesToJson(steps_)},
           {"evaluations", SeriesToJson(evaluations_)},
           {"examples", std::move(examples)},
+          {"worst_held_out", std::move(worst)},
           {"warnings", warnings_}};
 }
 

@@ -65,6 +65,7 @@ class History {
   // Spread over the job: one of every `example_stride_`, and then the newest.
   std::vector<v1::Example> examples_;
   std::optional<v1::Example> newest_example_;
+  v1::Examples worst_held_out_;  // Of the last evaluation.
   int64_t examples_seen_ = 0;
   int64_t example_stride_ = 1;
   std::deque<std::string> warnings_;

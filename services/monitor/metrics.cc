@@ -131,7 +131,7 @@ void AddWorker(Registry& gauges, const v1::WorkerStatus& worker) {
       labels);
   Set(gauges, "worker_swap_seconds", "Time that a worker last paused for a new adapter.",
       worker.swap_seconds(), labels);
-  Count(gauges, "worker_generated_tokens", "Tokens that a worker generated for this job.",
+  Count(gauges, "worker_generated_tokens", "Tokens that a worker has generated.",
         worker.generated_tokens(), labels);
   Count(gauges, "worker_preemptions", "Sequences that a worker set aside for want of cache.",
         worker.preemptions(), labels);

@@ -1,5 +1,7 @@
 #include "services/monitor/monitor.h"
 
+#include <unistd.h>
+
 #include <utility>
 
 #include "absl/synchronization/mutex.h"
@@ -26,7 +28,8 @@ class Monitor::Impl {
     std::vector<HttpServer::Route> routes = {
         {"/healthz", true, [this] { return Probe(/*loading_passes=*/true); }},
         {"/readyz", true, [this] { return Probe(/*loading_passes=*/false); }},
-        {"/metrics", false, [this] { return Reply{200, "text/plain; version=0.0.4", Scrape()}; }},
+        {"/metrics", options_.access.default_token,
+         [this] { return Reply{200, "text/plain; version=0.0.4", Scrape()}; }},
         {"/", false, [this] { return Reply{200, "text/html", RenderPage(PageData(true))}; }},
         {"/report.json", false,
          [this] { return Reply{200, "application/json", DumpJson(PageData(true))}; }},
@@ -36,9 +39,9 @@ class Monitor::Impl {
     return absl::OkStatus();
   }
 
-  void BeginJob(const std::string& id, const v1::JobSpec& spec) {
+  void BeginJob(const std::string& id, const v1::JobSpec& spec, SaveReport save) {
     const absl::MutexLock lock(&mutex_);
-    job_ = {.id = id, .spec = spec, .state = "running"};
+    job_ = {.id = id, .spec = spec, .save = std::move(save), .state = "running"};
     metrics_.BeginJob(spec);
   }
 
@@ -52,7 +55,7 @@ class Monitor::Impl {
       if (event.has_step()) job_.cluster = cluster;
       if (event.has_step() || event.has_evaluation()) job_.advanced = true;
     }
-    if (event.has_checkpoint()) SaveReport();
+    if (event.has_checkpoint()) Save();
   }
 
   void EndJob(const absl::Status& result) {
@@ -62,7 +65,19 @@ class Monitor::Impl {
       if (job_.state == "failed") job_.error = std::string(result.message());
       metrics_.EndJob(job_.state);
     }
-    SaveReport();
+    Save();
+  }
+
+  void Announce() const {
+    if (port() == 0) return;
+    LogInfo("the page and /metrics are on port ", port());
+    if (!options_.access.default_token || options_.role != "leader") return;
+    // A log may be read by others, so only a terminal gets the token.
+    if (::isatty(STDERR_FILENO) == 0)
+      return LogInfo("the page's password is in ", DefaultTokenFile().string());
+    const Address address = {Address::Parse(options_.http_address)->host, port()};
+    LogInfo("open http", options_.access.tls() ? "s" : "", "://cohort:", options_.access.token, "@",
+            address.ToString(), "/");
   }
 
   int port() const { return server_ == nullptr ? 0 : server_->port(); }
@@ -71,6 +86,7 @@ class Monitor::Impl {
   struct Job {
     std::string id;
     v1::JobSpec spec;
+    SaveReport save;
     std::string state;  // Empty before the first job.
     std::string error;
     History history;
@@ -145,17 +161,16 @@ class Monitor::Impl {
     job_.history = std::move(history);
   }
 
-  void SaveReport() const {
-    fs::path path;
+  void Save() const {
+    SaveReport save;
     {
       const absl::MutexLock lock(&mutex_);
-      if (job_.history.empty() || job_.spec.output_dir().empty()) return;
-      path = fs::path(job_.spec.output_dir()) / "report.html";
+      if (job_.history.empty() || !job_.save) return;
+      save = job_.save;
       // A run that trained nothing knows less than the report that an earlier run left.
-      if (!job_.advanced && IsFile(path)) return;
+      if (!job_.advanced && IsFile(fs::path(job_.spec.output_dir()) / "report.html")) return;
     }
-    if (const absl::Status saved = WriteFileAtomically(path, RenderPage(PageData(false)));
-        !saved.ok()) {
+    if (const absl::Status saved = save(RenderPage(PageData(false))); !saved.ok()) {
       LogWarning("the report was not saved: ", saved.message());
     }
   }
@@ -176,11 +191,12 @@ absl::StatusOr<std::unique_ptr<Monitor>> Monitor::Start(Options options) {
 Monitor::Monitor(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 Monitor::~Monitor() = default;
 
-void Monitor::BeginJob(const std::string& id, const v1::JobSpec& spec) {
-  impl_->BeginJob(id, spec);
+void Monitor::BeginJob(const std::string& id, const v1::JobSpec& spec, SaveReport save) {
+  impl_->BeginJob(id, spec, std::move(save));
 }
 void Monitor::Record(const v1::JobEvent& event) { impl_->Record(event); }
 void Monitor::EndJob(const absl::Status& result) { impl_->EndJob(result); }
+void Monitor::Announce() const { impl_->Announce(); }
 int Monitor::port() const { return impl_->port(); }
 
 }  // namespace cohort

@@ -22,6 +22,7 @@ struct JobSummary {
   std::string state;  // In lower case, such as "queued".
   int step = 0;
   int total_steps = 0;
+  std::string name;  // Its run_name, if it has one.
 };
 
 // Shows what a process is doing: Prometheus metrics, health endpoints and a page, which is also
@@ -48,15 +49,20 @@ class Monitor {
   static absl::StatusOr<std::unique_ptr<Monitor>> Start(Options options);
   ~Monitor();
 
-  void BeginJob(const std::string& id, const v1::JobSpec& spec);
-  // A checkpoint also writes report.html, and `resumed_from` reads the earlier steps from the
+  using SaveReport = std::function<absl::Status(const std::string& html)>;
+
+  // `save` is called from within Record and EndJob.
+  void BeginJob(const std::string& id, const v1::JobSpec& spec, SaveReport save = {});
+  // A checkpoint also saves the report, and `resumed_from` reads the earlier steps from the
   // output folder.
   void Record(const v1::JobEvent& event);
-  // Writes report.html.
+  // Saves the report.
   void EndJob(const absl::Status& result);
 
   // 0 without a server.
   int port() const;
+  // Logs where the page is, and how to get in.
+  void Announce() const;
 
  private:
   class Impl;

@@ -38,6 +38,7 @@ Json SnapshotToJson(const Snapshot& now) {
   for (const JobSummary& job : now.jobs) {
     if (jobs.size() == kMaxJobsShown) break;
     jobs.push_back({{"id", job.id},
+                    {"name", job.name},
                     {"model", job.model},
                     {"state", job.state},
                     {"step", job.step},

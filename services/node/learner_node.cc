@@ -4,9 +4,10 @@
 
 #include "absl/strings/str_split.h"
 #include "learner/leader/follower.h"
+#include "learner/leader/reporter.h"
 #include "learner/leader/training_run.h"
+#include "learner/output/output_folder.h"
 #include "rollout/rewards/reward_servers.h"
-#include "rollout/rewards/scorer.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
@@ -30,14 +31,32 @@ absl::StatusOr<Rendezvous> Meet(const RankEnvironment& place, absl::Duration tim
   return rendezvous;
 }
 
-RewardHooks HookRewards(const std::string& python, const std::string& host) {
-  const auto start = [python, host](const v1::JobSpec& job, const std::function<bool()>& cancelled)
-      -> absl::StatusOr<std::shared_ptr<const v1::JobSpec>> {
+StartRewards RewardStarter(const LeaderNode::Options& node) {
+  // Python rewards listen where the workers' stream does, and no further.
+  const bool everywhere = node.listen_host == "0.0.0.0" || node.listen_host == "::";
+  RewardServers::Options options = {
+      .python = node.python,
+      .advertise_host = everywhere ? node.advertise_host : node.listen_host,
+      .listen_host = node.listen_host};
+  return [options](
+             const v1::JobSpec& job,
+             const std::function<bool()>& cancelled) mutable -> absl::StatusOr<RunningRewards> {
+    options.cancelled = cancelled;
     ASSIGN_OR_RETURN(const std::shared_ptr<RewardServers> servers,
-                     RewardServers::Start(job, {python, host, cancelled}));
-    return std::shared_ptr<const v1::JobSpec>(servers, &servers->spec());
+                     RewardServers::Start(job, options));
+    return RunningRewards{{servers, &servers->spec()},
+                          [servers](const v1::Prompt& prompt) { return servers->CheckRow(prompt); },
+                          servers->CodeChecksums()};
   };
-  return {start, CheckRewardColumns};
+}
+
+absl::StatusOr<std::unique_ptr<OutputFolder>> OpenOutput(const v1::JobSpec& spec,
+                                                         const JobControl& control) {
+  for (const char* name : {kCheckpointsFolder, kAdapterFolder}) {
+    RETURN_IF_ERROR(control.paths.Check(fs::path(spec.output_dir()) / name));
+  }
+  return OutputFolder::Open(spec,
+                            [&control](const std::string& text) { Reporter(control).Warn(text); });
 }
 
 }  // namespace
@@ -52,7 +71,7 @@ absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, 
     node->master_port_ = rendezvous->port();
   }
   options.cluster.ranks = place.world_size;
-  options.cluster.rewards = HookRewards(options.python, host);
+  options.cluster.start_rewards = RewardStarter(options);
   node->cluster_ =
       std::make_unique<Cluster>(std::move(options.cluster),
                                 process.MakeRank(place, host, rendezvous ? &*rendezvous : nullptr));
@@ -87,12 +106,18 @@ LeaderNode::~LeaderNode() = default;
 
 absl::Status LeaderNode::Train(const std::string& id, const v1::JobSpec& spec, JobControl control,
                                Monitor& monitor) {
-  monitor.BeginJob(id, spec);
+  std::unique_ptr<OutputFolder> output;
+  monitor.BeginJob(id, spec, [&output](const std::string& html) {
+    return output ? output->WriteReport(html) : absl::OkStatus();
+  });
   control.report = [&monitor, report = control.report](const v1::JobEvent& event) {
     report(event);
     monitor.Record(event);
   };
-  const absl::Status status = TrainJob(*cluster_, spec, control, JobToYaml);
+  const absl::Status status = Catching([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(output, OpenOutput(spec, control));
+    return TrainJob(*cluster_, spec, *output, control, JobToYaml);
+  });
   monitor.EndJob(status);
   return status;
 }

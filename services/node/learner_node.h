@@ -21,6 +21,7 @@ class LeaderNode {
     bool local_worker = false;
     std::string python;  // The interpreter for Python rewards.
     std::string advertise_host = "127.0.0.1";
+    std::string listen_host = "127.0.0.1";  // Of the server that workers join.
   };
 
   // `process` must outlive the node. Does not wait for the other ranks.

@@ -43,7 +43,8 @@ ProcessOptions OptionsFor(const std::string& device, bool learner, const Placeme
   return options;
 }
 
-// NCCL refuses two ranks on one GPU, unless it takes them for two machines.
+// All processes are on this machine, so NCCL's sockets stay on loopback. It refuses two ranks on
+// one GPU, unless it takes them for two machines.
 std::map<std::string, std::string> NcclEnvironment(const Placement& placement,
                                                    const std::string& name) {
   const auto shared = [&](const std::string& device) {
@@ -51,7 +52,7 @@ std::map<std::string, std::string> NcclEnvironment(const Placement& placement,
   };
   if (std::ranges::none_of(placement.learners, shared) &&
       std::ranges::none_of(placement.workers, shared))
-    return {};
+    return {{"NCCL_SOCKET_IFNAME", "lo"}};
   return {{"NCCL_HOSTID", name}, {"NCCL_SOCKET_IFNAME", "lo"}, {"NCCL_IB_DISABLE", "1"}};
 }
 
@@ -184,7 +185,7 @@ absl::Status WithLocalCluster(const LocalClusterOptions& options, const v1::JobS
                                    .access = options.http_access,
                                    .status = [&] { return leader->cluster().status(); },
                                    .machine = process->machine()}));
-  if (monitor->port() != 0) LogInfo("the page and /metrics are on port ", monitor->port());
+  monitor->Announce();
   RankGroup& ranks = leader->cluster().ranks();
   const absl::Status status = Catching([&]() -> absl::Status {
     RETURN_IF_ERROR(children.Start(options, placement, machine, spec, *leader));

@@ -13,6 +13,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "cohort/v1/job.pb.h"
 
 namespace cohort {
@@ -90,7 +91,6 @@ constexpr Advice kTrlAdvice[] = {
     {"logging_* log_level* log_on_each_node include_num_input_tokens_seen disable_tqdm debug "
      "skip_memory_metrics report_to trackio_* project",
      "Every step goes to metrics.jsonl and to /metrics. Remove it."},
-    {"run_name", "Use output_dir."},
     {"save_strategy save_only_model save_on_each_node enable_jit_checkpoint",
      "Use save_steps. A checkpoint is also saved at the end, and on Ctrl-C or SIGTERM."},
     {"resume_from_checkpoint ignore_data_skip restore_callback_states_from_checkpoint "
@@ -138,6 +138,25 @@ constexpr Advice kValueAdvice[] = {
     {"num_generations=1",
      "GRPO learns by comparing the completions of one prompt, so with one every advantage is 0."},
 };
+
+// Also matched against path=value. PEFT's may stand under lora or, as TRL's scripts have them, not.
+constexpr Advice kTrueOfTrl[] = {
+    {"fp16=false fp16_full_eval=false load_in_[48]bit=false trust_remote_code=false use_peft=true "
+     "use_vllm=false push_to_hub=false report_to=none remove_unused_columns=false "
+     "sync_ref_model=false torch_compile=false do_train=true overwrite_output_dir=false "
+     "optim=adamw_torch optim=adamw_torch_fused average_tokens_across_devices=true logging_steps=1 "
+     "logging_strategy=steps save_strategy=steps save_only_model=false eval_strategy=steps "
+     "eval_on_start=true greater_is_better=true repetition_penalty=1 min_p=0 "
+     "top_entropy_quantile=1 "
+     "label_smoothing_factor=0 entropy_coef=0 use_adaptive_entropy=false "
+     "use_bias_correction_kl=false "
+     "multi_objective_aggregation=sum_then_normalize use_cpu=false ignore_data_skip=false",
+     ""}};
+constexpr Advice kTrueOfPeft[] = {
+    {"bias=none lora_bias=false task_type=causal_lm peft_type=lora inference_mode=false "
+     "fan_in_fan_out=false init_lora_weights=true use_dora=false use_qalora=false "
+     "ensure_weight_tying=false",
+     ""}};
 
 const char* FindAdvice(std::span<const Advice> table, absl::string_view text) {
   for (const Advice& advice : table) {
@@ -222,6 +241,18 @@ std::string ExplainUnknownKey(absl::string_view prefix, absl::string_view key,
     return absl::StrCat(unknown, "Did you mean ", nearest, "?");
   }
   return absl::StrCat(unknown, "docs/job-file.md lists the keys.");
+}
+
+bool SaysWhatCohortDoes(absl::string_view path, absl::string_view value) {
+  const bool in_lora = absl::ConsumePrefix(&path, "lora.");
+  const std::string setting = absl::StrCat(path, "=", value);
+  // A null leaves a feature off.
+  if (value == "null" &&
+      FindAdvice(in_lora ? std::span<const Advice>(kPeftAdvice) : kTrlAdvice, path) != nullptr) {
+    return true;
+  }
+  return FindAdvice(kTrueOfPeft, setting) != nullptr ||
+         (!in_lora && FindAdvice(kTrueOfTrl, setting) != nullptr);
 }
 
 std::string AdviceOnValue(absl::string_view path, absl::string_view value) {

@@ -19,4 +19,8 @@ std::string ExplainUnknownKey(absl::string_view prefix, absl::string_view key,
 // A sentence with a space before it, if other trainers accept this wrong value. Otherwise empty.
 std::string AdviceOnValue(absl::string_view path, absl::string_view value);
 
+// Whether a setting of TRL or PEFT that Cohort lacks has a value that describes Cohort too. `value`
+// is in lower case, with true, false and null for their other spellings.
+bool SaysWhatCohortDoes(absl::string_view path, absl::string_view value);
+
 }  // namespace cohort

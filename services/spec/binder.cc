@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "runtime/base/status.h"
@@ -32,6 +33,14 @@ std::string Shorten(const std::string& text) {
 std::string Describe(const Node& node) {
   if (node.kind == Kind::kScalar) return absl::StrCat("\"", Shorten(node.text), "\"");
   return node.kind == Kind::kList ? "a list" : node.kind == Kind::kMap ? "a mapping" : "empty";
+}
+
+// One spelling for each value. An empty list or mapping is null.
+std::string Spelling(const Node& node) {
+  if (node.kind != Kind::kScalar) return node.children.empty() ? "null" : "";
+  if (const std::optional<double> number = node.AsNumber()) return absl::StrCat(*number);
+  if (const std::optional<bool> truth = node.AsBool()) return *truth ? "true" : "false";
+  return node.text == "None" ? "null" : absl::AsciiStrToLower(node.text);
 }
 
 // Also reads 1e3 and 500.0, as far as a double holds them exactly.
@@ -109,6 +118,8 @@ class Binder {
       const pb::FieldDescriptor* const field = message->GetDescriptor()->FindFieldByName(child.key);
       if (field != nullptr) {
         BindField(child, path, field, message);
+      } else if (SaysWhatCohortDoes(path, Spelling(child))) {
+        continue;
       } else if (errors_.size() < kMaxErrorsShown) {
         Report(child, ExplainUnknownKey(prefix, Shorten(child.key), *message->GetDescriptor()));
       } else {

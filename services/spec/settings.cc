@@ -256,6 +256,14 @@ absl::Status CheckCombinations(const v1::JobSpec& job) {
   if (job.load_best_model_at_end() && !job.has_eval()) {
     return InputError("load_best_model_at_end needs held-out rows to judge by. Add eval.");
   }
+  for (const std::string& name : job.allow_changes()) {
+    if (name != "lora" && name != "model" &&
+        v1::JobSpec::descriptor()->FindFieldByName(name) != nullptr)
+      continue;
+    return InputError("allow_changes holds \"", name,
+                      "\" but takes top-level settings other than model and lora, ",
+                      "such as learning_rate or dataset.");
+  }
   for (const int k : job.eval().pass_at_k()) {
     if (k >= 1 && k <= job.eval().num_generations()) continue;
     return InputError("eval.pass_at_k holds ", k, " but must be from 1 to eval.num_generations, ",

@@ -123,12 +123,12 @@ absl::Status WriteRows(const Workload& workload, int count, const fs::path& fold
     if (workload.image) {
       const std::string name = absl::StrCat("form-", row, ".png");
       ASSIGN_OR_RETURN(const std::string png, RandomForm(key));
-      RETURN_IF_ERROR(WriteFileAtomically(folder / name, png));
+      RETURN_IF_ERROR(WriteNewFile(folder / name, png));
       line = {{"prompt", Json::array({{{"role", "user"}, {"content", text}}})}, {"image", name}};
     }
     absl::StrAppend(&lines, DumpJson(line), "\n");
   }
-  return WriteFileAtomically(folder / "rows.jsonl", lines);
+  return WriteNewFile(folder / "rows.jsonl", lines);
 }
 
 }  // namespace
@@ -146,12 +146,11 @@ absl::StatusOr<v1::JobSpec> WriteWorkload(const std::string& name, int steps,
   if (workload == workloads.end()) return InputError("there is no workload ", name);
   const fs::path model = folder / "model";
   RETURN_IF_ERROR(CreateFolders(model));
-  RETURN_IF_ERROR(WriteFileAtomically(model / "config.json", workload->config));
-  RETURN_IF_ERROR(
-      WriteFileAtomically(model / "tokenizer.json", TokenizerJson(workload->vocabulary)));
+  RETURN_IF_ERROR(WriteNewFile(model / "config.json", workload->config));
+  RETURN_IF_ERROR(WriteNewFile(model / "tokenizer.json", TokenizerJson(workload->vocabulary)));
   if (workload->image) {
-    RETURN_IF_ERROR(WriteFileAtomically(model / "preprocessor_config.json", kImageProcessor));
-    RETURN_IF_ERROR(WriteFileAtomically(model / "chat_template.jinja", kImageTemplate));
+    RETURN_IF_ERROR(WriteNewFile(model / "preprocessor_config.json", kImageProcessor));
+    RETURN_IF_ERROR(WriteNewFile(model / "chat_template.jinja", kImageTemplate));
   }
   RETURN_IF_ERROR(WriteRows(*workload, steps * workload->prompts, folder));
 

@@ -93,7 +93,7 @@ class ScriptedWorker:
         call = channel.stream_stream(
             "/cohort.v1.RolloutService/Work", self._message.SerializeToString, reply.FromString
         )
-        self._inbox = call(iter(self._outbox.get, None), timeout=120)
+        self._inbox = call(iter(self._outbox.get, None), timeout=120, metadata=Api.metadata())
         self.send(hello={"protocol": protocol, "name": name, "device": "cpu"})
 
     def send(self, **fields):

@@ -26,9 +26,8 @@ def test_a_constant_reward_gives_no_gradient_and_a_warning(tmp_path, tiny):
     assert run.log.count("100% of groups were flat: judge gave") == 1
 
 
-@pytest.mark.parametrize("missing", [None, float("nan"), float("inf")])
-def test_an_unscored_completion_is_left_out(tmp_path, tiny, missing):
-    with GrpcServer(lambda texts: [1, missing, 0, 1]) as server:
+def test_a_completion_that_no_reward_applies_to_is_left_out(tmp_path, tiny):
+    with GrpcServer(lambda texts: [1, None, 0, 1]) as server:
         run = train(
             write_job(tmp_path, tiny(), rewards=scored_by(server), max_steps=1), *ONE_PROCESS
         )
@@ -36,7 +35,7 @@ def test_an_unscored_completion_is_left_out(tmp_path, tiny, missing):
     assert [sample["reward"] for sample in group] == [1, None, 0, 1]
     assert [s["advantage"] for s in group] == pytest.approx([0.577, 0, -1.155, 0.577], abs=1e-3)
     assert metrics["reward"] == pytest.approx(2 / 3)
-    assert metrics["rewards/judge/errors"] == (0 if missing is None else 4)
+    assert metrics["rewards/judge/errors"] == 0
 
 
 def test_a_reward_that_stays_down_stops_the_job_and_loses_no_row(tmp_path, tiny):

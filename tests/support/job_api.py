@@ -1,6 +1,7 @@
 """The job API through grpcio, with no retries or conveniences in between."""
 
 import grpc
+from cohort._channel import default_token
 from cohort.v1 import job_service_pb2 as api
 from google.protobuf import json_format, message_factory
 
@@ -30,8 +31,15 @@ class Api:
         make = self.channel.unary_stream if method.server_streaming else self.channel.unary_unary
         call = make(f"/cohort.v1.JobService/{name}", request.SerializeToString, reply.FromString)
         return lambda **fields: call(
-            json_format.ParseDict(fields, request()), self._timeout, wait_for_ready=True
+            json_format.ParseDict(fields, request()),
+            self._timeout,
+            self.metadata(),
+            wait_for_ready=True,
         )
+
+    @staticmethod
+    def metadata():
+        return [("authorization", f"Bearer {default_token()}")]
 
     def await_step(self, job_id, step):
         def reached():

@@ -134,9 +134,8 @@ Value Range(Heap& heap, const Arguments& arguments) {
 
 Value FormatNow(Heap& heap, std::string_view format) {
   heap.Scan(format);
-  const std::time_t now = std::time(nullptr);
   std::tm local{};
-  localtime_r(&now, &local);
+  localtime_r(&heap.now, &local);
   std::array<char, 256> text;
   const size_t length =
       std::strftime(text.data(), text.size(), std::string(format).c_str(), &local);

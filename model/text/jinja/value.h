@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <ctime>
 #include <deque>
 #include <stdexcept>
 #include <string>
@@ -125,6 +126,9 @@ class Heap {
   Value NewString(std::string text);
   Value NewSequence(std::vector<Value> items, Sequence::Kind kind = Sequence::kList);
   Entries* NewEntries(Entries entries);
+
+  // What strftime_now shows.
+  std::time_t now = std::time(nullptr);
 
  private:
   int64_t steps_ = 0;

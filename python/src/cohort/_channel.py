@@ -25,6 +25,15 @@ _OPTIONS: list[tuple[str, Any]] = [
 ]
 
 
+def default_token() -> str:
+    """What a learner that this user started on loopback asks for. Empty if there has been none."""
+    config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    try:
+        return (Path(config) / "cohort/token").read_text().strip()
+    except OSError:
+        return ""
+
+
 def plain_channel(server: str) -> grpc.Channel:
     return grpc.insecure_channel(f"dns:///{Address.parse(server)}", _OPTIONS)
 

@@ -17,7 +17,7 @@ from google.protobuf import json_format
 from google.protobuf.message import Message
 
 from cohort._address import Address
-from cohort._channel import FilePath, plain_channel, tls_channel
+from cohort._channel import FilePath, default_token, plain_channel, tls_channel
 from cohort._job_spec import to_spec
 from cohort.v1 import job_service_pb2 as api
 from cohort.v1.event_pb2 import JobEvent
@@ -153,7 +153,10 @@ class Client:
     ) -> None:
         self._server = server = server or os.environ.get("COHORT_SERVER") or "127.0.0.1:7000"
         self._timeout = timeout
+        use_default = token is None
         token = (os.environ.get("COHORT_TOKEN", "") if token is None else token).strip()
+        if use_default and not token and Address.parse(server).is_loopback:
+            token = default_token()
         if not all("!" <= character <= "~" for character in token):
             raise ValueError("the token must be one word of ASCII")
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
@@ -268,7 +271,10 @@ class Client:
             raise JobError(latest)
 
     def download(self, job: Job | str, folder: FilePath) -> Path:
-        """Saves a succeeded job's adapter in a new or empty folder, whole or not at all."""
+        """Saves a job's adapter in a new or empty folder, whole or not at all.
+
+        Before the job has succeeded, that is the adapter of its newest checkpoint.
+        """
         target = Path(folder).resolve()
         if target.exists() and any(target.iterdir()):
             raise FileExistsError(f"{folder} is not empty")

@@ -2,23 +2,27 @@
 
 import argparse
 import asyncio
+import json
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import grpc
 
 from cohort._address import Address
 from cohort._rewards.messages import Target
-from cohort._rewards.monitor import Monitor
+from cohort._rewards.monitor import Monitor, printable
 from cohort._rewards.pool import Pool
 from cohort._rewards.service import RewardService
 
 __all__ = ["main"]
 
 _TOKEN_VARIABLE = "COHORT_REWARD_TOKEN"
+# From the learner: a certificate and its key, as PEM.
+_TLS_VARIABLE = "COHORT_REWARD_TLS"
 _MAX_REQUEST_BYTES = 512 << 20
 # How long the calls under way get to finish after SIGTERM.
 _GRACE_SECONDS = 20
@@ -74,11 +78,12 @@ def _find_target(text: str) -> Target:
     return Target(os.path.abspath(source), name, _read(Path(source)))
 
 
-def _bind(server: grpc.aio.Server, args: argparse.Namespace) -> int:
+def _bind(server: grpc.aio.Server, args: argparse.Namespace, pem: bytes) -> int:
     try:
-        if args.tls_cert is None:
+        if args.tls_cert is None and not pem:
             return server.add_insecure_port(str(args.listen))
-        credentials = grpc.ssl_server_credentials([(_read(args.tls_key), _read(args.tls_cert))])
+        pair = (pem, pem) if pem else (_read(args.tls_key), _read(args.tls_cert))
+        credentials = grpc.ssl_server_credentials([pair])
         return server.add_secure_port(str(args.listen), credentials)
     except RuntimeError:
         files = ", and the TLS files a PEM certificate and its key" if args.tls_cert else ""
@@ -89,6 +94,7 @@ def _bind(server: grpc.aio.Server, args: argparse.Namespace) -> int:
 
 async def _serve(args: argparse.Namespace) -> None:
     token = os.environ.pop(_TOKEN_VARIABLE, "").strip()  # The function need not see it.
+    pem = os.environ.pop(_TLS_VARIABLE, "").encode()
     if not (token or args.insecure or args.listen.is_loopback):
         raise _StartError(f"anyone could call {args.listen}. Set {_TOKEN_VARIABLE} or --insecure.")
     target = _find_target(args.function)
@@ -104,9 +110,9 @@ async def _serve(args: argparse.Namespace) -> None:
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     try:
         if failure := await pool.start():
-            print(failure.traceback, end="", file=sys.stderr)
+            print(printable(failure.traceback), end="", file=sys.stderr)
             raise _StartError(f"cannot load {args.function}: {failure.summary}")
-        port = _bind(server, args)
+        port = _bind(server, args, pem)
         await server.start()
         line = f"listening on {args.listen._replace(port=port)}"
         if args.http:
@@ -115,7 +121,9 @@ async def _serve(args: argparse.Namespace) -> None:
             except OSError as error:
                 raise _StartError(f"cannot listen on {args.http}: {error.strerror}") from None
             line += f", with metrics at http://{args.http._replace(port=http_port)}/metrics"
-        print(f"cohort-reward-port {port}" if args.announce else line, flush=True)
+        if args.announce and pool.loaded:
+            line = "cohort-reward-ready " + json.dumps({"port": port, **asdict(pool.loaded)})
+        print(line, flush=True)
         await asyncio.Event().wait()
     finally:
         await server.stop(0 if args.announce else _GRACE_SECONDS)

@@ -215,6 +215,16 @@ function examples(job) {
     el("pre", { class: "prompt" }, shown.prompt), table(["Reward", "Advantage", "Text"], lines)), { id: "examples" }, []);
 }
 
+function worstHeldOut({ worst_held_out: worst }) {
+  if (!worst.length) return false;
+  const lines = worst.map(({ row, prompt, completions }) => {
+    const { reward, text } = completions.reduce((a, b) => ((b.reward ?? Infinity) < (a.reward ?? Infinity) ? b : a));
+    return [row, reward == null ? "unscored" : number(reward), el("pre", {}, prompt), el("pre", {}, text)];
+  });
+  const title = `Worst held-out rows at step ${worst[0].step}`;
+  return fill(card(title, table(["Row", "Reward", "Prompt", "Completion"], lines)), { id: "worst" }, []);
+}
+
 function processes({ ranks, workers }) {
   return row("large",
     ranks.length > 0 && card("Learner ranks", table(
@@ -246,10 +256,10 @@ function draw() {
   document.querySelector("main").replaceWith(el("main", {},
     heading(data),
     job && [job.error && notice("failed", job.error), ...job.warnings.map((text) => notice("warning", text))],
-    job && [tiles(job), ...curves(job), examples(job)],
+    job && [tiles(job), ...curves(job), examples(job), worstHeldOut(job)],
     processes(data),
     jobs.length > 0 && card("Jobs", table(["Id", "Model", "State", "Step"],
-      jobs.map((j) => [j.id, j.model, badge(j.state), j.total_steps ? `${j.step} of ${j.total_steps}` : "–"]))),
+      jobs.map((j) => [j.name ? `${j.id} (${j.name})` : j.id, j.model, badge(j.state), j.total_steps ? `${j.step} of ${j.total_steps}` : "–"]))),
     el("footer", {}, `Cohort ${data.version} · ${data.live ? "updated" : "saved"} ${new Date(data.time * 1000).toLocaleString()}`)));
   for (const drawPlot of plots) drawPlot();
   scrollTo(0, scroll);

@@ -1,1 +1,2 @@
-cohort_test(learner_plan_test cohort_learner_plan)
+find_package(rapidcheck REQUIRED)
+cohort_test(learner_plan_test cohort_learner_plan rapidcheck)

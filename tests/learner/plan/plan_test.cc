@@ -5,6 +5,7 @@
 #include "learner/plan/packing.h"
 #include "learner/plan/schedule.h"
 #include "learner/plan/step_window.h"
+#include "learner/plan/trend.h"
 #include "learner/plan/warnings.h"
 #include "tests/support/testing.h"
 
@@ -43,7 +44,7 @@ TEST(Advantages, FollowTheDefinition) {
   EXPECT_THAT(OneGroup(Rewards(2)), Each(0));
 }
 
-TEST(Advantages, OneFailedRewardUnscoresButOneThatDoesNotApplyIsLeftOut) {
+TEST(Advantages, AFailedRewardCountsAsTheWorstButOneThatDoesNotApplyIsLeftOut) {
   v1::JobSpec spec;
   spec.add_rewards()->set_weight(2);
   spec.add_rewards()->set_weight(0.5);
@@ -54,7 +55,7 @@ TEST(Advantages, OneFailedRewardUnscoresButOneThatDoesNotApplyIsLeftOut) {
   second.add_scores();
   second.add_scores()->set_failed(true);
   second.add_scores();
-  EXPECT_EQ(TotalRewards(spec, group), Rewards({4, 2, std::nullopt, std::nullopt}));
+  EXPECT_EQ(TotalRewards(spec, group), Rewards({4, 2, 2, std::nullopt}));
 }
 
 TEST(Packing, CoversEachSampleOnceWithinTheBudgetAndEvenly) {
@@ -178,6 +179,24 @@ TEST(Warnings, EachIsGivenOnceAndOnlyForItsCause) {
       for (const std::string& text : warnings.AfterStep(faulty)) given.push_back(text);
     }
     EXPECT_THAT(given, ElementsAre(HasSubstr(words)));
+  }
+}
+
+TEST(Warnings, NoneIsGivenWhileAWordyModelLearnsItsTask) {
+  const v1::JobSpec spec;
+  Warnings warnings(spec);
+  v1::Trend trend;
+  for (int step = 0; step < 60; ++step) {
+    const double done = std::min(step / 20.0, 1.0);
+    const Figures figures = {{"reward", done},
+                             {"frac_reward_zero_std", done},
+                             {"completions/clipped_ratio", 1 - done},
+                             {"entropy", 2.01 - 2 * done},
+                             {"logprob_gap", 0},
+                             {"grad_norm", 1},
+                             {"learning_rate", 1}};
+    FollowStep(figures, /*highest_reward=*/1, trend);
+    EXPECT_THAT(warnings.AfterStep(figures, trend), IsEmpty()) << step;
   }
 }
 

@@ -120,8 +120,6 @@ TEST(NumericAnswer, FindsAndComparesTheFinalNumber) {
       {"-5", "a loss: -$5", 1},
       {"-5", "−5", 1},
       {"5", "-5", 0},
-      {"5", "pages 3-5", 1},
-      {"3", "1,2,3", 1},
       {"0", "-0.0", 1},
       {"1e-07", "0.0000001", 1},
       {"123456789012345678901234567890", "123456789012345678901234567890.0", 1},
@@ -130,6 +128,88 @@ TEST(NumericAnswer, FindsAndComparesTheFinalNumber) {
   };
   for (const Case& c : cases)
     EXPECT_EQ(Score("numeric_answer", c.reference, c.text), c.score) << c.text;
+}
+
+TEST(NumericAnswer, ReadsAnAnswerWholeOrNotAtAll) {
+  const Case cases[] = {
+      {"2", "\\boxed{3\\sqrt{2}}", 0},
+      {"2", "so it is $3\\sqrt{2}$.", 0},
+      {"2", "it is 3 \\sqrt 2", 0},
+      {"2", "it is sqrt(2)", 0},
+      {"2", "it is x^2", 0},
+      {"2", "it is 2x", 0},
+      {"2", "\\boxed{2x}", 0},
+      {"2", "\\boxed{2\\pi}", 0},
+      {"2", "it is 2 \\pi", 0},
+      {"1", "it is x + 1", 0},
+      {"1", "it is x-1", 0},
+      {"2", "\\boxed{x = 1, y = 2}", 0},
+      {"5", "about 5 million", 0},
+      {"5", "\\boxed{5 \\text{ million}}", 0},
+      {"5", "\\boxed{5!}", 0},
+      {"5", "pages 3-5", 0},
+      {"3", "1,2,3", 0},
+      {"4", "\\boxed{(3, 4)}", 0},
+      {"4", "<answer>3 or 4</answer>", 0},
+      {"30", "at 10:30", 0},
+      {"1", "so \\boxed{1", 0},
+      {"2/3", "\\boxed{2 2/3}", 0},
+      {"2/3", "it is 2 2/3", 0},
+      {"22/3", "\\boxed{2 2/3}", 0},
+      {"12", "\\boxed{1 2}", 0},
+      {"1200", "\\boxed{1, 200}", 0},
+      {"8/3", "\\boxed{2 2/3}", 1},
+      {"8/3", "it is 2 2/3 cups", 1},
+      {"18", "#### 1. Add\n9 + 9\n\\boxed{18}", 1},
+      {"18", "#### 1. Add\nThat gives 18", 1},
+      {"18", "#### 18 eggs", 1},
+      {"18", "\\boxed{x = 18}", 1},
+      {"18", "\\boxed{\\$18}", 1},
+      {"18", "The answer is **18**.", 1},
+      {"18", "Answer:18", 1},
+      {"18", "She has:\n- 18 apples", 1},
+      {"18", "it costs $18/day", 1},
+      {"18", "<answer>She has 18 eggs</answer>", 1},
+      {"18", "答案是18。", 1},
+      {"18", "it is \\(18\\).", 1},
+      {"0.5", "it is $\\frac{1}{2}$.", 1},
+      {"15", "the area is 15 cm^2", 1},
+      {"10000", "\\boxed{10\\,000}", 1},
+      {"5000", "\\boxed{5 \\times 10^{3}}", 1},
+      {"-3", "\\boxed{−3}", 1},
+      {"35", "\\boxed{35 cm}", 1},
+      {"5", "\\boxed{5}. I put it in \\boxed{}.", 1},
+  };
+  for (const Case& c : cases)
+    EXPECT_EQ(Score("numeric_answer", c.reference, c.text), c.score) << c.text;
+}
+
+TEST(NumericAnswer, RefusesAReferenceThatIsNotOneNumber) {
+  const v1::JobSpec job = JobWith("numeric_answer");
+  for (const char* reference :
+       {"4\\sqrt{2}", "(3, 4)", "3 or 4", "x+1", "2\\pi", "2023-10-14", "#DIV/0!", "2^{10}"}) {
+    EXPECT_THAT(CheckReference(job.rewards(0), Row(reference)), IsInputError("not one number"))
+        << reference;
+  }
+  EXPECT_THAT(CheckReference(job.rewards(0), Row("12,5")), IsInputError("decimal comma"));
+}
+
+TEST(Builtins, FindNoAnswerInAThoughtThatIsNotClosed) {
+  const Case cases[] = {
+      {"4", "numeric_answer"}, {"4", "boxed_answer"}, {R"({"a": 4})", "json_fields"}};
+  const std::string draft = R"(it may be {"a": 4} or \boxed{4})";
+  for (const Case& c : cases) {
+    for (const char* settings : {"", "pattern: 'may be (.*)'"}) {
+      const v1::JobSpec job = JobWith(c.text, settings);
+      v1::Prompt prompt = Row(c.reference);
+      EXPECT_EQ(Score(job, prompt, {draft}), 1) << c.text;
+      EXPECT_EQ(Score(job, prompt, {"<think>" + draft}), 0) << c.text;
+      EXPECT_EQ(Score(job, prompt, {"<think>" + draft + "</think> no idea"}), 0) << c.text;
+      prompt.set_text("<|im_start|>assistant\n<think>\n");
+      EXPECT_EQ(Score(job, prompt, {draft}), 0) << c.text;
+      EXPECT_EQ(Score(job, prompt, {"hm</think>" + draft}), 1) << c.text;
+    }
+  }
 }
 
 TEST(NumericAnswer, AgreesWithTheMarksOfGsm8k) {
@@ -172,6 +252,17 @@ TEST(BoxedAnswer, AcceptsOtherSpellingsAndNothingElse) {
       {"x=5", "\\boxed{y=5}", 0},
       {"2^{10}", "\\boxed{2^10}", 0},
       {"It is \\boxed{7}.", "\\fbox{7}", 1},
+      {"22/3", "\\boxed{2 2/3}", 0},
+      {"1,200", "\\boxed{1, 200}", 0},
+      {"(1,200)", "\\boxed{(1, 200)}", 1},
+      {"-3", "\\boxed{−3}", 1},
+      {"35", "\\boxed{35 cm}", 1},
+      {"35 m", "\\boxed{35 cm}", 0},
+      {"3", "\\boxed{3 x}", 0},
+      {"3", "\\boxed{3\\mathrm{i}}", 0},
+      {"B", "\\boxed{(B)}", 1},
+      {"B", "\\boxed{(C)}", 0},
+      {"5", "\\boxed{5}. I put it in \\boxed{}.", 1},
       {"7", "7", 0},
       {"7", "\\boxed{7", 0},
       {"7", "\\boxed{}", 0},
@@ -218,6 +309,8 @@ TEST(JsonFields, GivesCreditForEachField) {
       {form, R"({"name": "Ann", "to": "Oslo"})", 0.25},
       {form, R"({"name": "Ann")", 0},
       {R"({"items": [1, 2], "fax": null})", R"({"items": [1, 2]})", 1},
+      {R"({"a": 1, "b": null})", "{}", 0},
+      {R"({"a": 1, "b": null})", R"({"a": 1, "b": 2})", 0.5},
       {R"({"items": [1, 2]})", R"({"items": [1, 2, 3, 4]})", 0.5},
   };
   for (const Case& c : cases) {

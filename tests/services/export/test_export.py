@@ -136,15 +136,15 @@ def test_some_modules_with_rslora_merge_as_in_peft(tiny, tmp_path):
     torch.testing.assert_close(model.state_dict(), expected, atol=1e-7, rtol=0)
 
 
-def test_an_update_that_bfloat16_rounds_away_is_reported_and_float32_keeps_it(tiny, tmp_path):
+def test_an_update_that_bfloat16_would_round_away_is_kept_unless_a_flag_says_so(tiny, tmp_path):
     base = shutil.copytree(tiny(), tmp_path / "base")
     load_reference(base).bfloat16().save_pretrained(base)
     small = random_adapter(base, tmp_path / "small", size=1e-4)
-    rounded = export(small, tmp_path / "rounded", "--merge")
+    rounded = export(small, tmp_path / "rounded", "--merge", "--dtype=bfloat16")
     assert "--dtype float32" in rounded.stderr
     assert {tensor.dtype for tensor in weights(tmp_path / "rounded").values()} == {torch.bfloat16}
-    exact = export(small, tmp_path / "exact", "--merge", "--dtype=float32")
-    assert "rounding" not in exact.stderr
+    exact = export(small, tmp_path / "exact", "--merge")
+    assert follow(exact)[2][-2:] == ["--dtype", "float32"]
     expected = Policy(base, small).model.merge_and_unload().state_dict()
     torch.testing.assert_close(follow(exact)[0].state_dict(), expected, atol=1e-7, rtol=0)
 

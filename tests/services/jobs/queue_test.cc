@@ -234,10 +234,10 @@ TEST_F(QueueTest, AnOutputFolderHasOneJobAtATime) {
   ASSERT_OK(queue_->Cancel(cancelled));
   const std::string longer = Submit("/runs/a");
   EXPECT_THAT(queue_->Resume(cancelled), IsInputError(longer));
-  EXPECT_EQ(queue_->AdapterFolder(first).value(), "/runs/a/adapter");
+  EXPECT_EQ(queue_->ForDownload(first)->spec().output_dir(), "/runs/a");
   ASSERT_OK(Run({succeed_}));
-  EXPECT_THAT(queue_->AdapterFolder(first), IsInputError(longer));
-  EXPECT_OK(queue_->AdapterFolder(longer));
+  EXPECT_THAT(queue_->ForDownload(first), IsInputError(longer));
+  EXPECT_OK(queue_->ForDownload(longer));
 }
 
 TEST_F(QueueTest, EventsAreNumberedAndOnlyTheLastExampleIsKept) {

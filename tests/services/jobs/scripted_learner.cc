@@ -51,7 +51,7 @@ absl::Status Act(const v1::JobSpec& spec, JobControl& control, const fs::path& r
 
 absl::Status Serve(const Flags& flags) {
   const auto stop = StopOnSignal();
-  ASSIGN_OR_RETURN(const ServerAccess access, flags.access.Server());
+  ASSIGN_OR_RETURN(const ServerAccess access, flags.access.Server(flags.listen));
   ASSIGN_OR_RETURN(const auto jobs, JobServer::Open(flags.jobs));
   ASSIGN_OR_RETURN(const auto server, RpcServer::Start(flags.listen, access, {jobs->service()}));
   LogInfo("listening on ", server->address().ToString());

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import shlex
 
 import grpc
 import pytest
@@ -15,7 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 from support.paths import ROOT
-from support.programs import run_program
+from support.programs import program, run_program
 from support.reward_servers import wait_until
 
 
@@ -43,7 +42,7 @@ def test_grpcurl_submits_the_manuals_job(service):
     example = re.search(r"```sh\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)[1]
     command = example.replace("\\\n", "").replace("127.0.0.1:7000", service.address)
     assert service.address in command
-    job = json.loads(run_program(*shlex.split(command)))
+    job = json.loads(run_program("sh", "-c", command.replace("grpcurl", program("grpcurl"), 1)))
     assert service.api.GetJob(id=job["id"]).request_id == "first"
 
 

@@ -60,7 +60,7 @@ def test_every_setting_of_trl_and_peft_is_known_or_refused_with_advice(service):
     advised = set()
     # One message lists at most 30 mistakes.
     for start in range(0, len(missing), 30):
-        settings = [f"--set={name}=1" for name in sorted(missing)[start : start + 30]]
+        settings = [f"--set={name}=7" for name in sorted(missing)[start : start + 30]]
         errors = service.run("validate", service.job_file(), *settings, code=2).stderr
         advised |= set(re.findall(r"([\w.]+) is a setting of \w+ that Cohort .*\. \w", errors))
     assert advised == missing

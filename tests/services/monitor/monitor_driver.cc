@@ -7,6 +7,7 @@
 #include <iostream>
 #include <mutex>
 
+#include "runtime/base/files.h"
 #include "runtime/base/status.h"
 #include "services/monitor/monitor.h"
 
@@ -40,7 +41,15 @@ int main(int argc, char** argv) {
   cohort::Monitor& monitor = **started;
   std::cout << monitor.port() << std::endl;
   for (std::string verb, rest; std::cin >> verb && std::getline(std::cin, rest);) {
-    if (verb == "begin") monitor.BeginJob("this-job", Read<v1::JobSpec>(rest));
+    if (verb == "begin") {
+      const auto spec = Read<v1::JobSpec>(rest);
+      monitor.BeginJob("this-job", spec,
+                       [folder = cohort::fs::path(spec.output_dir())](const std::string& html) {
+                         return folder.empty()
+                                    ? absl::OkStatus()
+                                    : cohort::WriteFileAtomically(folder / "report.html", html);
+                       });
+    }
     if (verb == "event") monitor.Record(Read<v1::JobEvent>(rest));
     if (verb == "end") monitor.EndJob(absl::OkStatus());
     if (verb == "fail") monitor.EndJob(cohort::Fault(rest));

@@ -51,9 +51,9 @@ TEST_F(JobFileTest, FillsInTheDocumentedDefaults) {
     if (field->is_repeated() || job.GetReflection()->HasField(job, field)) continue;
     unset.push_back(field->name());
   }
-  EXPECT_THAT(unset, ElementsAre("model_revision", "eval", "max_steps", "chat_template_kwargs",
-                                 "min_pixels", "max_pixels", "delta", "gradient_checkpointing",
-                                 "benchmark"));
+  EXPECT_THAT(unset, ElementsAre("model_revision", "eval", "run_name", "max_steps",
+                                 "chat_template_kwargs", "min_pixels", "max_pixels", "delta",
+                                 "gradient_checkpointing", "benchmark"));
 }
 
 TEST_F(JobFileTest, SomeDefaultsFollowOtherSettings) {

@@ -1,7 +1,7 @@
 """The main program of a process that runs the user's function."""
 
-import ctypes
 import faulthandler
+import hashlib
 import importlib
 import importlib.util
 import linecache
@@ -11,14 +11,14 @@ import signal
 import socket
 import sys
 import traceback
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
 
 from cohort._rewards.conventions import ConventionError, RewardFunction
 from cohort._rewards.messages import HEADER, Failure, Group, Target, frame
-
-_PR_SET_PDEATHSIG = 1
+from cohort._rewards.supervisor import fork_supervised
 
 
 def _import_file(path: Path, code: bytes) -> ModuleType:
@@ -47,6 +47,22 @@ def _load(target: Target) -> RewardFunction:
     return RewardFunction(function)
 
 
+def _digest(target: Target) -> str:
+    """Of the function's file, and of the modules that it has imported from the same folder."""
+    is_file = target.code is not None
+    own = Path(target.source if is_file else sys.modules[target.source].__file__ or "")
+    sources = [target.code] if target.code is not None else []
+    for name, module in sorted(sys.modules.items()):
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if not isinstance(file, str) or (is_file and Path(file) == own):
+            continue
+        # Not merely below the folder, which may also hold a virtual environment.
+        beside = Path(file).is_relative_to(own.parent / name.partition(".")[0])
+        if (beside or Path(file).parent == own.parent) and os.path.isfile(file):
+            sources.append(Path(file).read_bytes())
+    return hashlib.sha256(b"\0".join(sources)).hexdigest()
+
+
 def _describe(error: BaseException, target: Target) -> Failure:
     """The exception's message may quote a row, so only the traceback has it."""
     if isinstance(error, ConventionError):
@@ -61,8 +77,7 @@ def _describe(error: BaseException, target: Target) -> Failure:
 
 def main(channel_fd: int, stacks_fd: int) -> None:
     if sys.platform == "linux":
-        # A function that never returns must not outlive a server that was killed.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        fork_supervised([channel_fd, stacks_fd])
     for fd in (channel_fd, stacks_fd):
         os.set_inheritable(fd, False)
     # These report even from inside native code that holds the interpreter's lock.
@@ -81,13 +96,14 @@ def main(channel_fd: int, stacks_fd: int) -> None:
     assert isinstance(target, Target)
     try:
         function = _load(target)
+        loaded = replace(function.describe(), code=_digest(target))
     except BaseException as error:
         failure = _describe(error, target)
         if failure.traceback:  # No row has been seen yet, so the message is safe.
             failure = Failure("error", f"{failure.summary}: {error}", failure.traceback)
         channel.sendall(frame(failure))
         return
-    channel.sendall(frame(None))
+    channel.sendall(frame(loaded))
     while True:
         group = receive()
         assert isinstance(group, Group)

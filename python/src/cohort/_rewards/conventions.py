@@ -9,7 +9,13 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cohort._rewards.messages import Failure, Group, Scores
+from cohort._rewards.messages import Failure, Group, Loaded, Scores
+
+_IMAGE_KEYWORDS = {"image", "images"}
+_TRL_KEYWORDS = {"prompts", "completions", "completion_ids", "truncated", "trainer_state"}
+_TRL_KEYWORDS |= {"log_metric", "log_extra"}
+_VERL_KEYWORDS = {"data_source", "extra_info", "solution_str"}
+_GROUND_TRUTH_COLUMNS = ["ground_truth", "reward_model.ground_truth", "answer"]
 
 
 class ConventionError(Exception):
@@ -53,7 +59,7 @@ def _open_images(files: list[bytes]) -> list[Any]:
     try:
         from PIL import Image, ImageOps
     except ImportError:
-        raise ConventionError("send_images needs Pillow in the reward's environment") from None
+        raise ConventionError("images need Pillow in the reward's environment") from None
     return [ImageOps.exif_transpose(Image.open(io.BytesIO(data))) for data in files]
 
 
@@ -91,9 +97,36 @@ class RewardFunction:
                 "the function must take completions, as in TRL, or solution_str, as in verl"
             )
 
+    def describe(self) -> Loaded:
+        given, truth = _TRL_KEYWORDS, ""
+        if self._call == self._call_verl:
+            given, truth = _VERL_KEYWORDS, "ground_truth"
+        elif self._call == self._call_verl_batch:
+            given, truth = {f"{name}s" for name in _VERL_KEYWORDS}, "ground_truths"
+        columns = [name for name in self._required if name not in given | _IMAGE_KEYWORDS]
+        return Loaded(
+            needs=[_GROUND_TRUTH_COLUMNS if name == truth else [name] for name in columns],
+            takes_images=bool(self._names & _IMAGE_KEYWORDS),
+            needs_images=bool(_IMAGE_KEYWORDS.intersection(self._required)),
+        )
+
+    def _columns(self, group: Group) -> dict[str, Any]:
+        columns: dict[str, Any] = json.loads(group.columns_json or "{}")
+        for name, value in json.loads(group.prompt_column_json or "{}").items():
+            if name in self._names or name not in ("prompt", "messages"):
+                columns.setdefault(name, value)
+        if group.images:
+            images = _open_images(group.images)
+            columns |= {"images": images, "image": images[0]}
+        # A spreadsheet's "Answer" also goes by the name that the function knows.
+        spelling = {name.lower(): name for name in self._names}
+        for name, value in list(columns.items()):
+            columns.setdefault(spelling.get(name.lower(), name.lower()), value)
+        return columns
+
     def __call__(self, group: Group) -> Scores:
         scores = Scores([])
-        results = self._call(group, json.loads(group.columns_json or "{}"), scores)
+        results = self._call(group, self._columns(group), scores)
         if isinstance(results, str | Mapping) or not isinstance(results, Iterable):
             raise ConventionError(f"the function gave a {type(results).__name__}, not a list")
         for result in results:
@@ -108,9 +141,6 @@ class RewardFunction:
 
     def _call_trl(self, group: Group, columns: dict[str, Any], scores: Scores) -> Any:
         count = len(group.completions)
-        if group.images:
-            images = _open_images(group.images)
-            columns = {**columns, "images": images, "image": images[0]}
         arguments: dict[str, Any] = {"truncated": [c.truncated for c in group.completions]}
         arguments |= {name: [value] * count for name, value in columns.items()}
         texts = [c.text for c in group.completions]
@@ -127,20 +157,22 @@ class RewardFunction:
         return self._invoke([arguments])[0]
 
     def _call_verl(self, group: Group, columns: dict[str, Any], scores: Scores) -> Any:
-        row = self._verl_row(group, columns)
+        row = self._verl_row(columns)
+        row = {name: columns[name] for name in self._names & columns.keys()} | row
         return self._invoke([{**row, "solution_str": c.text} for c in group.completions])
 
     def _call_verl_batch(self, group: Group, columns: dict[str, Any], scores: Scores) -> Any:
         texts = [c.text for c in group.completions]
-        row = self._verl_row(group, columns)
-        arguments = {f"{name}s": [value] * len(texts) for name, value in row.items()}
+        row = {name: columns[name] for name in self._names & columns.keys()}
+        row |= {f"{name}s": value for name, value in self._verl_row(columns).items()}
+        arguments = {name: [value] * len(texts) for name, value in row.items()}
         return self._invoke([{**arguments, "solution_strs": texts}])[0]
 
     @staticmethod
-    def _verl_row(group: Group, columns: dict[str, Any]) -> dict[str, Any]:
+    def _verl_row(columns: dict[str, Any]) -> dict[str, Any]:
         extra_info = columns.get("extra_info") or {}
-        if group.images:
-            extra_info = {**extra_info, "images": _open_images(group.images)}
+        if "images" in columns:
+            extra_info = {**extra_info, "images": columns["images"]}
         row = {"data_source": columns.get("data_source"), "extra_info": extra_info}
         return row | _ground_truth(columns)
 

@@ -38,6 +38,17 @@ class Group:
     images: list[bytes]
     step: int
     max_steps: int
+    prompt_column_json: str = ""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What the learner must know of a function."""
+
+    needs: list[list[str]]  # A row needs one column of each list.
+    takes_images: bool
+    needs_images: bool
+    code: str = ""  # A digest of its source files.
 
 
 @dataclass(frozen=True)

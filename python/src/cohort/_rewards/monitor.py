@@ -1,5 +1,6 @@
 """What the server tells its operator: each kind of failure once, health, and metrics."""
 
+import re
 import socket
 import sys
 import threading
@@ -18,6 +19,11 @@ from prometheus_client import (
 from cohort._rewards.messages import Failure, Scores
 
 _MAX_REPORTS = 100
+
+
+def printable(text: str) -> str:
+    """Escapes what a terminal would obey, since an exception may quote a row or a completion."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 class Monitor:
@@ -54,7 +60,7 @@ class Monitor:
             return
         self._seen.add(failure.summary)
         heading = f"The reward {self._name} failed: {failure.summary}. Repeats are not shown."
-        print(f"{heading}\n{failure.traceback}".rstrip(), file=sys.stderr, flush=True)
+        print(printable(f"{heading}\n{failure.traceback}".rstrip()), file=sys.stderr, flush=True)
 
     def record_request(self, scores: Scores, seconds: float) -> None:
         self._seconds.observe(seconds)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cohort._rewards.messages import HEADER, Failure, Group, Scores, Target, frame
+from cohort._rewards.messages import HEADER, Failure, Group, Loaded, Scores, Target, frame
 
 # A reward may load a model as it is imported.
 _LOAD_TIMEOUT = 600.0
@@ -81,7 +81,10 @@ class _Process:
 
     async def _kill(self) -> int:
         if self._child.returncode is None:
-            # The whole group, for a function that runs the model's code in a subprocess.
+            # The supervisor also ends what the function has started. Without one, the group goes.
+            self._child.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                await asyncio.to_thread(self._child.wait, 10)
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._child.pid, signal.SIGKILL)
         return await asyncio.to_thread(self._child.wait)
@@ -111,6 +114,7 @@ class Pool:
         self._tasks: set[asyncio.Task[None]] = set()
         self._loading = 0
         self.size = 0  # With those that are loading.
+        self.loaded: Loaded | None = None
 
     async def start(self) -> Failure | None:
         self.size = 1
@@ -170,16 +174,17 @@ class Pool:
             return Failure("crash", f"no process could be started: {error.strerror}")
         self._loading += 1
         try:
-            failure: Failure | None = await process.ask(self._target, _LOAD_TIMEOUT)
+            reply: Failure | Loaded = await process.ask(self._target, _LOAD_TIMEOUT)
         except asyncio.CancelledError:
             await process.close()
             raise
         finally:
             self._loading -= 1
-        if failure is None:
+        if isinstance(reply, Loaded):
+            self.loaded = reply
             return process
         await process.close()
-        return failure
+        return reply
 
     async def _serve(self, first: _Process | None) -> None:
         """Keeps one place in the pool filled, until a process fails to load."""

@@ -27,6 +27,7 @@ def _to_group(request: ScoreRequest) -> Group:
         images=list(request.images),
         step=request.step,
         max_steps=request.max_steps,
+        prompt_column_json=request.prompt_column_json,
     )
 
 

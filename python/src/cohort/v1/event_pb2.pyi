@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class JobEvent(_message.Message):
-    __slots__ = ("step", "evaluation", "phase", "warning", "checkpoint", "resumed_from", "example")
+    __slots__ = ("step", "evaluation", "phase", "warning", "checkpoint", "resumed_from", "example", "worst_held_out")
     STEP_FIELD_NUMBER: _ClassVar[int]
     EVALUATION_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +15,7 @@ class JobEvent(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     RESUMED_FROM_FIELD_NUMBER: _ClassVar[int]
     EXAMPLE_FIELD_NUMBER: _ClassVar[int]
+    WORST_HELD_OUT_FIELD_NUMBER: _ClassVar[int]
     step: Measures
     evaluation: Measures
     phase: str
@@ -22,7 +23,14 @@ class JobEvent(_message.Message):
     checkpoint: int
     resumed_from: int
     example: Example
-    def __init__(self, step: _Optional[_Union[Measures, _Mapping]] = ..., evaluation: _Optional[_Union[Measures, _Mapping]] = ..., phase: _Optional[str] = ..., warning: _Optional[str] = ..., checkpoint: _Optional[int] = ..., resumed_from: _Optional[int] = ..., example: _Optional[_Union[Example, _Mapping]] = ...) -> None: ...
+    worst_held_out: Examples
+    def __init__(self, step: _Optional[_Union[Measures, _Mapping]] = ..., evaluation: _Optional[_Union[Measures, _Mapping]] = ..., phase: _Optional[str] = ..., warning: _Optional[str] = ..., checkpoint: _Optional[int] = ..., resumed_from: _Optional[int] = ..., example: _Optional[_Union[Example, _Mapping]] = ..., worst_held_out: _Optional[_Union[Examples, _Mapping]] = ...) -> None: ...
+
+class Examples(_message.Message):
+    __slots__ = ("examples",)
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    examples: _containers.RepeatedCompositeFieldContainer[Example]
+    def __init__(self, examples: _Optional[_Iterable[_Union[Example, _Mapping]]] = ...) -> None: ...
 
 class Measures(_message.Message):
     __slots__ = ("step", "total_steps", "values")

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ScoreRequest(_message.Message):
-    __slots__ = ("reward", "row", "prompt", "messages_json", "columns_json", "completions", "images", "step", "max_steps")
+    __slots__ = ("reward", "row", "prompt", "messages_json", "columns_json", "completions", "images", "step", "max_steps", "prompt_column_json")
     class Completion(_message.Message):
         __slots__ = ("text", "token_ids", "truncated")
         TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +26,7 @@ class ScoreRequest(_message.Message):
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     MAX_STEPS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_COLUMN_JSON_FIELD_NUMBER: _ClassVar[int]
     reward: str
     row: int
     prompt: str
@@ -35,7 +36,8 @@ class ScoreRequest(_message.Message):
     images: _containers.RepeatedScalarFieldContainer[bytes]
     step: int
     max_steps: int
-    def __init__(self, reward: _Optional[str] = ..., row: _Optional[int] = ..., prompt: _Optional[str] = ..., messages_json: _Optional[str] = ..., columns_json: _Optional[str] = ..., completions: _Optional[_Iterable[_Union[ScoreRequest.Completion, _Mapping]]] = ..., images: _Optional[_Iterable[bytes]] = ..., step: _Optional[int] = ..., max_steps: _Optional[int] = ...) -> None: ...
+    prompt_column_json: str
+    def __init__(self, reward: _Optional[str] = ..., row: _Optional[int] = ..., prompt: _Optional[str] = ..., messages_json: _Optional[str] = ..., columns_json: _Optional[str] = ..., completions: _Optional[_Iterable[_Union[ScoreRequest.Completion, _Mapping]]] = ..., images: _Optional[_Iterable[bytes]] = ..., step: _Optional[int] = ..., max_steps: _Optional[int] = ..., prompt_column_json: _Optional[str] = ...) -> None: ...
 
 class ScoreResponse(_message.Message):
     __slots__ = ("scores", "metrics")

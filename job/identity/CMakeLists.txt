@@ -1,0 +1,1 @@
+cohort_library(cohort_identity PUBLIC cohort_base cohort_proto PRIVATE cohort_lora cohort_text)

@@ -1,0 +1,163 @@
+#include "learner/leader/run_setup.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_join.h"
+#include "job/identity/base_model.h"
+#include "learner/output/adapter_record.h"
+#include "learner/output/identity.h"
+#include "learner/plan/schedule.h"
+#include "runtime/base/status.h"
+#include "runtime/base/strings.h"
+
+namespace cohort {
+namespace {
+
+template <typename... Parts>
+absl::Status CannotResume(const v1::JobSpec& spec, const Parts&... reason) {
+  return InputError("cannot resume the run in ", spec.output_dir(), ": ", reason...);
+}
+
+// Refuses the changes that neither the job allows nor an error asked for, and reports the others.
+absl::Status Judge(const std::vector<Change>& changes, const v1::JobSpec& spec,
+                   const OutputFolder& output, const Reporter& reporter) {
+  std::set<std::string> allowed = output.remedies();
+  allowed.insert(spec.allow_changes().begin(), spec.allow_changes().end());
+  std::vector<std::string> refused;
+  std::set<std::string> settings(spec.allow_changes().begin(), spec.allow_changes().end());
+  for (const Change& change : changes) {
+    // The optimizer's state has the adapter's shape.
+    if (allowed.contains(change.setting) && change.setting != "lora") continue;
+    refused.push_back(change.text);
+    settings.insert(change.setting);
+  }
+  if (refused.empty()) {
+    for (const Change& change : changes) reporter.Warn("resuming with a change: " + change.text);
+    return absl::OkStatus();
+  }
+  return CannotResume(
+      spec, absl::StrJoin(refused, "; "), ". Undo the change, or choose another output_dir.",
+      settings.contains("lora") ? ""
+                                : absl::StrCat(" To go on with it, add allow_changes: [",
+                                               absl::StrJoin(settings, ", "), "] to the job."));
+}
+
+absl::Status AddChecksums(const PromptSource& source,
+                          google::protobuf::RepeatedPtrField<v1::DataFile>& files) {
+  ASSIGN_OR_RETURN(const auto checksums, source.Checksums());
+  for (const auto& [path, checksum] : checksums) {
+    v1::DataFile& file = *files.Add();
+    file.set_name(ToValidUtf8(path.filename().native()));
+    file.set_checksum(checksum);
+  }
+  return absl::OkStatus();
+}
+
+// Opens the rows, and describes all inputs but the rewards and the weights in `run.state`.
+absl::Status OpenInputs(RunSetup& run, const PathPolicy& policy) {
+  const v1::JobSpec& spec = run.job.spec;
+  v1::RunInputs inputs;
+  inputs.set_start_time(run.state.has_inputs() ? run.state.inputs().start_time()
+                                               : std::time(nullptr));
+  const auto open = [&](PromptSource::Split split) {
+    return PromptSource::Open(spec, split, run.job.model_folder, policy, inputs.start_time());
+  };
+  ASSIGN_OR_RETURN(run.rows, open(PromptSource::Split::kTrain));
+  RETURN_IF_ERROR(AddChecksums(*run.rows, *inputs.mutable_rows()));
+  if (spec.has_eval()) {
+    ASSIGN_OR_RETURN(run.held_out_rows, open(PromptSource::Split::kEval));
+    RETURN_IF_ERROR(AddChecksums(*run.held_out_rows, *inputs.mutable_held_out_rows()));
+  }
+  ASSIGN_OR_RETURN(*inputs.mutable_model(), ReadModelText(run.job.model_folder));
+  *run.state.mutable_inputs() = std::move(inputs);
+  *run.state.mutable_job() = spec;
+  run.state.set_dataset_rows(run.rows->size());
+  run.total_steps = TotalSteps(spec, run.rows->size());
+  return absl::OkStatus();
+}
+
+// A finished run needs no reward server to be up. Only its best checkpoint depends on their code.
+v1::JobSpec WithPythonRewardsAlone(v1::JobSpec spec) {
+  auto& rewards = *spec.mutable_rewards();
+  rewards.erase(std::remove_if(rewards.begin(), rewards.end(),
+                               [&](const v1::RewardSpec& reward) {
+                                 return !reward.has_python() || !spec.has_eval();
+                               }),
+                rewards.end());
+  return spec;
+}
+
+void RestartBestIfMeasureChanged(const v1::CheckpointState& before, v1::CheckpointState& now,
+                                 const Reporter& reporter) {
+  for (const std::string& name : RewardsWithNewCode(before.inputs(), now.inputs())) {
+    reporter.Warn(
+        absl::StrCat("the code of the reward ", name, " has changed since step ", before.step()));
+  }
+  if (SameHeldOutMeasure(before, now)) return;
+  if (now.has_best_step() && now.job().has_eval()) {
+    reporter.Warn(
+        "the held-out rows, their settings or the rewards have changed, so the search for the best "
+        "checkpoint starts again");
+  }
+  now.clear_best_step();
+  now.clear_best_reward();
+  now.clear_evaluated_step();
+}
+
+}  // namespace
+
+absl::Status OtherModelError(const v1::JobSpec& spec, absl::string_view what) {
+  return CannotResume(
+      spec, "it began on another model than ", spec.model(), ", which differs in its ", what,
+      ". Undo the change, or choose another output_dir. lora.init_from carries the adapter over.");
+}
+
+bool RunSetup::EvaluationDue() const {
+  const int step = state.step();
+  const int every = job.spec.eval().every_steps();
+  if (!job.spec.has_eval() || (state.has_evaluated_step() && state.evaluated_step() == step))
+    return false;
+  return step == 0 || step == total_steps || (every > 0 && step % every == 0);
+}
+
+absl::StatusOr<RunSetup> SetUpRun(Cluster& cluster, const v1::JobSpec& spec,
+                                  const OutputFolder& output, const Reporter& reporter) {
+  const std::function<bool()>& stop = reporter.control().stop_requested;
+  const std::optional<v1::CheckpointState>& before = output.resumed();
+  RunSetup run = {.state = before.value_or(v1::CheckpointState())};
+  ASSIGN_OR_RETURN(
+      run.job, ResolveJob(spec, before ? &before->job() : nullptr, cluster.ranks().on_gpu(), stop));
+  if (before)
+    RETURN_IF_ERROR(Judge(SettingChanges(before->job(), run.job.spec), spec, output, reporter));
+  RETURN_IF_ERROR(OpenInputs(run, reporter.control().paths));
+  if (before) {
+    RETURN_IF_ERROR(Judge(RowChanges(*before, run.state), spec, output, reporter));
+    const std::string change =
+        ModelTextChange(before->inputs().model(), run.state.inputs().model());
+    if (before->has_inputs() && !change.empty()) return OtherModelError(spec, change);
+    if (before->step() > run.total_steps) {
+      return CannotResume(spec, "it is at step ", before->step(), ", past the job's ",
+                          run.total_steps, ". Make the job longer, or choose another output_dir.");
+    }
+  }
+
+  const bool seemed_finished = run.Finished();
+  const v1::JobSpec needed = seemed_finished ? WithPythonRewardsAlone(run.job.spec) : run.job.spec;
+  if (needed.rewards_size() > 0) {
+    ASSIGN_OR_RETURN(run.rewards, cluster.options().start_rewards(needed, stop));
+  }
+  const auto& code = run.rewards.code_checksums;
+  run.state.mutable_inputs()->mutable_reward_code()->insert(code.begin(), code.end());
+  if (before) RestartBestIfMeasureChanged(*before, run.state, reporter);
+  if (run.Finished()) {
+    ASSIGN_OR_RETURN(const std::string change,
+                     BaseChange(RecordOf(run.state, run.state.step()), run.job.model_folder, stop));
+    if (!change.empty()) return OtherModelError(spec, change);
+  } else if (seemed_finished) {
+    run.rewards = {};
+    ASSIGN_OR_RETURN(run.rewards, cluster.options().start_rewards(run.job.spec, stop));
+  }
+  return run;
+}
+
+}  // namespace cohort

@@ -1,0 +1,54 @@
+#include "learner/output/adapter_record.h"
+
+#include <google/protobuf/util/json_util.h>
+
+#include "learner/output/checkpoints.h"
+#include "learner/plan/trend.h"
+#include "runtime/base/status.h"
+
+namespace cohort {
+
+v1::AdapterRecord RecordOf(const v1::CheckpointState& state, int step) {
+  const v1::JobSpec& job = state.job();
+  v1::AdapterRecord record;
+  record.set_model(job.model());
+  record.set_model_revision(job.model_revision());
+  if (!job.benchmark().random_weights()) record.set_model_fingerprint(state.model_fingerprint());
+  if (state.inputs().has_model()) *record.mutable_model_text() = state.inputs().model();
+  if (job.has_min_pixels()) record.set_min_pixels(job.min_pixels());
+  if (job.has_max_pixels()) record.set_max_pixels(job.max_pixels());
+  record.set_step(step);
+  record.set_last_step(state.step());
+  record.set_warning(WarningOnAdapter(state, step));
+  return record;
+}
+
+absl::StatusOr<std::optional<v1::AdapterRecord>> ReadAdapterRecord(const fs::path& folder) {
+  if (IsCheckpoint(folder)) {
+    const absl::StatusOr<v1::CheckpointState> state = ReadCheckpoint(folder);
+    if (state.ok()) return RecordOf(*state, state->step());
+    if (!absl::IsDataLoss(state.status())) return state.status();
+    return InputError("the checkpoint ", folder.string(),
+                      " is damaged: ", state.status().message());
+  }
+  const fs::path path = folder / kAdapterRecordFile;
+  if (!IsFile(path)) return std::nullopt;
+  ASSIGN_OR_RETURN(const std::string json, ReadFile(path, 1 << 20));
+  v1::AdapterRecord record;
+  google::protobuf::util::JsonParseOptions options;
+  options.ignore_unknown_fields = true;
+  if (!google::protobuf::util::JsonStringToMessage(json, &record, options).ok()) {
+    return InputError(path.string(), " is damaged. Copy it again, or delete it.");
+  }
+  return record;
+}
+
+std::string ToJsonFile(const google::protobuf::Message& message) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.add_whitespace = options.preserve_proto_field_names = true;
+  std::string json;
+  COHORT_CHECK(google::protobuf::util::MessageToJsonString(message, &json, options).ok());
+  return json;
+}
+
+}  // namespace cohort

@@ -1,0 +1,187 @@
+"""Resume, `eval`, `export` and the service know what a run was made of."""
+
+import json
+import re
+import shutil
+import signal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from cohort.v1.job_service_pb2 import Job
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from support.job_service import cohort, finish, submit
+from support.training import (
+    ONE_PROCESS,
+    QUESTIONS,
+    Run,
+    Service,
+    start_training,
+    train,
+    write_job,
+    write_rows,
+)
+
+LONGER = (*ONE_PROCESS, "--set=max_steps=3")
+HELD_OUT = {"path": "test.jsonl", "every_steps": 1, "num_generations": 1}
+CONSTANT = "def score(completions, {}**_):\n    return [{}] * len(completions)\n"
+
+
+@pytest.fixture
+def model(tiny, tmp_path):
+    return shutil.copytree(tiny(), tmp_path / "model")
+
+
+def evaluate(job, *flags, code=0):
+    result = cohort("eval", job, "--device=cpu", "--json", *flags, code=code)
+    return json.loads(result.stdout) if code == 0 else result.stderr
+
+
+def test_other_weights_are_refused_by_a_finished_run_and_by_export_and_eval(tmp_path, model):
+    job = write_job(tmp_path, model, eval={"path": "rows.jsonl"})
+    run = train(job, *ONE_PROCESS)
+    cohort("export", run.folder, tmp_path / "adapter")
+    weights = load_file(model / "model.safetensors")
+    weights["model.layers.1.mlp.up_proj.weight"][3, 5] += 1
+    save_file(weights, model / "model.safetensors")
+    assert "another model" in train(job, *ONE_PROCESS, code=2).log
+    for source in (run.folder, run.checkpoint(2), tmp_path / "adapter"):
+        assert "weights" in cohort("export", source, tmp_path / "merged", "--merge", code=2).stderr
+    assert "another model" in evaluate(job, "--adapter", run.folder, code=2)
+    cohort("export", run.folder, tmp_path / "merged", "--merge", "--allow-other-base")
+
+
+@pytest.mark.parametrize("name", ["train.jsonl", "train.parquet"])
+def test_rewritten_rows_are_refused_by_name_and_moved_ones_are_not(tmp_path, tiny, name):
+    def write(path, rows):
+        if name.endswith("jsonl"):
+            return write_rows(path, rows)
+        return pq.write_table(pa.Table.from_pylist(rows), path, compression="none")
+
+    job = write_job(tmp_path, tiny(), dataset={"path": name})
+    write(tmp_path / name, QUESTIONS)
+    train(job, *ONE_PROCESS)
+    shutil.copy(tmp_path / name, tmp_path / f"moved-{name}")
+    write(tmp_path / name, [*QUESTIONS[:6], QUESTIONS[6] | {"answer": "43"}, *QUESTIONS[7:]])
+    refusal = train(job, *LONGER, code=2).log
+    assert f"{name} has changed" in refusal
+    train(job, *LONGER, f"--set=dataset.path={tmp_path}/moved-{name}")
+    way_on = re.search(r"add (\w+): (\S+) to the job", refusal)
+    run = train(job, *ONE_PROCESS, "--set=max_steps=4", f"--set={way_on[1]}={way_on[2]}")
+    assert "resuming with a change" in run.log
+    assert len(run.metrics) == 4
+
+
+def test_a_changed_template_or_end_token_is_refused(tmp_path, model):
+    job = write_job(tmp_path, model)
+    train(job, *ONE_PROCESS)
+    for name, text, named in [
+        ("chat_template.jinja", "{{ messages[0].content }}", "chat template"),
+        ("generation_config.json", '{"eos_token_id": 7}', "end tokens"),
+    ]:
+        original = (model / name).read_bytes()
+        (model / name).write_text(text)
+        assert named in train(job, *LONGER, code=2).log
+        (model / name).write_bytes(original)
+    train(job, *LONGER)
+
+
+def test_a_template_that_shows_the_date_shows_that_of_the_runs_start(tmp_path, model):
+    (model / "chat_template.jinja").write_text("{{ strftime_now('%s') }}")
+    job = write_job(tmp_path, model, [{"prompt": [{"role": "user", "content": "When?"}]}])
+    train(job, *ONE_PROCESS)
+    samples = train(job, *LONGER).completions()
+    assert len({tuple(sample["prompt_ids"]) for sample in samples}) == 1
+
+
+@pytest.mark.parametrize("changed", ["code", "imported code", "rows"])
+def test_the_best_starts_again_when_its_measure_changes(tmp_path, tiny, changed):
+    def write(code=9, imported=1, rows=1):
+        (tmp_path / "helper.py").write_text(f"FACTOR = {imported}\n")
+        score = CONSTANT.format("level, ", f"{code} * FACTOR * level[0]")
+        (tmp_path / "r.py").write_text("from helper import FACTOR\n" + score)
+        write_rows(tmp_path / "test.jsonl", [{"prompt": "Held out", "level": rows}])
+
+    rows = [row | {"level": 1} for row in QUESTIONS]
+    settings = {"rewards": [{"python": "r.py:score"}], "load_best_model_at_end": True}
+    job = write_job(tmp_path, tiny(), rows, eval=HELD_OUT, **settings)
+    write()
+    train(job, *ONE_PROCESS)
+    write(**{changed.split()[0]: 0.25})
+    run = train(job, *LONGER)
+    assert ("the code of the reward score has changed" in run.log) == (changed != "rows")
+    state = json.loads((run.checkpoint(3) / "state.json").read_text())
+    assert (state["best_step"], state["best_reward"]) == (2, run.evaluations[-1]["reward"])
+
+
+def test_eval_takes_the_newest_checkpoint_of_a_run_that_has_not_finished(tmp_path, tiny):
+    job = write_job(tmp_path, tiny(), eval={"path": "rows.jsonl"}, learning_rate=0.05)
+    for finished_before in (False, True):
+        with start_training(job, *ONE_PROCESS, "--set=max_steps=9999") as process:
+            process.wait_for("step +\\d+/")
+            process.popen.send_signal(signal.SIGINT)
+            process.wait(1)
+        run = Run(tmp_path / "out")
+        assert (run.folder / "adapter").exists() == finished_before
+        newest = evaluate(job, "--adapter", run.checkpoint(run.checkpoints[-1]))
+        assert evaluate(job, "--adapter", run.folder)["reward"] == newest["reward"]
+        train(job, *ONE_PROCESS, f"--set=max_steps={run.checkpoints[-1]}")
+
+
+def test_a_paused_job_is_downloaded_from_its_newest_checkpoint(tmp_path, tiny):
+    with Service(tmp_path, f"--model-dir={tiny()}", "--local-worker", workers=0) as service:
+        job_id = submit(service, tiny(), max_steps=9999)
+        service.api.await_step(job_id, 1)
+        service.api.PauseJob(id=job_id)
+        run = finish(service, job_id, Job.PAUSED)
+        service.client("download", job_id, tmp_path / "got")
+    name = "adapter_model.safetensors"
+    newest = run.checkpoint(run.checkpoints[-1]) / name
+    assert (tmp_path / "got" / name).read_bytes() == newest.read_bytes()
+    assert not (tmp_path / "got/optimizer.safetensors").exists()
+
+
+def test_a_downloaded_adapter_carries_its_pixel_limit(tmp_path, tiny):
+    model = tiny("qwen3_vl")
+    Image.new("RGB", (256, 256), "teal").save(tmp_path / "a.png")
+    rows = [{"prompt": "Read it.", "image": str(tmp_path / "a.png")}]
+    with Service(tmp_path, f"--model-dir={model}", "--local-worker", workers=0) as service:
+        job_id = submit(service, model, rows, max_pixels=20000)
+        finish(service, job_id)
+        service.client("download", job_id, tmp_path / "got")
+    cohort("export", tmp_path / "got", tmp_path / "exported")
+    processor = json.loads((tmp_path / "exported/preprocessor_config.json").read_text())
+    assert processor["size"]["longest_edge"] == 20000
+    # The model's own limit gives the image 64 tokens, and this one 16.
+    job = write_job(
+        tmp_path / "job", model, rows, eval={"path": "rows.jsonl"}, max_prompt_length=60
+    )
+    assert "max_prompt_length" in evaluate(job, code=2)
+    assert evaluate(job, "--adapter", tmp_path / "got")["rows"] == 1
+
+
+@pytest.mark.parametrize("remedy", ["max_prompt_length", "max_completion_length", "the row"])
+def test_the_remedy_that_an_error_gives_can_be_followed(tmp_path, tiny, remedy):
+    context = json.loads((tiny() / "config.json").read_text())["max_position_embeddings"]
+    rows = [*QUESTIONS[:8], {"prompt": "7" * (context - 8)}, *QUESTIONS[8:11]]
+    limit = 0 if remedy == "max_completion_length" else 30
+    job = write_job(
+        tmp_path,
+        tiny(),
+        rows,
+        shuffle_dataset=False,
+        max_prompt_length=limit,
+        max_completion_length=4 if limit else 16,
+    )
+    train(job, *ONE_PROCESS)
+    error = train(job, *LONGER, code=2).log
+    if remedy == "the row":
+        assert "shorten the prompt" in error
+        write_rows(tmp_path / "rows.jsonl", QUESTIONS)
+        flags = []
+    else:
+        assert remedy in error
+        flags = [f"--set={remedy}={context if limit else 4}"]
+    assert "seed" in train(job, *LONGER, *flags, "--set=seed=1", code=2).log
+    assert len(train(job, *LONGER, *flags).metrics) == 3
