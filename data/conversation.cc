@@ -68,7 +68,8 @@ absl::StatusOr<Conversation::Turn> Conversation::ParseTurn(Json message) {
       !(message.contains("content") || message.contains("tool_calls"))) {
     return InputError("it is not an object with a 'role' and a 'content'");
   }
-  const Json role = message["role"];
+  Json role = message["role"];
+  if (role.is_string()) role = absl::AsciiStrToLower(absl::StripAsciiWhitespace(StringOf(role)));
   if (!role.is_string() || !absl::c_linear_search(kRoles, StringOf(role))) {
     return InputError("its role is ", Quote(role), ", not one of ", absl::StrJoin(kRoles, ", "));
   }

@@ -164,6 +164,9 @@ std::optional<Number> FinalNumber(Text text) {
 }
 
 std::optional<Number> ReferenceNumber(Text text) {
+  // Accounts write a negative number as (3.5) or 3.5-.
+  if (absl::EndsWith(text, "-") || (absl::StartsWith(text, "(") && absl::EndsWith(text, ")")))
+    return std::nullopt;
   return FindNumber(text, [](Text prose) { return OnlyNumber(AfterLast(prose, "\n")); });
 }
 

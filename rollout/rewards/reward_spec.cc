@@ -141,6 +141,7 @@ absl::Status Normalize(v1::RewardSpec& reward, int max_completion_length) {
   if (reward.source_case() == v1::RewardSpec::SOURCE_NOT_SET) {
     return InputError("give one of builtin, python, grpc and http.");
   }
+  if (reward.has_builtin()) absl::AsciiStrToLower(reward.mutable_builtin());
   if (reward.has_builtin() && !Contains(kComparingBuiltins, reward.builtin()) &&
       !Contains(kOtherBuiltins, reward.builtin())) {
     return InputError("there is no built-in \"", reward.builtin(), "\". Choose from ",

@@ -204,6 +204,14 @@ absl::StatusOr<Node> ParseYaml(absl::string_view bytes) {
          "unexpected colon. Indent with spaces, and put text that holds a colon in quotes"},
         {YAML::ErrorMsg::UNKNOWN_ANCHOR, "unknown alias. Put a value that starts with * in quotes"},
     };
+    for (const auto& [mark, cause] :
+         {std::pair(":\u00A0", "a no-break space follows the colon. Type a plain one"),
+          std::pair("```", "a Markdown fence is no part of a job. Remove it")}) {
+      const size_t at = text.find(mark);
+      if (at != std::string::npos)
+        return InputError("line ", 1 + std::count(text.begin(), text.begin() + at, '\n'), ": ",
+                          cause);
+    }
     const auto found = clearer.find(error.msg);
     return InputError("line ", std::clamp(error.mark.line + 1, 1, last_line), ": ",
                       found == clearer.end() ? ToValidUtf8(error.msg) : found->second);

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -286,10 +287,17 @@ absl::Status CheckCombinations(const v1::JobSpec& job) {
 
 void FillDefaults(v1::JobSpec& job) {
   FillFrom(FromText<v1::JobSpec>(kDefaults), job);
+  for (std::string* choice :
+       {job.mutable_dtype(), job.mutable_dataset()->mutable_on_bad_row(), job.mutable_loss_type(),
+        job.mutable_importance_sampling_level(), job.mutable_ratio_baseline(),
+        job.mutable_scale_rewards(), job.mutable_lr_scheduler_type()}) {
+    // Python's None could mean the default as well as `none`, so it stays a mistake.
+    if (*choice != "None") absl::AsciiStrToLower(choice);
+  }
   if (job.max_steps() == -1) job.clear_max_steps();
   if (!job.has_max_steps() && !job.has_num_train_epochs()) job.set_num_train_epochs(1);
-  if (absl::EqualsIgnoreCase(job.scale_rewards(), "true")) job.set_scale_rewards("group");
-  if (absl::EqualsIgnoreCase(job.scale_rewards(), "false")) job.set_scale_rewards("none");
+  if (job.scale_rewards() == "true") job.set_scale_rewards("group");
+  if (job.scale_rewards() == "false") job.set_scale_rewards("none");
   if (!job.has_epsilon_high()) job.set_epsilon_high(job.loss_type() == "cispo" ? 5 : job.epsilon());
   if (!job.lora().has_init_from()) {
     FillFrom(FromText<v1::LoraSpec>(kNewLoraDefaults), *job.mutable_lora());

@@ -192,3 +192,9 @@ def test_rewards_get_a_thinking_tag_that_is_a_special_token(tmp_path, model):
     assert thinking
     assert all(tags[0]["content"] in sample["text"] for sample in thinking)
     assert server.requests[-1].completions[0].text == "<think>a</think>b"
+
+
+def test_roles_and_choices_match_in_any_case(tmp_path, model):
+    rows = [{"prompt": [{"role": " USER", "content": "Hi"}], "answer": "1"}]
+    job = write_job(tmp_path, model, rows, loss_type="DAPO", rewards=[{"builtin": "Exact_Match"}])
+    assert shown(job)["text"] == as_transformers(model, [user("Hi")])

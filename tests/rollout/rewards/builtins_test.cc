@@ -186,8 +186,8 @@ TEST(NumericAnswer, ReadsAnAnswerWholeOrNotAtAll) {
 
 TEST(NumericAnswer, RefusesAReferenceThatIsNotOneNumber) {
   const v1::JobSpec job = JobWith("numeric_answer");
-  for (const char* reference :
-       {"4\\sqrt{2}", "(3, 4)", "3 or 4", "x+1", "2\\pi", "2023-10-14", "#DIV/0!", "2^{10}"}) {
+  for (const char* reference : {"4\\sqrt{2}", "(3, 4)", "3 or 4", "x+1", "2\\pi", "2023-10-14",
+                                "#DIV/0!", "2^{10}", "(3.5)", "3.5-"}) {
     EXPECT_THAT(CheckReference(job.rewards(0), Row(reference)), IsInputError("not one number"))
         << reference;
   }
