@@ -15,6 +15,10 @@ include(cmake/SystemLibraries.cmake)
 include(cmake/Wheels.cmake)
 enable_testing()
 
-# Every folder that has a CMakeLists.txt is one target.
-cohort_add_folders(proto runtime kernels model data job rollout learner services tests bench)
+# Each folder is one library, which uses only those before it.
+foreach(folder proto runtime kernels text model data rewards job rollout learner services cli)
+  add_subdirectory(${folder})
+endforeach()
+add_subdirectory(tests)
+add_subdirectory(bench)
 include(cmake/Install.cmake)

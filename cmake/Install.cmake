@@ -3,20 +3,8 @@
 #   lib/cohort/wheels/                     the component "wheels"; a link to a site-packages folder
 #                                          with requirements/runtime.txt can stand in for it
 
-# Cohort's own libraries that the program links, at any remove.
-set(libraries)
-set(pending cohort)
-while(pending)
-  list(POP_FRONT pending target)
-  get_target_property(links ${target} LINK_LIBRARIES)
-  list(FILTER links INCLUDE REGEX "^cohort_")
-  foreach(link IN LISTS links)
-    if(NOT link IN_LIST libraries)
-      list(APPEND libraries ${link})
-      list(APPEND pending ${link})
-    endif()
-  endforeach()
-endwhile()
+get_property(libraries GLOBAL PROPERTY COHORT_LIBRARIES)
+list(APPEND libraries cohort_proto)
 
 set(search "" /wheels/torch/lib /wheels/nvidia/cu13/lib /wheels/nvidia/cudnn/lib
   /wheels/nvidia/nccl/lib /wheels/pyarrow)
@@ -24,10 +12,8 @@ list(TRANSFORM search PREPEND "$ORIGIN" OUTPUT_VARIABLE from_library)
 list(TRANSFORM search PREPEND "$ORIGIN/../lib/cohort" OUTPUT_VARIABLE from_program)
 # The build folder has the same layout, so the search paths need no change on the way. To make room
 # for one, CMake would pad them with empty entries, which stand for the current folder.
-set_target_properties(${libraries} PROPERTIES INSTALL_RPATH "${from_library}"
-  BUILD_WITH_INSTALL_RPATH ON LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib/cohort")
-set_target_properties(cohort PROPERTIES INSTALL_RPATH "${from_program}"
-  BUILD_WITH_INSTALL_RPATH ON RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+set_target_properties(${libraries} PROPERTIES INSTALL_RPATH "${from_library}" BUILD_WITH_INSTALL_RPATH ON)
+set_target_properties(cohort PROPERTIES INSTALL_RPATH "${from_program}" BUILD_WITH_INSTALL_RPATH ON)
 file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/lib/cohort")
 file(CREATE_LINK "${COHORT_DEPS}/site" "${PROJECT_BINARY_DIR}/lib/cohort/wheels" SYMBOLIC)
 file(CREATE_LINK bin/cohort "${PROJECT_BINARY_DIR}/cohort" SYMBOLIC)

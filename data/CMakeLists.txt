@@ -1,3 +1,3 @@
-cohort_library(cohort_data
-  PUBLIC cohort_base cohort_proto cohort_image
-  PRIVATE cohort_readers cohort_model_config cohort_text)
+cohort_library(data USES model PRIVATE wheel::arrow PkgConfig::codecs GIF::GIF)
+# GCC vectorises the filter's loops only at this level.
+set_source_files_properties(image/resize.cc PROPERTIES COMPILE_OPTIONS -O3)

@@ -13,9 +13,9 @@
 #include "cohort/v1/prompt.pb.h"
 #include "data/example.h"
 #include "data/image/sizing.h"
-#include "model/text/chat_template.h"
-#include "model/text/tokenizer.h"
 #include "runtime/base/path_policy.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
 
 namespace cohort {
 

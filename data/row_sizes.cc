@@ -20,13 +20,13 @@ void Widen(int64_t prompt, int64_t image, int64_t images, v1::RowSizes& sizes) {
 
 }  // namespace
 
-void CoverRows(const Survey& survey, v1::RowSizes& sizes) {
-  if (survey.good_rows() == 0) return;
-  Widen(survey.max_tokens, survey.largest_image, survey.most_image_tokens, sizes);
+void CoverRows(const RowScan& scan, v1::RowSizes& sizes) {
+  if (scan.good_rows() == 0) return;
+  Widen(scan.max_tokens, scan.largest_image, scan.most_image_tokens, sizes);
   if (sizes.mean_prompt() > 0) return;
-  const auto rows = static_cast<double>(survey.good_rows());
-  sizes.set_mean_prompt(static_cast<double>(survey.total_tokens) / rows);
-  sizes.set_mean_image_tokens(static_cast<double>(survey.total_image_tokens) / rows);
+  const auto rows = static_cast<double>(scan.good_rows());
+  sizes.set_mean_prompt(static_cast<double>(scan.total_tokens) / rows);
+  sizes.set_mean_image_tokens(static_cast<double>(scan.total_image_tokens) / rows);
 }
 
 void CoverPromptLimit(const PromptSource& source, const v1::JobSpec& spec, v1::RowSizes& sizes) {
@@ -43,7 +43,7 @@ absl::Status CoverAllRows(const PromptSource& source, const v1::JobSpec& spec,
                           const std::function<bool()>& cancelled,
                           const std::function<void(const std::string&)>& announce,
                           v1::RowSizes& sizes) {
-  SurveyOptions options = {.threads = SurveyThreads(), .cancelled = cancelled};
+  ScanOptions options = {.threads = ScanThreads(), .cancelled = cancelled};
   if (LimitStandsForRows(source, spec)) {
     CoverPromptLimit(source, spec, sizes);
     options.sample = kSampledRows;
@@ -51,8 +51,8 @@ absl::Status CoverAllRows(const PromptSource& source, const v1::JobSpec& spec,
     announce(absl::StrCat("measuring ", Counted(source.size(), "row"),
                           " to plan the GPU's memory. With max_prompt_length this is skipped."));
   }
-  ASSIGN_OR_RETURN(const Survey survey, SurveyRows(source, options));
-  CoverRows(survey, sizes);
+  ASSIGN_OR_RETURN(const RowScan scan, ScanRows(source, options));
+  CoverRows(scan, sizes);
   return absl::OkStatus();
 }
 

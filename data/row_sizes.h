@@ -4,13 +4,13 @@
 
 #include "cohort/v1/job.pb.h"
 #include "cohort/v1/prompt.pb.h"
-#include "data/survey.h"
+#include "data/row_scan.h"
 
 // The largest prompts and images of a job, which its memory is planned for.
 namespace cohort {
 
-// Raises the maxima of `sizes` to cover these rows. The means are those of the first survey.
-void CoverRows(const Survey& survey, v1::RowSizes& sizes);
+// Raises the maxima of `sizes` to cover these rows. The means are those of the first scan.
+void CoverRows(const RowScan& scan, v1::RowSizes& sizes);
 
 // The same for any row that max_prompt_length allows, if it is set.
 void CoverPromptLimit(const PromptSource& source, const v1::JobSpec& spec, v1::RowSizes& sizes);

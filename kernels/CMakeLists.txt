@@ -1,8 +1,4 @@
-cohort_library(cohort_kernels
-  PUBLIC wheel::torch
-  PRIVATE cohort_base wheel::cudnn absl::function_ref "${COHORT_DEPS}/site/torch/lib/libgomp.so.1")
-file(GLOB sources CONFIGURE_DEPENDS reference/*.cc cpu/*.cc cuda/*.cc cuda/*.cu)
-target_sources(cohort_kernels PRIVATE ${sources})
+cohort_library(kernels USES runtime PRIVATE wheel::cudnn "${COHORT_DEPS}/site/torch/lib/libgomp.so.1")
 
 # at::parallel_for is inline, and runs on one thread unless its caller is compiled with OpenMP.
 set_source_files_properties(cpu/parallel.cc PROPERTIES COMPILE_OPTIONS -fopenmp)

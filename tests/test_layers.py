@@ -1,27 +1,25 @@
-"""The linker checks only the libraries that a folder lists, so this checks what it may list."""
+"""The linker checks what a folder calls. This checks what it includes, inline code too."""
 
 import re
 
 import pytest
 from support.paths import ROOT
 
-MAY_USE = {
-    "runtime": set(),
-    "kernels": {"runtime"},
-    "model": {"runtime", "kernels"},
-    "data": {"runtime", "model"},
-    "job": {"runtime", "kernels", "model"},
-    "rollout": {"runtime", "kernels", "model", "data", "job"},
-    "learner": {"runtime", "kernels", "model", "data", "job"},
-}
+CMAKE = ROOT / "CMakeLists.txt"  # A bundle has no source.
+FOLDERS = (
+    re.search(r"foreach\(folder ([\w ]+)\)", CMAKE.read_text())[1].split() if CMAKE.exists() else []
+)
 
 
-@pytest.mark.parametrize("folder", MAY_USE)
-def test_a_folder_includes_only_those_below_it(folder):
-    sources = [path for path in (ROOT / folder).rglob("*.*") if path.suffix != ".txt"]
-    if not sources:
-        pytest.skip("a bundle has no source")
-    forbidden = {*MAY_USE, "services", "tests", "bench"} - MAY_USE[folder] - {folder}
-    for path in sources:
+def usable_by(folder):
+    text = (ROOT / folder / "CMakeLists.txt").read_text()
+    uses = re.search(r"USES ([a-z ]+)", text)
+    return {folder}.union(*map(usable_by, uses[1].split() if uses else []))
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_folder_includes_only_those_that_it_uses(folder):
+    forbidden = {*FOLDERS, "tests", "bench"} - usable_by(folder)
+    for path in (ROOT / folder).rglob("*.*"):
         used = set(re.findall(r'#include "(\w+)/', path.read_text()))
         assert not used & forbidden, path

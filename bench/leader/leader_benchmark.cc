@@ -12,14 +12,14 @@
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "bench/leader/simulated_worker.h"
+#include "cli/bench/workloads.h"
+#include "cli/command.h"
+#include "cli/job_client.h"
 #include "runtime/base/files.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
 #include "runtime/base/subprocess.h"
-#include "services/cli/command.h"
-#include "services/cli/job_client.h"
 #include "services/jobs/job_state.h"
-#include "services/workloads/workloads.h"
 
 namespace cohort {
 namespace {

@@ -5,11 +5,11 @@
 
 #include "model/config/image_processor.h"
 #include "model/lora/base_weights.h"
-#include "model/text/chat_template.h"
-#include "model/text/tokenizer.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
 
 namespace cohort {
 

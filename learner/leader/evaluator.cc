@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "learner/batch/reward_failures.h"
+#include "learner/batch/schedule.h"
 #include "learner/output/run_logs.h"
-#include "learner/plan/reward_failures.h"
-#include "learner/plan/schedule.h"
 #include "runtime/base/random.h"
 #include "runtime/base/status.h"
 
@@ -27,8 +27,8 @@ int PlannedSteps(const ResolvedJob& job, const PathPolicy& policy) {
 }  // namespace
 
 absl::Status Evaluator::Measure(bool gpu, v1::RowSizes& sizes) {
-  feeder_.Seek(0, source_.size());
-  return feeder_.Measure(gpu, sizes);
+  loader_.Seek(0, source_.size());
+  return loader_.Measure(gpu, sizes);
 }
 
 absl::Status Evaluator::Sample(Session& session, int step,
@@ -41,14 +41,14 @@ absl::Status Evaluator::Sample(Session& session, int step,
   sampling.set_top_p(spec_.eval().top_p());
   sampling.set_top_k(spec_.eval().top_k());
 
-  feeder_.Seek(0, source_.size());
+  loader_.Seek(0, source_.size());
   std::map<uint64_t, Rollout> out;
   for (bool more = true; more || !out.empty();) {
     Assignments next;
     // Enough to keep the workers busy while the oldest group is still out.
     const int limit = std::max(2 * session.cluster().workers().capacity(), 1);
     while (more && std::ssize(out) < limit) {
-      ASSIGN_OR_RETURN(std::optional<Feeder::Item> item, feeder_.Next());
+      ASSIGN_OR_RETURN(std::optional<PromptLoader::Item> item, loader_.Next());
       more = item.has_value();
       if (!more) break;
       const uint64_t key = RandomKey(spec_.seed(), Stream::kEvaluation, item->position);
@@ -77,11 +77,11 @@ absl::StatusOr<Evaluation> Evaluator::Run(Session& session, int step,
   session.cluster().SetPhase("evaluating");
   for (int round = 1;; ++round) {
     Evaluation result;
-    RolloutTally tally(spec_, step);
+    RolloutStats stats(spec_, step);
     RewardFailures failures(spec_);
     std::multimap<double, v1::Example> worst;
     const auto take = [&](const Rollout& rollout) {
-      tally.Add(rollout.group);
+      stats.Add(rollout.group);
       failures.Add(rollout.group);
       if (!spec_.log_completions()) return;
       result.completions += HeldOutLines(spec_, step, rollout.assignment->prompt(), rollout.group);
@@ -98,7 +98,7 @@ absl::StatusOr<Evaluation> Evaluator::Run(Session& session, int step,
          failures.Warnings(absl::StrCat("the evaluation at step ", step))) {
       reporter_.Warn(warning);
     }
-    result.figures = tally.ForEvaluation();
+    result.metrics = stats.ForEvaluation();
     for (auto& [reward, example] : worst) *result.worst.add_examples() = std::move(example);
     return result;
   }

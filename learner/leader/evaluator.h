@@ -3,13 +3,13 @@
 #include <functional>
 #include <memory>
 
-#include "learner/leader/feeder.h"
+#include "learner/leader/prompt_loader.h"
 #include "learner/leader/session.h"
 
 namespace cohort {
 
 struct Evaluation {
-  Figures figures;
+  Metrics metrics;
   // Only with log_completions.
   std::string completions;  // As JSON lines.
   v1::Examples worst;
@@ -25,9 +25,9 @@ class Evaluator {
       : source_(source),
         spec_(spec),
         reporter_(reporter),
-        feeder_(source, spec, rewards, reporter) {}
+        loader_(source, spec, rewards, reporter) {}
 
-  // As Feeder::Measure.
+  // As PromptLoader::Measure.
   absl::Status Measure(bool gpu, v1::RowSizes& sizes);
 
   // Training groups that arrive meanwhile go to `other`.
@@ -42,7 +42,7 @@ class Evaluator {
   const PromptSource& source_;
   const v1::JobSpec& spec_;
   const Reporter& reporter_;
-  Feeder feeder_;
+  PromptLoader loader_;
 };
 
 // `cohort eval`: scores the job's starting policy, and writes nothing. Rewards are told `step`.

@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "absl/time/clock.h"
-#include "learner/plan/batch.h"
+#include "learner/batch/batch.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -51,7 +51,7 @@ absl::StatusOr<StepResult> LearnStep(Session& session, const v1::CheckpointState
   RankGroup& ranks = session.cluster().ranks();
   Batch batch = PlanBatch(spec, rollouts, ranks.size(), session.micro_batch_tokens());
   StepResult step{.advantages = std::move(batch.advantages)};
-  Figures& figures = step.figures;
+  Metrics& metrics = step.metrics;
   const double iterations = spec.num_iterations();
   const double trained = std::max(static_cast<double>(batch.trained_tokens), 1.0);
   std::vector<double> seconds(ranks.size());
@@ -66,14 +66,14 @@ absl::StatusOr<StepResult> LearnStep(Session& session, const v1::CheckpointState
     for (int rank = 0; rank < ranks.size(); ++rank) seconds[rank] += computed[rank].seconds();
     const double tokens = Total(computed, &Sums::tokens);
     if (iteration == 0) {
-      figures["logprob_gap"] = Total(computed, &Sums::gap) / tokens;
-      figures["logprob_gap_exp"] = Total(computed, &Sums::exp_gap) / tokens;
-      figures["entropy"] = Total(computed, &Sums::entropy) / tokens;
+      metrics["logprob_gap"] = Total(computed, &Sums::gap) / tokens;
+      metrics["logprob_gap_exp"] = Total(computed, &Sums::exp_gap) / tokens;
+      metrics["entropy"] = Total(computed, &Sums::entropy) / tokens;
     }
-    figures["loss"] += Total(computed, &Sums::loss) / iterations;
-    if (spec.beta() > 0) figures["kl"] += Total(computed, &Sums::kl) / tokens / iterations;
-    figures["clip_ratio/low_mean"] += Total(computed, &Sums::clipped_low) / trained / iterations;
-    figures["clip_ratio/high_mean"] += Total(computed, &Sums::clipped_high) / trained / iterations;
+    metrics["loss"] += Total(computed, &Sums::loss) / iterations;
+    if (spec.beta() > 0) metrics["kl"] += Total(computed, &Sums::kl) / tokens / iterations;
+    metrics["clip_ratio/low_mean"] += Total(computed, &Sums::clipped_low) / trained / iterations;
+    metrics["clip_ratio/high_mean"] += Total(computed, &Sums::clipped_high) / trained / iterations;
 
     v1::RankCommand update;
     update.mutable_update()->set_learning_rate(learning_rate);
@@ -85,18 +85,18 @@ absl::StatusOr<StepResult> LearnStep(Session& session, const v1::CheckpointState
     RETURN_IF_ERROR(CheckWeights(spec, updated[0].largest_weight()));
     RETURN_IF_ERROR(session.Adopt(updated, state.step() + 1));
     state_known = true;
-    figures["time/all_reduce"] += absl::ToDoubleSeconds(absl::Now() - began);
-    figures["grad_norm"] += updated[0].grad_norm() / iterations;
+    metrics["time/all_reduce"] += absl::ToDoubleSeconds(absl::Now() - began);
+    metrics["grad_norm"] += updated[0].grad_norm() / iterations;
     step.updates += std::isfinite(updated[0].grad_norm());
   }
 
-  figures["clip_ratio/region_mean"] =
-      figures["clip_ratio/low_mean"] + figures["clip_ratio/high_mean"];
-  figures["learning_rate"] = learning_rate;
+  metrics["clip_ratio/region_mean"] =
+      metrics["clip_ratio/low_mean"] + metrics["clip_ratio/high_mean"];
+  metrics["learning_rate"] = learning_rate;
   double tokens = 0;
   for (const int64_t share : batch.tokens) tokens += static_cast<double>(share);
-  figures["rank_tokens/mean"] = tokens / ranks.size();
-  figures["rank_tokens/max"] = static_cast<double>(std::ranges::max(batch.tokens));
+  metrics["rank_tokens/mean"] = tokens / ranks.size();
+  metrics["rank_tokens/max"] = static_cast<double>(std::ranges::max(batch.tokens));
   ShowRanks(session.cluster(), batch, seconds);
   return step;
 }

@@ -8,7 +8,7 @@
 namespace cohort {
 
 struct StepResult {
-  Figures figures;
+  Metrics metrics;
   std::vector<std::vector<double>> advantages;
   int64_t updates = 0;  // Those of the step's iterations that were not skipped.
 };

@@ -7,10 +7,10 @@
 namespace cohort {
 namespace {
 
-void FillMeasures(v1::Measures& measures, int step, int total_steps, const Figures& figures) {
+void FillMeasures(v1::Measures& measures, int step, int total_steps, const Metrics& metrics) {
   measures.set_step(step);
   measures.set_total_steps(total_steps);
-  for (const auto& [name, value] : figures) {
+  for (const auto& [name, value] : metrics) {
     if (std::isfinite(value)) (*measures.mutable_values())[name] = value;
   }
 }
@@ -36,15 +36,15 @@ void Reporter::Warn(const std::string& text) const {
   Report([&](v1::JobEvent& event) { event.set_warning(ToValidUtf8(text)); });
 }
 
-void Reporter::Step(int step, int total_steps, const Figures& figures) const {
+void Reporter::Step(int step, int total_steps, const Metrics& metrics) const {
   Report([&](v1::JobEvent& event) {
-    FillMeasures(*event.mutable_step(), step, total_steps, figures);
+    FillMeasures(*event.mutable_step(), step, total_steps, metrics);
   });
 }
 
-void Reporter::Evaluation(int step, int total_steps, const Figures& figures) const {
+void Reporter::Evaluation(int step, int total_steps, const Metrics& metrics) const {
   Report([&](v1::JobEvent& event) {
-    FillMeasures(*event.mutable_evaluation(), step, total_steps, figures);
+    FillMeasures(*event.mutable_evaluation(), step, total_steps, metrics);
   });
 }
 

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "cohort/v1/event.pb.h"
-#include "learner/plan/measures.h"
+#include "learner/batch/metrics.h"
 #include "runtime/base/job_control.h"
 
 namespace cohort {
@@ -20,8 +20,8 @@ class Reporter {
 
   void Phase(const std::string& text) const;
   void Warn(const std::string& text) const;
-  void Step(int step, int total_steps, const Figures& figures) const;
-  void Evaluation(int step, int total_steps, const Figures& figures) const;
+  void Step(int step, int total_steps, const Metrics& metrics) const;
+  void Evaluation(int step, int total_steps, const Metrics& metrics) const;
   void Example(int step, const Rollout& rollout, std::span<const double> advantages) const;
   void WorstHeldOut(v1::Examples examples) const;
   void Checkpoint(int step) const;

@@ -4,9 +4,9 @@
 
 #include "absl/strings/str_join.h"
 #include "job/identity/base_model.h"
+#include "learner/batch/schedule.h"
 #include "learner/output/adapter_record.h"
 #include "learner/output/identity.h"
-#include "learner/plan/schedule.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 

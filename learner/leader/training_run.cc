@@ -5,16 +5,16 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
+#include "learner/batch/reward_failures.h"
+#include "learner/batch/schedule.h"
+#include "learner/batch/step_window.h"
+#include "learner/batch/trend.h"
+#include "learner/batch/warnings.h"
 #include "learner/leader/evaluator.h"
 #include "learner/leader/learn_step.h"
-#include "learner/leader/row_audit.h"
+#include "learner/leader/row_validator.h"
 #include "learner/leader/run_setup.h"
 #include "learner/output/adapter_record.h"
-#include "learner/plan/reward_failures.h"
-#include "learner/plan/schedule.h"
-#include "learner/plan/step_window.h"
-#include "learner/plan/trend.h"
-#include "learner/plan/warnings.h"
 #include "runtime/base/random.h"
 #include "runtime/base/status.h"
 
@@ -38,7 +38,7 @@ class TrainingRun {
         output_(output),
         total_steps_(setup.total_steps),
         state_(setup.state),
-        feeder_(*setup.rows, spec_, setup.rewards, reporter),
+        loader_(*setup.rows, spec_, setup.rewards, reporter),
         window_(spec_, total_steps_ - state_.step()),
         warnings_(spec_),
         session_(cluster, reporter) {}
@@ -73,18 +73,19 @@ class TrainingRun {
   }
 
   absl::Status Load() {
-    feeder_.Seek(state_.position());
+    loader_.Seek(state_.position());
     const bool gpu = cluster_.ranks().on_gpu();
     v1::RowSizes rows;
-    RETURN_IF_ERROR(feeder_.Measure(gpu, rows));
+    RETURN_IF_ERROR(loader_.Measure(gpu, rows));
     if (setup_.held_out_rows) {
       evaluator_.emplace(*setup_.held_out_rows, spec_, setup_.rewards, reporter_);
       RETURN_IF_ERROR(evaluator_->Measure(gpu, rows));
     }
     const int64_t end =
         state_.position() + int64_t{total_steps_ - state_.step()} * spec_.prompts_per_step();
-    audit_.emplace(RowAudit::Rows{*setup_.rows, setup_.held_out_rows.get(), state_.position(), end},
-                   spec_, setup_.rewards, reporter_);
+    validator_.emplace(
+        RowValidator::Rows{*setup_.rows, setup_.held_out_rows.get(), state_.position(), end}, spec_,
+        setup_.rewards, reporter_);
     return session_.Load({.job = setup_.job,
                           .rewards = setup_.rewards,
                           .rows = rows,
@@ -114,7 +115,7 @@ class TrainingRun {
       const absl::Status released = Release();
       RETURN_IF_ERROR(SaveIfDue(held_out));
       RETURN_IF_ERROR(released);
-      if (state_.step() == total_steps_) return audit_->Finish();
+      if (state_.step() == total_steps_) return validator_->Finish();
       RETURN_IF_ERROR(Step());
     }
   }
@@ -127,17 +128,17 @@ class TrainingRun {
                      evaluator_->Run(session_, state_.step(), [this](v1::Group group) {
                        window_.Deliver(std::move(group));
                      }));
-    const Figures& figures = evaluation.figures;
+    const Metrics& metrics = evaluation.metrics;
     step_began_ += absl::Now() - began;
     state_known_ = false;
-    RETURN_IF_ERROR(output_.logs().AddEvaluation(state_.step(), figures));
+    RETURN_IF_ERROR(output_.logs().AddEvaluation(state_.step(), metrics));
     if (spec_.log_completions())
       RETURN_IF_ERROR(output_.logs().AddHeldOutCompletions(evaluation.completions));
     state_.set_evaluated_step(state_.step());
     state_known_ = unsaved_ = true;
-    reporter_.Evaluation(state_.step(), total_steps_, figures);
+    reporter_.Evaluation(state_.step(), total_steps_, metrics);
     if (spec_.log_completions()) reporter_.WorstHeldOut(std::move(evaluation.worst));
-    return figures.at("reward");
+    return metrics.at("reward");
   }
 
   // Hands out the prompts that the current policy version allows.
@@ -150,7 +151,7 @@ class TrainingRun {
     sampling.set_top_k(spec_.top_k());
     Assignments released;
     while (window_.Room() > 0 && reporter_.CheckStop().ok()) {
-      ASSIGN_OR_RETURN(std::optional<Feeder::Item> item, feeder_.Next());
+      ASSIGN_OR_RETURN(std::optional<PromptLoader::Item> item, loader_.Next());
       released.push_back(
           session_.NewAssignment(std::move(item->prompt), sampling,
                                  RandomKey(spec_.seed(), Stream::kSampling, item->position),
@@ -165,7 +166,7 @@ class TrainingRun {
     cluster_.SetPhase("generating");
     RETURN_IF_ERROR(reporter_.CheckStop());
     while (true) {
-      RETURN_IF_ERROR(audit_->Poll());
+      RETURN_IF_ERROR(validator_->Poll());
       Assignments again;
       ASSIGN_OR_RETURN(std::optional<StepWindow::Step> step, window_.TakeStep(again));
       cluster_.Edit([&](v1::ClusterStatus& status) { status.set_groups_ready(window_.arrived()); });
@@ -197,7 +198,7 @@ class TrainingRun {
     absl::Status status = session_.SyncWorkers();
     const absl::Time synced = absl::Now();
     if (status.ok() && !setup_.EvaluationDue()) status = Release();
-    result.figures.insert({{"time/rollout", SecondsBetween(step_began_, sampled)},
+    result.metrics.insert({{"time/rollout", SecondsBetween(step_began_, sampled)},
                            {"time/learn", SecondsBetween(sampled, learned)},
                            {"time/sync", SecondsBetween(learned, synced)},
                            {"step_time", SecondsBetween(step_began_, synced)}});
@@ -216,11 +217,11 @@ class TrainingRun {
   absl::Status Log(const StepWindow::Step& groups, StepResult& result) {
     const int step = state_.step();
     // Replaced groups count too, or dynamic sampling would hide how well the policy does.
-    RolloutTally tally(spec_, step - 1);
+    RolloutStats stats(spec_, step - 1);
     RewardFailures failures(spec_);
     for (const auto* part : {&groups.rollouts, &groups.replaced}) {
       for (size_t i = 0; i < part->size(); ++i) {
-        tally.Add((*part)[i].group);
+        stats.Add((*part)[i].group);
         failures.Add((*part)[i].group);
         if (!spec_.log_completions()) continue;
         const bool replaced = part == &groups.replaced;
@@ -228,24 +229,24 @@ class TrainingRun {
             spec_, step, (*part)[i], result.advantages[replaced ? 0 : i], replaced));
       }
     }
-    Figures& figures = result.figures;
-    figures.merge(tally.ForStep());
-    figures["tokens_per_second"] = figures["completion_tokens"] / figures["step_time"];
-    figures["epoch"] =
+    Metrics& metrics = result.metrics;
+    metrics.merge(stats.ForStep());
+    metrics["tokens_per_second"] = metrics["completion_tokens"] / metrics["step_time"];
+    metrics["epoch"] =
         static_cast<double>(state_.position()) / static_cast<double>(state_.dataset_rows());
-    figures["skipped_steps"] = static_cast<double>(state_.skipped_updates());
-    figures["replaced_groups"] = static_cast<double>(groups.replaced.size());
-    RETURN_IF_ERROR(output_.logs().AddStep(step, figures));
-    FollowStep(figures, tally.highest_reward(), *state_.mutable_trend());
+    metrics["skipped_steps"] = static_cast<double>(state_.skipped_updates());
+    metrics["replaced_groups"] = static_cast<double>(groups.replaced.size());
+    RETURN_IF_ERROR(output_.logs().AddStep(step, metrics));
+    FollowStep(metrics, stats.highest_reward(), *state_.mutable_trend());
 
-    reporter_.Step(step, total_steps_, figures);
+    reporter_.Step(step, total_steps_, metrics);
     if (spec_.log_completions()) reporter_.Example(step, groups.rollouts[0], result.advantages[0]);
     if (result.updates < spec_.num_iterations()) {
       reporter_.Warn(absl::StrCat("step ", step, " was skipped, since its gradient is not finite"));
     }
     for (const std::string& warning : failures.Warnings(absl::StrCat("step ", step)))
       reporter_.Warn(warning);
-    for (const std::string& warning : warnings_.AfterStep(figures, state_.trend()))
+    for (const std::string& warning : warnings_.AfterStep(metrics, state_.trend()))
       reporter_.Warn(warning);
     return absl::OkStatus();
   }
@@ -291,9 +292,9 @@ class TrainingRun {
   bool unsaved_ = false;
   int skipped_in_a_row_ = 0;
   absl::Time step_began_;
-  Feeder feeder_;
+  PromptLoader loader_;
   std::optional<Evaluator> evaluator_;
-  std::optional<RowAudit> audit_;
+  std::optional<RowValidator> validator_;
   StepWindow window_;
   Warnings warnings_;
   Session session_;

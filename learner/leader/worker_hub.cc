@@ -127,7 +127,7 @@ absl::Status WorkerHub::Receive(Peer& peer, v1::WorkerMessage& message) {
     peer.announced.reset();
     --unconfirmed_;
     peer.version = message.adapter_received();
-    run_->ledger.AddWorker(peer.id, peer.hello.name(), std::max(peer.ready.capacity(), 1));
+    run_->dispatcher.AddWorker(peer.id, peer.hello.name(), std::max(peer.ready.capacity(), 1));
     Dispatch();
   } else if (message.has_group()) {
     Accept(peer, *message.mutable_group());
@@ -176,7 +176,7 @@ void WorkerHub::Accept(Peer& peer, v1::Group& group) {
                     run_->start.spec().rewards_size(), run_->vocabulary)) {
     return Drop(peer, absl::FailedPreconditionError("it sent a malformed group"));
   }
-  if (!run_->ledger.Complete(peer.id, group.id())) return;
+  if (!run_->dispatcher.Complete(peer.id, group.id())) return;
   run_->pending.erase(pending);
   run_->news.groups.push_back(std::move(group));
   last_progress_ = peer.last_progress = absl::Now();
@@ -186,7 +186,7 @@ void WorkerHub::Accept(Peer& peer, v1::Group& group) {
 void WorkerHub::Release(Peer& peer, absl::string_view reason) {
   if (std::exchange(peer.announced, std::nullopt)) --unconfirmed_;
   if (!run_) return;
-  const std::vector<uint64_t> groups = run_->ledger.RemoveWorker(peer.id);
+  const std::vector<uint64_t> groups = run_->dispatcher.RemoveWorker(peer.id);
   for (const uint64_t group : groups) {
     Pending& pending = run_->pending.at(group);
     if (++pending.losses < kMaxLosses || peer.state == Peer::kFailed) continue;
@@ -209,9 +209,9 @@ void WorkerHub::Drop(Peer& peer, absl::Status reason) {
 }
 
 void WorkerHub::Dispatch() {
-  for (const auto& [worker, groups] : run_->ledger.Dispatch()) {
+  for (const auto& [worker, groups] : run_->dispatcher.Dispatch()) {
     Peer& peer = *peers_.at(worker);
-    if (run_->ledger.GroupsOf(worker) == std::ssize(groups)) peer.last_progress = absl::Now();
+    if (run_->dispatcher.GroupsOf(worker) == std::ssize(groups)) peer.last_progress = absl::Now();
     v1::LeaderMessage message;
     size_t bytes = 0;
     for (const uint64_t group : groups) {
@@ -235,7 +235,8 @@ void WorkerHub::EnforceDeadlines() {
       late(*peer->announced, peer->time_to_confirm, "did not confirm the adapter");
     if (peer->state == Peer::kLoading)
       late(peer->last_progress, deadlines_.load, "did not load the model");
-    if (run_->ledger.GroupsOf(id) > 0) late(peer->last_progress, run_->stall, "made no progress");
+    if (run_->dispatcher.GroupsOf(id) > 0)
+      late(peer->last_progress, run_->stall, "made no progress");
   }
 }
 
@@ -298,7 +299,7 @@ bool WorkerHub::Staffed() const {
 
 int WorkerHub::capacity() const {
   absl::MutexLock lock(&mutex_);
-  return run_->ledger.capacity();
+  return run_->dispatcher.capacity();
 }
 
 void WorkerHub::Announce(uint64_t worker, v1::AdapterNotice notice) {
@@ -324,7 +325,7 @@ void WorkerHub::Submit(const Assignments& assignments) {
   absl::MutexLock lock(&mutex_);
   for (const auto& assignment : assignments) {
     run_->pending[assignment->id()] = {assignment};
-    run_->ledger.AddGroup(assignment->id());
+    run_->dispatcher.AddGroup(assignment->id());
   }
   Dispatch();
 }
@@ -353,11 +354,12 @@ absl::Time WorkerHub::Describe(v1::ClusterStatus& status) const {
     worker.set_name(peer->hello.name());
     worker.set_device(peer->hello.device());
     worker.set_policy_version(peer->version);
-    worker.set_groups(run_ ? run_->ledger.GroupsOf(id) : 0);
+    worker.set_groups(run_ ? run_->dispatcher.GroupsOf(id) : 0);
   }
   if (run_) {
-    status.set_groups_waiting(run_->ledger.waiting());
-    status.set_groups_generating(static_cast<int>(run_->pending.size()) - run_->ledger.waiting());
+    status.set_groups_waiting(run_->dispatcher.waiting());
+    status.set_groups_generating(static_cast<int>(run_->pending.size()) -
+                                 run_->dispatcher.waiting());
     status.set_groups_ready(status.groups_ready() + static_cast<int>(run_->news.groups.size()));
   }
   return last_progress_;

@@ -9,8 +9,8 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "cohort/v1/rollout.pb.h"
+#include "learner/batch/dispatcher.h"
 #include "learner/leader/deadlines.h"
-#include "learner/plan/ledger.h"
 
 namespace grpc {
 class Service;
@@ -80,7 +80,7 @@ class WorkerHub {
     int vocabulary = 0;
     std::optional<uint64_t> fingerprint;
     absl::Duration stall;
-    Ledger ledger;
+    Dispatcher dispatcher;
     std::map<uint64_t, Pending> pending;
     News news;
     bool new_member = false;

@@ -2,8 +2,8 @@
 
 #include <google/protobuf/util/json_util.h>
 
+#include "learner/batch/trend.h"
 #include "learner/output/checkpoints.h"
-#include "learner/plan/trend.h"
 #include "runtime/base/status.h"
 
 namespace cohort {

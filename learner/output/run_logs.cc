@@ -20,15 +20,15 @@ std::string Number(Real value) {
   return {text, std::to_chars(text, std::end(text), value).ptr};
 }
 
-std::string FiguresLine(int step, Figures figures) {
+std::string MetricsLine(int step, Metrics metrics) {
   std::string line = absl::StrCat("{\"step\": ", step);
   const auto add = [&](const std::string& name, double value) {
     absl::StrAppend(&line, ", ", DumpJson(name), ": ", Number(value));
   };
   for (const char* name : {"reward", "loss", "grad_norm", "logprob_gap", "step_time"}) {
-    if (const auto first = figures.extract(name)) add(name, first.mapped());
+    if (const auto first = metrics.extract(name)) add(name, first.mapped());
   }
-  for (const auto& [name, value] : figures) add(name, value);
+  for (const auto& [name, value] : metrics) add(name, value);
   return line + "}\n";
 }
 
@@ -62,12 +62,12 @@ absl::Status RunLogs::Append(const std::string& name, absl::string_view lines) {
   return file->Write(lines);
 }
 
-absl::Status RunLogs::AddStep(int step, const Figures& figures) {
-  return Append(kMetricsLog, FiguresLine(step, figures));
+absl::Status RunLogs::AddStep(int step, const Metrics& metrics) {
+  return Append(kMetricsLog, MetricsLine(step, metrics));
 }
 
-absl::Status RunLogs::AddEvaluation(int step, const Figures& figures) {
-  return Append(kEvaluationsLog, FiguresLine(step, figures));
+absl::Status RunLogs::AddEvaluation(int step, const Metrics& metrics) {
+  return Append(kEvaluationsLog, MetricsLine(step, metrics));
 }
 
 absl::Status RunLogs::AddCompletions(const v1::JobSpec& spec, int step, const Rollout& rollout,

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "cohort/v1/checkpoint.pb.h"
+#include "learner/batch/metrics.h"
 #include "learner/output/ownership.h"
-#include "learner/plan/measures.h"
 #include "runtime/base/files.h"
 
 namespace cohort {
@@ -19,8 +19,8 @@ class RunLogs {
   static absl::StatusOr<RunLogs> Open(const fs::path& folder, Ownership& ownership,
                                       const v1::CheckpointState& state);
 
-  absl::Status AddStep(int step, const Figures& figures);
-  absl::Status AddEvaluation(int step, const Figures& figures);
+  absl::Status AddStep(int step, const Metrics& metrics);
+  absl::Status AddEvaluation(int step, const Metrics& metrics);
   absl::Status AddCompletions(const v1::JobSpec& spec, int step, const Rollout& rollout,
                               std::span<const double> advantages, bool replaced);
   absl::Status AddHeldOutCompletions(absl::string_view lines);

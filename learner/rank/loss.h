@@ -18,7 +18,7 @@ struct LossInput {
   at::Tensor lengths;  // One entry for each sample.
 };
 
-// For each token. A sum over them is the micro-batch's part of the step's figure.
+// For each token. A sum over them is the micro-batch's part of the step's metric.
 struct TokenLoss {
   at::Tensor loss;
   at::Tensor gradient;  // Of the summed loss, by the token's log-prob.

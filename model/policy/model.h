@@ -8,7 +8,7 @@
 #include "kernels/logits.h"
 #include "model/decoder/decoder.h"
 #include "model/policy/image_encoder.h"
-#include "model/text/tokenizer.h"
+#include "text/tokenizer.h"
 
 namespace cohort {
 

@@ -5,7 +5,7 @@
 #include "absl/time/clock.h"
 #include "data/model_input/model_input.h"
 #include "job/lora_options.h"
-#include "rollout/rewards/scorer.h"
+#include "rewards/scorer.h"
 #include "runtime/base/host.h"
 #include "runtime/base/status.h"
 #include "runtime/device/device.h"

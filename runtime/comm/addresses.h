@@ -3,7 +3,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "runtime/comm/rank_environment.h"
+#include "runtime/machine/rank_environment.h"
 
 // How a process finds its own address.
 namespace cohort {

@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "cohort/v1/status.pb.h"
-#include "runtime/device/gpus.h"
+#include "runtime/machine/gpus.h"
 
 namespace cohort {
 

@@ -5,12 +5,12 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
-#include "rollout/rewards/reward_spec.h"
+#include "job/file/job_file.h"
+#include "rewards/spec/reward_spec.h"
 #include "runtime/base/files.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 #include "runtime/rpc/access.h"
-#include "services/spec/job_file.h"
 
 namespace cohort {
 namespace {

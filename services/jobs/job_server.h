@@ -18,7 +18,7 @@ struct JobSummary;
 // The durable queue with its API. Thread-safe.
 //
 //   JobServerOptions options;
-//   AddJobServerFlags(command, options);  // services/cli/job_server_flags.h
+//   AddJobServerFlags(command, options);  // cli/job_server_flags.h
 //   ...
 //   ASSIGN_OR_RETURN(const auto jobs, JobServer::Open(options));
 //   ASSIGN_OR_RETURN(const auto server, RpcServer::Start(address, access, {jobs->service()}));

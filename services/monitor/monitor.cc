@@ -9,11 +9,11 @@
 #include "runtime/base/json.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
-#include "services/doctor/readings.h"
+#include "runtime/machine/readings.h"
 #include "services/monitor/history.h"
 #include "services/monitor/http_server.h"
-#include "services/monitor/metrics.h"
 #include "services/monitor/page.h"
+#include "services/monitor/prometheus_metrics.h"
 
 namespace cohort {
 
@@ -177,7 +177,7 @@ class Monitor::Impl {
 
   const Options options_;
   mutable absl::Mutex mutex_;
-  Metrics metrics_ ABSL_GUARDED_BY(mutex_);
+  PrometheusMetrics metrics_ ABSL_GUARDED_BY(mutex_);
   Job job_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<HttpServer> server_;  // Last, so that it stops first.
 };

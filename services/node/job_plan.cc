@@ -7,8 +7,8 @@
 
 namespace cohort {
 
-absl::StatusOr<Plan> PlanJob(const v1::JobSpec& spec, const Card& card, Rows rows,
-                             const Efficiency& efficiency) {
+absl::StatusOr<CostModel> PlanJob(const v1::JobSpec& spec, const Card& card, Rows rows,
+                                  const Efficiency& efficiency) {
   ASSIGN_OR_RETURN(const ResolvedJob job, ResolveJob(spec, nullptr, /*gpu=*/true, {}));
   v1::RowSizes sizes;
   for (const auto split : {PromptSource::Split::kTrain, PromptSource::Split::kEval}) {
@@ -17,13 +17,13 @@ absl::StatusOr<Plan> PlanJob(const v1::JobSpec& spec, const Card& card, Rows row
     if (rows == Rows::kAll) {
       RETURN_IF_ERROR(CoverAllRows(*source, job.spec, {}, LogInfo<std::string>, sizes));
     } else {
-      ASSIGN_OR_RETURN(const Survey survey, SurveyRows(*source, {.sample = kSampledRows}));
-      CoverRows(survey, sizes);
+      ASSIGN_OR_RETURN(const RowScan scan, ScanRows(*source, {.sample = kSampledRows}));
+      CoverRows(scan, sizes);
     }
     // Without a good row, this says what is wrong with the first.
     if (sizes.mean_prompt() == 0) RETURN_IF_ERROR(source->Peek(source->RowAt(0)).status());
   }
-  return Plan(job.config, job.spec, sizes, card, efficiency);
+  return CostModel(job.config, job.spec, sizes, card, efficiency);
 }
 
 }  // namespace cohort

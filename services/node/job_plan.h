@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "services/plan/plan.h"
+#include "job/placement/cost_model.h"
 
 namespace cohort {
 
@@ -11,7 +11,7 @@ enum class Rows {
 };
 
 // The plan for a job on such cards. Loads no weights.
-absl::StatusOr<Plan> PlanJob(const v1::JobSpec& spec, const Card& card, Rows rows,
-                             const Efficiency& efficiency = {});
+absl::StatusOr<CostModel> PlanJob(const v1::JobSpec& spec, const Card& card, Rows rows,
+                                  const Efficiency& efficiency = {});
 
 }  // namespace cohort

@@ -3,16 +3,16 @@
 #include <atomic>
 
 #include "absl/strings/str_split.h"
+#include "job/file/job_file.h"
 #include "learner/leader/follower.h"
 #include "learner/leader/reporter.h"
 #include "learner/leader/training_run.h"
 #include "learner/output/output_folder.h"
-#include "rollout/rewards/reward_servers.h"
+#include "rewards/reward_servers.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/comm/collective.h"
-#include "services/spec/job_file.h"
 
 namespace cohort {
 namespace {

@@ -3,15 +3,15 @@
 #include <cstdlib>
 
 #include "absl/strings/str_join.h"
+#include "job/placement/placement.h"
 #include "runtime/base/host.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/base/subprocess.h"
 #include "runtime/device/device.h"
-#include "services/doctor/forecast.h"
-#include "services/doctor/readings.h"
+#include "runtime/machine/readings.h"
+#include "services/checks/forecast.h"
 #include "services/node/job_plan.h"
-#include "services/node/placement.h"
 
 namespace cohort {
 namespace {
@@ -138,13 +138,13 @@ absl::StatusOr<Placement> PlaceJob(const LocalClusterOptions& options,
     if (std::ranges::count(gpus.usable, index) > 0) continue;
     LogInfo("GPU ", index, " (", DescribeGpu(index).name, ") is too old, and is left out");
   }
-  return Place(options.layout, options.process.device, gpus,
-               [&](int count) -> absl::StatusOr<Split> {
-                 if (count == 1) return Split{};
-                 ASSIGN_OR_RETURN(const Plan plan, PlanJob(spec, CardOf(machine), Rows::kSample));
-                 RETURN_IF_ERROR(plan.Fits(count));
-                 return plan.ChooseSplit(count);
-               });
+  return Place(
+      options.layout, options.process.device, gpus, [&](int count) -> absl::StatusOr<Split> {
+        if (count == 1) return Split{};
+        ASSIGN_OR_RETURN(const CostModel plan, PlanJob(spec, CardOf(machine), Rows::kSample));
+        RETURN_IF_ERROR(plan.Fits(count));
+        return plan.ChooseSplit(count);
+      });
 }
 
 }  // namespace

@@ -10,7 +10,7 @@
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/device/device.h"
-#include "services/doctor/quick_checks.h"
+#include "services/checks/quick_checks.h"
 
 namespace cohort {
 

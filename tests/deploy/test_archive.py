@@ -27,7 +27,7 @@ def test_it_loads_nothing_from_the_build_and_brings_debians_libraries(prefix):
     assert "not found" not in listing
     loaded = {name: Path(path).resolve() for name, path in re.findall(r"(\S+) => (.*) \(", listing)}
     assert not any(path.is_relative_to(BUILD.resolve()) for path in loaded.values())
-    for stem in ("libcohort_base", "libgrpc", "libabsl", "libprotobuf", "libcurl", "libLerc"):
+    for stem in ("libcohort_runtime", "libgrpc", "libabsl", "libprotobuf", "libcurl", "libLerc"):
         folders = {path.parent for name, path in loaded.items() if name.startswith(stem)}
         assert folders == {prefix / "lib/cohort"}, stem
 

@@ -22,7 +22,7 @@ def test_the_installed_program_loads_nothing_from_the_checkout(prefix):
     listing = run_program("ldd", prefix / "bin/cohort")
     assert "not found" not in listing
     loaded = [Path(path).resolve() for path in re.findall(r"=> (.*) \(0x", listing)]
-    assert prefix / "lib/cohort/libcohort_base.so" in loaded
+    assert prefix / "lib/cohort/libcohort_runtime.so" in loaded
     for folder in (ROOT, BUILD.resolve(), (ROOT / ".deps").resolve()):
         assert [path for path in loaded if path.is_relative_to(folder)] == []
 

@@ -6,12 +6,12 @@
 #include "absl/strings/str_split.h"
 #include "data/example.h"
 #include "data/readers/dataset.h"
-#include "model/text/chat_template.h"
-#include "model/text/tokenizer.h"
+#include "job/file/job_file.h"
 #include "model/weights/safetensors.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
-#include "services/spec/job_file.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
 
 namespace cohort {
 namespace {

@@ -5,13 +5,13 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "model/text/chat_template.h"
-#include "model/text/tokenizer.h"
 #include "model/weights/safetensors.h"
 #include "runtime/base/json.h"
 #include "runtime/base/strings.h"
 #include "tests/support/property.h"
 #include "tests/support/testing.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
 
 namespace cohort {
 namespace {

@@ -1,11 +1,5 @@
 # The concurrent parts that hold no sockets or tensors, built once more under ThreadSanitizer.
-option(COHORT_THREAD_SANITIZER "Build and run races_test" ON)
-if(NOT COHORT_THREAD_SANITIZER)
-  return()
-endif()
-
-find_package(SQLite3 REQUIRED)
-cohort_test(races_test cohort_proto SQLite::SQLite3)
+unit_test(races_test without_tensors *_test.cc)
 set(parts
   runtime/base/thread_pool.cc
   services/jobs/database.cc

@@ -1,7 +1,7 @@
 #include "rollout/engine/engine.h"
 
+#include "cli/bench/workloads.h"
 #include "runtime/base/json.h"
-#include "services/workloads/workloads.h"
 #include "tests/support/testing.h"
 
 namespace cohort {

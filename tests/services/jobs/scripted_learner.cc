@@ -6,16 +6,16 @@
 //   fault     fail as a fault does
 
 #include "absl/time/clock.h"
+#include "cli/access_flags.h"
+#include "cli/job_commands.h"
+#include "cli/job_server_flags.h"
+#include "cli/stop_signal.h"
 #include "cohort/v1/event.pb.h"
 #include "cohort/v1/job.pb.h"
 #include "runtime/base/files.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/rpc/server.h"
-#include "services/cli/access_flags.h"
-#include "services/cli/job_commands.h"
-#include "services/cli/job_server_flags.h"
-#include "services/cli/stop_signal.h"
 #include "services/jobs/job_server.h"
 
 namespace cohort {

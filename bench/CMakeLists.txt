@@ -1,0 +1,11 @@
+find_package(benchmark REQUIRED)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/benchmark")
+add_custom_target(cohort_benchmarks)
+
+foreach(name kernels leader)
+  add_executable(${name}_benchmark EXCLUDE_FROM_ALL)
+  cohort_add_sources(${name}_benchmark ${name}/*.cc)
+  add_dependencies(cohort_benchmarks ${name}_benchmark cohort)
+endforeach()
+target_link_libraries(kernels_benchmark PRIVATE cohort_kernels benchmark::benchmark)
+target_link_libraries(leader_benchmark PRIVATE cohort_cli)

@@ -1,0 +1,133 @@
+#include <algorithm>
+#include <map>
+
+#include "absl/strings/str_format.h"
+#include "cli/bench/workloads.h"
+#include "cli/process_flags.h"
+#include "cli/stop_signal.h"
+#include "job/file/job_file.h"
+#include "runtime/base/files.h"
+#include "runtime/base/json.h"
+#include "runtime/base/log.h"
+#include "runtime/base/status.h"
+#include "services/node/job_plan.h"
+#include "services/node/local_cluster.h"
+
+namespace cohort {
+namespace {
+
+struct BenchFlags {
+  std::string workload;
+  int steps = 5;
+  int warmup = 2;
+  fs::path keep;
+  double tflops = 0;
+  double tb_per_s = 0;
+  std::vector<std::string> overrides;
+  bool json = false;
+  LocalClusterOptions cluster;
+};
+
+// The least time that a step can take on a card with these ceilings, if its two halves take turns.
+absl::Status AddFloor(v1::JobSpec spec, const BenchFlags& flags, Json& result) {
+  spec.set_max_staleness(0);
+  const Card card{int64_t{1} << 50, flags.tflops * 1e12, flags.tb_per_s * 1e12};
+  ASSIGN_OR_RETURN(const CostModel plan, PlanJob(spec, card, Rows::kSample, kIdeal));
+  const Prediction floor = plan.Predict({});
+  result["floor_s"] = floor.step;
+  result["rollout_floor_s"] = floor.rollout;
+  result["learn_floor_s"] = floor.learn;
+  return absl::OkStatus();
+}
+
+absl::Status AddTimes(const v1::JobSpec& spec, const BenchFlags& flags, Json& result) {
+  std::map<std::string, std::vector<double>> timed;
+  int64_t peak_bytes = 0;
+  const Cluster* cluster = nullptr;
+  const auto record = [&](const v1::JobEvent& event) {
+    if (event.has_warning()) LogWarning(event.warning());
+    const int step = event.step().step();
+    if (step <= flags.warmup || step > flags.warmup + flags.steps) return;
+    for (const auto& [name, value] : event.step().values()) timed[name].push_back(value);
+    const v1::ClusterStatus status = cluster->status();
+    for (const v1::RankStatus& rank : status.ranks()) {
+      peak_bytes = std::max(peak_bytes, rank.memory().gpu_peak_bytes());
+    }
+    for (const v1::WorkerStatus& worker : status.workers()) {
+      peak_bytes = std::max(peak_bytes, worker.memory().gpu_peak_bytes());
+      timed["swap"].push_back(worker.swap_seconds());
+    }
+  };
+  const JobControl control{StopOnSignal(), record};
+  RETURN_IF_ERROR(WithLocalCluster(flags.cluster, spec, control.stop_requested,
+                                   [&](LeaderNode& leader, Monitor& monitor) {
+                                     cluster = &leader.cluster();
+                                     return leader.Train("bench", spec, control, monitor);
+                                   }));
+
+  constexpr std::pair<const char*, const char*> kMedians[] = {{"step_s", "step_time"},
+                                                              {"rollout_s", "time/rollout"},
+                                                              {"learn_s", "time/learn"},
+                                                              {"sync_s", "time/sync"},
+                                                              {"swap_s", "swap"},
+                                                              {"tokens_per_s", "tokens_per_second"},
+                                                              {"logprob_gap", "logprob_gap"}};
+  for (const auto& [name, measure] : kMedians) {
+    std::vector<double>& values = timed[measure];
+    if (values.empty()) continue;
+    std::ranges::sort(values);
+    result[name] = (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
+  }
+  result["peak_gpu_gib"] = static_cast<double>(peak_bytes) / (1 << 30);
+  return absl::OkStatus();
+}
+
+absl::Status Bench(BenchFlags& flags) {
+  flags.cluster.log_json = LogJsonRequested();
+  ASSIGN_OR_RETURN(const TemporaryFolder scratch, TemporaryFolder::Create());
+  const fs::path folder = flags.keep.empty() ? scratch.path() : flags.keep;
+  if (IsFile(folder / "job.yaml")) return InputError(folder.string(), " already holds a job");
+  // Generation that runs ahead drains in the last steps, so those are not timed.
+  constexpr int kUsualStaleness = 2;
+  const int steps = flags.warmup + flags.steps;
+  ASSIGN_OR_RETURN(v1::JobSpec spec,
+                   WriteWorkload(flags.workload, steps + kUsualStaleness, folder));
+  RETURN_IF_ERROR(CompleteJob(spec, fs::absolute(folder)));
+  RETURN_IF_ERROR(WriteNewFile(folder / "job.yaml", JobToYaml(spec)));
+  ASSIGN_OR_RETURN(spec, LoadJob(folder / "job.yaml", flags.overrides));
+  spec.set_max_steps(steps + spec.max_staleness());
+  spec.set_output_dir(scratch.path() / "run");
+
+  Json result = Json::object();
+  if (flags.steps > 0) RETURN_IF_ERROR(AddTimes(spec, flags, result));
+  if (flags.tflops > 0 && flags.tb_per_s > 0) RETURN_IF_ERROR(AddFloor(spec, flags, result));
+  if (flags.json) {
+    PrintLine(DumpJson(result));
+    return absl::OkStatus();
+  }
+  for (const auto& [name, value] : result.items()) {
+    PrintLine(absl::StrFormat("%-16s %.4g", name, value.get<double>()));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void DefineBench(Command& command) {
+  auto& flags = command.Keep<BenchFlags>();
+  command.Argument("WORKLOAD", &flags.workload, "What to time").OneOf(WorkloadNames());
+  command.Option("--steps", &flags.steps, "How many steps to take the median of. 0 runs none")
+      .Between(0, 1000);
+  command.Option("--warmup", &flags.warmup, "How many steps to run before those").Between(0, 1000);
+  command.Option("--keep", &flags.keep, "Write the model's config, the rows and the job here");
+  command.Option("--tflops", &flags.tflops,
+                 "The GPU's bfloat16 matrix rate, to work out the floor");
+  command.Option("--tb-per-s", &flags.tb_per_s,
+                 "The GPU's copy rate, read plus written, for the same");
+  AddSetFlag(command, flags.overrides);
+  command.Flag("--json", &flags.json, "Print one JSON object");
+  AddLocalClusterFlags(command, flags.cluster.process, flags.cluster.layout);
+  command.Run([&flags] { return Bench(flags); });
+}
+
+}  // namespace cohort

@@ -1,0 +1,293 @@
+#include <algorithm>
+#include <functional>
+#include <optional>
+#include <ranges>
+#include <string>
+#include <vector>
+
+#include "cli/command.h"
+#include "cli/process_flags.h"
+#include "data/image/image.h"
+#include "data/overlap.h"
+#include "data/prompt_source.h"
+#include "data/row_sizes.h"
+#include "job/file/job_file.h"
+#include "learner/leader/resolve.h"
+#include "model/config/lora_config.h"
+#include "model/hub/hub.h"
+#include "rewards/reward_servers.h"
+#include "rewards/scorer.h"
+#include "rewards/spec/reward_spec.h"
+#include "runtime/base/files.h"
+#include "runtime/base/json.h"
+#include "runtime/base/log.h"
+#include "runtime/base/status.h"
+#include "runtime/base/strings.h"
+#include "runtime/machine/readings.h"
+#include "services/checks/forecast.h"
+#include "text/tokenizer.h"
+
+namespace cohort {
+namespace {
+
+struct CheckFlags {
+  fs::path job;
+  std::vector<std::string> overrides;
+  bool json = false;
+  bool decode = false;
+  std::optional<int> show;
+  bool held_out = false;
+  fs::path image_folder;
+  std::string python;
+  std::optional<int> gpus;
+  double card_gib = 0;
+};
+
+// The files that a job names, other than its model and rows.
+absl::Status CheckOtherFiles(const v1::JobSpec& job) {
+  for (const v1::RewardSpec& reward : job.rewards()) {
+    const PythonTarget target = PythonTarget::Parse(reward.python());
+    if (target.is_file() && !IsFile(target.source)) {
+      return InputError("reward ", reward.name(), ": there is no file ", target.source);
+    }
+  }
+  if (job.lora().init_from().empty()) return absl::OkStatus();
+  return WithContext(ReadPeftConfig(job.lora().init_from()).status(), "lora.init_from");
+}
+
+// Python rewards are loaded, to learn what they need. Servers need not be up yet.
+absl::StatusOr<std::shared_ptr<RewardServers>> LoadRewards(const CheckFlags& flags,
+                                                           v1::JobSpec job) {
+  auto& rewards = *job.mutable_rewards();
+  rewards.erase(
+      std::remove_if(rewards.begin(), rewards.end(), std::not_fn(&v1::RewardSpec::has_python)),
+      rewards.end());
+  if (rewards.empty()) return nullptr;
+  return RewardServers::Start(job, {.python = flags.python});
+}
+
+using CheckRow = std::function<absl::Status(const v1::Prompt&)>;
+
+// One split, and what a pass over it found.
+struct Findings {
+  const char* name;  // Its key in the job file.
+  std::unique_ptr<PromptSource> source;
+  RowScan scan;
+
+  Json ToJson() const {
+    Json bad_rows = Json::array();
+    for (const BadRow& bad : scan.bad_rows) {
+      bad_rows.push_back(
+          {{"row", bad.row}, {"reason", bad.reason}, {"place", source->Locate(bad.row)}});
+    }
+    return {{"rows", scan.rows},
+            {"bad_rows", std::move(bad_rows)},
+            {"images", scan.images},
+            {"prompt_tokens",
+             {{"min", scan.min_tokens}, {"max", scan.max_tokens}, {"total", scan.total_tokens}}}};
+  }
+
+  void Print() const {
+    for (const BadRow& bad : scan.bad_rows) {
+      PrintLine(absl::StrCat(source->Locate(bad.row), ": ", bad.reason));
+    }
+    std::string line = absl::StrCat(name, ": ", Counted(scan.rows, "row"), ", ",
+                                    WithCommas(std::ssize(scan.bad_rows)), " bad");
+    if (scan.images > 0) absl::StrAppend(&line, "; ", Counted(scan.images, "image"));
+    if (scan.good_rows() > 0) {
+      absl::StrAppend(&line, "; prompts of ", WithCommas(scan.min_tokens), " to ",
+                      WithCommas(scan.max_tokens), " tokens, ", WithCommas(scan.total_tokens),
+                      " in all");
+    }
+    PrintLine(line);
+  }
+
+  // Whether the job would get through these rows.
+  absl::Status Verdict(const v1::JobSpec& job) const {
+    if (scan.bad_rows.empty()) return absl::OkStatus();
+    if (scan.good_rows() == 0) return InputError(name, " has no usable row");
+    if (job.dataset().on_bad_row() == "skip") return absl::OkStatus();
+    return InputError(name, " has ", Counted(std::ssize(scan.bad_rows), "bad row"),
+                      ", and the job would stop at the first that it reads. Mend each, or set "
+                      "dataset.on_bad_row to skip.");
+  }
+};
+
+// What the job needs of a GPU, and whether the cards have it.
+struct MemoryFindings {
+  MemoryNeed need;
+  absl::Status verdict;
+
+  Json ToJson() const {
+    return {{"weights", need.weights},
+            {"learner", need.learner},
+            {"worker", need.worker},
+            {"one_gpu", need.both}};
+  }
+
+  void Print() const {
+    PrintLine(absl::StrCat("GPU memory: at least ", HumanBytes(need.both), " on one GPU, or ",
+                           HumanBytes(std::max(need.learner, need.worker)), " on each of several"));
+  }
+};
+
+absl::StatusOr<MemoryFindings> CheckMemory(const CheckFlags& flags, const v1::JobSpec& spec,
+                                           const std::vector<Findings>& splits) {
+  ASSIGN_OR_RETURN(const ResolvedJob job, ResolveJob(spec, nullptr, /*gpu=*/true, {}));
+  v1::RowSizes rows;
+  for (const Findings& findings : splits) {
+    CoverRows(findings.scan, rows);
+    if (LimitStandsForRows(*findings.source, spec)) CoverPromptLimit(*findings.source, spec, rows);
+  }
+  v1::MachineReadings machine;
+  if (flags.gpus != 0) ReadGpus(machine);
+  // Whatever runs on the cards now may have ended when the job starts.
+  for (v1::GpuReading& gpu : *machine.mutable_gpus()) gpu.clear_free_memory_bytes();
+  Card card = CardOf(machine);
+  if (flags.card_gib > 0) card.memory_bytes = static_cast<int64_t>(flags.card_gib * (1 << 30));
+  const int own = static_cast<int>(TrainingGpus(machine).size());
+  const int gpus = flags.gpus.value_or(flags.card_gib > 0 ? 1 : own);
+  const CostModel plan(job.config, job.spec, rows, card);
+  MemoryFindings findings{plan.memory(), gpus > 0 ? plan.Fits(gpus) : absl::OkStatus()};
+  if (!findings.verdict.ok() && flags.card_gib == 0) {
+    findings.verdict = InputError(findings.verdict.message(),
+                                  " For other cards pass --card-gib, and for a CPU --gpus 0.");
+  }
+  return findings;
+}
+
+absl::Status CheckRows(const CheckFlags& flags, const v1::JobSpec& job, const fs::path& model,
+                       const CheckRow& check) {
+  std::vector<Findings> splits;
+  for (const auto& [name, split] :
+       {std::pair("dataset", PromptSource::Split::kTrain), {"eval", PromptSource::Split::kEval}}) {
+    if (split == PromptSource::Split::kEval && !job.has_eval()) continue;
+    ASSIGN_OR_RETURN(auto source, PromptSource::Open(job, split, model, PathPolicy()));
+    splits.push_back({name, std::move(source)});
+  }
+  Overlap overlap;
+  for (Findings& findings : std::views::reverse(splits)) {
+    const auto add = &findings == &splits.front() ? &Overlap::AddTraining : &Overlap::AddHeldOut;
+    const ScanOptions options = {.decode_images = flags.decode,
+                                 .threads = ScanThreads(),
+                                 .check = [&](const v1::Prompt& prompt) {
+                                   RETURN_IF_ERROR(check(prompt));
+                                   (overlap.*add)(prompt);
+                                   return absl::OkStatus();
+                                 }};
+    ASSIGN_OR_RETURN(findings.scan, ScanRows(*findings.source, options));
+  }
+  absl::Status verdict;
+  for (const Findings& findings : splits) {
+    verdict.Update(findings.Verdict(job));
+    if (!flags.json) findings.Print();
+  }
+  if (overlap.count() > 0) LogWarning(overlap.Warning());
+  ASSIGN_OR_RETURN(const MemoryFindings memory, CheckMemory(flags, job, splits));
+  verdict.Update(memory.verdict);
+  if (!flags.json && splits.front().scan.good_rows() > 0) memory.Print();
+  if (flags.json) {
+    Json report = splits.front().ToJson();
+    report["gpu_memory_bytes"] = memory.ToJson();
+    if (job.has_eval()) {
+      report["eval"] = splits.back().ToJson();
+      report["eval"]["also_training_rows"] = overlap.count();
+    }
+    PrintLine(DumpJson(report));
+  }
+  return verdict;
+}
+
+absl::Status SaveImage(const v1::PromptImage& image, const fs::path& path) {
+  ASSIGN_OR_RETURN(const RgbImage pixels, LoadPromptImage(image));
+  ASSIGN_OR_RETURN(const std::string png, EncodePng(pixels));
+  RETURN_IF_ERROR(CreateFolders(path.parent_path()));
+  return WriteNewFile(path, png);
+}
+
+absl::Status ShowRow(const CheckFlags& flags, const v1::JobSpec& job, const fs::path& model,
+                     const CheckRow& check) {
+  const int row = *flags.show;
+  ASSIGN_OR_RETURN(
+      const auto source,
+      PromptSource::Open(job,
+                         flags.held_out ? PromptSource::Split::kEval : PromptSource::Split::kTrain,
+                         model, PathPolicy()));
+  if (row < 0 || row >= source->size()) {
+    return InputError("there is no row ", row, ". The rows are 0 to ", source->size() - 1, ".");
+  }
+  ASSIGN_OR_RETURN(const v1::Prompt prompt, source->Get(row));
+  const std::vector<int32_t> ids(prompt.token_ids().begin(), prompt.token_ids().end());
+  LogInfo(source->Locate(row), " has ", Counted(std::ssize(ids), "token"));
+
+  std::vector<int32_t> shown;  // With one placeholder for each image.
+  auto rest = ids.begin();
+  Json images = Json::array();
+  for (const v1::PromptImage& image : prompt.images()) {
+    const auto first = ids.begin() + image.first_token();
+    shown.insert(shown.end(), rest, first + 1);
+    rest = std::find_if(first, ids.end(), [&](int32_t id) { return id != *first; });
+    images.push_back(
+        {{"width", image.width()}, {"height", image.height()}, {"tokens", rest - first}});
+    LogInfo("image ", images.size(), " is resized to ", image.width(), "x", image.height(),
+            ", and its placeholder stands for ", Counted(rest - first, "token"));
+    if (flags.image_folder.empty()) continue;
+    const fs::path path =
+        flags.image_folder / absl::StrCat("row-", row, "-image-", images.size(), ".png");
+    RETURN_IF_ERROR(SaveImage(image, path));
+    images.back()["path"] = path.string();
+    LogInfo("saved ", path.string());
+  }
+  shown.insert(shown.end(), rest, ids.end());
+
+  // Decoding shows what the tokenizer added or normalised, which the rendered text would not.
+  ASSIGN_OR_RETURN(const auto tokenizer, Tokenizer::Load(model));
+  const std::string text = tokenizer->Decode(shown, /*skip_special_tokens=*/false);
+  ASSIGN_OR_RETURN(const Json columns, ParseJson(prompt.columns_json()));
+  PrintLine(!flags.json ? text
+                        : DumpJson({{"row", row},
+                                    {"text", text},
+                                    {"token_ids", ids},
+                                    {"images", images},
+                                    {"columns", columns}}));
+  return WithContext(check(prompt), source->Locate(row));
+}
+
+absl::Status CheckJob(const CheckFlags& flags) {
+  if (!flags.show && (flags.held_out || !flags.image_folder.empty())) {
+    return InputError(flags.held_out ? "--eval" : "--save-images", " needs --show ROW");
+  }
+  ASSIGN_OR_RETURN(const v1::JobSpec job, LoadJob(flags.job, flags.overrides));
+  RETURN_IF_ERROR(CheckOtherFiles(job));
+  ASSIGN_OR_RETURN(const ModelFolder model,
+                   FindModel(job.model(), {.revision = job.model_revision(), .weights = false}));
+  ASSIGN_OR_RETURN(const auto python, LoadRewards(flags, job));
+  const CheckRow check = [&](const v1::Prompt& prompt) {
+    if (python) RETURN_IF_ERROR(python->CheckRow(prompt));
+    return CheckRewardColumns(job, prompt);
+  };
+  return (flags.show ? ShowRow : CheckRows)(flags, job, model.path, check);
+}
+
+}  // namespace
+
+void DefineCheck(Command& command) {
+  auto& flags = command.Keep<CheckFlags>();
+  command.Argument("JOB", &flags.job, "The job file");
+  AddSetFlag(command, flags.overrides);
+  AddPythonFlag(command, flags.python);
+  command.Flag("--json", &flags.json, "Print one JSON object");
+  command.Flag("--decode", &flags.decode, "Decode each image, to find damage past its header");
+  command.Option("--show", &flags.show, "Print the prompt that the model sees for this row, from 0")
+      .ValueName("ROW");
+  command.Flag("--eval", &flags.held_out, "With --show, take the row from the held-out rows");
+  command.Option("--save-images", &flags.image_folder, "With --show, save the resized images here")
+      .ValueName("DIR");
+  command.Option("--gpus", &flags.gpus, "Check the memory for so many GPUs, not for this machine's")
+      .Between(0, 1 << 20);
+  command.Option("--card-gib", &flags.card_gib, "The memory of each of those GPUs")
+      .Between(1, 4096);
+  command.Run([&flags] { return CheckJob(flags); });
+}
+
+}  // namespace cohort

@@ -1,0 +1,139 @@
+#include "cli/access_flags.h"
+#include "cli/job_server_flags.h"
+#include "cli/process_flags.h"
+#include "cli/stop_signal.h"
+#include "runtime/base/log.h"
+#include "runtime/base/status.h"
+#include "runtime/comm/addresses.h"
+#include "services/jobs/job_server.h"
+#include "services/node/learner_node.h"
+
+namespace cohort {
+namespace {
+
+struct LearnerFlags {
+  std::string listen = "127.0.0.1:7000";
+  std::string http;
+  std::string advertise;
+  RankFlags rank;
+  ProcessOptions process;
+  JobServerOptions jobs;
+  AccessFlags access;
+  std::string python;
+  bool local_worker = false;
+  int min_workers = 1;
+  double worker_wait_seconds = absl::ToDoubleSeconds(Deadlines().no_worker);
+  bool child = false;
+};
+
+absl::Status Lead(const LearnerFlags& flags, Process& process, const RankEnvironment& place,
+                  const Address& listen, const ServerAccess& access, Monitor::Options shown) {
+  ASSIGN_OR_RETURN(const auto jobs, JobServer::Open(flags.jobs));
+  Cluster::Options options{.deadlines = process.deadlines(),
+                           .expected_workers = [&] { return flags.min_workers; }};
+  options.deadlines.no_worker = absl::Seconds(flags.worker_wait_seconds);
+  ASSIGN_OR_RETURN(const auto leader,
+                   LeaderNode::Start(process, {place, std::move(options), flags.local_worker,
+                                               flags.python, flags.advertise, listen.host}));
+  Cluster& cluster = leader->cluster();
+  ASSIGN_OR_RETURN(
+      const auto server,
+      RpcServer::Start(flags.listen, access, {jobs->service(), cluster.workers().service()}));
+  shown.status = [&] { return cluster.status(); };
+  shown.jobs = [&] { return jobs->Summaries(); };
+  ASSIGN_OR_RETURN(const auto monitor, Monitor::Start(std::move(shown)));
+  const std::function<bool()> signalled = StopOnSignal();
+  monitor->Announce();
+  LogInfo("listening on ", server->address().ToString());
+
+  RankGroup& ranks = cluster.ranks();
+  absl::Status status = ranks.Connect(signalled);
+  if (status.ok()) {
+    cluster.SetPhase("idle");
+    status =
+        jobs->Run([&](const std::string& id, const v1::JobSpec& spec,
+                      JobControl& control) { return leader->Train(id, spec, control, *monitor); },
+                  [&] { return signalled() || !ranks.health().ok(); });
+  }
+  if (absl::IsCancelled(status)) status = absl::OkStatus();
+  // Under a launcher all ranks get the signal, and one that leaves first is no fault.
+  if (!signalled()) status.Update(ranks.health());
+  ranks.Dismiss(status);
+  if (!ranks.health().ok()) ExitAtOnce(status);
+  return status;
+}
+
+absl::Status Learner(LearnerFlags& flags) {
+  ASSIGN_OR_RETURN(const RankEnvironment place, FindRank(flags.rank));
+  if (place.world_size > 1) ConfigureLog(absl::StrCat("rank ", place.rank), LogJsonRequested());
+  Monitor::Options shown{.http_address = flags.http};
+  ASSIGN_OR_RETURN(shown.access, flags.access.Server(flags.http));
+  // Only rank 0 listens there.
+  ASSIGN_OR_RETURN(const ServerAccess access,
+                   flags.access.Server(place.rank == 0 ? flags.listen : ""));
+  ASSIGN_OR_RETURN(const Address listen, Address::Parse(flags.listen));
+  RETURN_IF_ERROR(access.Check(listen));
+  if (flags.advertise.empty()) {
+    ASSIGN_OR_RETURN(flags.advertise, GuessOwnAddress(place, listen.host));
+  }
+  std::vector<std::filesystem::path> folders;
+  if (place.rank == 0) folders = {flags.jobs.state_dir, flags.jobs.admission.data_root};
+  const bool generates = flags.local_worker && place.rank == 0;
+  const Process::Roles roles = {
+      .learns = true,
+      .generates = generates,
+      .networked = place.world_size > 1 || !generates || flags.min_workers > 1};
+  ASSIGN_OR_RETURN(const auto process,
+                   Process::Start(flags.process, roles, place.local_rank, !flags.child, folders));
+  shown.machine = process->machine();
+  if (place.rank == 0) return Lead(flags, *process, place, listen, access, std::move(shown));
+
+  // A launcher gives all of a node's ranks one command line.
+  if (!flags.http.empty()) {
+    ASSIGN_OR_RETURN(Address http, Address::Parse(flags.http));
+    if (http.port != 0) http.port += place.local_rank;
+    shown.http_address = http.ToString();
+  }
+  return RunFollower(*process, place, flags.advertise, std::move(shown), flags.child, StopOnSignal);
+}
+
+}  // namespace
+
+void DefineLearner(Command& command) {
+  auto& flags = command.Keep<LearnerFlags>();
+  command.Option("--listen", &flags.listen, "Where rank 0 serves clients and workers")
+      .ValueName("HOST:PORT");
+  command
+      .Option("--http", &flags.http,
+              "Serve the page, /metrics and health here. A rank adds its local rank to the port")
+      .ValueName("HOST:PORT");
+  command
+      .Option("--advertise", &flags.advertise,
+              "This machine's address, as other ranks and workers reach it")
+      .ValueName("HOST");
+  AddJobServerFlags(command, flags.jobs);
+  AddProcessFlags(command, flags.process);
+  command.Option("--rank", &flags.rank.rank,
+                 "This process's rank. Without these four, torchrun's or Slurm's apply");
+  command.Option("--world-size", &flags.rank.world_size, "The number of ranks");
+  command.Option("--master-addr", &flags.rank.master_address, "The host of rank 0")
+      .ValueName("HOST");
+  command.Option("--master-port", &flags.rank.master_port, "The port on which the ranks meet")
+      .Between(1, 65535);
+  command.Flag("--local-worker", &flags.local_worker,
+               "Also generate in rank 0's process, for a single GPU");
+  command
+      .Option("--min-workers", &flags.min_workers,
+              "How many workers a job waits for before it begins")
+      .Between(1, 100'000);
+  command
+      .Option("--worker-wait", &flags.worker_wait_seconds,
+              "Seconds without any worker after which a job fails")
+      .Between(1, 1e9);
+  AddPythonFlag(command, flags.python);
+  flags.access.AddServerFlags(command);
+  command.Flag("--child", &flags.child, "Started by the leader, which reports errors").Hidden();
+  command.Run([&flags] { return Learner(flags); });
+}
+
+}  // namespace cohort

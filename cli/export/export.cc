@@ -1,0 +1,154 @@
+#include "cli/export/export.h"
+
+#include <cmath>
+
+#include "absl/cleanup/cleanup.h"
+#include "cli/export/instructions.h"
+#include "cli/export/trained_adapter.h"
+#include "cli/export/weights.h"
+#include "learner/output/adapter_record.h"
+#include "model/config/image_processor.h"
+#include "model/config/lora_config.h"
+#include "model/hub/hub.h"
+#include "model/hub/model_files.h"
+#include "runtime/base/json.h"
+#include "runtime/base/log.h"
+#include "runtime/base/status.h"
+
+namespace cohort {
+namespace {
+
+absl::Status WriteJson(const fs::path& path, const Json& json) {
+  return WriteFileAtomically(path, DumpJson(json, 2) + "\n");
+}
+
+// All but config.json, which would make an adapter's folder look like a model's.
+absl::Status CopyCompanions(const fs::path& base, const fs::path& destination) {
+  for (const std::string name : kModelFiles) {
+    if (name == "config.json" || !IsFile(base / name)) continue;
+    ASSIGN_OR_RETURN(const std::string bytes, ReadFile(base / name));
+    RETURN_IF_ERROR(CreateFolders((destination / name).parent_path()));
+    RETURN_IF_ERROR(WriteFileAtomically(destination / name, bytes));
+  }
+  return absl::OkStatus();
+}
+
+// Makes the processor resize images as they were resized in training.
+absl::Status WritePixelLimits(const TrainedAdapter& adapter, const fs::path& destination) {
+  // An adapter that was exported before has its limits beside it.
+  ASSIGN_OR_RETURN(Json images, ReadImageProcessor(adapter.folder));
+  if (images.empty()) {
+    ASSIGN_OR_RETURN(images, ReadImageProcessor(destination));
+  }
+  if (!images.contains("size")) images["size"] = Json::object();
+  const auto set = [&](int64_t area, const char* name, const char* older_name) {
+    if (area > 0) images["size"][name] = area;
+    if (area > 0 && images.contains(older_name)) images[older_name] = area;
+  };
+  set(adapter.record.min_pixels(), "shortest_edge", "min_pixels");
+  set(adapter.record.max_pixels(), "longest_edge", "max_pixels");
+  if (images["size"].empty()) images.erase("size");
+  if (const fs::path file = destination / "processor_config.json"; IsFile(file)) {
+    ASSIGN_OR_RETURN(Json processor, ReadJsonFile(file));
+    if (processor.contains("image_processor")) processor["image_processor"] = images;
+    RETURN_IF_ERROR(WriteJson(file, processor));
+  }
+  return WriteJson(destination / "preprocessor_config.json", images);
+}
+
+void SetDtype(Json& config, const std::string& dtype) {
+  if (config.contains("torch_dtype")) config["torch_dtype"] = dtype;
+  config["dtype"] = dtype;
+  for (const char* part : {"text_config", "vision_config"}) {
+    if (config.contains(part) && config[part].is_object()) SetDtype(config[part], dtype);
+  }
+}
+
+// The file that makes the folder loadable is written last, here and in WriteAdapter.
+absl::StatusOr<std::string> WriteMerged(const TrainedAdapter& adapter, const ModelConfig& model,
+                                        const fs::path& base, ExportOptions options) {
+  bool widened = false;
+  if (options.dtype == "auto") {
+    ASSIGN_OR_RETURN(const double error, RoundingError(adapter.folder, model, base, options));
+    widened = error > kMostRoundingError;
+    if (widened) {
+      options.dtype = "float32";
+      LogInfo(
+          "writing float32, since rounding to the base's type would change the adapter's update "
+          "by ",
+          std::llround(100 * error), "%. --dtype bfloat16 accepts that.");
+    }
+  }
+  RETURN_IF_ERROR(WriteMergedWeights(adapter.folder, model, base, options));
+  ASSIGN_OR_RETURN(Json config, ReadJsonFile(base / "config.json"));
+  if (options.dtype != "auto") SetDtype(config, options.dtype);
+  RETURN_IF_ERROR(WriteJson(options.destination / "config.json", config));
+  return MergedInstructions(fs::canonical(options.destination), model, widened);
+}
+
+absl::StatusOr<std::string> WriteAdapter(const TrainedAdapter& adapter, const ModelConfig& model,
+                                         const fs::path& destination) {
+  RETURN_IF_ERROR(WriteAdapterWeights(adapter.folder, model, destination));
+  ASSIGN_OR_RETURN(Json config, ReadJsonFile(adapter.folder / "adapter_config.json"));
+  const v1::AdapterRecord& record = adapter.record;
+  config["base_model_name_or_path"] = record.model();
+  config["revision"] = record.model_revision().empty() ? Json() : Json(record.model_revision());
+  RETURN_IF_ERROR(WriteFileAtomically(destination / kAdapterRecordFile, ToJsonFile(record)));
+  RETURN_IF_ERROR(WriteJson(destination / "adapter_config.json", config));
+  return AdapterInstructions(fs::canonical(destination), record, model, config["r"].get<int>());
+}
+
+absl::StatusOr<fs::path> FindBase(v1::AdapterRecord& adapter, const ExportOptions& options) {
+  if (!options.base.empty() && options.base != adapter.model()) {
+    adapter.set_model(options.base);
+    adapter.clear_model_revision();
+  }
+  const absl::StatusOr<ModelFolder> found = FindModel(
+      adapter.model(), {adapter.model_revision(), /*weights=*/options.merge, options.cancelled});
+  if (absl::IsNotFound(found.status()) && options.base.empty()) {
+    return WithContext(found.status(),
+                       "give the adapter's base with --base, because it is missing");
+  }
+  RETURN_IF_ERROR(found.status());
+  adapter.set_model_revision(found->commit);
+  if (found->commit.empty()) adapter.set_model(found->path);
+  return found->path;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> Export(const ExportOptions& options) {
+  if (!options.merge && options.dtype != "auto") {
+    return InputError("--dtype needs --merge. An adapter is always written in float32.");
+  }
+  const fs::path& destination = options.destination;
+  std::error_code ignored;
+  const bool existed = IsTaken(destination);
+  if (existed && !(IsFolder(destination) && fs::is_empty(destination, ignored))) {
+    return InputError(destination.string(), " is in use. Give a new or empty folder.");
+  }
+  ASSIGN_OR_RETURN(TrainedAdapter adapter, FindTrainedAdapter(options.run));
+  ASSIGN_OR_RETURN(const fs::path base, FindBase(adapter.record, options));
+  ASSIGN_OR_RETURN(const ModelConfig model, LoadModelConfig(base));
+  LogInfo("exporting ", adapter.folder.string(), ", an adapter for ", adapter.record.model());
+  if (!options.allow_other_base) RETURN_IF_ERROR(CheckBase(adapter, base, options.cancelled));
+
+  RETURN_IF_ERROR(CreateFolders(destination));
+  absl::Cleanup undo = [&] {
+    for (const fs::path& entry : fs::directory_iterator(destination, ignored)) {
+      fs::remove_all(entry, ignored);
+    }
+    if (!existed) fs::remove(destination, ignored);
+  };
+  RETURN_IF_ERROR(CopyCompanions(base, destination));
+  if (model.vision) RETURN_IF_ERROR(WritePixelLimits(adapter, destination));
+  absl::StatusOr<std::string> instructions = options.merge
+                                                 ? WriteMerged(adapter, model, base, options)
+                                                 : WriteAdapter(adapter, model, destination);
+  if (!instructions.ok()) return instructions;
+  std::move(undo).Cancel();
+  if (!adapter.record.warning().empty()) LogWarning(adapter.record.warning());
+  return instructions;
+}
+
+}  // namespace cohort

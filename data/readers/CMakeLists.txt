@@ -1,1 +1,0 @@
-cohort_library(cohort_readers PUBLIC cohort_base PRIVATE wheel::arrow)

@@ -1,0 +1,1 @@
+cohort_library(job USES data rewards PRIVATE PkgConfig::yaml)

@@ -1,2 +1,0 @@
-cohort_library(cohort_job_device
-  PUBLIC cohort_memory_plan cohort_policy PRIVATE cohort_device cohort_hub)

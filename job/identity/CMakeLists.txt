@@ -1,1 +1,0 @@
-cohort_library(cohort_identity PUBLIC cohort_base cohort_proto PRIVATE cohort_lora cohort_text)

@@ -1,1 +1,0 @@
-cohort_library(cohort_memory_plan PUBLIC cohort_base cohort_model_config cohort_proto)

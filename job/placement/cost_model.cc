@@ -1,0 +1,244 @@
+#include "job/placement/cost_model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <string>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "kernels/scratch.h"
+#include "runtime/base/status.h"
+
+namespace cohort {
+namespace {
+
+// The forward pass, and a backward pass that recomputes the scores.
+constexpr double kAttentionPasses = 3.5;
+// The share of their specified rates that an H100 sustains.
+constexpr double kSustainedFlops = 0.63;
+constexpr double kSustainedBandwidth = 0.9;
+constexpr double kNvLinkBandwidth = 18e9;
+
+// Dense bfloat16 operations of one multiprocessor in one cycle, accumulating in float32.
+double FlopsPerCycle(const v1::GpuReading& gpu) {
+  if (gpu.architecture() == 80) return 2048;
+  if (gpu.architecture() / 10 == 9) return 4096;
+  if (gpu.architecture() / 10 == 10) return 8192;
+  return absl::StrContains(gpu.name(), "GeForce") ? 512 : 1024;
+}
+
+double Square(double x) { return x * x; }
+
+double VisionBlockParameters(const VisionConfig& vision) {
+  return 4 * Square(vision.hidden_size) + 2.0 * vision.hidden_size * vision.intermediate_size;
+}
+
+double VisionMergerParameters(const VisionConfig& vision, double text_width) {
+  const double joined = vision.hidden_size * Square(vision.merge_size);
+  return (1.0 + vision.deepstack_blocks.size()) * joined * (joined + text_width);
+}
+
+std::vector<int> TypicalCompletions(const v1::JobSpec& job) {
+  const auto& forced = job.benchmark().completion_lengths();
+  if (!forced.empty()) return {forced.begin(), forced.end()};
+  std::vector<int> lengths;
+  for (int64_t i = 1; i <= job.num_generations(); ++i) {
+    lengths.push_back(std::max<int>(1, job.max_completion_length() * i / job.num_generations()));
+  }
+  return lengths;
+}
+
+}  // namespace
+
+Card NominalCard(const v1::GpuReading& gpu) {
+  Card card;
+  card.memory_bytes = gpu.has_free_memory_bytes() ? gpu.free_memory_bytes() : gpu.memory_bytes();
+  card.hopper = gpu.architecture() / 10 == 9;
+  card.flops =
+      kSustainedFlops * FlopsPerCycle(gpu) * gpu.multiprocessors() * gpu.max_clock_mhz() * 1e6;
+  // Memory moves data on both edges of its clock.
+  card.bandwidth =
+      kSustainedBandwidth * 2 * gpu.max_memory_clock_mhz() * 1e6 * gpu.memory_bus_bits() / 8;
+  if (gpu.active_nvlinks() > 0) card.node_bandwidth = kNvLinkBandwidth * gpu.active_nvlinks();
+  // A split depends mostly on the ratio of the two, so a card that hides them counts as an A100.
+  if (card.flops == 0 || card.bandwidth == 0) {
+    card.flops = 200e12;
+    card.bandwidth = 1.8e12;
+  }
+  return card;
+}
+
+CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,
+                     const Card& card, const Efficiency& efficiency)
+    : model_(model),
+      job_(job),
+      rows_(rows),
+      lengths_{rows.mean_prompt(), rows.mean_image_tokens(), TypicalCompletions(job)},
+      card_(card),
+      efficiency_(efficiency) {
+  value_bytes_ = job.dtype() == "float32" ? 4 : 2;
+  if (value_bytes_ == 4) card_.flops /= 14;  // Without tensor cores.
+
+  const double layers = model.layers.size(), hidden = model.hidden_size;
+  const double q = model.num_heads * model.head_dim, kv = model.num_kv_heads * model.head_dim;
+  const double mlp = model.intermediate_size;
+  body_ = layers * hidden * (2 * q + 2 * kv + 3 * mlp);
+  head_ = hidden * model.vocab_size;
+  pair_flops_ = 4 * q * layers;
+  token_cache_bytes_ = 2 * kv * layers * value_bytes_;
+  layer_values_ = 4 * hidden + 3 * q + 3 * kv + 3 * mlp;
+  if (model.vision) {
+    vision_ = model.vision->depth * VisionBlockParameters(*model.vision) +
+              VisionMergerParameters(*model.vision, hidden);
+  }
+
+  adapter_ = static_cast<double>(Planner(true, true).footprint().adapter_values());
+  learner_ = Planner(true, false).Fit(card_.memory_bytes).value_or(MemoryPlan());
+  worker_ = Planner(false, true).Fit(card_.memory_bytes).value_or(MemoryPlan());
+  both_ = Planner(true, true).Fit(card_.memory_bytes).value_or(MemoryPlan());
+
+  const double weight = static_cast<double>(job.num_generations()) / lengths_.completions.size();
+  for (const double length : lengths_.completions) {
+    tokens_ += weight * length;
+    own_pairs_ += weight * Square(length) / 2;
+    longest_ = std::max(longest_, length);
+  }
+}
+
+double CostModel::VisionFlops() const {
+  if (!model_.vision) return 0;
+  const VisionConfig& vision = *model_.vision;
+  const double patches = lengths_.image * Square(vision.merge_size);
+  const double block = 2 * VisionBlockParameters(vision) + 4 * patches * vision.hidden_size;
+  return patches * vision.depth * block +
+         lengths_.image * 2 * VisionMergerParameters(vision, model_.hidden_size);
+}
+
+MemoryPlanner CostModel::Planner(bool learns, bool generates) const {
+  const ProcessKind process = {.learns = learns,
+                               .generates = generates,
+                               .networked = !learns || !generates,
+                               .hopper = card_.hopper};
+  return {model_, job_, rows_, process};
+}
+
+MemoryNeed CostModel::memory() const {
+  return {.weights = static_cast<int64_t>(Planner(true, true).footprint().Weights()),
+          .learner = Planner(true, false).LeastBytes(),
+          .worker = Planner(false, true).LeastBytes(),
+          .both = Planner(true, true).LeastBytes()};
+}
+
+absl::Status CostModel::Fits(int gpus) const {
+  absl::Status apart = Planner(true, false).Fit(card_.memory_bytes).status();
+  apart.Update(Planner(false, true).Fit(card_.memory_bytes).status());
+  if (gpus > 1) return apart;
+  const absl::Status together = Planner(true, true).Fit(card_.memory_bytes).status();
+  if (together.ok() || !apart.ok()) return together;
+  return InputError(together.message(), " It would also fit on two GPUs.");
+}
+
+double CostModel::RolloutSeconds(double groups, bool shared) const {
+  const double prompt = lengths_.prompt, flops = card_.flops * efficiency_.matmul;
+  const double bandwidth = card_.bandwidth * efficiency_.streaming;
+  const double prefill = (2 * body_ * prompt + VisionFlops()) / flops +
+                         pair_flops_ * Square(prompt) / 2 / (card_.flops * efficiency_.attention);
+
+  // Groups that the cache or the batch cannot hold together take turns.
+  const MemoryPlan& memory = shared ? both_ : worker_;
+  const double cache_tokens = std::max<int64_t>(memory.cache_pages, 1) * kernels::kPageTokens;
+  const double turns =
+      std::max({1.0, groups * (prompt + tokens_) / cache_tokens,
+                groups * job_.num_generations() / std::max<int64_t>(memory.decode_rows, 1)});
+  const double decode_steps =
+      turns * (efficiency_.batch_stays_full ? tokens_ / job_.num_generations() : longest_);
+  const double weights = std::max(decode_steps * (body_ + head_) * value_bytes_ / bandwidth,
+                                  2 * (body_ + head_) * groups * tokens_ / flops);
+  // A group reads its prompt's keys once for all its samples.
+  const double cache = groups * (prompt * longest_ + own_pairs_) * token_cache_bytes_ / bandwidth;
+  const double launches = decode_steps * model_.layers.size() * efficiency_.decode_layer_seconds;
+  return groups * prefill + weights + cache + launches;
+}
+
+double CostModel::LearnSeconds(int ranks, bool shared) const {
+  // The busiest rank's share. A group that is split by sample repeats its prompt.
+  const double samples = job_.num_generations(), prompt = lengths_.prompt;
+  const double groups = std::ceil(job_.prompts_per_step() * samples / ranks) / samples;
+  const double prompts = std::ceil(groups), completion = groups * tokens_;
+  const double tokens = prompts * prompt + completion;
+
+  const MemoryPlan& memory = shared ? both_ : learner_;
+  const bool recompute =
+      std::min<double>(memory.micro_batch_tokens, tokens) > memory.most_kept_tokens;
+  // Frozen weights need no gradient, so the backward pass costs one forward pass.
+  const double iterations = std::max(1, job_.num_iterations());
+  const double reference = job_.beta() > 0 ? 1 : 0;
+  const double extra = iterations * (recompute ? 1 : 0) + reference;
+  const double passes = 2 * iterations + extra;
+
+  const double dense = 2 * body_ * tokens * passes +
+                       2 * head_ * completion * (2 * iterations + reference) +
+                       prompts * VisionFlops();
+  const double pairs = prompts * Square(prompt) / 2 + completion * prompt + groups * own_pairs_;
+  const double attention = pair_flops_ * pairs * (kAttentionPasses * iterations + extra);
+  double seconds = dense / (card_.flops * efficiency_.matmul) +
+                   attention / (card_.flops * efficiency_.attention);
+  const double layers = model_.layers.size();
+  if (efficiency_.count_small_ops) {
+    // Each value is written once and read once in a pass.
+    seconds += passes * tokens * layers * layer_values_ * 2 * value_bytes_ / card_.bandwidth;
+    seconds += 2 * adapter_ * tokens * (passes + iterations) / card_.flops;
+  }
+  return std::max(seconds, layers * efficiency_.learn_layer_seconds * passes / 2);
+}
+
+double CostModel::LinkBandwidth(int gpus) const {
+  return gpus <= card_.gpus_per_node ? card_.node_bandwidth
+                                     : std::min(card_.node_bandwidth, card_.network_bandwidth);
+}
+
+Prediction CostModel::Predict(Split split) const {
+  const double ranks = split.learners, adapter_bytes = 4 * adapter_;
+  const bool shared = split.workers == 0;
+  Prediction result;
+  result.all_reduce = std::max(1, job_.num_iterations()) *
+                      (adapter_bytes * 2 * (ranks - 1) / ranks / LinkBandwidth(split.learners) +
+                       (ranks - 1) * efficiency_.message_seconds);
+  result.learn = LearnSeconds(split.learners, shared) + result.all_reduce;
+  // Each rank sends to its own workers in turn.
+  result.sync = std::ceil(split.workers / ranks) * adapter_bytes /
+                    LinkBandwidth(split.learners + split.workers) +
+                split.workers * efficiency_.message_seconds;
+
+  // max_staleness + 1 steps are under way at once. Decoding several together reads the weights
+  // once for all of them, but each then takes longer to come round.
+  const int under_way = job_.max_staleness() + 1;
+  const int most_together = std::min(64, shared ? std::max(1, under_way - 1) : under_way);
+  const double learner = result.learn + result.sync;
+  result.step = std::numeric_limits<double>::infinity();
+  for (int together = 1; together <= most_together; ++together) {
+    const double groups =
+        std::ceil(1.0 * together * job_.prompts_per_step() / std::max(1, split.workers));
+    const double latency = RolloutSeconds(groups, shared), rollout = latency / together;
+    const double step =
+        shared ? rollout + learner : std::max({learner, rollout, (latency + learner) / under_way});
+    if (step < result.step) {
+      result.step = step;
+      result.rollout = rollout;
+    }
+  }
+  return result;
+}
+
+Split CostModel::ChooseSplit(int gpus) const {
+  if (gpus <= 1) return {};
+  Split best{1, gpus - 1};
+  for (int learners = 2; learners < gpus; ++learners) {
+    const Split split{learners, gpus - learners};
+    if (Predict(split).step < Predict(best).step) best = split;
+  }
+  return best;
+}
+
+}  // namespace cohort

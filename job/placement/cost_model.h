@@ -1,0 +1,123 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "cohort/v1/job.pb.h"
+#include "cohort/v1/machine.pb.h"
+#include "job/memory/memory_plan.h"
+
+// A job's step time on GPUs, worked out from its arithmetic, its memory traffic and its memory
+// plan.
+namespace cohort {
+
+// One GPU's ceilings and its links to the others. Rates are per second.
+struct Card {
+  int64_t memory_bytes = 0;
+  double flops = 0;      // Of a sustained bfloat16 matrix product.
+  double bandwidth = 0;  // Of a copy within the card, read plus written.
+  // An all-reduce's bus bandwidth within a node, and between nodes.
+  double node_bandwidth = 10e9;
+  double network_bandwidth = 10e9;
+  int gpus_per_node = 8;
+  bool hopper = false;
+};
+
+// The ceilings that follow from a card's specification, with nothing run on it.
+Card NominalCard(const v1::GpuReading& gpu);
+
+// The lengths of a job's rows, in tokens.
+struct Lengths {
+  double prompt = 0;  // The mean, with its images' tokens.
+  double image = 0;   // The mean number of a prompt's tokens that come from images.
+  // A typical group's completions: a benchmark's own, or else lengths spread evenly up to
+  // max_completion_length.
+  std::vector<int> completions;
+};
+
+// How far real kernels fall short of the ceilings. The shares come from library kernels timed on an
+// H100, and the fixed costs are estimates.
+struct Efficiency {
+  double matmul = 0.9;
+  double attention = 0.25;
+  double streaming = 0.85;  // Of weights and of the KV cache, while decoding.
+  double decode_layer_seconds = 30e-6;
+  double learn_layer_seconds = 400e-6;  // Launching one layer's forward and backward.
+  double message_seconds = 200e-6;
+  bool count_small_ops = true;  // Norms, activations and the adapter's own products.
+  // As a floor assumes: a sample that ends is replaced at once, so the longest sets no pace.
+  bool batch_stays_full = false;
+};
+
+// What a floor assumes: every product and copy at the card's ceiling, and nothing else to pay for.
+inline constexpr Efficiency kIdeal = {1, 1, 1, 0, 0, 0, false, true};
+
+// With no workers, the one learner also generates.
+struct Split {
+  int learners = 1;
+  int workers = 0;
+
+  bool operator==(const Split&) const = default;
+};
+
+// Seconds for each step. Where generation runs ahead, a step takes less than its parts together.
+struct Prediction {
+  double step = 0;
+  double rollout = 0;
+  double learn = 0;  // Includes all_reduce.
+  double all_reduce = 0;
+  double sync = 0;
+};
+
+// The least that a process needs for the job's longest row.
+struct MemoryNeed {
+  int64_t weights = 0;
+  int64_t learner = 0;
+  int64_t worker = 0;
+  int64_t both = 0;  // In one process, which holds the weights once.
+};
+
+class CostModel {
+ public:
+  // `job` has its defaults filled in.
+  CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,
+            const Card& card, const Efficiency& efficiency = {});
+
+  MemoryNeed memory() const;
+  // An input error that gives the sizes and names the setting to lower, if the job cannot fit.
+  absl::Status Fits(int gpus) const;
+  // The fastest way to use exactly `gpus`.
+  Split ChooseSplit(int gpus) const;
+  Prediction Predict(Split split) const;
+
+  const Lengths& lengths() const { return lengths_; }
+  int64_t adapter_parameters() const { return static_cast<int64_t>(adapter_); }
+
+ private:
+  double VisionFlops() const;
+  MemoryPlanner Planner(bool learns, bool generates) const;
+  // The time from the first prefill to the last token, for this many groups on one worker.
+  double RolloutSeconds(double groups, bool shared) const;
+  double LearnSeconds(int ranks, bool shared) const;
+  double LinkBandwidth(int gpus) const;
+
+  ModelConfig model_;
+  v1::JobSpec job_;
+  v1::RowSizes rows_;
+  Lengths lengths_;
+  Card card_;
+  Efficiency efficiency_;
+  MemoryPlan learner_, worker_, both_;  // Empty where the process does not fit.
+
+  double value_bytes_;
+  // Numbers of parameters.
+  double body_, head_, vision_ = 0, adapter_ = 0;
+  double pair_flops_;  // One query against one key, in every layer.
+  double token_cache_bytes_;
+  double layer_values_;  // What one layer keeps of one token for the backward pass.
+  // Of one group: its completions' tokens, their pairs with each other, and the longest.
+  double tokens_ = 0, own_pairs_ = 0, longest_ = 0;
+};
+
+}  // namespace cohort

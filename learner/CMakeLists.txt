@@ -1,0 +1,1 @@
+cohort_library(learner USES job)

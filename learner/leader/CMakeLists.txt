@@ -1,2 +1,0 @@
-cohort_library(cohort_leader PUBLIC cohort_learner_plan cohort_output cohort_rpc
-  PRIVATE cohort_data cohort_hub cohort_identity cohort_lora)

@@ -1,1 +1,0 @@
-cohort_library(cohort_output PUBLIC cohort_learner_plan)

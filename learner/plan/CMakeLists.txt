@@ -1,1 +1,0 @@
-cohort_library(cohort_learner_plan PUBLIC cohort_base cohort_proto)

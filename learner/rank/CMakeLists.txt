@@ -1,2 +1,0 @@
-cohort_library(cohort_rank PUBLIC cohort_comm cohort_job_device cohort_proto
-  PRIVATE cohort_device cohort_model_input)

@@ -1,1 +1,0 @@
-cohort_library(cohort_model_config PUBLIC cohort_base)

@@ -1,1 +1,0 @@
-cohort_library(cohort_decoder PUBLIC cohort_kernels cohort_lora)

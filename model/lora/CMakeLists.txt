@@ -1,1 +1,0 @@
-cohort_library(cohort_lora PUBLIC cohort_model_config cohort_weights)

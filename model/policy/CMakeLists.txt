@@ -1,1 +1,0 @@
-cohort_library(cohort_policy PUBLIC cohort_decoder cohort_text cohort_vision)

@@ -1,1 +1,0 @@
-cohort_library(cohort_text PUBLIC cohort_base PRIVATE cohort_bpe cohort_jinja cohort_unicode)

@@ -1,1 +1,0 @@
-cohort_library(cohort_jinja PUBLIC cohort_base PRIVATE cohort_unicode)

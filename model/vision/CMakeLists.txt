@@ -1,1 +1,0 @@
-cohort_library(cohort_vision PUBLIC cohort_model_config cohort_weights PRIVATE cohort_kernels)

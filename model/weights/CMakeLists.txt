@@ -1,1 +1,0 @@
-cohort_library(cohort_weights PUBLIC cohort_base wheel::torch)

@@ -1,0 +1,1 @@
+cohort_library(rewards USES runtime PRIVATE PkgConfig::curl PkgConfig::re2)

@@ -1,0 +1,154 @@
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
+
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
+#include "cohort/v1/reward.grpc.pb.h"
+#include "rewards/remote/endpoint.h"
+#include "runtime/base/strings.h"
+#include "runtime/rpc/certificate.h"
+#include "runtime/rpc/channel.h"
+
+namespace cohort {
+namespace {
+
+std::shared_ptr<grpc::Channel> Connect(const std::string& address, const v1::RewardSpec& spec) {
+  grpc::ChannelArguments arguments;
+  // For a name with several addresses, such as a headless Kubernetes service.
+  arguments.SetLoadBalancingPolicyName("round_robin");
+  // By default a server that has come back can go unnoticed for two minutes.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // A cluster's http_proxy is for downloads, and cannot reach the job's own servers.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  if (spec.has_tls_certificate()) arguments.SetSslTargetNameOverride(kOwnServerName);
+  // The scheme keeps a host named "unix" from meaning a socket file.
+  return grpc::CreateCustomChannel(
+      "dns:///" + address,
+      spec.tls() ? grpc::SslCredentials({.pem_root_certs = spec.tls_certificate()})
+                 : grpc::InsecureChannelCredentials(),
+      arguments);
+}
+
+absl::Status Classify(const grpc::Status& status, absl::Duration timeout) {
+  const std::string message =
+      absl::StrCat(absl::StatusCodeToString(static_cast<absl::StatusCode>(status.error_code())),
+                   ": ", status.error_message());
+  switch (status.error_code()) {
+    case grpc::DEADLINE_EXCEEDED:
+      return absl::DeadlineExceededError("no answer within " + absl::FormatDuration(timeout));
+    case grpc::UNAVAILABLE:
+    case grpc::CANCELLED:
+      return absl::UnavailableError(message);
+    case grpc::INVALID_ARGUMENT:
+    case grpc::FAILED_PRECONDITION:
+    case grpc::OUT_OF_RANGE:
+      return absl::InvalidArgumentError(message);
+    case grpc::UNIMPLEMENTED:
+      return absl::FailedPreconditionError("it does not implement cohort.v1.RewardService");
+    case grpc::NOT_FOUND:
+    case grpc::PERMISSION_DENIED:
+    case grpc::UNAUTHENTICATED:
+      return absl::FailedPreconditionError(message);
+    default:
+      return absl::InternalError(message);
+  }
+}
+
+v1::RewardOutcome ToOutcome(const v1::ScoreResponse& response) {
+  v1::RewardOutcome outcome;
+  for (const v1::ScoreResponse::Score& given : response.scores()) {
+    v1::RewardScore& score = *outcome.add_scores();
+    if (!given.error().empty()) {
+      score.set_failed(true);
+      outcome.set_error(given.error());
+    } else if (given.has_value()) {
+      score.set_value(given.value());
+    }
+  }
+  *outcome.mutable_metrics() = response.metrics();
+  return outcome;
+}
+
+class GrpcEndpoint : public Endpoint {
+ public:
+  GrpcEndpoint(const v1::JobSpec& job, const v1::RewardSpec& spec, const std::string& address)
+      : spec_(spec),
+        max_steps_(job.max_steps()),
+        channel_(Connect(address, spec)),
+        stub_(v1::RewardService::NewStub(channel_)) {}
+
+  absl::StatusOr<v1::RewardOutcome> Call(const RewardGroup& group,
+                                         absl::Duration timeout) override {
+    const v1::ScoreRequest request = ToRequest(group);
+    HelpReconnect(*channel_);
+    grpc::ClientContext context;
+    context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
+    if (spec_.has_token()) context.AddMetadata("authorization", "Bearer " + spec_.token());
+    {
+      absl::MutexLock lock(&mutex_);
+      if (cancelled_) return absl::UnavailableError("cancelled");
+      calls_.insert(&context);
+    }
+    v1::ScoreResponse response;
+    const grpc::Status status = stub_->Score(&context, request, &response);
+    {
+      absl::MutexLock lock(&mutex_);
+      calls_.erase(&context);
+    }
+    if (!status.ok()) return Classify(status, timeout);
+    return ToOutcome(response);
+  }
+
+  void Cancel() override {
+    absl::MutexLock lock(&mutex_);
+    cancelled_ = true;
+    for (grpc::ClientContext* call : calls_) call->TryCancel();
+  }
+
+ private:
+  v1::ScoreRequest ToRequest(const RewardGroup& group) const {
+    const v1::Prompt& prompt = *group.prompt;
+    v1::ScoreRequest request;
+    request.set_reward(spec_.name());
+    request.set_row(prompt.row());
+    request.set_prompt(prompt.text());
+    request.set_messages_json(prompt.messages_json());
+    request.set_columns_json(prompt.columns_json().empty() ? "{}" : prompt.columns_json());
+    request.set_prompt_column_json(prompt.prompt_column_json());
+    request.set_step(group.step);
+    request.set_max_steps(max_steps_);
+    for (const ScoredText& completion : group.completions) {
+      v1::ScoreRequest::Completion& sent = *request.add_completions();
+      sent.set_text(ToValidUtf8(completion.text));
+      sent.mutable_token_ids()->Add(completion.token_ids.begin(), completion.token_ids.end());
+      sent.set_truncated(completion.truncated);
+    }
+    if (spec_.send_images()) {
+      for (const v1::PromptImage& image : prompt.images()) request.add_images(image.data());
+    }
+    return request;
+  }
+
+  const v1::RewardSpec spec_;
+  const int32_t max_steps_;
+  const std::shared_ptr<grpc::Channel> channel_;
+  const std::unique_ptr<v1::RewardService::Stub> stub_;
+  absl::Mutex mutex_;
+  bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
+  std::set<grpc::ClientContext*> calls_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace
+
+std::unique_ptr<Endpoint> MakeGrpcEndpoint(const v1::JobSpec& job, const v1::RewardSpec& spec,
+                                           const std::string& address) {
+  return std::make_unique<GrpcEndpoint>(job, spec, address);
+}
+
+}  // namespace cohort

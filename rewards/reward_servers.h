@@ -1,0 +1,53 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "cohort/v1/job.pb.h"
+#include "cohort/v1/prompt.pb.h"
+#include "rewards/remote/python_server.h"
+
+namespace cohort {
+
+// Gets a job's rewards ready, on the leader and before the model loads: starts a server for each
+// Python reward, reads the tokens, and makes sure that every other server answers.
+class RewardServers {
+ public:
+  struct Options {
+    // The user's interpreter. If it is empty, COHORT_PYTHON, or else the python3 on the path.
+    std::string python;
+    // How the workers reach this machine, and where Python rewards listen if not there. These
+    // always ask for a secret that only spec() holds, and beyond loopback they use TLS.
+    std::string advertise_host = "127.0.0.1";
+    std::string listen_host;
+    // Polled while waiting. Once it is true, Start ends with kCancelled.
+    std::function<bool()> cancelled = [] { return false; };
+  };
+
+  static absl::StatusOr<std::unique_ptr<RewardServers>> Start(const v1::JobSpec& job,
+                                                              const Options& options);
+  // Stops the Python servers.
+  ~RewardServers();
+
+  // The job for the workers, with each Python reward replaced by its address. It holds secrets:
+  // never save or log it.
+  const v1::JobSpec& spec() const { return spec_; }
+
+  // As CheckRewardColumns, and also for the columns that Python functions need. Thread-safe.
+  absl::Status CheckRow(const v1::Prompt& prompt) const;
+  // Of each Python reward's source files, by the reward's name.
+  std::map<std::string, uint64_t> CodeChecksums() const;
+
+ private:
+  RewardServers();
+
+  v1::JobSpec spec_;
+  std::vector<std::unique_ptr<PythonServer>> python_servers_;
+  std::map<std::string, PythonServer::Function> functions_;
+};
+
+}  // namespace cohort

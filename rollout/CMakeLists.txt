@@ -1,0 +1,1 @@
+cohort_library(rollout USES job)

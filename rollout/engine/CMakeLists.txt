@@ -1,1 +1,0 @@
-cohort_library(cohort_engine PUBLIC cohort_memory_plan cohort_policy cohort_proto cohort_scheduler PRIVATE cohort_device)

@@ -1,1 +1,0 @@
-cohort_library(cohort_scheduler PUBLIC cohort_base)

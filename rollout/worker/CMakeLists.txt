@@ -1,2 +1,0 @@
-cohort_library(cohort_worker PUBLIC cohort_engine cohort_job_device cohort_rpc
-  PRIVATE cohort_comm cohort_device cohort_model_input cohort_rewards)

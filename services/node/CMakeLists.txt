@@ -1,2 +1,0 @@
-cohort_library(cohort_node PUBLIC cohort_comm cohort_leader cohort_monitor cohort_plan
-  PRIVATE cohort_data cohort_device cohort_doctor cohort_rank cohort_rewards cohort_spec cohort_worker)

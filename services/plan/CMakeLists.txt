@@ -1,1 +1,0 @@
-cohort_library(cohort_plan PUBLIC cohort_base cohort_memory_plan cohort_proto)

@@ -1,1 +1,0 @@
-cohort_library(cohort_workloads PUBLIC cohort_base cohort_proto PRIVATE cohort_image)

@@ -1,1 +1,0 @@
-cohort_test(memory_plan_test cohort_memory_plan)

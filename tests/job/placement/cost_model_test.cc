@@ -1,0 +1,144 @@
+#include "job/placement/cost_model.h"
+
+#include "tests/support/testing.h"
+
+namespace cohort {
+namespace {
+
+using ::testing::AllOf;
+
+constexpr int64_t kGiB = int64_t{1} << 30;
+constexpr Card kH100 = {
+    .memory_bytes = 79 * kGiB, .flops = 672e12, .bandwidth = 3.02e12, .node_bandwidth = 300e9};
+
+ModelConfig Qwen3(int layers, int hidden, int intermediate, int heads) {
+  ModelConfig model;
+  model.vocab_size = 151936;
+  model.hidden_size = hidden;
+  model.intermediate_size = intermediate;
+  model.num_heads = heads;
+  model.num_kv_heads = 8;
+  model.head_dim = 128;
+  model.layers.resize(layers);
+  return model;
+}
+
+ModelConfig Small() {
+  ModelConfig model = Qwen3(28, 2048, 6144, 16);
+  model.tied_embeddings = true;
+  return model;
+}
+
+ModelConfig Large() { return Qwen3(36, 4096, 12288, 32); }
+
+v1::JobSpec Job(int prompts, int completion, int staleness = 0) {
+  v1::JobSpec job;
+  job.set_prompts_per_step(prompts);
+  job.set_num_generations(8);
+  job.set_max_completion_length(completion);
+  job.set_max_staleness(staleness);
+  job.mutable_lora()->set_r(16);
+  job.mutable_benchmark()->add_completion_lengths(completion);
+  return job;
+}
+
+v1::RowSizes Rows(int prompt, int image = 0) {
+  v1::RowSizes rows;
+  rows.set_longest_prompt(prompt);
+  rows.set_mean_prompt(prompt);
+  rows.set_largest_image(image);
+  rows.set_most_image_tokens(image);
+  rows.set_mean_image_tokens(image);
+  return rows;
+}
+
+// The floors are those of the `math` and `forms` benchmarks, worked out apart from this code.
+TEST(CostModel, IdealKernelsReachTheFloorOfATextModel) {
+  const Prediction time = CostModel(Small(), Job(32, 512), Rows(256), kH100, kIdeal).Predict({});
+  EXPECT_NEAR(time.rollout, 2.14, 0.005);
+  EXPECT_NEAR(time.learn, 1.49, 0.005);
+  EXPECT_NEAR(time.step, 3.63, 0.01);
+}
+
+TEST(CostModel, IdealKernelsReachTheFloorOfAVisionModel) {
+  ModelConfig model = Large();
+  model.vision = {.depth = 27,
+                  .hidden_size = 1152,
+                  .intermediate_size = 4304,
+                  .merge_size = 2,
+                  .deepstack_blocks = {8, 16, 24}};
+  const Prediction time = CostModel(model, Job(8, 128), Rows(1024, 950), kH100, kIdeal).Predict({});
+  EXPECT_NEAR(time.rollout, 0.95, 0.005);
+  EXPECT_NEAR(time.learn, 0.81, 0.005);
+}
+
+TEST(CostModel, CountsParametersAsPublished) {
+  const CostModel plan(Large(), Job(8, 128), Rows(100), kH100);
+  EXPECT_NEAR(plan.memory().weights / 2.0, 8.19e9, 0.01e9);  // Qwen3-8B's model card.
+  EXPECT_EQ(plan.adapter_parameters(), 43'646'976);          // PEFT, rank 16 on all linear layers.
+}
+
+TEST(CostModel, KnowsAnH100FromItsSpecification) {
+  v1::GpuReading gpu;
+  gpu.set_architecture(90);
+  gpu.set_multiprocessors(132);
+  gpu.set_max_clock_mhz(1980);
+  gpu.set_max_memory_clock_mhz(2619);
+  gpu.set_memory_bus_bits(5120);
+  EXPECT_NEAR(NominalCard(gpu).flops / kH100.flops, 1, 0.02);
+  EXPECT_NEAR(NominalCard(gpu).bandwidth / kH100.bandwidth, 1, 0.02);
+  EXPECT_GT(NominalCard({}).flops, 0);
+}
+
+TEST(CostModel, SaysWhatToChangeWhenAJobDoesNotFit) {
+  const auto fits = [](const v1::JobSpec& job, int gib, int gpus) {
+    Card card = kH100;
+    card.memory_bytes = gib * kGiB;
+    return CostModel(Large(), job, Rows(256), card).Fits(gpus);
+  };
+  EXPECT_OK(fits(Job(8, 512), 24, 1));
+  EXPECT_THAT(fits(Job(8, 512), 16, 8), AllOf(IsInputError("15.3 GiB"), IsInputError("smaller")));
+  EXPECT_THAT(fits(Job(8, 32768), 24, 1), IsInputError("max_completion_length"));
+  EXPECT_THAT(fits(Job(8, 5800, 1), 24, 1),
+              AllOf(IsInputError("two GPUs"), IsInputError("max_staleness to 0")));
+  EXPECT_OK(fits(Job(8, 5800, 1), 24, 2));
+  EXPECT_OK(fits(Job(8, 5800, 0), 24, 1));
+  v1::JobSpec job = Job(8, 4096);
+  EXPECT_OK(fits(job, 24, 1));
+  job.set_gradient_checkpointing(false);
+  EXPECT_THAT(fits(job, 24, 1), IsInputError("gradient_checkpointing"));
+}
+
+TEST(CostModel, GivesGpusToTheSideThatHasTheWork) {
+  const auto split = [](int prompt, int completion) {
+    return CostModel(Small(), Job(64, completion, 1), Rows(prompt), kH100).ChooseSplit(8);
+  };
+  EXPECT_GT(split(8000, 16).learners, 4);
+  EXPECT_LT(split(100, 8000).learners, 4);
+  EXPECT_EQ(split(256, 512).learners + split(256, 512).workers, 8);
+  EXPECT_EQ(CostModel(Small(), Job(8, 64), Rows(9), kH100).ChooseSplit(1), (Split{1, 0}));
+}
+
+TEST(CostModel, ASecondGpuHelpsOnlyWhenGenerationRunsAhead) {
+  const CostModel on_policy(Small(), Job(32, 512, 0), Rows(256), kH100);
+  const CostModel ahead(Small(), Job(32, 512, 1), Rows(256), kH100);
+  EXPECT_GT(on_policy.Predict({1, 1}).step, on_policy.Predict({}).step);
+  EXPECT_LT(ahead.Predict({1, 1}).step, 0.7 * ahead.Predict({}).step);
+}
+
+TEST(CostModel, ASlowLinkMakesMoreGpusSlower) {
+  Card card = kH100;
+  card.network_bandwidth = 0.1e9;
+  const CostModel plan(Large(), Job(8, 128, 1), Rows(256), card);
+  EXPECT_GT(plan.Predict(plan.ChooseSplit(64)).step, plan.Predict(plan.ChooseSplit(8)).step);
+}
+
+TEST(CostModel, ASmallCacheMakesGroupsTakeTurns) {
+  v1::JobSpec job = Job(32, 512);
+  const double roomy = CostModel(Small(), job, Rows(256), kH100).Predict({}).rollout;
+  job.set_kv_cache_tokens(20'000);
+  EXPECT_GT(CostModel(Small(), job, Rows(256), kH100).Predict({}).rollout, 2 * roomy);
+}
+
+}  // namespace
+}  // namespace cohort

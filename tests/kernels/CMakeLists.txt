@@ -1,3 +1,0 @@
-cohort_test(kernels_test cohort_kernels cohort_kernel_emulator)
-set_tests_properties(kernels_test PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
-set_source_files_properties(emulator_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON) # It redefines CUDA.

@@ -1,2 +1,0 @@
-find_package(rapidcheck REQUIRED)
-cohort_test(learner_plan_test cohort_learner_plan rapidcheck)

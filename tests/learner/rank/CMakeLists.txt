@@ -1,1 +1,0 @@
-cohort_test(rank_test cohort_rank)

@@ -1,1 +1,0 @@
-cohort_test_program(config_probe SOURCES config_probe.cc DEPS cohort_model_config)

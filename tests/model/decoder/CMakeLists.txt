@@ -1,1 +1,0 @@
-cohort_test(decoder_test cohort_decoder)

@@ -1,1 +1,0 @@
-cohort_test(engine_test cohort_engine cohort_workloads)

@@ -1,1 +1,0 @@
-cohort_test(rewards_test cohort_rewards)

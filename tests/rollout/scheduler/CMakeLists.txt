@@ -1,1 +1,0 @@
-cohort_test(scheduler_test cohort_scheduler)

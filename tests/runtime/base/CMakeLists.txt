@@ -1,1 +1,0 @@
-cohort_test(base_test)

@@ -1,1 +1,0 @@
-cohort_test(comm_test cohort_comm)

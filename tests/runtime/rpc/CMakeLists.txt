@@ -1,1 +1,0 @@
-cohort_test(rpc_test cohort_rpc cohort_proto)

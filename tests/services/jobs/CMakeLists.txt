@@ -1,2 +1,0 @@
-cohort_test(jobs_test cohort_jobs)
-cohort_test_program(scripted_learner SOURCES scripted_learner.cc DEPS cohort_cli cohort_jobs)

@@ -1,2 +1,0 @@
-cohort_test_program(monitor_driver SOURCES monitor_driver.cc DEPS cohort_monitor)
-add_dependencies(monitor_driver fake_nvml)

@@ -1,1 +1,0 @@
-cohort_test(node_test cohort_node)

@@ -1,1 +1,0 @@
-cohort_test(plan_test cohort_plan)

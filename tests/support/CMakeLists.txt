@@ -1,2 +1,0 @@
-add_library(cohort_test_support INTERFACE)
-target_link_libraries(cohort_test_support INTERFACE cohort_base GTest::gmock)

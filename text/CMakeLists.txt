@@ -1,0 +1,1 @@
+cohort_library(text USES runtime PRIVATE PkgConfig::pcre2 PkgConfig::utf8proc)
