@@ -4,4 +4,7 @@ set_source_files_properties(doctor/versions.cc PROPERTIES COMPILE_DEFINITIONS
   "COHORT_GRPC_VERSION=\"${grpc_VERSION}\";COHORT_PROTOBUF_VERSION=\"${Protobuf_VERSION}\"")
 
 add_executable(cohort main.cc)
-target_link_libraries(cohort PRIVATE cohort_cli)
+# LibTorch exports another release of cpp-httplib, and libparquet of OpenSSL. The loader takes a
+# symbol from the first library that has it, so the system's must come before them.
+target_link_libraries(cohort PRIVATE -Wl,--push-state,--no-as-needed cohort_cli
+  ${httplib_LINK_LIBRARIES} ${OPENSSL_SSL_LIBRARY} ${OPENSSL_CRYPTO_LIBRARY} -Wl,--pop-state)
