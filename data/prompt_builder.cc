@@ -8,6 +8,7 @@
 #include "absl/strings/str_replace.h"
 #include "data/image_source.h"
 #include "data/readers/row_reader.h"
+#include "model/config/image_processor.h"
 #include "model/config/model_config.h"
 #include "runtime/base/files.h"
 #include "runtime/base/hash.h"
@@ -98,16 +99,15 @@ absl::StatusOr<PromptBuilder> PromptBuilder::Create(const v1::JobSpec& spec,
   builder.max_completion_length_ = max_completion_length;
   if (!config.vision) return builder;
 
-  Vision vision = {.placeholder_id = config.vision->image_token_id};
-  ASSIGN_OR_RETURN(vision.sizing, LoadImageSizing(model_folder, config.vision->patch_size *
-                                                                    config.vision->merge_size));
-  if (spec.min_pixels() > 0) vision.sizing.min_pixels = spec.min_pixels();
-  if (spec.max_pixels() > 0) vision.sizing.max_pixels = spec.max_pixels();
-  for (const int32_t id : {config.vision->image_token_id, config.vision->video_token_id}) {
+  builder.vision_ = config.vision;
+  ASSIGN_OR_RETURN(const Json processor, ReadImageProcessor(model_folder));
+  builder.pixel_limits_ = config.vision->Limits(processor);
+  if (spec.min_pixels() > 0) builder.pixel_limits_.least = spec.min_pixels();
+  if (spec.max_pixels() > 0) builder.pixel_limits_.most = spec.max_pixels();
+  for (const int32_t id : {config.vision->ids().image, config.vision->ids().video}) {
     if (!builder.tokenizer_->Has(id)) continue;
-    vision.reserved_tokens.push_back(builder.tokenizer_->Decode({&id, 1}, false));
+    builder.reserved_tokens_.push_back(builder.tokenizer_->Decode({&id, 1}, false));
   }
-  builder.vision_ = std::move(vision);
   return builder;
 }
 
@@ -116,8 +116,7 @@ absl::Status PromptBuilder::CheckText(absl::string_view text) const {
     return InputError("the prompt has ", HumanBytes(text.size()), " of text, over the limit of ",
                       HumanBytes(kMaxPromptBytes));
   }
-  if (!vision_) return absl::OkStatus();
-  for (const std::string& token : vision_->reserved_tokens) {
+  for (const std::string& token : reserved_tokens_) {
     if (absl::StrContains(text, token)) {
       return InputError("the prompt's text has ", token,
                         ", which the model reserves for pictures. ",
@@ -182,7 +181,7 @@ absl::Status PromptBuilder::AddImages(const Example& example, const fs::path& fo
       RETURN_IF_ERROR(CheckRowSize(bytes += source.size()));
       prompt.set_key(Derive(prompt.key(), source.Key()));
       ASSIGN_OR_RETURN(const ImageSize upright, Inspect(source, images, image));
-      ASSIGN_OR_RETURN(const ImageSize fitted, vision_->sizing.Fit(upright));
+      ASSIGN_OR_RETURN(const ImageSize fitted, vision_->Fit(upright, pixel_limits_));
       image.set_width(fitted.width);
       image.set_height(fitted.height);
       return absl::OkStatus();
@@ -193,7 +192,7 @@ absl::Status PromptBuilder::AddImages(const Example& example, const fs::path& fo
 }
 
 int64_t PromptBuilder::Tokens(const v1::PromptImage& image) const {
-  return vision_->sizing.Tokens({image.width(), image.height()});
+  return vision_->Tokens({image.width(), image.height()});
 }
 
 absl::Status PromptBuilder::CheckLength(int64_t text_tokens, const v1::Prompt& prompt) const {
@@ -240,7 +239,7 @@ absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs
   absl::StrReplaceAll({{divider, ""}}, prompt.mutable_text());
   prompt.set_key(Checksum(prompt.text()));
 
-  const auto is_placeholder = [&](int32_t id) { return vision_ && id == vision_->placeholder_id; };
+  const auto is_placeholder = [&](int32_t id) { return vision_ && id == vision_->ids().image; };
   const int64_t placeholders = std::ranges::count_if(ids, is_placeholder);
   if (placeholders != std::ssize(example.images)) {
     return InputError("the row has ", example.images.size(),

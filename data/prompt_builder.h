@@ -4,7 +4,6 @@
 #include <ctime>
 #include <filesystem>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,7 +11,7 @@
 #include "cohort/v1/job.pb.h"
 #include "cohort/v1/prompt.pb.h"
 #include "data/example.h"
-#include "data/image/sizing.h"
+#include "model/config/vision_family.h"
 #include "runtime/base/path_policy.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
@@ -38,17 +37,11 @@ class PromptBuilder {
   absl::StatusOr<v1::Prompt> Build(const Example& example, const std::filesystem::path& folder,
                                    Images images) const;
 
-  bool takes_images() const { return vision_.has_value(); }
+  bool takes_images() const { return vision_ != nullptr; }
   int64_t Tokens(const v1::PromptImage& image) const;
-  int64_t MostImageTokens() const { return vision_ ? vision_->sizing.MostTokens() : 0; }
+  int64_t MostImageTokens() const { return vision_ ? vision_->MostTokens(pixel_limits_) : 0; }
 
  private:
-  struct Vision {
-    ImageSizing sizing;
-    int32_t placeholder_id;
-    std::vector<std::string> reserved_tokens;  // The placeholders for images and videos.
-  };
-
   PromptBuilder() = default;
 
   absl::Status AddImages(const Example& example, const std::filesystem::path& folder, Images images,
@@ -63,7 +56,9 @@ class PromptBuilder {
   std::shared_ptr<const Tokenizer> tokenizer_;
   absl::StatusOr<ChatTemplate> template_;  // Its error matters only to chat rows.
   Json template_arguments_;
-  std::optional<Vision> vision_;
+  std::shared_ptr<const VisionFamily> vision_;
+  PixelLimits pixel_limits_;
+  std::vector<std::string> reserved_tokens_;  // The placeholders for images and videos.
   PathPolicy policy_;
   std::time_t now_ = 0;
   int vocab_size_ = 0;

@@ -178,9 +178,8 @@ Samples Sample(const at::Tensor& logits, const at::Tensor& keys, const SamplingO
   const Call call(__func__, logits, 2);
   call.Check("logits", logits, logits.sizes(), at::kFloat);
   call.Check("keys", keys, {logits.size(0)}, at::kLong);
-  call.CheckBanned(options.logits, logits.size(1));
-  TORCH_CHECK(options.logits.temperature >= 0 && options.top_k >= 0 && options.top_p > 0,
-              "Sample needs temperature >= 0, top_k >= 0 and top_p > 0");
+  call.Check("rows", options.rows, {logits.size(0), 3}, at::kFloat);
+  call.CheckBanned({.banned = options.banned}, logits.size(1));
   return call.ops().Sample(logits, keys, options);
 }
 

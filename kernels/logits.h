@@ -12,11 +12,18 @@ struct LogitOptions {
   at::Tensor banned;  // [vocabulary] bool on the logits' device, or undefined.
 };
 
-struct SamplingOptions {
-  LogitOptions logits;  // Temperature 0 takes the top id, and gives its log-prob at temperature 1.
+// How one row is drawn.
+struct RowSampling {
+  float temperature = 1;  // 0 takes the top id, and gives its log-prob at temperature 1.
   // These narrow what is drawn, top_k first, but do not change the log-prob.
-  int top_k = 0;
+  float top_k = 0;
   float top_p = 1;
+};
+
+struct SamplingOptions {
+  at::Tensor rows;  // [rows, 3] float32 on the logits' device: each row's RowSampling.
+  float softcap = 0;
+  at::Tensor banned;
 };
 
 struct Samples {
@@ -25,7 +32,7 @@ struct Samples {
 };
 
 // logits: [rows, vocabulary] float32, which may be overwritten. A row's draw is a pure function of
-// its logits and keys[row] (int64). The kernel can be captured in a CUDA graph.
+// its logits, its options and keys[row] (int64). The kernel can be captured in a CUDA graph.
 Samples Sample(const at::Tensor& logits, const at::Tensor& keys, const SamplingOptions& options);
 
 struct TokenLogProbs {

@@ -78,8 +78,8 @@ class Trial {
   Results Sampling() {
     const at::Tensor logits = Floats({kTokens, shapes_.vocabulary});
     Results results;
-    for (const SamplingOptions& options : {SamplingOptions{}, {{0}}, {Policy(), 40, 0.8}}) {
-      const Samples samples = ops_.Sample(logits.mul(3), Counting(kTokens, 1), options);
+    for (const UniformSampling& options : {UniformSampling{}, {{0}}, {Policy(), 40, 0.8}}) {
+      const Samples samples = ops_.Sample(logits.mul(3), Counting(kTokens, 1), options.For(logits));
       results.insert(results.end(), {samples.tokens, samples.logprobs});
     }
     return results;

@@ -1,5 +1,6 @@
 #include "kernels/synthetic.h"
 
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -57,6 +58,11 @@ DecodeLayout SyntheticGroups::Layout(at::Device device) const {
   }
   return {starts.to(device),      prompt_lengths.to(device), prompt_pages.to(device),
           own_lengths.to(device), own_pages.to(device),      size};
+}
+
+SamplingOptions UniformSampling::For(const at::Tensor& batch) const {
+  const at::Tensor row = at::tensor({logits.temperature, static_cast<float>(top_k), top_p});
+  return {row.repeat({batch.size(0), 1}).to(batch.device()), logits.softcap, logits.banned};
 }
 
 }  // namespace cohort::kernels

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "kernels/decode_attention.h"
+#include "kernels/logits.h"
 
 // Attention layouts for batches of equal groups, for the self-check and the benchmarks.
 namespace cohort::kernels {
@@ -19,6 +20,16 @@ struct SyntheticGroups {
   std::vector<Segment> Segments() const;
   // Every sample is at its last token. The groups use the pages 0 to Pages() once each.
   DecodeLayout Layout(at::Device device) const;
+};
+
+// One way of sampling for a whole batch.
+struct UniformSampling {
+  // The options for these logits, on their device.
+  SamplingOptions For(const at::Tensor& batch) const;
+
+  LogitOptions logits;
+  int top_k = 0;
+  float top_p = 1;
 };
 
 }  // namespace cohort::kernels

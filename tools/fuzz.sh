@@ -16,7 +16,7 @@ rm -rf "$units"
 mkdir -p "$units"
 for source in text/*.cc text/*/*.cc model/weights/safetensors*.cc job/file/*.cc \
   data/{example,conversation}.cc data/readers/{csv_reader,json_reader,text_file}.cc \
-  runtime/base/{json,strings}.cc tests/fuzz/{fuzzer,parsers}.cc; do
+  runtime/base/{json,strings,text_encoding}.cc tests/fuzz/{fuzzer,parsers}.cc; do
   echo "#include \"$source\"" >>"$units/$(basename "$(dirname "$source")").cc"
 done
 sanitize=-fsanitize=address,fuzzer
@@ -26,7 +26,7 @@ find "$units" -name '*.cc' | xargs -P "${JOBS:-$(nproc)}" -I{} \
   -D_GLIBCXX_ASSERTIONS -I. -isystem build/generated -isystem .deps/include -c {} -o {}.o
 clang++ $sanitize -o build-fuzz/fuzzer "$units"/*.o -Wl,--copy-dt-needed-entries \
   -Wl,-rpath,"$PWD/build/lib/cohort:$PWD/.deps/site/torch/lib" \
-  build/lib/cohort/libcohort_{data,job,model,runtime}.so
+  build/lib/cohort/libcohort_{data,job,model,text,runtime}.so
 
 # nlohmann's ordered_map ends in an empty member, which takes room under clang but not under GCC.
 export ASAN_OPTIONS=new_delete_type_mismatch=0

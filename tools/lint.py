@@ -43,7 +43,8 @@ def tidy(build: Path, files: list[str]) -> bool:
     wanted = {ROOT / name for name in files if name.endswith(".cc")}
     units = {Path(entry["file"]).resolve() for entry in entries}
     chosen = sorted(str(unit) for unit in units if wanted.intersection(sources_of(unit)))
-    flags = ["-p", str(build), f"--config-file={ROOT / '.clang-tidy'}", "--quiet", "--extra-arg=-w"]
+    flags = ["-p", str(build), f"--config-file={ROOT / '.clang-tidy'}", "--quiet"]
+    flags += ["--extra-arg=-Wno-everything", "--extra-arg=-Wthread-safety"]
     flags.append("--extra-arg=-fno-openmp")  # clang-tidy's wheel has no omp.h.
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         passed = list(pool.map(lambda unit: run("clang-tidy", flags, [unit]), chosen))

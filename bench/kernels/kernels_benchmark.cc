@@ -177,10 +177,11 @@ class Suite {
   }
 
   // The CPU's sampler overwrites its logits, so there the time includes a copy of them.
-  void Sampling(State& state, const SamplingOptions& options) const {
+  void Sampling(State& state, const UniformSampling& sampling) const {
     const at::Tensor logits =
         Random({sizes_.groups.Rows(), sizes_.vocabulary}).to(at::kFloat).mul(4);
     const at::Tensor keys = Counting(sizes_.groups.Rows());
+    const SamplingOptions options = sampling.For(logits);
     TimeTraffic(state, logits.nbytes(),
                 [&] { Sample(device_.is_cuda() ? logits : logits.clone(), keys, options); });
   }

@@ -38,7 +38,7 @@ absl::Status Lead(const LearnerFlags& flags, Process& process, const RankEnviron
   Cluster& cluster = leader->cluster();
   ASSIGN_OR_RETURN(
       const auto server,
-      RpcServer::Start(flags.listen, access, {jobs->service(), cluster.workers().service()}));
+      RpcServer::Start(flags.listen, access, {jobs->service(), cluster.rollout_service()}));
   shown.status = [&] { return cluster.status(); };
   shown.jobs = [&] { return jobs->Summaries(); };
   ASSIGN_OR_RETURN(const auto monitor, Monitor::Start(std::move(shown)));

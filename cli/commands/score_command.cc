@@ -14,6 +14,7 @@
 #include "learner/batch/schedule.h"
 #include "model/config/model_config.h"
 #include "model/hub/hub.h"
+#include "rewards/builtins/builtins.h"
 #include "rewards/reward_servers.h"
 #include "rewards/scorer.h"
 #include "runtime/base/json.h"
@@ -74,8 +75,8 @@ absl::StatusOr<Saved> ParseSaved(Json line, int64_t rows) {
 
 // Whether the reward is known to read token ids, a rendered prompt or images.
 bool NeedsModelFiles(const v1::RewardSpec& reward) {
-  return reward.has_http() || reward.send_images() || reward.builtin() == "length_penalty" ||
-         reward.builtin() == "random" || reward.builtin() == "think_format";
+  if (reward.has_builtin()) return FindBuiltin(reward.builtin())->needs_model_files;
+  return reward.has_http() || reward.send_images();
 }
 
 // Gives prompts and completions as training would. Where the model's files are not to be had and

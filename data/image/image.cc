@@ -1,5 +1,8 @@
 #include "data/image/image.h"
 
+#include <ATen/ops/_upsample_bicubic2d_aa.h>
+#include <ATen/ops/from_blob.h>
+
 #include <algorithm>
 #include <cstring>
 #include <string_view>
@@ -7,7 +10,6 @@
 
 #include "cohort/v1/prompt.pb.h"
 #include "data/image/codec.h"
-#include "data/image/resize.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 
@@ -105,32 +107,27 @@ ImageSize UprightSize(const ImageHeader& header) {
   return header.orientation >= 5 ? ImageSize{header.size.height, header.size.width} : header.size;
 }
 
-RgbImage TurnUpright(RgbImage stored, const ImageHeader& header) {
-  const int code = header.orientation;
-  if (code == 1) return stored;
-  // Where the upright picture's first pixel is stored, and the steps to its neighbours.
-  const bool from_right = code == 2 || code == 3 || code == 7 || code == 8;
-  const bool from_bottom = code == 3 || code == 4 || code == 6 || code == 7;
-  const int64_t stride = int64_t{3} * stored.width;
-  const uint8_t* const first = stored.rgb.data() + (from_right ? stride - 3 : 0) +
-                               (from_bottom ? stride * (stored.height - 1) : 0);
-  int64_t x_step = from_right ? -3 : 3;
-  int64_t y_step = from_bottom ? -stride : stride;
-  if (code >= 5) std::swap(x_step, y_step);
+// [height, width, 3]. It does not own the pixels.
+at::Tensor AsTensor(RgbImage& image) {
+  return at::from_blob(image.rgb.data(), {image.height, image.width, 3}, at::kByte);
+}
 
-  const ImageSize size = UprightSize(header);
-  RgbImage upright = {size.width, size.height, std::vector<uint8_t>(stored.rgb.size())};
-  constexpr int64_t kBand = 64;  // Columns at a time, so that their stored rows stay in the cache.
-  for (int64_t left = 0; left < size.width; left += kBand) {
-    const int64_t right = std::min<int64_t>(left + kBand, size.width);
-    for (int64_t y = 0; y < size.height; ++y) {
-      uint8_t* const row = &upright.rgb[3 * y * size.width];
-      for (int64_t x = left; x < right; ++x) {
-        std::memcpy(row + 3 * x, first + (y * y_step + x * x_step), 3);
-      }
-    }
-  }
-  return upright;
+RgbImage ToImage(const at::Tensor& pixels) {
+  RgbImage image = {static_cast<int>(pixels.size(1)), static_cast<int>(pixels.size(0)),
+                    std::vector<uint8_t>(pixels.numel())};
+  AsTensor(image).copy_(pixels);
+  return image;
+}
+
+RgbImage TurnUpright(RgbImage stored, int orientation) {
+  if (orientation == 1) return stored;
+  std::vector<int64_t> flipped;
+  if (orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7)
+    flipped.push_back(0);
+  if (orientation == 2 || orientation == 3 || orientation == 7 || orientation == 8)
+    flipped.push_back(1);
+  const at::Tensor pixels = AsTensor(stored).flip(flipped);
+  return ToImage(orientation >= 5 ? pixels.transpose(0, 1) : pixels);
 }
 
 }  // namespace
@@ -149,7 +146,15 @@ absl::Status VerifyImage(absl::string_view file) {
 absl::StatusOr<RgbImage> DecodeImage(absl::string_view file) {
   ASSIGN_OR_RETURN(const OpenImage open, Open(file));
   ASSIGN_OR_RETURN(RgbImage stored, DecodeAsStored(open, file));
-  return TurnUpright(std::move(stored), open.header);
+  return TurnUpright(std::move(stored), open.header.orientation);
+}
+
+RgbImage ResizeBicubic(RgbImage image, ImageSize size) {
+  if (size == ImageSize{image.width, image.height}) return image;
+  const at::Tensor batch = AsTensor(image).unsqueeze(0).permute({0, 3, 1, 2});
+  const at::Tensor resized =
+      at::_upsample_bicubic2d_aa(batch, {size.height, size.width}, /*align_corners=*/false);
+  return ToImage(resized.squeeze(0).permute({1, 2, 0}));
 }
 
 absl::StatusOr<RgbImage> LoadPromptImage(const v1::PromptImage& image) {

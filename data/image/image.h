@@ -6,23 +6,13 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "model/config/vision_family.h"
 
 namespace cohort {
 
 namespace v1 {
 class PromptImage;
 }
-
-// A 600 dpi scan of an A3 page has 70 million pixels.
-inline constexpr int64_t kMaxImagePixels = 200'000'000;
-
-struct ImageSize {
-  int width = 0;
-  int height = 0;
-
-  int64_t pixels() const { return int64_t{width} * height; }
-  bool operator==(const ImageSize&) const = default;
-};
 
 struct RgbImage {
   int width = 0;
@@ -47,5 +37,8 @@ absl::StatusOr<RgbImage> DecodeImage(absl::string_view file);
 absl::StatusOr<RgbImage> LoadPromptImage(const v1::PromptImage& image);
 
 absl::StatusOr<std::string> EncodePng(const RgbImage& image);
+
+// Antialiased, by the op that torchvision and so transformers' processor use.
+RgbImage ResizeBicubic(RgbImage image, ImageSize size);
 
 }  // namespace cohort

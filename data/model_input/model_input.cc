@@ -18,9 +18,8 @@ absl::StatusOr<ModelPrompt> ToModelPrompt(const v1::Prompt& prompt, const ModelC
   int64_t free_from = 0;
   for (const v1::PromptImage& image : prompt.images()) {
     if (!config.vision) return InputError(row, ": the model takes no images");
-    const int cell = config.vision->patch_size * config.vision->merge_size;
     const int64_t end =
-        image.first_token() + int64_t{image.width() / cell} * (image.height() / cell);
+        image.first_token() + config.vision->Tokens({image.width(), image.height()});
     if (image.first_token() < free_from || end > result.prefix_length()) {
       return InputError(row, ": an image's placeholders must be followed by text");
     }

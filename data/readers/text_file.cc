@@ -38,21 +38,12 @@ absl::StatusOr<TextFile> TextFile::Open(SourceFile source) {
   for (const auto& [signature, reason] : kOtherFiles) {
     if (head.starts_with(signature)) return InputError(reason);
   }
-  TextFile file(std::move(source));
-  if (head.starts_with("\xEF\xBB\xBF")) {
-    file.mark_bytes_ = 3;
-  } else if (head.starts_with("\xFF\xFE") || head.starts_with("\xFE\xFF")) {
-    file.mark_bytes_ = file.unit_bytes_ = 2;
-    file.big_endian_ = head[0] == '\xFE';
-  } else if (head.size() >= 2 && (head[0] == 0) != (head[1] == 0)) {
-    file.unit_bytes_ = 2;  // An ASCII character in UTF-16 without a mark.
-    file.big_endian_ = head[0] == 0;
-  }
-  return file;
+  return TextFile(std::move(source), TextEncoding::Of(head));
 }
 
 absl::StatusOr<std::string> TextFile::ReadBytes(int64_t offset, int64_t length) const {
-  return source_.Read(mark_bytes_ + offset * unit_bytes_, length * unit_bytes_);
+  return source_.Read(encoding_.mark_bytes + offset * encoding_.unit_bytes,
+                      length * encoding_.unit_bytes);
 }
 
 absl::StatusOr<std::string> TextFile::ReadUnits(int64_t offset, int64_t length) const {
@@ -61,19 +52,19 @@ absl::StatusOr<std::string> TextFile::ReadUnits(int64_t offset, int64_t length) 
 }
 
 std::string TextFile::ToUnits(std::string bytes) const {
-  if (unit_bytes_ == 1) return bytes;
+  if (encoding_.unit_bytes == 1) return bytes;
   std::string units(bytes.size() / 2, '\0');
   for (size_t i = 0; i < units.size(); ++i) {
-    units[i] = bytes[2 * i + !big_endian_] == 0 ? bytes[2 * i + big_endian_] : '\x80';
+    units[i] =
+        bytes[2 * i + !encoding_.big_endian] == 0 ? bytes[2 * i + encoding_.big_endian] : '\x80';
   }
   return units;
 }
 
 absl::StatusOr<std::string> TextFile::ReadText(const TextSpan& span) const {
-  RETURN_IF_ERROR(CheckRowSize(int64_t{span.length} * unit_bytes_));
+  RETURN_IF_ERROR(CheckRowSize(int64_t{span.length} * encoding_.unit_bytes));
   ASSIGN_OR_RETURN(std::string bytes, ReadBytes(span.offset, span.length));
-  if (unit_bytes_ == 1) return bytes;
-  return FromUtf16(bytes, big_endian_);
+  return encoding_.ToUtf8(std::move(bytes));
 }
 
 absl::Status CheckUtf8(absl::string_view text) {

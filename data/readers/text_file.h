@@ -8,6 +8,7 @@
 #include "data/readers/source_file.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/status.h"
+#include "runtime/base/text_encoding.h"
 
 namespace cohort {
 
@@ -52,22 +53,21 @@ class TextFile {
     return absl::OkStatus();
   }
 
-  int64_t size() const { return (source_.size() - mark_bytes_) / unit_bytes_; }
+  int64_t size() const { return (source_.size() - encoding_.mark_bytes) / encoding_.unit_bytes; }
   const fs::path& path() const { return source_.path(); }
   // Of what Scan has read.
   uint64_t checksum() const { return checksum_; }
 
  private:
-  explicit TextFile(SourceFile source) : source_(std::move(source)) {}
+  TextFile(SourceFile source, TextEncoding encoding)
+      : source_(std::move(source)), encoding_(encoding) {}
 
   absl::StatusOr<std::string> ReadBytes(int64_t offset, int64_t length) const;
   std::string ToUnits(std::string bytes) const;
 
   SourceFile source_;
+  TextEncoding encoding_;
   uint64_t checksum_ = 0;
-  int mark_bytes_ = 0;
-  int unit_bytes_ = 1;
-  bool big_endian_ = false;
 };
 
 // The error for a row that is in some other encoding, or OK.

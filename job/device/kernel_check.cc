@@ -31,7 +31,7 @@ kernels::KernelShapes ShapesOf(const ModelConfig& model, const v1::JobSpec& job,
                                .dropout = job.lora().lora_dropout() > 0,
                                .learns = process.learns,
                                .generates = process.generates};
-  if (model.vision) shapes.tower_head_dim = model.vision->hidden_size / model.vision->num_heads;
+  if (model.vision) shapes.tower_head_dim = model.vision->head_dim();
   return shapes;
 }
 

@@ -1,25 +1,24 @@
 #include "job/file/encoding.h"
 
+#include <unicode/utf16.h>
+
 #include <algorithm>
 #include <cstdint>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
-#include "absl/strings/strip.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
+#include "runtime/base/text_encoding.h"
 
 namespace cohort {
 
 absl::StatusOr<std::string> DecodeTextFile(absl::string_view bytes) {
-  const bool long_enough = bytes.size() >= 2;
-  const bool big = absl::StartsWith(bytes, "\xFE\xFF") || (long_enough && bytes[0] == 0);
-  const bool little = absl::StartsWith(bytes, "\xFF\xFE") || (long_enough && bytes[1] == 0);
-  std::string text = big || little ? FromUtf16(bytes, big) : std::string(bytes);
-  text =
-      absl::StrReplaceAll(absl::StripPrefix(text, "\xEF\xBB\xBF"), {{"\r\n", "\n"}, {"\r", "\n"}});
+  const TextEncoding encoding = TextEncoding::Of(bytes);
+  std::string text = encoding.ToUtf8(std::string(bytes.substr(encoding.mark_bytes)));
+  text = absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
 
   const auto is_control = [](uint8_t c) { return c < ' ' && c != '\n' && c != '\t'; };
   const std::string valid = ToValidUtf8(text);
@@ -39,8 +38,8 @@ std::string JoinJsonSurrogates(std::string text) {
   };
   std::string joined;
   for (size_t at = 0; at < text.size();) {
-    if (const char32_t code = escape(at) == 0 ? 0 : JoinSurrogates(escape(at), escape(at + 6))) {
-      AppendUtf8(code, joined);
+    if (U16_IS_LEAD(escape(at)) && U16_IS_TRAIL(escape(at + 6))) {
+      AppendUtf8(U16_GET_SUPPLEMENTARY(escape(at), escape(at + 6)), joined);
       at += 12;
     } else {
       const size_t length = text[at] == '\\' ? 2 : 1;

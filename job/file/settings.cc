@@ -16,6 +16,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "job/file/hints.h"
+#include "job/loss_types.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 
@@ -183,7 +184,8 @@ absl::Status CheckRange(absl::string_view path, double value, const Range& range
   return InputError(path, " is ", text, " but must be ", rule, ".", HintOnValue(path, text));
 }
 
-absl::Status CheckChoice(absl::string_view path, const std::string& value, const char* choices) {
+absl::Status CheckChoice(absl::string_view path, const std::string& value,
+                         const std::string& choices) {
   const std::vector<std::string> words = Words(choices);
   if (std::ranges::find(words, value) != words.end()) return absl::OkStatus();
   return InputError(path, " is \"", value, "\" but must be one of ", absl::StrJoin(words, ", "),
@@ -193,7 +195,8 @@ absl::Status CheckChoice(absl::string_view path, const std::string& value, const
 absl::Status CheckChoices(const v1::JobSpec& job) {
   RETURN_IF_ERROR(CheckChoice("dtype", job.dtype(), "auto bfloat16 float32"));
   RETURN_IF_ERROR(CheckChoice("dataset.on_bad_row", job.dataset().on_bad_row(), "fail skip"));
-  RETURN_IF_ERROR(CheckChoice("loss_type", job.loss_type(), "dapo grpo dr_grpo cispo sapo"));
+  const auto name = [](std::string* out, const LossType& type) { absl::StrAppend(out, type.name); };
+  RETURN_IF_ERROR(CheckChoice("loss_type", job.loss_type(), absl::StrJoin(kLossTypes, " ", name)));
   RETURN_IF_ERROR(
       CheckChoice("importance_sampling_level", job.importance_sampling_level(), "token sequence"));
   RETURN_IF_ERROR(CheckChoice("ratio_baseline", job.ratio_baseline(), "sampler learner"));
@@ -248,10 +251,11 @@ absl::Status CheckCombinations(const v1::JobSpec& job) {
   if (job.warmup_steps() > 0 && job.warmup_ratio() > 0) {
     return InputError("warmup_ratio and warmup_steps are both set. Remove one.");
   }
-  if (job.has_delta() && (job.loss_type() == "cispo" || job.loss_type() == "sapo")) {
+  const LossType::Bound bound = FindLossType(job.loss_type())->bound;
+  if (job.has_delta() && bound != LossType::kClippedRatio) {
     return InputError("delta does nothing with loss_type: ", job.loss_type(), ". Remove it.");
   }
-  if (job.loss_type() == "cispo" && job.epsilon_high() == 0) {
+  if (bound == LossType::kCappedWeight && job.epsilon_high() == 0) {
     return InputError("epsilon_high caps the weight of cispo, so at 0 nothing would be learned.");
   }
   if (job.load_best_model_at_end() && !job.has_eval()) {
@@ -298,7 +302,10 @@ void FillDefaults(v1::JobSpec& job) {
   if (!job.has_max_steps() && !job.has_num_train_epochs()) job.set_num_train_epochs(1);
   if (job.scale_rewards() == "true") job.set_scale_rewards("group");
   if (job.scale_rewards() == "false") job.set_scale_rewards("none");
-  if (!job.has_epsilon_high()) job.set_epsilon_high(job.loss_type() == "cispo" ? 5 : job.epsilon());
+  if (!job.has_epsilon_high()) {
+    const LossType* const type = FindLossType(job.loss_type());
+    job.set_epsilon_high(type && type->bound == LossType::kCappedWeight ? 5 : job.epsilon());
+  }
   if (!job.lora().has_init_from()) {
     FillFrom(FromText<v1::LoraSpec>(kNewLoraDefaults), *job.mutable_lora());
   }

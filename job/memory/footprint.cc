@@ -11,15 +11,6 @@ namespace {
 
 constexpr double kFloat = 4;
 
-double TowerValues(const VisionConfig& vision, double text_width) {
-  const double width = vision.hidden_size, inner = vision.intermediate_size;
-  const double joined = width * vision.merge_size * vision.merge_size;
-  const double patch = 3.0 * vision.temporal_patch_size * vision.patch_size * vision.patch_size;
-  return vision.depth * (4 * width * width + 2 * width * inner + 9 * width + inner) +
-         (1.0 + vision.deepstack_blocks.size()) * joined * (joined + text_width + 4) +
-         width * (patch + 2.0 * vision.num_position_embeddings);
-}
-
 }  // namespace
 
 Footprint::Footprint(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,
@@ -29,66 +20,69 @@ Footprint::Footprint(const ModelConfig& model, const v1::JobSpec& job, const v1:
       rows_(rows),
       process_(process),
       value_(job.dtype() == "float32" || (!process.gpu && job.dtype() != "bfloat16") ? 4 : 2),
+      lora_(ToLoraConfig(job.lora())),
+      parts_(PartShapes(model)),
       layers_(model.layers.size()),
       hidden_(model.hidden_size),
       queries_(model.num_heads * model.head_dim),
       keys_(model.num_kv_heads * model.head_dim),
-      inner_(model.intermediate_size),
       longest_completion_(
           std::max(job.max_completion_length(), job.eval().max_completion_length())),
       twins_(process.twins || (!process.gpu && value_ == 2)) {
-  const LoraConfig lora = ToLoraConfig(job.lora());
   if (GetTuning().fold_lora) {
-    const bool learner = process.learns && lora.dropout == 0;
+    const bool learner = process.learns && lora_.dropout == 0;
     room_ =
-        AdapterRoom::For(model, lora, learner, process.generates && !(learner && takes_turns()));
+        AdapterRoom::For(model, lora_, learner, process.generates && !(learner && takes_turns()));
   }
-  for (const ProjectionShape& shape : ProjectionShapes(model, lora)) {
-    adapter_ += std::ssize(model.layers) * shape.lora_values;
-  }
+  for (const LinearSite& site : LinearSites(model)) adapter_ += lora_.Values(site);
 }
 
 double Footprint::Weights() const {
-  const double layer = hidden_ * (2 * queries_ + 2 * keys_ + 3 * inner_ + 4) + queries_ + 2 * keys_;
+  double layers = 0;
+  for (const PartShape& part : parts_) {
+    layers += part.other_weights + 2 * hidden_;
+    for (const LinearSite& site : part.sites) layers += 1.0 * site.inputs * site.outputs();
+  }
   const double tables = (model_.tied_embeddings ? 1 : 2) * hidden_ * model_.vocab_size;
-  const double tower = model_.vision ? TowerValues(*model_.vision, hidden_) : 0;
-  return value_ * (layers_ * layer + tables + tower);
+  const double tower = model_.vision ? model_.vision->Weights() : 0;
+  return value_ * (layers + tables + tower);
 }
 
 double Footprint::Resident() const {
   const bool has_reference = process_.learns && job_.beta() > 0 && job_.lora().has_init_from();
   const int separate = has_reference + (process_.learns && !room_.learner) +
                        (process_.generates && !room_.sampler && !room_.learner);
-  const auto shapes = ProjectionShapes(model_, ToLoraConfig(job_.lora()));
+  const std::vector<LinearSite> sites = LinearSites(model_);
   double factors = 0;
-  for (int index = 0; index < kProjections; ++index) {
-    const auto projection = static_cast<Projection>(index);
-    const double inputs = shapes[index].inputs, outputs = shapes[index].outputs;
-    factors += (outputs + room_.Below(projection)) *
-                   (room_.Before(projection) + inputs + room_.After(projection)) -
-               outputs * inputs;
-    if (room_.sampler) factors += room_.width[index] * inputs;
-    factors += separate * shapes[index].ranks * (inputs + outputs);
+  for (int index = 0; index < std::ssize(sites); ++index) {
+    const double inputs = sites[index].inputs, outputs = sites[index].outputs();
+    factors +=
+        (outputs + room_.Below(index)) * (room_.Before(index) + inputs + room_.After(index)) -
+        outputs * inputs;
+    if (room_.sampler) factors += room_.Width(index) * inputs;
+    factors += separate * lora_.Ranks(sites[index]) * (inputs + outputs);
   }
   // The adapter, its gradient and two moments. A step of several iterations keeps the state before.
   const int flat = process_.learns ? 4 + has_reference + (job_.num_iterations() > 1 ? 3 : 0) : 0;
-  return Weights() + value_ * layers_ * factors + flat * kFloat * static_cast<double>(adapter_);
+  return Weights() + value_ * factors + flat * kFloat * static_cast<double>(adapter_);
 }
 
 double Footprint::ImageFeatures(double tokens) const {
   if (!model_.vision) return 0;
-  return tokens * (1.0 + model_.vision->deepstack_blocks.size()) * hidden_ * value_;
+  return tokens * model_.vision->features() * hidden_ * value_;
+}
+
+double Footprint::Kept(const PartShape& part) const {
+  double values = hidden_ * (model_.output_norms ? 3 : 2) + part.kept;
+  for (const LinearSite& site : part.sites) values += lora_.Ranks(site) + AdapterRoom::kAlignment;
+  return values * value_ + (part.pair_flops > 0 ? model_.num_heads * kFloat : 0);
 }
 
 double Footprint::LayerActivations() const {
-  double low_rank = 0;
-  for (const ProjectionShape& shape : ProjectionShapes(model_, ToLoraConfig(job_.lora()))) {
-    low_rank += shape.ranks + AdapterRoom::kAlignment;
-  }
-  const double values = hidden_ * (model_.output_norms ? 6 : 4) +
-                        (queries_ + 2 * keys_) * (model_.qk_norm ? 2 : 1) + queries_ + 3 * inner_ +
-                        low_rank;
-  return values * value_ + model_.num_heads * kFloat;
+  double most = 0;
+  for (size_t i = 0; i < parts_.size(); i += 2)
+    most = std::max(most, Kept(parts_[i]) + Kept(parts_[i + 1]));
+  return most;
 }
 
 double Footprint::BatchInputs() const {
@@ -99,7 +93,9 @@ double Footprint::BatchInputs() const {
 }
 
 double Footprint::TwinTemporaries() const {
-  return twins_ ? kFloat * std::max({10 * inner_, 8 * queries_, 8 * hidden_}) : 0;
+  return twins_ ? 8 * kFloat *
+                      std::max(std::ranges::max(parts_, {}, &PartShape::widest).widest, hidden_)
+                : 0;
 }
 
 double Footprint::Attention(double tokens, bool training) const {
@@ -132,24 +128,23 @@ double Footprint::Loss(double tokens) const {
 
 double Footprint::Tower() const {
   if (rows_.largest_image() == 0 || !model_.vision) return 0;
-  const VisionConfig& vision = *model_.vision;
-  const double patches = 1.0 * rows_.largest_image() * vision.merge_size * vision.merge_size;
-  const double width = vision.hidden_size, pixels = 3.0 * vision.patch_size * vision.patch_size;
-  const double embedding = pixels * (2 + 2 * kFloat + 3 * value_) + width * (value_ + 2 * kFloat);
-  const double block =
-      value_ * (10 * width + vision.intermediate_size) + (twins_ ? 8 * width * kFloat : 0);
-  return patches * std::max(embedding, block) + 2 * ImageFeatures(rows_.largest_image());
+  return model_.vision->WorkBytes(rows_.largest_image(), value_, twins_) +
+         2 * ImageFeatures(rows_.largest_image());
 }
 
 double Footprint::Learning(double tokens, bool recompute) const {
   const double kept = recompute ? hidden_ * value_ : LayerActivations();
-  // The backward pass works through the MLP, and then through attention.
-  const double mlp = tokens * value_ * (job_.lora().lora_dropout() > 0 ? 5 : 3) * inner_;
-  const double attention =
-      tokens * value_ * (2 * (queries_ + 2 * keys_) + queries_) + Attention(tokens, true);
+  // The backward pass works through one part at a time. Dropout copies a product's input twice.
+  double backward = 0;
+  for (const PartShape& part : parts_) {
+    const double besides = part.pair_flops > 0 ? Attention(tokens, /*training=*/true)
+                           : lora_.dropout > 0 ? tokens * value_ * 2 * part.sites.back().inputs
+                                               : 0;
+    backward = std::max(backward, tokens * value_ * part.backward + besides);
+  }
   const double layer =
       tokens * ((recompute ? LayerActivations() : 0) + 3 * hidden_ * value_ + TwinTemporaries()) +
-      std::max(mlp, attention);
+      backward;
   const double held = tokens * (layers_ * kept + 3 * hidden_ * value_ + BatchInputs());
   const double packing = Tower() + tokens * BatchInputs();
   // The step's log-probs under the first policy and under the reference.
@@ -160,7 +155,9 @@ double Footprint::Learning(double tokens, bool recompute) const {
 }
 
 double Footprint::CachePages(double pages) const {
-  return (pages + 1) * kernels::kPageTokens * 2 * layers_ * keys_ * value_;
+  double cached = 0;
+  for (const PartShape& part : parts_) cached += part.cached;
+  return (pages + 1) * kernels::kPageTokens * cached * value_;
 }
 
 double Footprint::Prefill(double tokens) const {
@@ -184,7 +181,7 @@ double Footprint::DecodeStep(double rows) const {
 double Footprint::GraphInputs(double rows) const {
   const int pages = PaddedPages(PagesFor(rows_.longest_prompt())) +
                     PagesFor(static_cast<int64_t>(longest_completion_));
-  return kMostDecodeGraphs * rows * (64 + 4 * pages);
+  return kMostDecodeGraphs * rows * (80 + 4 * pages);
 }
 
 }  // namespace cohort

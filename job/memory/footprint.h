@@ -53,7 +53,8 @@ class Footprint {
   double ArrivingAdapters() const { return 2 * 4 * static_cast<double>(adapter_); }
 
  private:
-  // For each token.
+  // For each token: what one part keeps for the backward pass, and the most that a layer does.
+  double Kept(const PartShape& part) const;
   double LayerActivations() const;
   double BatchInputs() const;
   double TwinTemporaries() const;
@@ -68,7 +69,9 @@ class Footprint {
   ProcessKind process_;
   AdapterRoom room_;
   double value_;  // The bytes of one weight or activation.
-  double layers_, hidden_, queries_, keys_, inner_;
+  LoraConfig lora_;
+  std::vector<PartShape> parts_;
+  double layers_, hidden_, queries_, keys_;
   double longest_completion_;
   int64_t adapter_ = 0;
   bool twins_;  // Whether the row-wise ops run as their twins.

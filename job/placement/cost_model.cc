@@ -30,15 +30,6 @@ double FlopsPerCycle(const v1::GpuReading& gpu) {
 
 double Square(double x) { return x * x; }
 
-double VisionBlockParameters(const VisionConfig& vision) {
-  return 4 * Square(vision.hidden_size) + 2.0 * vision.hidden_size * vision.intermediate_size;
-}
-
-double VisionMergerParameters(const VisionConfig& vision, double text_width) {
-  const double joined = vision.hidden_size * Square(vision.merge_size);
-  return (1.0 + vision.deepstack_blocks.size()) * joined * (joined + text_width);
-}
-
 std::vector<int> TypicalCompletions(const v1::JobSpec& job) {
   const auto& forced = job.benchmark().completion_lengths();
   if (!forced.empty()) return {forced.begin(), forced.end()};
@@ -80,19 +71,13 @@ CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1:
   value_bytes_ = job.dtype() == "float32" ? 4 : 2;
   if (value_bytes_ == 4) card_.flops /= 14;  // Without tensor cores.
 
-  const double layers = model.layers.size(), hidden = model.hidden_size;
-  const double q = model.num_heads * model.head_dim, kv = model.num_kv_heads * model.head_dim;
-  const double mlp = model.intermediate_size;
-  body_ = layers * hidden * (2 * q + 2 * kv + 3 * mlp);
-  head_ = hidden * model.vocab_size;
-  pair_flops_ = 4 * q * layers;
-  token_cache_bytes_ = 2 * kv * layers * value_bytes_;
-  layer_values_ = 4 * hidden + 3 * q + 3 * kv + 3 * mlp;
-  if (model.vision) {
-    vision_ = model.vision->depth * VisionBlockParameters(*model.vision) +
-              VisionMergerParameters(*model.vision, hidden);
+  head_ = 1.0 * model.hidden_size * model.vocab_size;
+  for (const PartShape& part : PartShapes(model)) {
+    for (const LinearSite& site : part.sites) body_ += 1.0 * site.inputs * site.outputs();
+    pair_flops_ += part.pair_flops;
+    token_cache_bytes_ += part.cached * value_bytes_;
+    kept_values_ += 2 * model.hidden_size + part.kept;
   }
-
   adapter_ = static_cast<double>(Planner(true, true).footprint().adapter_values());
   learner_ = Planner(true, false).Fit(card_.memory_bytes).value_or(MemoryPlan());
   worker_ = Planner(false, true).Fit(card_.memory_bytes).value_or(MemoryPlan());
@@ -107,12 +92,7 @@ CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1:
 }
 
 double CostModel::VisionFlops() const {
-  if (!model_.vision) return 0;
-  const VisionConfig& vision = *model_.vision;
-  const double patches = lengths_.image * Square(vision.merge_size);
-  const double block = 2 * VisionBlockParameters(vision) + 4 * patches * vision.hidden_size;
-  return patches * vision.depth * block +
-         lengths_.image * 2 * VisionMergerParameters(vision, model_.hidden_size);
+  return model_.vision ? model_.vision->Flops(lengths_.image) : 0;
 }
 
 MemoryPlanner CostModel::Planner(bool learns, bool generates) const {
@@ -187,7 +167,7 @@ double CostModel::LearnSeconds(int ranks, bool shared) const {
   const double layers = model_.layers.size();
   if (efficiency_.count_small_ops) {
     // Each value is written once and read once in a pass.
-    seconds += passes * tokens * layers * layer_values_ * 2 * value_bytes_ / card_.bandwidth;
+    seconds += passes * tokens * kept_values_ * 2 * value_bytes_ / card_.bandwidth;
     seconds += 2 * adapter_ * tokens * (passes + iterations) / card_.flops;
   }
   return std::max(seconds, layers * efficiency_.learn_layer_seconds * passes / 2);

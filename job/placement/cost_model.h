@@ -112,10 +112,10 @@ class CostModel {
 
   double value_bytes_;
   // Numbers of parameters.
-  double body_, head_, vision_ = 0, adapter_ = 0;
-  double pair_flops_;  // One query against one key, in every layer.
-  double token_cache_bytes_;
-  double layer_values_;  // What one layer keeps of one token for the backward pass.
+  double body_ = 0, head_ = 0, adapter_ = 0;
+  double pair_flops_ = 0;  // One query against one key, in every layer.
+  double token_cache_bytes_ = 0;
+  double kept_values_ = 0;  // What the layers keep of one token for the backward pass.
   // Of one group: its completions' tokens, their pairs with each other, and the longest.
   double tokens_ = 0, own_pairs_ = 0, longest_ = 0;
 };

@@ -80,11 +80,11 @@ int NoisyArgmax(std::span<const float> scores, uint64_t key, int first) {
 }
 
 std::pair<int64_t, float> SampleRow(std::span<float> row, uint64_t key, const bool* banned,
-                                    const SamplingOptions& options) {
+                                    float softcap, const RowSampling& options) {
   const int n = row.size();
-  const float temperature = options.logits.temperature;
+  const float temperature = options.temperature;
   if (!cpu::AllBelowInfinity(row.data(), n)) return {-1, NAN};
-  if (options.logits.softcap > 0) cpu::Softcap(row.data(), n, options.logits.softcap);
+  if (softcap > 0) cpu::Softcap(row.data(), n, softcap);
   cpu::ScaleAndBan(row.data(), banned, n, temperature == 0 ? 1 : 1 / temperature);
   std::vector<float> masses = BlockMasses(row);
   const double total = LogSumExp(masses);
@@ -138,7 +138,7 @@ Samples CpuOps::Sample(const at::Tensor& logits, const at::Tensor& keys,
   cpu::ParallelFor(logits.size(0), vocabulary, [&](int64_t r) {
     std::tie(Data<int64_t>(result.tokens)[r], Data(result.logprobs)[r]) =
         SampleRow({Data(logits) + r * vocabulary, vocabulary}, Data<uint64_t>(keys)[r],
-                  Data<bool>(options.logits.banned), options);
+                  Data<bool>(options.banned), options.softcap, Data<RowSampling>(options.rows)[r]);
   });
   return result;
 }

@@ -95,10 +95,8 @@ struct Logits {
 };
 
 struct SampleCall {
-  Logits logits;
-  bool is_greedy;
-  int top_k;
-  float top_p;
+  Logits logits;      // Without a temperature.
+  const float* rows;  // Each row's temperature, top_k and top_p.
   const uint64_t* keys;
   int64_t* tokens;
   float* logprobs;

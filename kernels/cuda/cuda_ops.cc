@@ -51,7 +51,7 @@ cuda::GateCall GateCall(const at::Tensor& gate_up, const at::Tensor& grad, Activ
 cuda::Logits Describe(const at::Tensor& logits, const LogitOptions& options) {
   return {.rows = Size(logits, 0),
           .vocabulary = Size(logits, 1),
-          .inverse_temperature = options.temperature == 0 ? 1 : 1 / options.temperature,
+          .inverse_temperature = 1 / options.temperature,
           .softcap = options.softcap,
           .data = Data(logits),
           .banned = Data<bool>(options.banned)};
@@ -181,10 +181,8 @@ at::Tensor CudaOps::Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_
 Samples CudaOps::Sample(const at::Tensor& logits, const at::Tensor& keys,
                         const SamplingOptions& options) const {
   Samples samples = {.tokens = EmptyLike(keys), .logprobs = logits.new_empty(keys.sizes())};
-  Launch(cuda::SampleCall{.logits = Describe(logits, options.logits),
-                          .is_greedy = options.logits.temperature == 0,
-                          .top_k = options.top_k < logits.size(1) ? options.top_k : 0,
-                          .top_p = options.top_p,
+  Launch(cuda::SampleCall{.logits = Describe(logits, {1, options.softcap, options.banned}),
+                          .rows = Data(options.rows),
                           .keys = Data<uint64_t>(keys),
                           .tokens = Data<int64_t>(samples.tokens),
                           .logprobs = Data(samples.logprobs)},

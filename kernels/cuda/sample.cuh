@@ -191,11 +191,18 @@ class RowSampler {
 
 template <int N>
 __global__ void __launch_bounds__(kMostThreads) SampleKernel(SampleCall call) {
-  const LogitRow row(call.logits);
+  const float* const options = call.rows + 3 * blockIdx.x;
+  const bool is_greedy = options[0] == 0;
+  const uint32_t top_k =
+      options[1] < call.logits.vocabulary ? static_cast<uint32_t>(options[1]) : 0;
+  const float top_p = options[2];
+  Logits logits = call.logits;
+  logits.inverse_temperature = is_greedy ? 1 : 1 / options[0];
+  const LogitRow row(logits);
   RowSampler<N> sampler(row);
   const float total = sampler.Weigh(-INFINITY, /*is_first=*/true);
   int token = -1;
-  if (fabsf(total) < INFINITY && call.is_greedy) {
+  if (fabsf(total) < INFINITY && is_greedy) {
     token = sampler.Greedy();
   } else if (fabsf(total) < INFINITY) {
     constexpr float kWhole = 0x1p31f;  // The integer weight of a probability of 1.
@@ -203,9 +210,8 @@ __global__ void __launch_bounds__(kMostThreads) SampleKernel(SampleCall call) {
 #pragma unroll 1
     for (int rule = 0; rule < 2; ++rule) {
       const bool is_top_k = rule == 0;
-      if (is_top_k ? call.top_k == 0 : call.top_p >= 1) continue;
-      const uint32_t wanted =
-          is_top_k ? call.top_k : static_cast<uint32_t>(ceilf(call.top_p * kWhole));
+      if (is_top_k ? top_k == 0 : top_p >= 1) continue;
+      const uint32_t wanted = is_top_k ? top_k : static_cast<uint32_t>(ceilf(top_p * kWhole));
       lowest = sampler.Select(lowest, wanted, [&](float score) {
         return is_top_k ? 1 : static_cast<uint32_t>(rintf(Exp(score - kept) * kWhole));
       });

@@ -15,25 +15,26 @@ at::Tensor Capped(const at::Tensor& logits, float softcap) {
   return softcap > 0 ? logits.div(softcap).tanh_().mul_(softcap) : logits;
 }
 
-at::Tensor Scores(const at::Tensor& capped, float temperature, const at::Tensor& banned) {
+template <typename Temperature>
+at::Tensor Scores(const at::Tensor& capped, const Temperature& temperature,
+                  const at::Tensor& banned) {
   const at::Tensor scores = capped.div(temperature);
   return banned.defined() ? scores.masked_fill_(banned, -INFINITY) : scores;
 }
 
-// Leaves the ids that may be drawn. Ids with equal scores stay or go together.
-at::Tensor Narrow(at::Tensor scores, const SamplingOptions& options) {
-  if (options.top_k > 0 && options.top_k < scores.size(1)) {
-    const at::Tensor lowest = std::get<0>(scores.topk(options.top_k)).narrow(1, -1, 1);
-    scores = scores.masked_fill(scores.lt(lowest), -INFINITY);
-  }
-  if (options.top_p < 1) {
-    const at::Tensor sorted = std::get<0>(scores.sort(1, /*descending=*/true));
-    const at::Tensor mass = sorted.softmax(1, at::kDouble);
-    const at::Tensor is_outside = mass.cumsum(1).sub(mass).ge(options.top_p);
-    const at::Tensor lowest = sorted.masked_fill(is_outside, INFINITY).amin(1, /*keepdim=*/true);
-    scores = scores.masked_fill(scores.lt(lowest), -INFINITY);
-  }
-  return scores;
+// Leaves the ids that may be drawn. Ids with equal scores stay or go together. top_k and top_p are
+// [rows, 1].
+at::Tensor Narrow(const at::Tensor& scores, const at::Tensor& top_k, const at::Tensor& top_p) {
+  const int64_t vocabulary = scores.size(1);
+  at::Tensor sorted = std::get<0>(scores.sort(1, /*descending=*/true));
+  const at::Tensor kept =
+      top_k.masked_fill(top_k.eq(0), vocabulary).clamp_max(vocabulary).to(at::kLong);
+  sorted = sorted.masked_fill(sorted.lt(sorted.gather(1, kept.sub(1))), -INFINITY);
+  const at::Tensor mass = sorted.softmax(1, at::kDouble);
+  const at::Tensor past_top_p = mass.cumsum(1).sub(mass).ge(top_p).logical_and(top_p.lt(1));
+  const at::Tensor is_outside = past_top_p.logical_or(sorted.eq(-INFINITY));
+  const at::Tensor lowest = sorted.masked_fill(is_outside, INFINITY).amin(1, /*keepdim=*/true);
+  return scores.masked_fill(scores.lt(lowest), -INFINITY);
 }
 
 at::Tensor GumbelNoise(const at::Tensor& keys, uint64_t use, const at::Tensor& counters) {
@@ -62,12 +63,13 @@ at::Tensor Draw(const at::Tensor& scores, const at::Tensor& keys) {
 
 Samples Ops::Sample(const at::Tensor& logits, const at::Tensor& keys,
                     const SamplingOptions& options) const {
-  const bool is_greedy = options.logits.temperature == 0;
+  const std::vector<at::Tensor> columns = options.rows.chunk(3, 1);
+  const at::Tensor is_greedy = columns[0].eq(0);
   const at::Tensor scores =
-      Scores(Capped(logits, options.logits.softcap), is_greedy ? 1 : options.logits.temperature,
-             options.logits.banned);
-  const at::Tensor tokens =
-      is_greedy ? scores.argmax(1, /*keepdim=*/true) : Draw(Narrow(scores, options), keys);
+      Scores(Capped(logits, options.softcap), columns[0].masked_fill(is_greedy, 1), options.banned);
+  const at::Tensor drawn =
+      Draw(Narrow(scores, columns[1], columns[2]), keys).clamp_max(scores.size(1) - 1);
+  const at::Tensor tokens = scores.argmax(1, /*keepdim=*/true).where(is_greedy, drawn);
   const at::Tensor logprobs = scores.log_softmax(1).gather(1, tokens).squeeze(1);
   const at::Tensor is_broken =
       logits.lt(INFINITY).all(1).logical_and(logprobs.isfinite()).logical_not();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "job/loss_types.h"
 #include "learner/batch/packing.h"
 
 namespace cohort {
@@ -14,9 +15,10 @@ int TrainedLength(const v1::JobSpec& spec, const v1::Sample& sample) {
 
 double TokenWeight(const v1::JobSpec& spec, int length, double completions, double trained_tokens) {
   if (length == 0) return 0;
-  const std::string& type = spec.loss_type();
-  if (type == "dr_grpo") return 1 / (completions * spec.max_completion_length());
-  return type == "grpo" || type == "sapo" ? 1 / (completions * length) : 1 / trained_tokens;
+  const LossType::Divisor divisor = FindLossType(spec.loss_type())->divisor;
+  if (divisor == LossType::kStepTokens) return 1 / trained_tokens;
+  return 1 / (completions *
+              (divisor == LossType::kCompletionLength ? length : spec.max_completion_length()));
 }
 
 }  // namespace

@@ -4,6 +4,8 @@
 
 #include "learner/batch/reward_failures.h"
 #include "learner/batch/schedule.h"
+#include "learner/leader/learners.h"
+#include "learner/leader/resolve.h"
 #include "learner/output/run_logs.h"
 #include "runtime/base/random.h"
 #include "runtime/base/status.h"
@@ -31,7 +33,7 @@ absl::Status Evaluator::Measure(bool gpu, v1::RowSizes& sizes) {
   return loader_.Measure(gpu, sizes);
 }
 
-absl::Status Evaluator::Sample(Session& session, int step,
+absl::Status Evaluator::Sample(Samplers& samplers, int step,
                                const std::function<void(const Rollout&)>& take,
                                const std::function<void(v1::Group)>& other) {
   v1::Sampling sampling;
@@ -46,17 +48,17 @@ absl::Status Evaluator::Sample(Session& session, int step,
   for (bool more = true; more || !out.empty();) {
     Assignments next;
     // Enough to keep the workers busy while the oldest group is still out.
-    const int limit = std::max(2 * session.cluster().workers().capacity(), 1);
+    const int limit = std::max(2 * samplers.capacity(), 1);
     while (more && std::ssize(out) < limit) {
       ASSIGN_OR_RETURN(std::optional<PromptLoader::Item> item, loader_.Next());
       more = item.has_value();
       if (!more) break;
       const uint64_t key = RandomKey(spec_.seed(), Stream::kEvaluation, item->position);
-      next.push_back(session.NewAssignment(std::move(item->prompt), sampling, key, step));
+      next.push_back(samplers.NewAssignment(std::move(item->prompt), sampling, key, step));
       out[next.back()->id()].assignment = next.back();
     }
-    session.Submit(next);
-    ASSIGN_OR_RETURN(std::vector<v1::Group> groups, session.Collect());
+    samplers.Submit(next);
+    ASSIGN_OR_RETURN(std::vector<v1::Group> groups, samplers.Collect());
     for (v1::Group& group : groups) {
       if (const auto own = out.find(group.id()); own != out.end()) {
         own->second.rewards = TotalRewards(spec_, group);
@@ -72,9 +74,8 @@ absl::Status Evaluator::Sample(Session& session, int step,
   return absl::OkStatus();
 }
 
-absl::StatusOr<Evaluation> Evaluator::Run(Session& session, int step,
+absl::StatusOr<Evaluation> Evaluator::Run(Samplers& samplers, int step,
                                           const std::function<void(v1::Group)>& other) {
-  session.cluster().SetPhase("evaluating");
   for (int round = 1;; ++round) {
     Evaluation result;
     RolloutStats stats(spec_, step);
@@ -89,7 +90,7 @@ absl::StatusOr<Evaluation> Evaluator::Run(Session& session, int step,
       if (rewards.count() > 0) worst.emplace(rewards.mean(), ToExample(step, rollout, {}));
       if (worst.size() > kWorstShown) worst.erase(--worst.end());
     };
-    RETURN_IF_ERROR(Sample(session, step, take, other));
+    RETURN_IF_ERROR(Sample(samplers, step, take, other));
     if (!failures.Check().ok()) {
       if (round == kRewardRounds) return failures.Check();
       continue;
@@ -116,14 +117,18 @@ absl::StatusOr<Evaluation> EvaluateJob(Cluster& cluster, const v1::JobSpec& spec
   Evaluator evaluator(*source, job.spec, rewards, reporter);
   v1::RowSizes rows;
   RETURN_IF_ERROR(evaluator.Measure(gpu, rows));
-  Session session(cluster, reporter);
-  RETURN_IF_ERROR(session.Load({.job = job,
-                                .rewards = rewards,
-                                .rows = rows,
-                                .trains = false,
-                                .total_steps = std::max(PlannedSteps(job, control.paths), step)}));
-  RETURN_IF_ERROR(session.AwaitWorkers());
-  return evaluator.Run(session, step, {});
+  reporter.Phase("loading " + job.spec.model());
+  Learners learners(cluster, reporter);
+  Samplers samplers(cluster, reporter);
+  samplers.Begin(*rewards.workers_job, rows, std::max(PlannedSteps(job, control.paths), step),
+                 job.config.vocab_size);
+  v1::StartLearning start;
+  *start.mutable_spec() = job.spec;
+  *start.mutable_rows() = rows;
+  RETURN_IF_ERROR(learners.Load(start, /*version=*/0));
+  RETURN_IF_ERROR(samplers.AwaitWorkers(learners.model_fingerprint(), learners.adapter()));
+  cluster.SetPhase("evaluating");
+  return evaluator.Run(samplers, step, {});
 }
 
 }  // namespace cohort

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "learner/leader/prompt_loader.h"
-#include "learner/leader/session.h"
+#include "learner/leader/samplers.h"
 
 namespace cohort {
 
@@ -31,12 +31,12 @@ class Evaluator {
   absl::Status Measure(bool gpu, v1::RowSizes& sizes);
 
   // Training groups that arrive meanwhile go to `other`.
-  absl::StatusOr<Evaluation> Run(Session& session, int step,
+  absl::StatusOr<Evaluation> Run(Samplers& samplers, int step,
                                  const std::function<void(v1::Group)>& other);
 
  private:
   // Calls `take` with each row's group, in the rows' order.
-  absl::Status Sample(Session& session, int step, const std::function<void(const Rollout&)>& take,
+  absl::Status Sample(Samplers& samplers, int step, const std::function<void(const Rollout&)>& take,
                       const std::function<void(v1::Group)>& other);
 
   const PromptSource& source_;

@@ -7,8 +7,8 @@
 #include <set>
 
 #include "data/prompt_source.h"
+#include "learner/cluster/reward_hooks.h"
 #include "learner/leader/reporter.h"
-#include "learner/leader/reward_hooks.h"
 #include "runtime/base/thread_pool.h"
 
 namespace cohort {

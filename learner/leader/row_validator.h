@@ -5,8 +5,8 @@
 
 #include "data/overlap.h"
 #include "data/prompt_source.h"
+#include "learner/cluster/reward_hooks.h"
 #include "learner/leader/reporter.h"
-#include "learner/leader/reward_hooks.h"
 
 namespace cohort {
 

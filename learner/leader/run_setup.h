@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "data/prompt_source.h"
-#include "learner/leader/cluster.h"
+#include "learner/cluster/cluster.h"
 #include "learner/leader/reporter.h"
 #include "learner/leader/resolve.h"
 #include "learner/output/output_folder.h"

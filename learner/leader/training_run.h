@@ -1,8 +1,5 @@
 #pragma once
 
-#include <functional>
-#include <string>
-
 #include "absl/status/status.h"
 #include "cohort/v1/job.pb.h"
 #include "runtime/base/job_control.h"
@@ -16,7 +13,6 @@ class OutputFolder;
 // a checkpoint before it fails. kCancelled means that it was asked to stop, and kAborted that the
 // cluster is broken.
 absl::Status TrainJob(Cluster& cluster, const v1::JobSpec& spec, OutputFolder& output,
-                      const JobControl& control,
-                      const std::function<std::string(const v1::JobSpec&)>& to_yaml);
+                      const JobControl& control);
 
 }  // namespace cohort

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/zeros_like.h>
 
+#include "job/loss_types.h"
+
 namespace cohort {
 namespace {
 
@@ -13,63 +15,75 @@ at::Tensor SampleMean(const at::Tensor& values, const LossInput& input) {
   return sums.div_(input.lengths).index_select(0, input.sample);
 }
 
-// A token's term is -advantage * value.
-struct Objective {
-  at::Tensor value;
-  at::Tensor slope;  // By the ratio.
+// Each token's probability against its baseline, and what its term is multiplied by.
+struct Terms {
+  const v1::JobSpec& spec;
+  const LossInput& input;
+  bool by_sequence;
+  at::Tensor log_ratio, ratio, factor;
 };
 
-Objective Clipped(const v1::JobSpec& spec, const at::Tensor& ratio, const at::Tensor& advantage) {
+at::Tensor Both(const at::Tensor& a, const at::Tensor& b) {
+  return a.logical_and(b).to(at::kDouble);
+}
+
+// For a bound whose term is factor * value. `slope` is the value's, by the ratio.
+void SetValue(const Terms& terms, const at::Tensor& value, const at::Tensor& slope,
+              TokenLoss& out) {
+  out.loss = value.mul(terms.factor);
+  out.gradient =
+      slope.mul(terms.ratio).mul_(terms.factor).mul_(terms.log_ratio.abs().le(kMaxLogRatio));
+  if (terms.by_sequence) out.gradient = SampleMean(out.gradient, terms.input);
+}
+
+void ClippedRatio(const Terms& terms, TokenLoss& out) {
+  const v1::JobSpec& spec = terms.spec;
+  const at::Tensor& ratio = terms.ratio;
+  const at::Tensor& advantage = terms.input.advantage;
   const at::Tensor capped = spec.has_delta() ? ratio.clamp_max(spec.delta()) : ratio;
   const at::Tensor clipped = ratio.clamp(1 - spec.epsilon(), 1 + spec.epsilon_high());
   const at::Tensor value = capped.where(capped.mul(advantage).le(clipped.mul(advantage)), clipped);
-  return {value, value.eq(ratio).to(at::kDouble)};
+  SetValue(terms, value, value.eq(ratio).to(at::kDouble), out);
+  out.clipped_low = Both(ratio.lt(1 - spec.epsilon()), advantage.lt(0));
+  out.clipped_high = Both(ratio.gt(1 + spec.epsilon_high()), advantage.gt(0));
 }
 
-Objective Soft(const v1::JobSpec& spec, const at::Tensor& ratio, const at::Tensor& advantage) {
-  const at::Tensor temperature = at::zeros_like(ratio)
-                                     .add_(spec.sapo_temperature_neg())
-                                     .masked_fill_(advantage.gt(0), spec.sapo_temperature_pos());
-  const at::Tensor gate = ratio.sub(1).mul_(temperature).sigmoid_();
-  return {gate.mul(4).div_(temperature), gate.sub(gate.square()).mul_(4)};
+void SoftGate(const Terms& terms, TokenLoss& out) {
+  const at::Tensor temperature =
+      at::zeros_like(terms.ratio)
+          .add_(terms.spec.sapo_temperature_neg())
+          .masked_fill_(terms.input.advantage.gt(0), terms.spec.sapo_temperature_pos());
+  const at::Tensor gate = terms.ratio.sub(1).mul_(temperature).sigmoid_();
+  SetValue(terms, gate.mul(4).div_(temperature), gate.sub(gate.square()).mul_(4), out);
 }
+
+void CappedWeight(const Terms& terms, TokenLoss& out) {
+  const double cap = terms.spec.epsilon_high();
+  out.gradient = terms.ratio.clamp_max(cap).mul_(terms.factor);
+  out.loss = out.gradient.mul(terms.input.logprobs);
+  out.clipped_high = Both(terms.ratio.gt(cap), terms.input.advantage.gt(0));
+}
+
+// By LossType::Bound.
+constexpr void (*kBounds[])(const Terms&, TokenLoss&) = {ClippedRatio, SoftGate, CappedWeight};
 
 }  // namespace
 
 TokenLoss ComputeLoss(const v1::JobSpec& spec, const LossInput& input) {
   const bool learner_baseline = spec.ratio_baseline() == "learner";
-  const bool by_sequence = spec.importance_sampling_level() == "sequence";
-  at::Tensor log_ratio = input.logprobs.sub(learner_baseline ? input.first_pass : input.sampler);
-  if (by_sequence) log_ratio = SampleMean(log_ratio, input);
-  const at::Tensor ratio = log_ratio.clamp(-kMaxLogRatio, kMaxLogRatio).exp_();
-
-  at::Tensor factor = input.advantage.mul(input.weight).neg_();
+  Terms terms{spec, input, spec.importance_sampling_level() == "sequence"};
+  terms.log_ratio = input.logprobs.sub(learner_baseline ? input.first_pass : input.sampler);
+  if (terms.by_sequence) terms.log_ratio = SampleMean(terms.log_ratio, input);
+  terms.ratio = terms.log_ratio.clamp(-kMaxLogRatio, kMaxLogRatio).exp_();
+  terms.factor = input.advantage.mul(input.weight).neg_();
   if (learner_baseline) {
     const at::Tensor lag = input.first_pass.sub(input.sampler).clamp_(-kMaxLogRatio, kMaxLogRatio);
-    factor.mul_(lag.exp().clamp_max_(spec.importance_cap()));
+    terms.factor.mul_(lag.exp().clamp_max_(spec.importance_cap()));
   }
 
-  const at::Tensor none = at::zeros_like(ratio);
+  const at::Tensor none = at::zeros_like(terms.ratio);
   TokenLoss result{.kl = none, .clipped_low = none, .clipped_high = none};
-  const auto flag = [](const at::Tensor& a, const at::Tensor& b) {
-    return a.logical_and(b).to(at::kDouble);
-  };
-  if (spec.loss_type() == "cispo") {
-    result.gradient = ratio.clamp_max(spec.epsilon_high()).mul_(factor);
-    result.loss = result.gradient.mul(input.logprobs);
-    result.clipped_high = flag(ratio.gt(spec.epsilon_high()), input.advantage.gt(0));
-  } else {
-    const bool soft = spec.loss_type() == "sapo";
-    const auto [value, slope] = (soft ? Soft : Clipped)(spec, ratio, input.advantage);
-    result.loss = value.mul(factor);
-    result.gradient = slope.mul(ratio).mul_(factor).mul_(log_ratio.abs().le(kMaxLogRatio));
-    if (by_sequence) result.gradient = SampleMean(result.gradient, input);
-    if (!soft) {
-      result.clipped_low = flag(ratio.lt(1 - spec.epsilon()), input.advantage.lt(0));
-      result.clipped_high = flag(ratio.gt(1 + spec.epsilon_high()), input.advantage.gt(0));
-    }
-  }
-
+  kBounds[FindLossType(spec.loss_type())->bound](terms, result);
   if (spec.beta() > 0) {
     const at::Tensor unclamped = input.reference.sub(input.logprobs);
     const at::Tensor x = unclamped.clamp_max(kMaxLogRatio);

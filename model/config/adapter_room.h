@@ -1,6 +1,6 @@
 #pragma once
 
-#include <array>
+#include <vector>
 
 #include "model/config/lora_config.h"
 
@@ -21,26 +21,15 @@ struct AdapterRoom {
   static AdapterRoom For(const ModelConfig& model, const LoraConfig& lora, bool learner,
                          bool sampler);
 
-  int Before(Projection projection) const { return learner && sampler ? width[projection] : 0; }
-  int After(Projection projection) const { return learner || sampler ? width[projection] : 0; }
-  int Below(Projection projection) const { return learner ? width[projection] : 0; }
-
+  int Width(int site) const { return widths.empty() ? 0 : widths[site]; }
+  int Before(int site) const { return learner && sampler ? Width(site) : 0; }
+  int After(int site) const { return learner || sampler ? Width(site) : 0; }
+  int Below(int site) const { return learner ? Width(site) : 0; }
   bool operator==(const AdapterRoom&) const = default;
 
-  std::array<int, kProjections> width = {};
+  std::vector<int> widths;  // By site. Empty for no room.
   bool learner = false;
   bool sampler = false;
 };
-
-// One joined product of a layer.
-struct ProjectionShape {
-  int inputs = 0;
-  int outputs = 0;
-  int ranks = 0;            // The sum over its targeted modules.
-  int64_t lora_values = 0;  // Of their A and B.
-};
-
-std::array<ProjectionShape, kProjections> ProjectionShapes(const ModelConfig& model,
-                                                           const LoraConfig& lora = {});
 
 }  // namespace cohort

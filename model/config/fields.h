@@ -39,6 +39,13 @@ class Fields {
     return Has(name) ? Get<T>(name) : std::move(fallback);
   }
 
+  // For a choice of which Cohort has only the default.
+  void Require(const char* name, const std::string& supported) const {
+    const std::string given = Get(name, supported);
+    if (given != supported)
+      throw ConfigError("the value '", given, "' of ", name, " is not supported");
+  }
+
   // A count or a width.
   int Size(const char* name, int most = 1 << 24) const {
     const auto value = Get<double>(name);

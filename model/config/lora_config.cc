@@ -37,23 +37,24 @@ LoraConfig ParsePeftConfig(const Fields& fields) {
 
 }  // namespace
 
-std::array<LinearModule, 7> LinearModules(const ModelConfig& config) {
-  const int hidden = config.hidden_size;
-  const int queries = config.num_heads * config.head_dim;
-  const int keys = config.num_kv_heads * config.head_dim;
-  return {{{"self_attn", "q_proj", kQkv, hidden, queries},
-           {"self_attn", "k_proj", kQkv, hidden, keys},
-           {"self_attn", "v_proj", kQkv, hidden, keys},
-           {"self_attn", "o_proj", kAttentionOutput, queries, hidden},
-           {"mlp", "gate_proj", kGateUp, hidden, config.intermediate_size},
-           {"mlp", "up_proj", kGateUp, hidden, config.intermediate_size},
-           {"mlp", "down_proj", kDown, config.intermediate_size, hidden}}};
-}
-
 double LoraConfig::Scale() const { return alpha / (rank_stabilised ? std::sqrt(rank) : rank); }
 
 bool LoraConfig::Targets(const std::string& name) const {
   return targets.empty() || std::ranges::find(targets, name) != targets.end();
+}
+
+int LoraConfig::Ranks(const LinearSite& site) const {
+  int ranks = 0;
+  for (const LinearSite::Module& module : site.modules) ranks += Targets(module.name) ? rank : 0;
+  return ranks;
+}
+
+int64_t LoraConfig::Values(const LinearSite& site) const {
+  int64_t values = 0;
+  for (const LinearSite::Module& module : site.modules) {
+    if (Targets(module.name)) values += int64_t{rank} * (site.inputs + module.outputs);
+  }
+  return values;
 }
 
 absl::StatusOr<LoraConfig> ReadPeftConfig(const std::filesystem::path& folder) {
@@ -68,10 +69,8 @@ absl::StatusOr<LoraConfig> ReadPeftConfig(const std::filesystem::path& folder) {
 
 std::string PeftConfigJson(const LoraConfig& lora, const ModelConfig& model,
                            const std::string& base_model) {
-  std::vector<std::string> names;
-  for (const LinearModule& module : LinearModules(model)) {
-    if (lora.Targets(module.name)) names.emplace_back(module.name);
-  }
+  std::vector<std::string> names = ModuleNames(model);
+  std::erase_if(names, [&](const std::string& name) { return !lora.Targets(name); });
   Json targets = names;
   if (model.module_prefix != "model.") {
     // A bare name would also match layers of the vision tower.

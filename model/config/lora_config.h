@@ -1,28 +1,13 @@
 #pragma once
 
-#include <array>
 #include <filesystem>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "model/config/model_config.h"
+#include "model/config/layer_shape.h"
 
 namespace cohort {
-
-// The linear layers of a block. Those that read the same input are joined into one product.
-enum Projection { kQkv, kAttentionOutput, kGateUp, kDown, kProjections };
-
-struct LinearModule {
-  const char* parent;
-  const char* name;
-  Projection projection;
-  int inputs;
-  int outputs;
-};
-
-// In the order of their columns within each projection.
-std::array<LinearModule, 7> LinearModules(const ModelConfig& config);
 
 struct LoraConfig {
   int rank = 0;
@@ -33,6 +18,9 @@ struct LoraConfig {
 
   double Scale() const;
   bool Targets(const std::string& name) const;
+  // Sums over a site's targeted modules: of their ranks, and of the values of their A and B.
+  int Ranks(const LinearSite& site) const;
+  int64_t Values(const LinearSite& site) const;
 };
 
 // Reads adapter_config.json, and refuses the PEFT features that change the maths. `targets` is left

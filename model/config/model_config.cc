@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "model/config/fields.h"
+#include "model/config/qwen3_vl.h"
 #include "model/config/rope.h"
 #include "runtime/base/files.h"
 #include "runtime/base/json.h"
@@ -86,32 +87,6 @@ void ParseLayers(const Fields& text, ModelConfig& config) {
   }
 }
 
-void RequireActivation(const Fields& fields, const char* name, const std::string& supported) {
-  if (const auto given = fields.Get(name, supported); given != supported) {
-    throw ConfigError("the activation '", given, "' in ", name, " is not supported");
-  }
-}
-
-VisionConfig ParseVision(const Fields& top) {
-  const Fields tower(top.Get<Json>("vision_config"));
-  RequireActivation(tower, "hidden_act", "gelu_pytorch_tanh");
-  return {
-      .depth = tower.Size("depth", /*most=*/1024),
-      .hidden_size = tower.Size("hidden_size"),
-      .intermediate_size = tower.Size("intermediate_size"),
-      .num_heads = tower.Size("num_heads"),
-      .patch_size = tower.Size("patch_size", /*most=*/256),
-      .temporal_patch_size = tower.Size("temporal_patch_size", /*most=*/16),
-      .merge_size = tower.Size("spatial_merge_size", /*most=*/16),
-      .num_position_embeddings = tower.Size("num_position_embeddings"),
-      .deepstack_blocks = tower.Get<std::vector<int>>("deepstack_visual_indexes"),
-      .image_token_id = top.Get<int32_t>("image_token_id"),
-      .video_token_id = top.Get<int32_t>("video_token_id"),
-      .vision_start_token_id = top.Get<int32_t>("vision_start_token_id"),
-      .vision_end_token_id = top.Get<int32_t>("vision_end_token_id"),
-  };
-}
-
 void ParseDecoder(const Fields& text, ModelConfig& config) {
   config.vocab_size = text.Size("vocab_size");
   config.hidden_size = text.Size("hidden_size");
@@ -140,12 +115,12 @@ void ParseDecoder(const Fields& text, ModelConfig& config) {
     throw ConfigError("the model attends in both directions, so it cannot generate text");
   }
   if (text.Get("cohort_gemma", false)) {
-    RequireActivation(text, "hidden_activation", "gelu_pytorch_tanh");
+    text.Require("hidden_activation", "gelu_pytorch_tanh");
     config.gelu = config.output_norms = true;
     config.norm_offset = 1;
     config.embedding_scale = std::sqrt(static_cast<float>(config.hidden_size));
   } else {
-    RequireActivation(text, "hidden_act", "silu");
+    text.Require("hidden_act", "silu");
   }
   if (!text.Get("is_causal", true))
     throw ConfigError("is_causal is false, so it cannot generate text");
@@ -170,7 +145,7 @@ ModelConfig Parse(const Fields& top) {
   AddEndTokens(top, config.end_token_ids);
   AddEndTokens(text, config.end_token_ids);
   if (config.model_type == "qwen3_vl") {
-    config.vision = ParseVision(top);
+    config.vision = Qwen3Vl::Parse(top, config.hidden_size);
     config.tensor_prefix = config.module_prefix = "model.language_model.";
   } else if (config.model_type == "gemma3") {
     config.tensor_prefix = "language_model.model.";

@@ -2,11 +2,12 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <optional>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "model/config/vision_family.h"
 #include "runtime/base/json_fwd.h"
 
 namespace cohort {
@@ -19,26 +20,14 @@ struct RopeConfig {
   float amplitude = 1;  // Multiplies cos and sin.
 };
 
+// What a layer is made of. layer_shape.cc has each one's sizes, and model/decoder its code.
+enum class PartType { kAttention, kMlp };
+
 struct LayerConfig {
   int window = 0;  // A query sees keys with query - key < window. 0 is unlimited.
   int rope = 0;    // An index into ModelConfig::ropes.
-};
-
-// Qwen3-VL's tower.
-struct VisionConfig {
-  int depth = 0;
-  int hidden_size = 0;
-  int intermediate_size = 0;
-  int num_heads = 0;
-  int patch_size = 0;
-  int temporal_patch_size = 0;
-  int merge_size = 0;
-  int num_position_embeddings = 0;
-  std::vector<int> deepstack_blocks;
-  int32_t image_token_id = 0;
-  int32_t video_token_id = 0;
-  int32_t vision_start_token_id = 0;
-  int32_t vision_end_token_id = 0;
+  PartType mixer = PartType::kAttention;
+  PartType feed_forward = PartType::kMlp;
 };
 
 // Everything that tells one supported model from another.
@@ -74,7 +63,7 @@ struct ModelConfig {
 
   // Any of these ends a completion.
   std::vector<int32_t> end_token_ids;
-  std::optional<VisionConfig> vision;
+  std::shared_ptr<const VisionFamily> vision;  // Null for a text model.
 };
 
 // Takes config.json as transformers 4 or 5 writes it.

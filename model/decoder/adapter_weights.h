@@ -13,7 +13,7 @@ namespace cohort {
 
 // The right to write into one part of an AdapterRoom.
 struct AdapterSlot {
-  std::vector<at::Tensor> matrices;  // With their room, by layer and projection. Empty for no slot.
+  std::vector<at::Tensor> matrices;  // With their room, by site. Empty for no slot.
   AdapterRoom room;
   bool before = false;          // It is the part on the left.
   bool backward = false;        // It includes the rows below.
@@ -49,9 +49,7 @@ class AdapterWeights {
   void Load(const at::Tensor& flat);
 
   const AdapterLayout& layout() const { return layout_; }
-  const Factors& factors(int layer, Projection projection) const {
-    return factors_[layer * kProjections + projection];
-  }
+  const Factors& factors(int site) const { return factors_[site]; }
 
  private:
   AdapterLayout layout_;

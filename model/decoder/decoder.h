@@ -1,52 +1,14 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
+#include <any>
 #include <array>
 #include <atomic>
-#include <functional>
 #include <memory>
-#include <span>
 #include <vector>
 
-#include "kernels/decode_attention.h"
-#include "kernels/packed_attention.h"
-#include "model/decoder/linear.h"
-#include "model/weights/weight_source.h"
+#include "model/decoder/part.h"
 
 namespace cohort {
-
-// One batch of rows, on the model's device.
-struct DecoderInput {
-  at::Tensor tokens;  // [tokens] int64
-  // [tokens, 3] int64: time, height and width. They are equal for text, which may give just one.
-  at::Tensor positions;
-
-  // The rows that stand for images, and the features for them, each [image rows, hidden]. The first
-  // replaces their embeddings, and feature i + 1 is added to the output of layer i.
-  at::Tensor image_rows;
-  std::vector<at::Tensor> image_features;
-
-  // The rows attend to each other by `packed`, or else to the cache by `decode`.
-  std::shared_ptr<const kernels::PackedPlan> packed;
-  const kernels::DecodeLayout* decode = nullptr;
-  // With a cache, one entry for each layer, keys and values are stored at slots: [tokens] int64.
-  std::span<const kernels::KvPages> cache;
-  at::Tensor slots;
-  // If `packed` also covers prefixes that only the cache holds: the slot of each of its rows, and
-  // which of them are the rows of this batch. Both int64.
-  at::Tensor packed_slots, packed_rows;
-
-  LoraPass lora;
-
-  // int64: the rows whose hidden states are wanted. Undefined for all. The last layer needs only
-  // the keys and values of the others.
-  at::Tensor output_rows;
-
-  // Asked before each layer, since a pass on a CPU can take minutes. Once it is true it must stay
-  // so: the pass then ends early, and its results mean nothing.
-  std::function<bool()> interrupted = [] { return false; };
-};
 
 // The one definition of every supported language model, for sampler and learner alike. The base
 // weights never change, so several threads may use it at once.
@@ -55,19 +17,17 @@ struct DecoderInput {
 // accumulates straight into the flat float32 gradient, and its memory is known beforehand.
 class Decoder {
  public:
+  // Of one block.
   struct Activations {
-    at::Tensor input, attended_sum;  // The residual stream before attention and before the MLP.
-    at::Tensor joined, gate_up;
-    at::Tensor attention_output, mlp_output;  // Before their own norms, where there are such.
-    kernels::Qkv qkv;
-    kernels::AttentionOutput attention;
-    std::array<Linear::Saved, kProjections> linear;
+    at::Tensor input;   // The residual stream before it.
+    at::Tensor output;  // Before the output's norm, where there is one.
+    std::any part;
   };
 
   // What Backward needs from Forward.
   struct Tape {
     bool recompute = false;  // Keep only each layer's input, and run the layer again later.
-    std::vector<Activations> layers;
+    std::vector<Activations> blocks;
     at::Tensor last_sum;
   };
 
@@ -92,12 +52,11 @@ class Decoder {
   const at::Tensor& output_weight() const { return output_weight_; }  // [vocabulary, hidden]
 
  private:
-  struct Layer {
-    kernels::Norm input_norm, mlp_norm;
-    kernels::Norm attention_output_norm, mlp_output_norm;  // Only with config.output_norms.
-    kernels::HeadLayout heads;
-    kernels::AttentionOptions attention;
-    std::array<Linear, kProjections> linear;
+  // A part, whose result is added to the residual stream.
+  struct Block {
+    kernels::Norm norm;
+    std::unique_ptr<const Part> part;
+    kernels::Norm output_norm;  // Only with config.output_norms.
   };
 
   // The residual stream is sum + update. The next norm adds them, which saves a pass over memory.
@@ -109,40 +68,30 @@ class Decoder {
     at::Tensor frequencies, axes;
   };
 
-  // How much of a layer is run.
-  enum class Until { kCache, kActivations, kOutput };
+  using Rotaries = std::vector<kernels::Rotary>;
 
-  absl::StatusOr<Layer> LoadLayer(int index, WeightSource& weights);
-  absl::Status LoadLinear(const std::string& prefix, WeightSource& weights, Linear& linear);
-
-  std::vector<kernels::Rotary> Rotaries(const at::Tensor& positions) const;
-  Stream LayerForward(int index, const Stream& stream, const DecoderInput& input,
-                      const kernels::Rotary& rotary, Until until, Activations& saved) const;
-  Stream RunLayers(const DecoderInput& input, Until last_layer, Tape* tape) const;
-  // Whether this layer goes on with only the output rows after attention, and the adapter for that.
-  bool Narrows(int index, const DecoderInput& input) const {
-    return input.output_rows.defined() && index + 1 == std::ssize(layers_);
-  }
-  LoraPass LoraAfterAttention(int index, const DecoderInput& input) const;
-  // For the residual stream's gradient, which this projection reads next unless a norm does.
-  kernels::Margins ResidualMargins(Projection projection, const LoraPass& lora) const;
-  at::Tensor LayerBackward(int index, const at::Tensor& grad, const DecoderInput& input,
-                           const kernels::Rotary& rotary, const Activations& saved,
-                           const at::Tensor& gradient) const;
-  kernels::Activation activation() const {
-    return config_.gelu ? kernels::Activation::kGeluTanh : kernels::Activation::kSilu;
-  }
+  absl::Status LoadBlock(int layer, bool is_mixer, WeightSource& weights);
+  Rotaries RotariesOf(const at::Tensor& positions) const;
+  PartPass PassOf(int block, const DecoderInput& input, const Rotaries& rotaries,
+                  PartPass::Until until) const;
+  Stream BlockForward(int block, const Stream& stream, const PartPass& pass,
+                      Activations& saved) const;
+  Stream RunLayers(const DecoderInput& input, PartPass::Until until, Tape* tape) const;
+  // For the residual stream's gradient after this block.
+  kernels::Margins ResidualMargins(int block, const LoraPass& lora) const;
+  at::Tensor BlockBackward(int block, const at::Tensor& grad, const PartPass& pass,
+                           const Activations& saved, const at::Tensor& gradient) const;
 
   ModelConfig config_;
   AdapterRoom room_;
-  std::vector<at::Tensor> matrices_;  // With their room, by layer and projection.
+  std::vector<at::Tensor> matrices_;  // With their room, by site.
   // Whether an adapter lies on the right, and on the left.
   using Taken = std::array<std::atomic<bool>, 2>;
   std::shared_ptr<Taken> taken_ = std::make_shared<Taken>();
   at::Tensor embeddings_;
   double embedding_scale_ = 1;
   std::vector<RopeTable> ropes_;
-  std::vector<Layer> layers_;
+  std::vector<Block> blocks_;  // Each layer's mixer, and then its feed-forward part.
   kernels::Norm last_norm_;
   at::Tensor output_weight_;
 };

@@ -1,7 +1,5 @@
 // Maps a checkpoint's tensor names onto the decoder.
 
-#include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 
 #include "model/decoder/decoder.h"
@@ -11,69 +9,43 @@
 namespace cohort {
 namespace {
 
+// By PartType.
+constexpr std::array kLoaders = {LoadAttention, LoadMlp};
+
 absl::StatusOr<kernels::Norm> LoadNorm(const ModelConfig& config, const std::string& name,
                                        int width, WeightSource& weights) {
-  ASSIGN_OR_RETURN(at::Tensor weight, weights.Get(name + ".weight", {width}));
+  ASSIGN_OR_RETURN(at::Tensor weight,
+                   weights.Get(config.tensor_prefix + name + ".weight", {width}));
   return kernels::Norm{std::move(weight), config.norm_epsilon, config.norm_offset};
 }
 
 }  // namespace
 
-absl::Status Decoder::LoadLinear(const std::string& prefix, WeightSource& weights, Linear& linear) {
-  const Projection projection = linear.projection;
-  const bool has_bias = projection == kQkv               ? config_.qkv_bias
-                        : projection == kAttentionOutput ? config_.output_bias
-                                                         : config_.mlp_bias;
-  const ProjectionShape shape = ProjectionShapes(config_)[projection];
-  const at::Tensor& matrix = matrices_.emplace_back(
-      at::empty({shape.outputs + room_.Below(projection),
-                 room_.Before(projection) + shape.inputs + room_.After(projection)},
-                weights.options()));
-  linear.weight =
-      matrix.narrow(0, 0, shape.outputs).narrow(1, room_.Before(projection), shape.inputs);
-  std::vector<at::Tensor> biases;
-  int64_t first_row = 0;
-  for (const LinearModule& module : LinearModules(config_)) {
-    if (module.projection != projection) continue;
-    const std::string name = absl::StrCat(prefix, module.parent, ".", module.name);
-    ASSIGN_OR_RETURN(const at::Tensor part,
-                     weights.Get(name + ".weight", {module.outputs, module.inputs}));
-    linear.weight.narrow(0, first_row, module.outputs).copy_(part);
-    first_row += module.outputs;
-    if (!has_bias) continue;
-    ASSIGN_OR_RETURN(biases.emplace_back(), weights.Get(name + ".bias", {module.outputs}));
-  }
-  if (has_bias) linear.bias = at::cat(biases);
-  return absl::OkStatus();
+absl::StatusOr<kernels::Norm> Part::Source::LoadNorm(const std::string& name, int width) const {
+  return cohort::LoadNorm(config, absl::StrCat("layers.", layer, ".", name), width, weights);
 }
 
-absl::StatusOr<Decoder::Layer> Decoder::LoadLayer(int index, WeightSource& weights) {
-  const ModelConfig& config = config_;
-  const std::string prefix = absl::StrCat(config.tensor_prefix, "layers.", index, ".");
-  const auto norm = [&](const char* name, int width) {
-    return LoadNorm(config, prefix + name, width, weights);
-  };
-  Layer layer;
-  layer.heads = {config.num_heads, config.num_kv_heads, config.head_dim};
-  layer.attention = {config.attention_scale, config.attention_softcap, config.layers[index].window};
-  const int hidden = config.hidden_size;
-  ASSIGN_OR_RETURN(layer.input_norm, norm("input_layernorm", hidden));
-  if (config.output_norms) {
-    ASSIGN_OR_RETURN(layer.attention_output_norm, norm("post_attention_layernorm", hidden));
-    ASSIGN_OR_RETURN(layer.mlp_norm, norm("pre_feedforward_layernorm", hidden));
-    ASSIGN_OR_RETURN(layer.mlp_output_norm, norm("post_feedforward_layernorm", hidden));
-  } else {
-    ASSIGN_OR_RETURN(layer.mlp_norm, norm("post_attention_layernorm", hidden));
+absl::Status Decoder::LoadBlock(int layer, bool is_mixer, WeightSource& weights) {
+  const PartType type = is_mixer ? config_.layers[layer].mixer : config_.layers[layer].feed_forward;
+  Part::Source source = {config_, layer, weights};
+  for (const LinearSite& site : ShapeOf(config_, layer, type).sites) {
+    const int index = static_cast<int>(matrices_.size());
+    ASSIGN_OR_RETURN(Linear linear,
+                     Linear::Load(config_.tensor_prefix, index, site, room_, weights));
+    matrices_.push_back(linear.with_room());
+    source.linears.push_back(std::move(linear));
   }
-  if (config.qk_norm) {
-    ASSIGN_OR_RETURN(layer.heads.q_norm, norm("self_attn.q_norm", config.head_dim));
-    ASSIGN_OR_RETURN(layer.heads.k_norm, norm("self_attn.k_norm", config.head_dim));
-  }
-  for (int projection = 0; projection < kProjections; ++projection) {
-    layer.linear[projection] = {index, static_cast<Projection>(projection)};
-    RETURN_IF_ERROR(LoadLinear(prefix, weights, layer.linear[projection]));
-  }
-  return layer;
+  Block& block = blocks_.emplace_back();
+  ASSIGN_OR_RETURN(block.part, kLoaders[static_cast<int>(type)](source));
+  // "post_attention" names another norm where there are four.
+  const char* const second =
+      config_.output_norms ? "pre_feedforward_layernorm" : "post_attention_layernorm";
+  ASSIGN_OR_RETURN(block.norm,
+                   source.LoadNorm(is_mixer ? "input_layernorm" : second, config_.hidden_size));
+  if (!config_.output_norms) return absl::OkStatus();
+  const char* const after = is_mixer ? "post_attention_layernorm" : "post_feedforward_layernorm";
+  ASSIGN_OR_RETURN(block.output_norm, source.LoadNorm(after, config_.hidden_size));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Decoder> Decoder::Load(const ModelConfig& published, const AdapterRoom& room,
@@ -94,10 +66,10 @@ absl::StatusOr<Decoder> Decoder::Load(const ModelConfig& published, const Adapte
   decoder.embedding_scale_ =
       at::tensor(config.embedding_scale).to(weights.options().dtype()).item<double>();
   for (int index = 0; index < std::ssize(config.layers); ++index) {
-    ASSIGN_OR_RETURN(decoder.layers_.emplace_back(), decoder.LoadLayer(index, weights));
+    for (const bool is_mixer : {true, false})
+      RETURN_IF_ERROR(decoder.LoadBlock(index, is_mixer, weights));
   }
-  ASSIGN_OR_RETURN(decoder.last_norm_,
-                   LoadNorm(config, config.tensor_prefix + "norm", config.hidden_size, weights));
+  ASSIGN_OR_RETURN(decoder.last_norm_, LoadNorm(config, "norm", config.hidden_size, weights));
   const at::Device device = weights.options().device();
   for (const RopeConfig& rope : config.ropes) {
     decoder.ropes_.push_back(

@@ -1,10 +1,12 @@
 #include "model/decoder/linear.h"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/mm.h>
 
 #include "kernels/layer_ops.h"
+#include "runtime/base/status.h"
 
 namespace cohort {
 namespace {
@@ -30,46 +32,69 @@ bool Folds(const LoraPass& lora) { return lora.weights != nullptr && !lora.dropo
 
 }  // namespace
 
+absl::StatusOr<Linear> Linear::Load(const std::string& prefix, int index, const LinearSite& site,
+                                    const AdapterRoom& room, WeightSource& weights) {
+  const at::Tensor matrix = at::empty(
+      {site.outputs() + room.Below(index), room.Before(index) + site.inputs + room.After(index)},
+      weights.options());
+  Linear linear(index,
+                matrix.narrow(0, 0, site.outputs()).narrow(1, room.Before(index), site.inputs));
+  linear.with_room_ = matrix;
+  std::vector<at::Tensor> biases;
+  int64_t first_row = 0;
+  for (const LinearSite::Module& module : site.modules) {
+    const std::string name = prefix + site.parent + module.name;
+    ASSIGN_OR_RETURN(const at::Tensor part,
+                     weights.Get(name + ".weight", {module.outputs, site.inputs}));
+    linear.weight_.narrow(0, first_row, module.outputs).copy_(part);
+    first_row += module.outputs;
+    if (!site.bias) continue;
+    ASSIGN_OR_RETURN(biases.emplace_back(), weights.Get(name + ".bias", {module.outputs}));
+  }
+  if (site.bias) linear.bias_ = at::cat(biases);
+  return linear;
+}
+
 kernels::Margins Linear::InputMargins(const LoraPass& lora) const {
   if (!Folds(lora)) return {};
-  return lora.weights->factors(layer, projection).forward.margins;
+  return lora.weights->factors(site_).forward.margins;
 }
 
 kernels::Margins Linear::GradientMargins(const LoraPass& lora) const {
   if (!Folds(lora)) return {};
-  return lora.weights->factors(layer, projection).backward.margins;
+  return lora.weights->factors(site_).backward.margins;
 }
 
 at::Tensor Linear::Forward(const at::Tensor& x, const LoraPass& lora, Saved& saved,
                            bool result) const {
-  if (lora.weights == nullptr || !lora.weights->factors(layer, projection).a.defined()) {
-    return result ? at::linear(x, weight, bias) : at::Tensor();
+  if (lora.weights == nullptr || !lora.weights->factors(site_).a.defined()) {
+    return result ? at::linear(x, weight_, bias_) : at::Tensor();
   }
-  const AdapterWeights::Factors& factors = lora.weights->factors(layer, projection);
+  const AdapterWeights::Factors& factors = lora.weights->factors(site_);
   saved.input = x;
   if (lora.dropout_keys.defined()) {
-    const auto modules = lora.weights->layout().modules(layer, projection);
+    const auto modules = lora.weights->layout().modules(site_);
     std::vector<at::Tensor> parts = factors.a.chunk(std::ssize(modules));
     for (size_t i = 0; i < parts.size(); ++i) parts[i] = Drop(x, lora, modules[i]).mm(parts[i].t());
     saved.low_rank = at::cat(parts, 1);
   } else if (const at::Tensor both = Extend(x, factors.forward, saved.low_rank); both.defined()) {
-    return result ? at::linear(both, factors.forward.matrix.t(), bias) : at::Tensor();
+    return result ? at::linear(both, factors.forward.matrix.t(), bias_) : at::Tensor();
   } else {
     saved.low_rank = x.mm(factors.a.t());
   }
   if (!result) return {};
   // The small term goes first, so that the large product adds it in float32 before rounding. Added
   // to a rounded bfloat16 output, or to the bias, a small update would vanish.
-  const at::Tensor output = saved.low_rank.mm(factors.b.t()).addmm_(x, weight.t());
-  return bias.defined() ? output.add_(bias) : output;
+  const at::Tensor output = saved.low_rank.mm(factors.b.t()).addmm_(x, weight_.t());
+  return bias_.defined() ? output.add_(bias_) : output;
 }
 
 at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const Saved& saved,
                             const at::Tensor& gradient, bool result) const {
   const AdapterLayout& layout = lora.weights->layout();
-  const auto modules = layout.modules(layer, projection);
-  if (modules.empty()) return result ? grad.mm(weight) : at::Tensor();
-  const AdapterWeights::Factors& factors = lora.weights->factors(layer, projection);
+  const auto modules = layout.modules(site_);
+  if (modules.empty()) return result ? grad.mm(weight_) : at::Tensor();
+  const AdapterWeights::Factors& factors = lora.weights->factors(site_);
   const int64_t rank = layout.config().rank;
   for (int64_t i = 0; i < std::ssize(modules); ++i) {
     const Module& module = modules[i];
@@ -80,9 +105,9 @@ at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const 
 
   if (factors.widens_backward && Folds(lora)) {
     const at::Tensor both = grad.mm(factors.forward.matrix.t());
-    const at::Tensor grad_low_rank = both.narrow(1, weight.size(1), factors.a.size(0));
+    const at::Tensor grad_low_rank = both.narrow(1, weight_.size(1), factors.a.size(0));
     kernels::AddMatmulFloat(layout.StackedA(gradient, modules), grad_low_rank.t(), saved.input);
-    return both.narrow(1, 0, weight.size(1)).addmm_(grad_low_rank, factors.a);
+    return both.narrow(1, 0, weight_.size(1)).addmm_(grad_low_rank, factors.a);
   }
   at::Tensor grad_low_rank;
   const at::Tensor both = Extend(grad, factors.backward, grad_low_rank);
@@ -92,7 +117,7 @@ at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const 
     kernels::AddMatmulFloat(layout.StackedA(gradient, modules), grad_low_rank.t(), saved.input);
     if (!result) return {};
     return both.defined() ? both.mm(factors.backward.matrix)
-                          : grad_low_rank.mm(factors.a).addmm_(grad, weight);
+                          : grad_low_rank.mm(factors.a).addmm_(grad, weight_);
   }
   at::Tensor grad_input;
   for (int64_t i = 0; i < std::ssize(modules); ++i) {
@@ -103,7 +128,7 @@ at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const 
     const at::Tensor through = Drop(part.mm(factors.a.narrow(0, i * rank, rank)), lora, modules[i]);
     grad_input = i == 0 ? through : grad_input.add_(through);
   }
-  return result ? grad_input.addmm_(grad, weight) : at::Tensor();
+  return result ? grad_input.addmm_(grad, weight_) : at::Tensor();
 }
 
 }  // namespace cohort

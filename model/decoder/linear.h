@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "model/decoder/adapter_weights.h"
+#include "model/weights/weight_source.h"
 
 namespace cohort {
 
@@ -12,13 +13,25 @@ struct LoraPass {
   at::Tensor dropout_keys;                  // [tokens] int64. Undefined for no dropout.
 };
 
-// A frozen projection, with the adapter's low-rank product beside it.
-struct Linear {
+// The frozen product of one LinearSite, with the adapter's low-rank product beside it. How the base
+// weights are stored is its own affair.
+class Linear {
+ public:
   // What Backward needs from Forward.
   struct Saved {
     at::Tensor input;
     at::Tensor low_rank;  // [tokens, at least modules * rank]
   };
+
+  // `prefix` stands before the site's parent in the checkpoint's names.
+  static absl::StatusOr<Linear> Load(const std::string& prefix, int index, const LinearSite& site,
+                                     const AdapterRoom& room, WeightSource& weights);
+  // weight: [outputs, inputs]. bias: [outputs], or undefined.
+  Linear(int site, at::Tensor weight, at::Tensor bias = {})
+      : site_(site), weight_(std::move(weight)), bias_(std::move(bias)) {}
+
+  // The weights with the room around them, for an AdapterSlot.
+  const at::Tensor& with_room() const { return with_room_; }
 
   // An input, or a gradient, that has these margins takes one large product and no second pass.
   kernels::Margins InputMargins(const LoraPass& lora) const;
@@ -33,10 +46,9 @@ struct Linear {
   at::Tensor Backward(const at::Tensor& grad, const LoraPass& lora, const Saved& saved,
                       const at::Tensor& gradient, bool result = true) const;
 
-  int layer = 0;
-  Projection projection = kQkv;
-  at::Tensor weight;  // [outputs, inputs]
-  at::Tensor bias;    // [outputs], or undefined.
+ private:
+  int site_;
+  at::Tensor weight_, bias_, with_room_;
 };
 
 }  // namespace cohort

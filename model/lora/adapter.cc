@@ -11,39 +11,33 @@
 namespace cohort {
 
 AdapterLayout::AdapterLayout(const ModelConfig& model, const LoraConfig& lora) : config_(lora) {
-  const auto linears = LinearModules(model);
-  for (size_t layer = 0; layer < model.layers.size(); ++layer) {
-    for (int projection = 0; projection < kProjections; ++projection) {
-      starts_.push_back(modules_.size());
-      int column = 0;
-      for (size_t i = 0; i < linears.size(); ++i) {
-        const LinearModule& linear = linears[i];
-        if (linear.projection != projection) continue;
-        if (lora.Targets(linear.name)) {
-          modules_.push_back({.name = absl::StrCat(model.module_prefix, "layers.", layer, ".",
-                                                   linear.parent, ".", linear.name),
-                              .id = layer * linears.size() + i,
-                              .inputs = linear.inputs,
-                              .outputs = linear.outputs,
-                              .first_output = column,
-                              .a_offset = size_});
-          size_ += int64_t{lora.rank} * linear.inputs;
-        }
-        column += linear.outputs;
+  uint64_t id = 0;
+  for (const LinearSite& site : LinearSites(model)) {
+    starts_.push_back(modules_.size());
+    int column = 0;
+    for (const LinearSite::Module& module : site.modules) {
+      if (lora.Targets(module.name)) {
+        modules_.push_back({.name = model.module_prefix + site.parent + module.name,
+                            .id = id,
+                            .inputs = site.inputs,
+                            .outputs = module.outputs,
+                            .first_output = column,
+                            .a_offset = size_});
+        size_ += int64_t{lora.rank} * site.inputs;
       }
-      for (Module& module : std::span(modules_).subspan(starts_.back())) {
-        module.b_offset = size_;
-        size_ += int64_t{lora.rank} * module.outputs;
-      }
+      column += module.outputs;
+      ++id;
+    }
+    for (Module& module : std::span(modules_).subspan(starts_.back())) {
+      module.b_offset = size_;
+      size_ += int64_t{lora.rank} * module.outputs;
     }
   }
   starts_.push_back(modules_.size());
 }
 
-std::span<const AdapterLayout::Module> AdapterLayout::modules(int layer,
-                                                              Projection projection) const {
-  const int index = layer * kProjections + projection;
-  return modules().subspan(starts_[index], starts_[index + 1] - starts_[index]);
+std::span<const AdapterLayout::Module> AdapterLayout::modules(int site) const {
+  return modules().subspan(starts_[site], starts_[site + 1] - starts_[site]);
 }
 
 at::Tensor AdapterLayout::A(const at::Tensor& flat, const Module& module) const {

@@ -19,7 +19,7 @@ class AdapterLayout {
     uint64_t id = 0;   // Tells the layer and the module, whatever else is targeted.
     int inputs = 0;
     int outputs = 0;
-    int first_output = 0;  // Its first column in the joined projection.
+    int first_output = 0;  // Its first column in its site.
     int64_t a_offset = 0;
     int64_t b_offset = 0;
   };
@@ -29,13 +29,13 @@ class AdapterLayout {
   const LoraConfig& config() const { return config_; }
   int64_t size() const { return size_; }
   std::span<const Module> modules() const { return modules_; }
-  // The targeted modules of one projection.
-  std::span<const Module> modules(int layer, Projection projection) const;
+  // The targeted modules of one site.
+  std::span<const Module> modules(int site) const;
 
   // Views into a flat buffer: [rank, inputs] and [outputs, rank].
   at::Tensor A(const at::Tensor& flat, const Module& module) const;
   at::Tensor B(const at::Tensor& flat, const Module& module) const;
-  // The A of all of a projection's modules, one below the other.
+  // The A of all of a site's modules, one below the other.
   at::Tensor StackedA(const at::Tensor& flat, std::span<const Module> modules) const;
 
   // A fresh adapter on the CPU, drawn as PEFT draws it. B is zero, so it equals the base model.
@@ -44,7 +44,7 @@ class AdapterLayout {
  private:
   LoraConfig config_;
   std::vector<Module> modules_;
-  std::vector<size_t> starts_;  // Into modules_, by layer and projection.
+  std::vector<size_t> starts_;  // Into modules_, by site.
   int64_t size_ = 0;
 };
 

@@ -31,10 +31,10 @@ absl::StatusOr<at::Tensor> ReadFactors(const AdapterLayout& layout, const Safete
 absl::StatusOr<LoraConfig> InspectPeftAdapter(const fs::path& folder, const ModelConfig& model) {
   ASSIGN_OR_RETURN(LoraConfig config, ReadPeftConfig(folder));
   ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::Open(folder / kPeftWeightsFile));
-  for (const LinearModule& module : LinearModules(model)) {
-    const std::string ending = absl::StrCat(".", module.name, ".lora_A.weight");
+  for (const std::string& name : ModuleNames(model)) {
+    const std::string ending = absl::StrCat(".", name, ".lora_A.weight");
     const auto matches = [&](const auto& entry) { return entry.first.ends_with(ending); };
-    if (std::ranges::any_of(file.header(), matches)) config.targets.emplace_back(module.name);
+    if (std::ranges::any_of(file.header(), matches)) config.targets.push_back(name);
   }
   return config;
 }

@@ -56,10 +56,8 @@ std::vector<at::Tensor> ImageEncoder::Encode(uint64_t key, const ImageView& imag
     for (const at::Tensor& feature : kept->features) feature.record_stream(stream);
     return kept->features;
   }
-  ImageFeatures encoded = tower_->Encode({&image, 1});
-  const at::Device device = encoded.embeddings.device();
-  const auto entry = std::make_shared<Entry>(key, std::move(encoded.deepstack));
-  entry->features.insert(entry->features.begin(), std::move(encoded.embeddings));
+  const auto entry = std::make_shared<Entry>(key, tower_->Encode(image));
+  const at::Device device = entry->features.front().device();
   if (device.is_cuda()) entry->computed.emplace(device.type()).record(CurrentStream(device));
   Keep(entry);
   return entry->features;

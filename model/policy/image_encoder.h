@@ -19,7 +19,7 @@ class ImageEncoder {
   // Forgets all results, and keeps at most this many bytes of them from now on.
   void Reset(int64_t capacity);
 
-  // The embeddings and then the DeepStack features, each [tokens, hidden], ready on the calling
+  // The tower's features, ready on the calling
   // thread's stream. Images with one key have the same pixels.
   std::vector<at::Tensor> Encode(uint64_t key, const ImageView& image);
 

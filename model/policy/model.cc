@@ -13,11 +13,12 @@ at::Tensor BannedIds(const ModelConfig& config, const Tokenizer& tokenizer) {
   at::Tensor mask = at::zeros({config.vocab_size}, at::kBool);
   bool* const banned = mask.data_ptr<bool>();
   for (int32_t id = 0; id < config.vocab_size; ++id) banned[id] = !tokenizer.Has(id);
-  if (const auto& vision = config.vision) {
-    for (const int32_t id : {vision->image_token_id, vision->video_token_id,
-                             vision->vision_start_token_id, vision->vision_end_token_id}) {
-      if (id >= 0 && id < config.vocab_size) banned[id] = true;
-    }
+  if (!config.vision) return mask;
+  const VisionFamily::TokenIds& ids = config.vision->ids();
+  std::vector<int32_t> reserved = ids.markers;
+  reserved.insert(reserved.end(), {ids.image, ids.video});
+  for (const int32_t id : reserved) {
+    if (id >= 0 && id < config.vocab_size) banned[id] = true;
   }
   return mask;
 }

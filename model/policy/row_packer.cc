@@ -8,13 +8,21 @@
 namespace cohort {
 namespace {
 
-struct Grid {
-  int rows, columns;
-};
-
-Grid TokenGrid(const ModelConfig& config, const ModelPrompt::Image& image) {
-  const int cell = config.vision->patch_size * config.vision->merge_size;
-  return {image.height / cell, image.width / cell};
+// Appends three axes for each token of the prefix. Returns the position of the prompt's last token.
+int64_t AddPositions(const ModelConfig& config, const ModelPrompt& prompt,
+                     std::vector<int64_t>& positions) {
+  int64_t token = 0;
+  int64_t position = 0;
+  const auto add_text_until = [&](int end) {
+    for (; token < end; ++token) positions.insert(positions.end(), 3, position++);
+  };
+  for (const ModelPrompt::Image& image : prompt.images) {
+    add_text_until(image.first_token);
+    position = config.vision->AddPositions({image.width, image.height}, position, positions);
+    token += config.vision->Tokens({image.width, image.height});
+  }
+  add_text_until(prompt.prefix_length());
+  return position;
 }
 
 template <typename T>
@@ -41,12 +49,8 @@ at::Tensor Upload(std::span<const double> values, at::Device device) {
 }
 
 int64_t LastPosition(const ModelConfig& config, const ModelPrompt& prompt) {
-  int64_t position = prompt.prefix_length();
-  for (const ModelPrompt::Image& image : prompt.images) {
-    const auto [rows, columns] = TokenGrid(config, image);
-    position -= rows * columns - std::max(rows, columns);
-  }
-  return position;
+  std::vector<int64_t> unused;
+  return prompt.images.empty() ? prompt.prefix_length() : AddPositions(config, prompt, unused);
 }
 
 void RowPacker::AddSegment(kernels::Segment segment, bool cached) {
@@ -72,26 +76,12 @@ void RowPacker::AddPrefix(const ModelPrompt& prompt) {
   const int first_row = rows();
   tokens_.insert(tokens_.end(), prompt.tokens.begin(), prompt.tokens.end() - 1);
 
-  int token = 0;
-  int64_t position = 0;
-  const auto add_text_until = [&](int end) {
-    for (; token < end; ++token) positions_.insert(positions_.end(), 3, position++);
-  };
-  for (const ModelPrompt::Image& image : prompt.images) {
-    add_text_until(image.first_token);
-    const auto [rows, columns] = TokenGrid(model_.config, image);
-    for (int cell = 0; cell < rows * columns; ++cell) {
-      image_rows_.push_back(first_row + token++);
-      positions_.insert(positions_.end(),
-                        {position, position + cell / columns, position + cell % columns});
-    }
-    position += std::max(rows, columns);
-  }
-  add_text_until(prefix_.length);
-
+  AddPositions(model_.config, prompt, positions_);
   for (const ModelPrompt::Image& image : prompt.images) {
     const std::vector<at::Tensor> features =
         model_.images->Encode(image.key, {image.rgb.data(), image.width, image.height});
+    for (int64_t i = 0; i < features.front().size(0); ++i)
+      image_rows_.push_back(first_row + image.first_token + i);
     features_.resize(features.size());
     for (size_t i = 0; i < features.size(); ++i) features_[i].push_back(features[i]);
   }

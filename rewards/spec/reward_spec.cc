@@ -11,21 +11,17 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "cohort/v1/job.pb.h"
+#include "rewards/builtins/builtins.h"
 #include "rewards/spec/pattern.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
 namespace {
 
-constexpr absl::string_view kComparingBuiltins[] = {
-    "exact_match", "edit_similarity", "numeric_answer", "boxed_answer", "json_fields"};
-constexpr absl::string_view kOtherBuiltins[] = {"regex", "think_format", "length_penalty",
-                                                "random"};
 constexpr absl::string_view kTokenPrefix = "COHORT_REWARD_TOKEN";
 
-template <typename Names>
-bool Contains(const Names& names, absl::string_view name) {
-  return std::find(std::begin(names), std::end(names), name) != std::end(names);
+bool ComparesWithColumn(const v1::RewardSpec& reward) {
+  return reward.has_builtin() && FindBuiltin(reward.builtin())->make_grader != nullptr;
 }
 
 // Names become parts of metric keys such as rewards/NAME/mean.
@@ -33,7 +29,7 @@ bool IsNameCharacter(char c) { return absl::ascii_isalnum(c) || c == '_' || c ==
 
 // A setting that would do nothing is more likely a mistake than a harmless extra.
 absl::Status RefuseUnusedSettings(const v1::RewardSpec& reward) {
-  const bool compares = Contains(kComparingBuiltins, reward.builtin());
+  const bool compares = ComparesWithColumn(reward);
   const bool remote = reward.has_grpc() || reward.has_http();
   const bool called = remote || reward.has_python();
   const struct {
@@ -71,7 +67,7 @@ absl::Status CheckRange(absl::string_view name, double value, double least, doub
 
 absl::Status NormalizeBuiltin(v1::RewardSpec& reward, int max_completion_length) {
   const std::string& name = reward.builtin();
-  if (Contains(kComparingBuiltins, name) && !reward.has_column()) reward.set_column("answer");
+  if (ComparesWithColumn(reward) && !reward.has_column()) reward.set_column("answer");
   if (reward.has_pattern()) RETURN_IF_ERROR(Pattern::Compile(reward.pattern()).status());
   if (name == "regex" && reward.pattern().empty()) {
     return InputError("the built-in regex needs a pattern.");
@@ -142,11 +138,12 @@ absl::Status Normalize(v1::RewardSpec& reward, int max_completion_length) {
     return InputError("give one of builtin, python, grpc and http.");
   }
   if (reward.has_builtin()) absl::AsciiStrToLower(reward.mutable_builtin());
-  if (reward.has_builtin() && !Contains(kComparingBuiltins, reward.builtin()) &&
-      !Contains(kOtherBuiltins, reward.builtin())) {
+  if (reward.has_builtin() && FindBuiltin(reward.builtin()) == nullptr) {
+    const auto name = [](std::string* out, const BuiltinType& type) {
+      absl::StrAppend(out, type.name);
+    };
     return InputError("there is no built-in \"", reward.builtin(), "\". Choose from ",
-                      absl::StrJoin(kComparingBuiltins, ", "), ", ",
-                      absl::StrJoin(kOtherBuiltins, ", "), ".");
+                      absl::StrJoin(BuiltinTypes(), ", ", name), ".");
   }
   if (reward.has_token()) {
     return InputError("a token in the job would be saved with it. Use token_env.");

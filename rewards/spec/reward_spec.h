@@ -5,7 +5,6 @@
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 
-// Link cohort_reward_spec for these alone. It needs no network library of its own.
 namespace cohort {
 
 namespace v1 {

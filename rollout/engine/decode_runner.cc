@@ -19,7 +19,7 @@ namespace cohort {
 // All of a step's inputs lie in one buffer, so that one copy takes them to the device.
 struct DecodeRunner::Inputs {
   static int64_t Bytes(const Shape& shape) {
-    return shape.rows * (4 * 8 + int64_t{4} * (3 + shape.prefix_pages + shape.own_pages)) / 8 * 8 +
+    return shape.rows * (4 * 8 + int64_t{4} * (6 + shape.prefix_pages + shape.own_pages)) / 8 * 8 +
            16;
   }
 
@@ -35,6 +35,7 @@ struct DecodeRunner::Inputs {
     positions = next(at::kLong, {rows, 1});
     slots = next(at::kLong, {rows});
     keys = next(at::kLong, {rows});
+    sampling = next(at::kFloat, {rows, 3});
     layout = {.group_starts = next(at::kInt, {rows + 1}),
               .prompt_lengths = next(at::kInt, {rows}),
               .prompt_pages = next(at::kInt, {rows, shape.prefix_pages}),
@@ -44,12 +45,13 @@ struct DecodeRunner::Inputs {
   }
 
   // Writes the rows as they will stand `ahead` steps on. The buffer's zeros make the padding rows:
-  // token 0, no length, and the spare slot 0.
-  void Fill(std::span<const Row> rows, int ahead, int max_tokens) const {
+  // token 0, no length, greedy, and the spare slot 0.
+  void Fill(std::span<const Row> rows, int ahead) const {
     auto* const row_tokens = tokens.data_ptr<int64_t>();
     auto* const row_positions = positions.data_ptr<int64_t>();
     auto* const row_slots = slots.data_ptr<int64_t>();
     auto* const row_keys = keys.data_ptr<int64_t>();
+    auto* const row_sampling = static_cast<kernels::RowSampling*>(sampling.data_ptr());
     auto* const group_starts = layout.group_starts.data_ptr<int32_t>();
     auto* const prefix_lengths = layout.prompt_lengths.data_ptr<int32_t>();
     auto* const prefix_pages = layout.prompt_pages.data_ptr<int32_t>();
@@ -59,11 +61,14 @@ struct DecodeRunner::Inputs {
     for (int64_t i = 0; i < std::ssize(rows); ++i) {
       const Row& row = rows[i];
       // A sample at its limit stays in its last slot.
-      const int index = std::min(row.generated + ahead, max_tokens - 1);
+      const int index = std::min(row.generated + ahead, row.sampling->max_tokens() - 1);
       row_tokens[i] = row.token;
       row_positions[i] = row.position + index - row.generated;
       row_slots[i] = SlotOf(row.own_pages, index);
       row_keys[i] = static_cast<int64_t>(Derive(row.random_key, index));
+      row_sampling[i] = {static_cast<float>(row.sampling->temperature()),
+                         static_cast<float>(row.sampling->top_k()),
+                         static_cast<float>(row.sampling->top_p())};
       own_lengths[i] = index + 1;
       std::ranges::copy(row.own_pages, own_pages + i * layout.own_pages.size(1));
       if (!row.starts_group) continue;
@@ -76,13 +81,12 @@ struct DecodeRunner::Inputs {
   }
 
   at::Tensor buffer;
-  at::Tensor tokens, positions, slots, keys;
+  at::Tensor tokens, positions, slots, keys, sampling;
   kernels::DecodeLayout layout;
 };
 
 struct DecodeRunner::Step {
   Shape shape;
-  kernels::SamplingOptions sampling;
   Inputs inputs;
   kernels::Samples replayed;  // Where the graph writes.
   std::unique_ptr<at::cuda::CUDAGraph> graph;
@@ -109,21 +113,20 @@ void DecodeRunner::ForgetGraphs() {
   pool_.reset();
 }
 
-DecodeRunner::Step& DecodeRunner::StepFor(std::span<const Row> rows, const v1::Sampling& sampling) {
-  size_t prefix_pages = 1;
-  for (const Row& row : rows) prefix_pages = std::max(prefix_pages, row.prefix_pages.size());
+DecodeRunner::Step& DecodeRunner::StepFor(std::span<const Row> rows) {
   const auto count = static_cast<int>(rows.size());
-  const Shape shape{.rows = pad_ ? PaddedRows(count) : count,
-                    .prefix_pages = PaddedPages(static_cast<int>(prefix_pages)),
-                    .own_pages = PagesFor(sampling.max_tokens()),
-                    .group_size = sampling.samples()};
-  const auto key = std::tuple(shape, sampling.temperature(), sampling.top_p(), sampling.top_k());
-  if (const auto known = steps_.find(key); known != steps_.end()) return *known->second;
+  Shape shape{.rows = pad_ ? PaddedRows(count) : count, .prefix_pages = PaddedPages(1)};
+  for (const Row& row : rows) {
+    shape.prefix_pages =
+        std::max(shape.prefix_pages, PaddedPages(static_cast<int>(row.prefix_pages.size())));
+    shape.own_pages = std::max<int>(shape.own_pages, PagesFor(row.sampling->max_tokens()));
+    shape.group_size = std::max(shape.group_size, row.sampling->samples());
+  }
+  if (const auto known = steps_.find(shape); known != steps_.end()) return *known->second;
+
   if (!pad_ || steps_.size() == kMostDecodeGraphs) ForgetGraphs();
-  const kernels::SamplingOptions options = {model_.Logits(sampling.temperature()), sampling.top_k(),
-                                            static_cast<float>(sampling.top_p())};
   const at::Tensor buffer = at::empty({Inputs::Bytes(shape)}, model_.options.dtype(at::kByte));
-  return *(steps_[key] = std::make_unique<Step>(shape, options, Inputs(buffer, shape)));
+  return *(steps_[shape] = std::make_unique<Step>(shape, Inputs(buffer, shape)));
 }
 
 kernels::Samples DecodeRunner::Compute(const Step& step) const {
@@ -134,7 +137,8 @@ kernels::Samples DecodeRunner::Compute(const Step& step) const {
                                                     .slots = step.inputs.slots,
                                                     .lora = {&adapter_}});
   const at::Tensor logits = kernels::MatmulFloat(hidden, model_.decoder.output_weight().t());
-  return kernels::Sample(logits, step.inputs.keys, step.sampling);
+  return kernels::Sample(logits, step.inputs.keys,
+                         {step.inputs.sampling, model_.config.logit_softcap, model_.banned});
 }
 
 void DecodeRunner::Capture(Step& step) {
@@ -168,16 +172,15 @@ kernels::Samples DecodeRunner::Launch(Step& step) {
   return sampled;
 }
 
-kernels::Samples DecodeRunner::Run(std::span<const Row> rows, int steps,
-                                   const v1::Sampling& sampling) {
-  Step& step = StepFor(rows, sampling);
+kernels::Samples DecodeRunner::Run(std::span<const Row> rows, int steps) {
+  Step& step = StepFor(rows);
   Inputs& inputs = step.inputs;
   const at::TensorOptions host = at::TensorOptions().pinned_memory(model_.device().is_cuda());
   const at::Tensor staged = at::zeros({steps, inputs.buffer.numel()}, host.dtype(at::kByte));
   kernels::Samples result = {at::empty({steps, step.shape.rows}, host.dtype(at::kLong)),
                              at::empty({steps, step.shape.rows}, host.dtype(at::kFloat))};
   for (int ahead = 0; ahead < steps; ++ahead) {
-    Inputs(staged[ahead], step.shape).Fill(rows, ahead, sampling.max_tokens());
+    Inputs(staged[ahead], step.shape).Fill(rows, ahead);
     const int64_t on_device = ahead == 0 ? 0 : static_cast<int64_t>(inputs.tokens.nbytes());
     inputs.buffer.slice(0, on_device)
         .copy_(staged[ahead].slice(0, on_device), /*non_blocking=*/true);

@@ -21,6 +21,7 @@ class DecodeRunner {
     int64_t position = 0;
     uint64_t random_key = 0;  // The sample's. Each token's is derived from it.
     int generated = 0;
+    const v1::Sampling* sampling = nullptr;
     bool starts_group = false;
     int prefix_length = 0;
     std::span<const int32_t> prefix_pages, own_pages;
@@ -34,7 +35,7 @@ class DecodeRunner {
 
   // Waits for the device once. The result is on the CPU, as [steps, at least as many rows as were
   // given]. What a row gets after its last token means nothing.
-  kernels::Samples Run(std::span<const Row> rows, int steps, const v1::Sampling& sampling);
+  kernels::Samples Run(std::span<const Row> rows, int steps);
 
   // Graphs hold the cache's address, so this must follow a change of it.
   void ForgetGraphs();
@@ -48,7 +49,7 @@ class DecodeRunner {
   struct Step;
   struct GraphPool;
 
-  Step& StepFor(std::span<const Row> rows, const v1::Sampling& sampling);
+  Step& StepFor(std::span<const Row> rows);
   kernels::Samples Compute(const Step& step) const;
   kernels::Samples Launch(Step& step);
   void Capture(Step& step);
@@ -60,7 +61,7 @@ class DecodeRunner {
   const bool use_graphs_;
   const bool pad_;
   std::unique_ptr<GraphPool> pool_;
-  std::map<std::tuple<Shape, double, double, int>, std::unique_ptr<Step>> steps_;
+  std::map<Shape, std::unique_ptr<Step>> steps_;
 };
 
 }  // namespace cohort

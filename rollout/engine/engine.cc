@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "job/lora_options.h"
-#include "runtime/base/hash.h"
 #include "runtime/base/random.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
@@ -52,8 +51,7 @@ absl::Status Engine::Add(Request request) {
                       " tokens and its completion do not fit "
                       "in the KV cache. Set max_prompt_length, or raise kv_cache_tokens.");
   }
-  scheduler_.Add(request.id, Checksum(request.sampling.SerializeAsString()), prefix,
-                 request.sampling.max_tokens(), request.sampling.samples());
+  scheduler_.Add(request.id, prefix, request.sampling.max_tokens(), request.sampling.samples());
   Active& active = active_[request.id];
   active.last_position = LastPosition(model_->config, request.prompt);
   active.result.set_id(request.id);
@@ -119,10 +117,12 @@ std::vector<DecodeRunner::Row> Engine::DescribeRows(const std::vector<Scheduler:
                          .position = active.last_position + sample.generated,
                          .random_key = Derive(active.request.random_key, index),
                          .generated = sample.generated,
-                         .starts_group = std::exchange(previous, group) != group,
+                         .sampling = &active.request.sampling,
+                         .starts_group = group != previous,
                          .prefix_length = group->prefix_length,
                          .prefix_pages = group->prefix_pages,
                          .own_pages = sample.pages});
+    previous = group;
   }
   return described;
 }
@@ -146,8 +146,7 @@ absl::StatusOr<std::vector<v1::Group>> Engine::Step() {
   if (cache_.Acquire()) runner_.ForgetGraphs();
   if (!plan.prefills.empty()) Prefill(plan.prefills);
 
-  const v1::Sampling& sampling = active_.at(plan.rows.front().group->id).request.sampling;
-  const kernels::Samples sampled = runner_.Run(DescribeRows(plan.rows), plan.steps, sampling);
+  const kernels::Samples sampled = runner_.Run(DescribeRows(plan.rows), plan.steps);
   const auto tokens = sampled.tokens.accessor<int64_t, 2>();
   const auto logprobs = sampled.logprobs.accessor<float, 2>();
   for (int64_t i = 0; i < std::ssize(plan.rows); ++i) {

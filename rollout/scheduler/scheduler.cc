@@ -14,8 +14,8 @@ bool Scheduler::Fits(int prefix_length, int max_tokens) const {
   return PagesFor(prefix_length) + PagesFor(max_tokens) <= options_.pages;
 }
 
-void Scheduler::Add(uint64_t id, uint64_t kind, int prefix_length, int max_tokens, int samples) {
-  groups_.push_back({id, kind, prefix_length, max_tokens, {}, std::vector<Sample>(samples)});
+void Scheduler::Add(uint64_t id, int prefix_length, int max_tokens, int samples) {
+  groups_.push_back({id, prefix_length, max_tokens, {}, std::vector<Sample>(samples)});
 }
 
 void Scheduler::Take(int count, std::vector<int32_t>& pages) {
@@ -65,8 +65,7 @@ bool Scheduler::Admit(std::vector<Prefill>& prefills) {
     for (int index = 0; index < std::ssize(group.samples); ++index) {
       Sample& sample = group.samples[index];
       if (sample.state != State::kWaiting) continue;
-      if (running_ == options_.max_rows || (running_ > 0 && group.kind != running_kind_))
-        return true;
+      if (running_ == options_.max_rows) return true;
       const int prefix_pages = group.prefix_pages.empty() ? PagesFor(group.prefix_length) : 0;
       const int own_pages = PagesFor(sample.generated + 1);
       const bool needs_prefill = prefix_pages > 0 || sample.generated > 0;
@@ -84,7 +83,6 @@ bool Scheduler::Admit(std::vector<Prefill>& prefills) {
       Take(prefix_pages, group.prefix_pages);
       Take(own_pages, sample.pages);
       sample.state = State::kRunning;
-      running_kind_ = group.kind;
       ++running_;
     }
   }

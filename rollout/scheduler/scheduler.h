@@ -29,7 +29,6 @@ class Scheduler {
 
   struct Group {
     uint64_t id = 0;
-    uint64_t kind = 0;  // Only groups of one kind decode together.
     int prefix_length = 0;
     int max_tokens = 0;
     std::vector<int32_t> prefix_pages;
@@ -59,7 +58,7 @@ class Scheduler {
 
   // Whether one sample can run to its end in an empty cache. Add takes only such groups.
   bool Fits(int prefix_length, int max_tokens) const;
-  void Add(uint64_t id, uint64_t kind, int prefix_length, int max_tokens, int samples);
+  void Add(uint64_t id, int prefix_length, int max_tokens, int samples);
 
   // Before the next Plan, each row must get a call of Advance for each step, or until it finishes.
   Step Plan();
@@ -87,7 +86,6 @@ class Scheduler {
   std::list<Group> groups_;
   std::vector<int32_t> free_;
   int running_ = 0;
-  uint64_t running_kind_ = 0;
   int64_t preemptions_ = 0;
 };
 

@@ -85,7 +85,7 @@ absl::Status RolloutRun::Decode(const MemoryPlan& plan) {
   (plan.takes_turns ? UseDevice : UseDeviceWithOwnStream)(model_->device());
   Engine engine(model_, spec_, plan);
   const Scheduler& scheduler = engine.scheduler();
-  const auto woken = [&] {
+  const auto woken = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return closing_ || staged_.flat.defined() || !arrived_.empty() || !scheduler.empty();
   };
   while (true) {

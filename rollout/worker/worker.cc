@@ -79,7 +79,7 @@ class Worker::Connection {
     receipt.set_adapter_received(message.adapter().version());
     if (const absl::Status status = ReceiveAdapter(message.adapter()); status.ok()) {
       stream_.Send(std::move(receipt));
-    } else if (SpoilsDevice(status)) {
+    } else if (IsDeviceFault(status)) {
       return status;
     } else {
       // This may be a passing fault, so the worker starts afresh and does not give the job up.
@@ -150,7 +150,7 @@ class Worker::Connection {
   }
 
   void Fail(uint64_t run, const absl::Status& status) {
-    if (SpoilsDevice(status)) {
+    if (IsDeviceFault(status)) {
       // The leader then sees a lost worker, not a failed job, and waits for the restarted one.
       absl::MutexLock lock(&worker_.mutex_);
       worker_.device_fault_.Update(status);

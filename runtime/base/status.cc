@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/cord.h"
 #include "absl/strings/match.h"
 #include "runtime/base/log.h"
 
@@ -14,9 +15,22 @@ void CheckFailed(const char* condition, const char* file, int line) {
   std::abort();
 }
 
+constexpr absl::string_view kDeviceFaultPayload = "cohort/device-fault";
+
+absl::Status DeviceFault(absl::string_view message) {
+  absl::Status status = Fault(message);
+  status.SetPayload(kDeviceFaultPayload, {});
+  return status;
+}
+
+bool IsDeviceFault(const absl::Status& status) {
+  return status.GetPayload(kDeviceFaultPayload).has_value();
+}
+
 absl::Status WithContext(const absl::Status& status, absl::string_view context) {
   if (status.ok()) return status;
-  return {status.code(), absl::StrCat(context, ": ", status.message())};
+  const std::string message = absl::StrCat(context, ": ", status.message());
+  return IsDeviceFault(status) ? DeviceFault(message) : absl::Status(status.code(), message);
 }
 
 int ExitCode(const absl::Status& status) {
@@ -36,18 +50,16 @@ int ExitCode(const absl::Status& status) {
   }
 }
 
-bool SpoilsDevice(const absl::Status& status) {
-  // LibTorch throws one type for all of these, so only the text tells. NCCL's is in lower case.
-  const std::string message = absl::AsciiStrToLower(status.message());
-  const auto says = [&](const char* words) { return absl::StrContains(message, words); };
-  return ExitCode(status) == 1 &&
-         (says("cuda error") || says("cuda driver error") || says("cudnn_status_execution_failed"));
-}
-
 absl::Status ExceptionToStatus(const std::exception& error) {
   // LibTorch appends a C++ backtrace, which hides the cause.
-  const absl::string_view message = error.what();
-  return absl::InternalError(message.substr(0, message.find("\nException raised from")));
+  const absl::string_view what = error.what();
+  const absl::string_view message = what.substr(0, what.find("\nException raised from"));
+  // It throws one type for the errors of cuBLAS, cuDNN and its own checks, so only the text tells.
+  const std::string lower = absl::AsciiStrToLower(message);
+  for (const char* words : {"cuda error", "cuda driver error", "cudnn_status_execution_failed"}) {
+    if (absl::StrContains(lower, words)) return DeviceFault(message);
+  }
+  return absl::InternalError(message);
 }
 
 void ExitOnUncaughtExceptions() {

@@ -41,14 +41,15 @@ absl::Status Fault(const Parts&... parts) {
   return absl::UnavailableError(absl::StrCat(parts...));
 }
 
-// Puts "context: " before an error's message and keeps its code.
+// A fault that outlives the job in the GPU's context, so that only a new process clears it.
+absl::Status DeviceFault(absl::string_view message);
+bool IsDeviceFault(const absl::Status& status);
+
+// Puts "context: " before an error's message and keeps its kind.
 absl::Status WithContext(const absl::Status& status, absl::string_view context);
 
 // 0 for success, 2 for wrong input and 1 for a fault worth retrying.
 int ExitCode(const absl::Status& status);
-
-// Whether the error outlives the job in the GPU's context, so that only a new process clears it.
-bool SpoilsDevice(const absl::Status& status);
 
 absl::Status ExceptionToStatus(const std::exception& error);
 

@@ -1,5 +1,7 @@
 #include "runtime/base/strings.h"
 
+#include <unicode/utf8.h>
+
 #include <array>
 
 #include "absl/strings/ascii.h"
@@ -33,24 +35,10 @@ std::string ToValidUtf8(absl::string_view bytes) {
   std::string text;
   text.reserve(bytes.size());
   for (size_t at = 0; at < bytes.size();) {
-    const auto lead = static_cast<uint8_t>(bytes[at]);
-    size_t wanted = 0;
-    if (lead < 0x80) wanted = 1;
-    if (lead >= 0xC2 && lead <= 0xF4) wanted = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-    // The second byte's range rules out overlong forms, surrogates and values past U+10FFFF.
-    uint8_t low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-    uint8_t high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
-    size_t length = 1;
-    for (; length < wanted && at + length < bytes.size(); ++length, low = 0x80, high = 0xBF) {
-      const auto next = static_cast<uint8_t>(bytes[at + length]);
-      if (next < low || next > high) break;
-    }
-    if (length == wanted) {
-      text.append(bytes.data() + at, length);
-    } else {
-      text += "\xEF\xBF\xBD";
-    }
-    at += length;
+    const size_t begin = at;
+    UChar32 code = 0;
+    U8_NEXT(bytes.data(), at, bytes.size(), code);
+    absl::StrAppend(&text, code < 0 ? "\uFFFD" : bytes.substr(begin, at - begin));
   }
   return text;
 }
@@ -85,30 +73,10 @@ std::string KeepEnds(absl::string_view text, size_t max_bytes) {
 }
 
 void AppendUtf8(char32_t code, std::string& text) {
-  constexpr uint8_t kLeads[] = {0, 0xC0, 0xE0, 0xF0};
-  const int extra = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  text += static_cast<char>(kLeads[extra] | code >> 6 * extra);
-  for (int i = extra - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> 6 * i & 0x3F));
-}
-
-char32_t JoinSurrogates(char32_t high, char32_t low) {
-  if (high >> 10 != 0x36 || low >> 10 != 0x37) return 0;
-  return 0x10000 + ((high & 0x3FF) << 10 | (low & 0x3FF));
-}
-
-std::string FromUtf16(absl::string_view bytes, bool big_endian) {
-  const auto unit = [&](size_t at) -> char32_t {
-    if (at + 2 > bytes.size()) return 0xD800;
-    return static_cast<uint8_t>(bytes[at + !big_endian]) << 8 |
-           static_cast<uint8_t>(bytes[at + big_endian]);
-  };
-  std::string text;
-  for (size_t at = 0; at < bytes.size();) {
-    const char32_t joined = JoinSurrogates(unit(at), unit(at + 2));
-    AppendUtf8(joined != 0 ? joined : unit(at), text);
-    at += joined != 0 ? 4 : 2;
-  }
-  return text;
+  std::array<char, U8_MAX_LENGTH> bytes;
+  size_t length = 0;
+  U8_APPEND_UNSAFE(bytes, length, code);
+  text.append(bytes.data(), length);
 }
 
 }  // namespace cohort

@@ -33,13 +33,6 @@ std::string Printable(absl::string_view text);
 // Valid UTF-8. Of a text over `max_bytes`, only that much of its two ends is kept.
 std::string KeepEnds(absl::string_view text, size_t max_bytes);
 
-// A lone surrogate gives an invalid sequence, here and in FromUtf16.
 void AppendUtf8(char32_t code, std::string& text);
-
-// The character that two UTF-16 units stand for, or 0 if they are no surrogate pair.
-char32_t JoinSurrogates(char32_t high, char32_t low);
-
-// An odd last byte counts as a lone surrogate.
-std::string FromUtf16(absl::string_view bytes, bool big_endian);
 
 }  // namespace cohort

@@ -14,7 +14,9 @@ namespace {
 
 absl::Status NcclStatus(ncclResult_t result, ncclComm_t comm) {
   if (result == ncclSuccess || result == ncclInProgress) return absl::OkStatus();
-  return Fault("NCCL: ", ncclGetErrorString(result), ". ", ncclGetLastError(comm));
+  const std::string message =
+      absl::StrCat("NCCL: ", ncclGetErrorString(result), ". ", ncclGetLastError(comm));
+  return result == ncclUnhandledCudaError ? DeviceFault(message) : Fault(message);
 }
 
 class NcclLink : public AdapterLink {
@@ -68,7 +70,7 @@ class NcclLink : public AdapterLink {
         if (progress == cudaSuccess) return absl::OkStatus();
         cudaGetLastError();
         if (progress != cudaErrorNotReady)
-          return Fault("CUDA error: ", cudaGetErrorString(progress));
+          return DeviceFault(absl::StrCat("CUDA error: ", cudaGetErrorString(progress)));
       }
       if (cancelled_ || absl::Now() > deadline) {
         return absl::DeadlineExceededError("the NCCL peer did not answer");

@@ -32,7 +32,7 @@ class LiveStream {
     absl::MutexLock lock(&mutex_);
     closing_ = true;
     // A write to a peer that has stopped reading returns only when the call is cancelled.
-    const auto idle = [this] { return outbox_.empty(); };
+    const auto idle = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return outbox_.empty(); };
     if (!mutex_.AwaitWithTimeout(absl::Condition(&idle), absl::Seconds(1))) cancel_();
   }
 
@@ -57,7 +57,7 @@ class LiveStream {
  private:
   template <typename Stream>
   void Write(Stream* stream) {
-    const auto woken = [this] { return closing_ || !outbox_.empty(); };
+    const auto woken = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return closing_ || !outbox_.empty(); };
     while (true) {
       mutex_.LockWhen(absl::Condition(&woken));
       const Out* const next = outbox_.empty() ? nullptr : &outbox_.front();

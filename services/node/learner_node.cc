@@ -3,8 +3,7 @@
 #include <atomic>
 
 #include "absl/strings/str_split.h"
-#include "job/file/job_file.h"
-#include "learner/leader/follower.h"
+#include "learner/cluster/follower.h"
 #include "learner/leader/reporter.h"
 #include "learner/leader/training_run.h"
 #include "learner/output/output_folder.h"
@@ -81,7 +80,7 @@ absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, 
     const ServerAccess access{.token = RandomHex(16), .insecure = true};
     const Address own{Address{host}.IsLoopback() ? host : "::"};
     ASSIGN_OR_RETURN(node->rank_server_,
-                     RpcServer::Start(own.ToString(), access, {node->cluster_->ranks().service()}));
+                     RpcServer::Start(own.ToString(), access, {node->cluster_->rank_service()}));
     RETURN_IF_ERROR(rendezvous->Set(
         kLeaderKey,
         absl::StrCat(Address{host, node->rank_server_->port()}.ToString(), " ", access.token)));
@@ -89,7 +88,7 @@ absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, 
   node->worker_token_ = RandomHex(16);
   ASSIGN_OR_RETURN(node->worker_server_,
                    RpcServer::Start("127.0.0.1:0", {.token = node->worker_token_},
-                                    {node->cluster_->workers().service()}));
+                                    {node->cluster_->rollout_service()}));
   if (!options.local_worker) return node;
   const LocalWorker worker = process.MakeWorker({.learner = node->worker_address(),
                                                  .access = {.token = node->worker_token_},
@@ -116,7 +115,7 @@ absl::Status LeaderNode::Train(const std::string& id, const v1::JobSpec& spec, J
   };
   const absl::Status status = Catching([&]() -> absl::Status {
     ASSIGN_OR_RETURN(output, OpenOutput(spec, control));
-    return TrainJob(*cluster_, spec, *output, control, JobToYaml);
+    return TrainJob(*cluster_, spec, *output, control);
   });
   monitor.EndJob(status);
   return status;

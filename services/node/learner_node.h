@@ -3,7 +3,7 @@
 #include <memory>
 #include <thread>
 
-#include "learner/leader/cluster.h"
+#include "learner/cluster/cluster.h"
 #include "runtime/base/job_control.h"
 #include "runtime/rpc/server.h"
 #include "services/monitor/monitor.h"

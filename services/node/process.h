@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "cohort/v1/machine.pb.h"
 #include "job/placement/options.h"
-#include "learner/leader/rank_group.h"
+#include "learner/cluster/rank_group.h"
 #include "runtime/machine/rank_environment.h"
 #include "runtime/rpc/access.h"
 

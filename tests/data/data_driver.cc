@@ -9,10 +9,9 @@
 #include <vector>
 
 #include "data/image/image.h"
-#include "data/image/resize.h"
-#include "data/image/sizing.h"
 #include "data/prompt_source.h"
 #include "data/readers/dataset.h"
+#include "model/config/qwen3_vl.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
 
@@ -50,7 +49,9 @@ int64_t Counter(const char* file, const char* name) {
   return value;
 }
 
-int64_t PeakBytes() { return 1024 * Counter("/proc/self/status", "VmHWM:"); }
+// Beyond what the libraries take as they load.
+const int64_t kStartBytes = 1024 * Counter("/proc/self/status", "VmHWM:");
+int64_t PeakBytes() { return 1024 * Counter("/proc/self/status", "VmHWM:") - kStartBytes; }
 
 absl::StatusOr<Json> Image(const Json& request) {
   ASSIGN_OR_RETURN(const std::string file, ReadFile(request["path"].get<std::string>()));
@@ -67,8 +68,9 @@ absl::StatusOr<Json> Image(const Json& request) {
 }
 
 absl::StatusOr<Json> Fit(const Json& request) {
-  const ImageSizing sizing = {.min_pixels = request["min"], .max_pixels = request["max"]};
-  ASSIGN_OR_RETURN(const ImageSize size, sizing.Fit({request["width"], request["height"]}));
+  const Qwen3Vl family({.patch_size = 16, .merge_size = 2});
+  ASSIGN_OR_RETURN(const ImageSize size, family.Fit({request["width"], request["height"]},
+                                                    {request["min"], request["max"]}));
   return Json{size.width, size.height};
 }
 

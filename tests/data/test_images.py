@@ -174,7 +174,7 @@ def test_too_many_pixels_are_refused_before_any_are_allocated(decode):
     for file in (png, jpeg, gif, bmp):
         answer = decode(file)
         assert_refused_from_header(answer, "60000x60000 pixels, over the limit of 200,000,000")
-        assert answer["peak_bytes"] < 200e6
+        assert answer["peak_bytes"] < 100e6
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -237,7 +237,7 @@ def test_rows_over_a_limit_are_refused_before_they_are_held(driver, tmp_path):
     assert "over 10,000 keys" in wide["error"]
     assert "over 10,000,000 values" in long["error"]
     assert list(allowed) == ["a"]
-    assert answer["peak_bytes"] < 150e6
+    assert answer["peak_bytes"] < 100e6
 
 
 @pytest.mark.parametrize("layout", ["one group", "small groups", "arrow", "jsonl"])

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "kernels/synthetic.h"
 #include "tests/kernels/fixture.h"
 
 namespace cohort::kernels {
@@ -29,13 +30,13 @@ at::Tensor NarrowAsTransformers(at::Tensor scores, int top_k, double top_p) {
 
 class SampleTest : public OpsTest {
  protected:
-  Samples Draw(const at::Tensor& logits, const at::Tensor& keys, const SamplingOptions& options) {
-    const Samples samples = ops().Sample(Put(logits), Put(keys), options);
+  Samples Draw(const at::Tensor& logits, const at::Tensor& keys, const UniformSampling& options) {
+    const Samples samples = ops().Sample(Put(logits), Put(keys), options.For(Put(logits)));
     return {samples.tokens.cpu(), samples.logprobs.cpu()};
   }
 
   // Pearson's test at about five standard deviations. Rare ids share one cell.
-  void ExpectDistribution(const at::Tensor& logits, const SamplingOptions& options, int draws) {
+  void ExpectDistribution(const at::Tensor& logits, const UniformSampling& options, int draws) {
     const at::Tensor logprobs = LogProbFormula(logits, options.logits);
     const at::Tensor expected =
         NarrowAsTransformers(logprobs, options.top_k, options.top_p).mul(draws);
@@ -80,13 +81,13 @@ TEST_P(SampleTest, DrawsTheTwinsTokensDespiteRounding) {
     const at::Tensor banned = RandomIntegers(0, 9, {vocabulary}).eq(0);
     banned[0].fill_(false);
     banned.slice(0, 1024, 2048).fill_(true);
-    for (SamplingOptions options : std::vector<SamplingOptions>{{},
+    for (UniformSampling options : std::vector<UniformSampling>{{},
                                                                 {{0.7, 5, banned}},
                                                                 {{1, 0, banned}, 50},
                                                                 {{}, 0, 0.9},
                                                                 {{2, 9, banned}, 700, 0.8}}) {
       SCOPED_TRACE(testing::Message() << vocabulary << " ids, top_k " << options.top_k);
-      const Samples expected = ReferenceOps().Sample(logits, keys, options);
+      const Samples expected = ReferenceOps().Sample(logits, keys, options.For(logits));
       options.logits.banned = Put(options.logits.banned);
       const Samples actual = Draw(Random(logits.sizes(), 1e-6).add(logits), keys, options);
       EXPECT_EQ(MaxError(actual.tokens, expected.tokens), 0);
@@ -119,7 +120,7 @@ TEST_P(SampleTest, RowWithNanOrInfinityGivesNoToken) {
   logits[1][5].fill_(INFINITY);
   logits[2].slice(0, 0, 599).fill_(-INFINITY);
   logits[3].fill_(-INFINITY);
-  for (const SamplingOptions& options : {SamplingOptions{}, {{0}}, {{}, 3, 0.5}}) {
+  for (const UniformSampling& options : {UniformSampling{}, {{0}}, {{}, 3, 0.5}}) {
     EXPECT_EQ(MaxError(Draw(logits, Keys(4), options).tokens, at::tensor({-1, -1, 599, -1})), 0);
   }
   EXPECT_EQ(Draw(logits, Keys(4), {{1, 30}}).tokens[1].item<int>(), -1);
@@ -173,7 +174,8 @@ TEST_P(LogProbsTest, WorksThroughMoreRowsThanOneChunk) {
 TEST_P(LogProbsTest, AgreesWithTheSamplerOnLogitsTwoOneZero) {
   const at::Tensor logits = at::tensor({2., 1., 0.}).unsqueeze(0);
   const LogitOptions options = {.temperature = 0.5};
-  const Samples samples = ops().Sample(Put(logits.to(at::kFloat)), Put(Keys(1)), {options, 1});
+  const Samples samples = ops().Sample(Put(logits.to(at::kFloat)), Put(Keys(1)),
+                                       UniformSampling{options, 1}.For(Put(logits)));
   const TokenLogProbs learner = ops().FusedLogProbs(Put(logits.new_ones({1, 1})), Put(logits.t()),
                                                     samples.tokens, options, false);
   EXPECT_EQ(samples.tokens.item<int>(), 0);

@@ -79,12 +79,13 @@ TEST_P(GraphTest, ReplayedDecodeStepFollowsNewContents) {
   const at::Tensor keys = Put(Keys(rows)), angles = Put(Random({rows, 64}).to(at::kFloat));
   const at::Tensor slots = layout.own_pages.select(1, 0).mul(kPageTokens).to(at::kLong);
   const Norm norm = {Put(Random({1024})), 1e-6};
+  const SamplingOptions sampling = UniformSampling{{}, 50, 0.9}.For(x);
   const auto step = [&] {
     const Qkv qkv = SplitAndRotate(AddRmsNorm(x, x, norm).normed, {4, 2, 128},
                                    {angles.cos(), angles.sin()}, &cache, slots);
     const at::Tensor attended = DecodeAttention(qkv.q, cache, layout, {0.1}).flatten(1);
     const at::Tensor hidden = GatedActivation(attended, Activation::kSilu);
-    return Sample(MatmulFloat(hidden, weight.t()), keys, {{}, 50, 0.9});
+    return Sample(MatmulFloat(hidden, weight.t()), keys, sampling);
   };
   const at::Tensor before = step().logprobs;
   at::cuda::CUDAGraph graph;

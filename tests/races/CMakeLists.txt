@@ -1,6 +1,9 @@
 # The concurrent parts that hold no sockets or tensors, built once more under ThreadSanitizer.
 unit_test(races_test without_tensors *_test.cc)
 set(parts
+  learner/batch/dispatcher.cc
+  learner/cluster/rank_group.cc
+  learner/cluster/worker_hub.cc
   runtime/base/thread_pool.cc
   services/jobs/database.cc
   services/jobs/job_queue.cc
@@ -8,7 +11,8 @@ set(parts
   services/jobs/rate_limiter.cc)
 list(TRANSFORM parts PREPEND "${PROJECT_SOURCE_DIR}/")
 target_sources(races_test PRIVATE ${parts})
-set_source_files_properties(runtime_test.cc "${PROJECT_SOURCE_DIR}/runtime/base/thread_pool.cc"
+list(FILTER parts EXCLUDE REGEX /services/) # These lock with the standard library.
+set_source_files_properties(${parts} rank_group_test.cc runtime_test.cc worker_hub_test.cc
   PROPERTIES INCLUDE_DIRECTORIES "${CMAKE_CURRENT_SOURCE_DIR}/include")
 # Protobuf lays its messages out differently if it sees the macro, and its library did not.
 target_compile_options(races_test PRIVATE -fsanitize=thread -U__SANITIZE_THREAD__ -g1)

@@ -1,5 +1,6 @@
 #include "job/placement/cost_model.h"
 
+#include "model/config/qwen3_vl.h"
 #include "tests/support/testing.h"
 
 namespace cohort {
@@ -62,11 +63,12 @@ TEST(CostModel, IdealKernelsReachTheFloorOfATextModel) {
 
 TEST(CostModel, IdealKernelsReachTheFloorOfAVisionModel) {
   ModelConfig model = Large();
-  model.vision = {.depth = 27,
-                  .hidden_size = 1152,
-                  .intermediate_size = 4304,
-                  .merge_size = 2,
-                  .deepstack_blocks = {8, 16, 24}};
+  model.vision = std::make_shared<Qwen3Vl>(Qwen3Vl::Tower{.depth = 27,
+                                                          .hidden_size = 1152,
+                                                          .intermediate_size = 4304,
+                                                          .merge_size = 2,
+                                                          .deepstack_blocks = {8, 16, 24},
+                                                          .output_size = model.hidden_size});
   const Prediction time = CostModel(model, Job(8, 128), Rows(1024, 950), kH100, kIdeal).Predict({});
   EXPECT_NEAR(time.rollout, 0.95, 0.005);
   EXPECT_NEAR(time.learn, 0.81, 0.005);

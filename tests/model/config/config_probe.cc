@@ -20,8 +20,9 @@ int main(int, char** argv) {
                 {"attention_scale", config->attention_scale},
                 {"caps", {config->attention_softcap, config->logit_softcap}},
                 {"end_ids", config->end_token_ids}};
-  for (const cohort::LinearModule& module : cohort::LinearModules(*config)) {
-    model["shapes"][module.name] = {module.outputs, module.inputs};
+  for (const cohort::LinearSite& site : cohort::LinearSites(*config)) {
+    for (const auto& module : site.modules)
+      model["shapes"][module.name] = {module.outputs, site.inputs};
   }
   for (const cohort::LayerConfig& layer : config->layers) {
     model["windows"].push_back(layer.window);

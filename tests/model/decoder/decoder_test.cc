@@ -25,6 +25,7 @@ const ModelConfig kConfig = {.vocab_size = 50,
                              .norm_epsilon = 1e-6,
                              .attention_scale = 0.3,
                              .tied_embeddings = true};
+constexpr int kDown = 3;  // The site of the first layer's down_proj. A layer has four.
 const LoraConfig kLora = {.rank = 3, .alpha = 5};
 
 at::Tensor Normal(at::IntArrayRef sizes, uint64_t seed) {
@@ -78,8 +79,8 @@ TEST(AdapterRoom, AdaptersInItGiveWhatSeparateOnesDoAndLeaveEachOtherAlone) {
     AdapterWeights sampler = roomy.NewAdapter(kLora, Role::kSampler);
     sampler.Load(RandomAdapter(1));
     roomy.NewAdapter(kLora, Role::kLearner).Load(RandomAdapter(4));  // Its place is taken.
-    EXPECT_GT(learner.factors(0, kDown).forward.margins.total(), 0);
-    EXPECT_EQ(sampler.factors(0, kDown).forward.margins.total() > 0, sampler_has_room);
+    EXPECT_GT(learner.factors(kDown).forward.margins.total(), 0);
+    EXPECT_EQ(sampler.factors(kDown).forward.margins.total() > 0, sampler_has_room);
 
     EXPECT_LT(Difference(roomy.Forward(InputFor(sampler)), old_hidden), 1e-5);
     EXPECT_LT(Difference(roomy.Forward(InputFor(learner)), new_hidden), 1e-5);
@@ -104,7 +105,7 @@ TEST(AdapterRoom, TheNextJobsAdapterFindsNothingOfTheLast) {
   const Decoder decoder = NewDecoder(AdapterRoom::For(kConfig, kLora, true, false));
   decoder.NewAdapter(kLora, Role::kLearner).Load(RandomAdapter(1));
   const AdapterWeights next = decoder.NewAdapter({.rank = 2, .alpha = 2}, Role::kLearner);
-  EXPECT_GT(next.factors(0, kDown).forward.margins.total(), 0);
+  EXPECT_GT(next.factors(kDown).forward.margins.total(), 0);
   DecoderInput base = InputFor(next);
   base.lora = {};
   EXPECT_LT(Difference(decoder.Forward(InputFor(next)), decoder.Forward(base)), 1e-6);
@@ -113,8 +114,9 @@ TEST(AdapterRoom, TheNextJobsAdapterFindsNothingOfTheLast) {
 // Merged into a bfloat16 weight of 0.02, a change of 2e-5 would round away.
 TEST(Linear, ASmallChangeReachesTheOutputAndNeverTheBaseWeights) {
   AdapterWeights adapter(kConfig, {.rank = 1, .alpha = 1, .targets = {"down_proj"}}, at::kBFloat16);
-  const Linear linear{0, kDown, at::full({32, 48}, 0.02, at::kBFloat16)};
-  const at::Tensor base = linear.weight.clone();
+  const at::Tensor weight = at::full({32, 48}, 0.02, at::kBFloat16);
+  const Linear linear(kDown, weight);
+  const at::Tensor base = weight.clone();
   ASSERT_TRUE(base.add(2e-5).equal(base));
   const at::Tensor flat = at::zeros({adapter.layout().size()});
   const AdapterLayout::Module& module = adapter.layout().modules()[0];
@@ -127,7 +129,7 @@ TEST(Linear, ASmallChangeReachesTheOutputAndNeverTheBaseWeights) {
   x[0][0].fill_(1);
   x[0][1].fill_(-1);
   EXPECT_NEAR(linear.Forward(x, {&adapter}, saved)[0][0].item<float>(), 2e-5, 2e-7);
-  EXPECT_TRUE(linear.weight.equal(base));
+  EXPECT_TRUE(weight.equal(base));
 }
 
 // Qwen2.5's biases reach into the tens, where bfloat16's steps are 1/16 and more. Rounding may hide
@@ -139,9 +141,9 @@ TEST(Linear, ALargeBiasDoesNotRoundTheAdaptersTermAway) {
     const AdapterRoom room = AdapterRoom::For(kConfig, lora, false, true);
     const at::Tensor matrix = Normal({32, 48 + room.After(kDown)}, 1).mul(0.1).to(at::kBFloat16);
     AdapterSlot slot = {.room = room};
-    if (folded) slot.matrices.assign(2 * kProjections, matrix);
+    if (folded) slot.matrices.assign(8, matrix);
     AdapterWeights adapter(kConfig, lora, at::kBFloat16, slot);
-    const Linear linear{1, kDown, matrix.narrow(1, 0, 48), at::full({32}, 12, at::kBFloat16)};
+    const Linear linear(4 + kDown, matrix.narrow(1, 0, 48), at::full({32}, 12, at::kBFloat16));
     const at::Tensor flat = at::zeros({adapter.layout().size()});
     const at::Tensor x = Normal({4000, 48}, 2).to(at::kBFloat16);
     x.select(1, 0).fill_(1);

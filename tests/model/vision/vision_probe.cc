@@ -1,6 +1,8 @@
 // Usage: vision_probe FOLDER DEVICE DTYPE WEIGHTS IMAGES OUTPUT. WEIGHTS is "saved" or "random".
 // IMAGES holds tensors of [height, width, 3], and OUTPUT gets their features.
 
+#include <ATen/ops/cat.h>
+
 #include <cstdio>
 
 #include "model/vision/vision_tower.h"
@@ -27,10 +29,13 @@ absl::Status Run(const std::vector<std::string>& arguments) {
     images.push_back({pixels.emplace_back(stored.to(at::kByte)).data_ptr<uint8_t>(),
                       static_cast<int>(entry.shape[1]), static_cast<int>(entry.shape[0])});
   }
-  const ImageFeatures features = tower->Encode(images);
-  std::map<std::string, at::Tensor> named = {{"embeddings", features.embeddings}};
-  for (size_t i = 0; i < features.deepstack.size(); ++i) {
-    named[absl::StrCat("deepstack.", i)] = features.deepstack[i];
+  std::map<std::string, at::Tensor> named;
+  for (const ImageView& image : images) {
+    const std::vector<at::Tensor> features = tower->Encode(image);
+    for (size_t i = 0; i < features.size(); ++i) {
+      at::Tensor& all = named[i == 0 ? "embeddings" : absl::StrCat("deepstack.", i - 1)];
+      all = all.defined() ? at::cat({all, features[i]}) : features[i];
+    }
   }
   return WriteSafetensors(arguments[6], named);
 }

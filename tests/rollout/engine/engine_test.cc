@@ -82,6 +82,42 @@ TEST(Engine, AGpusWayOfDecodingSamplesWhatExactStepsDo) {
   ExpectSameSamples(tight, exact);
 }
 
+TEST(Engine, GroupsWithOtherSamplingSettingsShareABatchAndSampleAsTheyDoAlone) {
+  const auto model = TinyModel();
+  const auto sample = [&](const std::vector<int>& ids) {
+    v1::JobSpec spec;
+    spec.mutable_lora()->set_r(2);
+    Engine engine(model, spec, {.decode_rows = 8, .cache_pages = 50, .prefill_tokens = 100}, true);
+    for (const int id : ids) {
+      Engine::Request request{.id = static_cast<uint64_t>(id), .random_key = 1};
+      request.prompt.tokens = {10, 11, 12};
+      request.sampling.set_samples(2);
+      request.sampling.set_max_tokens(20);
+      request.sampling.set_temperature(id == 0 ? 0 : 0.7 * id);
+      request.sampling.set_top_p(id == 1 ? 0.5 : 1);
+      request.sampling.set_top_k(id == 2 ? 5 : 0);
+      EXPECT_OK(engine.Add(std::move(request)));
+    }
+    std::map<uint64_t, std::vector<int>> tokens;
+    int most_running = 0;
+    while (!engine.scheduler().empty()) {
+      const std::vector<v1::Group> ended = engine.Step().value();
+      for (const v1::Group& group : ended) {
+        const auto& last = group.samples(1).token_ids();
+        tokens[group.id()] = {last.begin(), last.end()};
+      }
+      most_running = std::max<int>(most_running, engine.scheduler().running());
+    }
+    EXPECT_EQ(most_running, 2 * ids.size());
+    return tokens;
+  };
+  auto together = sample({0, 1, 2});
+  for (const int id : {0, 1, 2}) {
+    EXPECT_EQ(together[id], sample({id})[id]) << id;
+    EXPECT_NE(together[id], together[(id + 1) % 3]) << id;
+  }
+}
+
 TEST(Engine, APreemptedSampleDoesNotRepeatAPromptThatIsStillCached) {
   const auto model = TinyModel();
   const std::vector prompts = {10 * kernels::kPageTokens + 1};

@@ -24,7 +24,7 @@ TEST(Scheduler, UnderPressureEverySampleEndsWithItsCacheIntact) {
       ASSERT_TRUE(scheduler.Fits(prefix, 24));
       for (int sample = 0; sample < 4; ++sample)
         lengths[id].push_back(1 + static_cast<int>(random() % 24));
-      scheduler.Add(id, /*kind=*/id / 5, prefix, /*max_tokens=*/24, 4);
+      scheduler.Add(id, prefix, /*max_tokens=*/24, 4);
     }
     std::map<int, std::tuple<uint64_t, int, int>> cache;
     const auto slot = [&](const std::vector<int32_t>& pages, int token) -> auto& {
@@ -50,7 +50,6 @@ TEST(Scheduler, UnderPressureEverySampleEndsWithItsCacheIntact) {
       }
       for (const auto& [group, index] : step.rows) {
         const Scheduler::Sample& sample = group->samples[index];
-        ASSERT_EQ(group->kind, step.rows[0].group->kind);
         for (int i = 0; i < group->prefix_length; ++i)
           ASSERT_EQ(slot(group->prefix_pages, i), std::tuple(group->id, -1, i));
         for (int i = 0; i <= sample.generated; ++i)
@@ -76,7 +75,7 @@ TEST(Scheduler, UnderPressureEverySampleEndsWithItsCacheIntact) {
 
 TEST(Scheduler, APromptIsPrefilledOnceAndLongPromptsDoNotStallDecoding) {
   Scheduler scheduler({.pages = 100, .page_tokens = 32, .max_rows = 64, .prefill_tokens = 100});
-  for (uint64_t id = 1; id <= 3; ++id) scheduler.Add(id, 0, 100, /*max_tokens=*/32, 8);
+  for (uint64_t id = 1; id <= 3; ++id) scheduler.Add(id, 100, /*max_tokens=*/32, 8);
   for (const auto& [prefills, rows] : {std::pair(1, 8), {1, 16}, {1, 24}, {0, 24}}) {
     const Scheduler::Step step = scheduler.Plan();
     EXPECT_EQ(std::ssize(step.prefills), prefills);

@@ -4,6 +4,7 @@
 #include "runtime/base/random.h"
 #include "runtime/base/strings.h"
 #include "runtime/base/subprocess.h"
+#include "runtime/base/text_encoding.h"
 #include "tests/support/testing.h"
 
 namespace cohort {
@@ -30,10 +31,11 @@ TEST(Strings, ALongTextKeepsWholeCharactersAtBothEnds) {
 }
 
 TEST(Strings, Utf16IsReadInBothOrdersAndStaysInvalidWhereItIsCut) {
-  EXPECT_EQ(FromUtf16("\xAC\x20\x3D\xD8\x01\xDE", /*big_endian=*/false), "€😁");
-  EXPECT_EQ(FromUtf16("\x20\xAC\xD8\x3D\xDE\x01", /*big_endian=*/true), "€😁");
+  const TextEncoding big = TextEncoding::Of("\xFE\xFF");
+  EXPECT_EQ(TextEncoding::Of("\xFF\xFE").ToUtf8("\xAC\x20\x3D\xD8\x01\xDE"), "€😁");
+  EXPECT_EQ(big.ToUtf8("\x20\xAC\xD8\x3D\xDE\x01"), "€😁");
   for (const char* cut : {"\xD8\x3D", "\xD8\x3D\xDE", "\x20"}) {
-    EXPECT_THAT(ToValidUtf8(FromUtf16(cut, /*big_endian=*/true)), testing::StartsWith("\uFFFD"));
+    EXPECT_THAT(ToValidUtf8(big.ToUtf8(cut)), testing::StartsWith("\uFFFD"));
   }
 }
 

@@ -5,11 +5,13 @@
 #include <functional>
 #include <mutex>
 
+#include "absl/base/internal/low_level_scheduling.h"
 #include "absl/base/thread_annotations.h"
 #include "absl/time/time.h"
 
 // ThreadSanitizer cannot see into the system's Abseil, so to it absl::Mutex would order nothing.
 // This stands in for it, on top of a lock that it knows.
+#define Mutex VisibleMutex  // low_level_scheduling.h declares the real one.
 namespace absl {
 inline namespace visible {
 

@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include "learner/leader/rank_group.h"
+#include "learner/cluster/rank_group.h"
 #include "runtime/rpc/access.h"
 
 namespace cohort {

@@ -2,19 +2,13 @@
 
 #include <atomic>
 #include <functional>
-#include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "cohort/v1/rank.pb.h"
-#include "learner/leader/deadlines.h"
+#include "learner/cluster/deadlines.h"
 #include "runtime/base/thread_pool.h"
-
-namespace grpc {
-class Service;
-}
 
 namespace cohort {
 
@@ -38,10 +32,8 @@ class RankGroup {
   using Stop = std::function<bool()>;
 
   RankGroup(LocalRank local, int size, const Deadlines& deadlines);
-  ~RankGroup();
 
-  grpc::Service* service();
-  int size() const { return static_cast<int>(ranks_.size()); }
+  int size() const { return size_; }
   bool on_gpu() const { return local_.device != "cpu"; }
 
   // Waits for all ranks to join, and forms their collective.
@@ -59,12 +51,16 @@ class RankGroup {
   // Tells the other ranks to exit with this status, and gives them a moment to hear it.
   void Dismiss(const absl::Status& status);
 
-  // These two are thread-safe.
+  // The rest is thread-safe.
   absl::Status health() const;
   void Describe(v1::ClusterStatus& status) const;
 
+  // Another rank's stream. `send` must not block, and is not called after Leave.
+  absl::StatusOr<int> Join(const v1::RankHello& hello, std::function<void(v1::RankCommand)> send);
+  absl::Status Receive(int index, const v1::RankReply& reply);
+  void Leave(int rank, absl::string_view reason);
+
  private:
-  class Service;
   struct Rank {
     bool joined = false;
     std::function<void(v1::RankCommand)> send;  // While its stream is open.
@@ -73,19 +69,21 @@ class RankGroup {
     absl::StatusOr<v1::RankResult> reply;
   };
 
-  // The rest are called with the mutex held.
-  void Send(int rank, v1::RankCommand command);
-  void Interrupt();
-  void Break(absl::string_view cause);
-  absl::Status AwaitReplies(absl::Duration limit, bool collective, const Stop& stop);
+  void Send(int rank, v1::RankCommand command) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Interrupt() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Break(absl::string_view cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Calls `stop` without the mutex, since it may ask for the group's health.
+  bool StopRequested(const Stop& stop) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status AwaitReplies(absl::Duration limit, bool collective, const Stop& stop)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const LocalRank local_;
+  const int size_;
   const Deadlines deadlines_;
-  const std::unique_ptr<Service> service_;
   mutable absl::Mutex mutex_;
-  std::vector<Rank> ranks_;
-  absl::Status health_;
-  bool dismissed_ = false;
+  std::vector<Rank> ranks_ ABSL_GUARDED_BY(mutex_);
+  absl::Status health_ ABSL_GUARDED_BY(mutex_);
+  bool dismissed_ ABSL_GUARDED_BY(mutex_) = false;
   std::atomic<bool> interrupted_ = false;
   ThreadPool executor_{1};
 };

@@ -4,9 +4,8 @@
 #include <string>
 
 #include "absl/synchronization/mutex.h"
-#include "learner/leader/rank_group.h"
-#include "learner/leader/reward_hooks.h"
-#include "learner/leader/worker_hub.h"
+#include "learner/cluster/reward_hooks.h"
+#include "learner/cluster/services.h"
 
 namespace cohort {
 
@@ -24,13 +23,17 @@ class Cluster {
   Cluster(Options options, LocalRank local)
       : options_(std::move(options)),
         ranks_(std::move(local), options_.ranks, options_.deadlines),
-        workers_(options_.deadlines) {
+        workers_(options_.deadlines),
+        rank_service_(MakeRankService(ranks_, options_.deadlines.heartbeat)),
+        rollout_service_(MakeRolloutService(workers_, options_.deadlines.heartbeat)) {
     SetPhase("starting");
   }
 
   const Options& options() const { return options_; }
   RankGroup& ranks() { return ranks_; }
   WorkerHub& workers() { return workers_; }
+  grpc::Service* rank_service() { return rank_service_.get(); }
+  grpc::Service* rollout_service() { return rollout_service_.get(); }
 
   // The rest is thread-safe.
   void SetPhase(const char* phase);
@@ -41,6 +44,7 @@ class Cluster {
   const Options options_;
   RankGroup ranks_;
   WorkerHub workers_;
+  const std::shared_ptr<grpc::Service> rank_service_, rollout_service_;
   mutable absl::Mutex mutex_;
   v1::ClusterStatus status_ ABSL_GUARDED_BY(mutex_);
   absl::Time phase_began_ ABSL_GUARDED_BY(mutex_);

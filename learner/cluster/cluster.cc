@@ -1,4 +1,4 @@
-#include "learner/leader/cluster.h"
+#include "learner/cluster/cluster.h"
 
 #include "absl/time/clock.h"
 

@@ -1,4 +1,4 @@
-#include "model/vision/vision_tower.h"
+// Qwen3-VL's image encoder.
 
 #include <ATen/ops/_addmm_activation.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention.h>
@@ -19,6 +19,8 @@
 #include "kernels/layer_ops.h"
 #include "model/config/fields.h"
 #include "model/config/image_processor.h"
+#include "model/config/qwen3_vl.h"
+#include "model/vision/vision_tower.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -64,7 +66,7 @@ at::Tensor Attend(const kernels::Qkv& qkv) {
 }
 
 struct Block {
-  absl::Status Load(WeightSource& weights, const std::string& name, const VisionConfig& config) {
+  absl::Status Load(WeightSource& weights, const std::string& name, const Qwen3Vl::Tower& config) {
     const int64_t width = config.hidden_size, inner = config.intermediate_size;
     heads = {config.num_heads, config.num_heads, config.hidden_size / config.num_heads};
     RETURN_IF_ERROR(norm1.Load(weights, name + ".norm1", width));
@@ -88,13 +90,13 @@ struct Block {
 
 // Joins each square of patches into one token of the decoder.
 struct Merger {
-  absl::Status Load(WeightSource& weights, const std::string& name, const ModelConfig& model,
+  absl::Status Load(WeightSource& weights, const std::string& name, const Qwen3Vl::Tower& config,
                     bool joins_before_norm) {
-    const int64_t width = model.vision->hidden_size;
-    const int64_t joined = width * model.vision->merge_size * model.vision->merge_size;
+    const int64_t width = config.hidden_size;
+    const int64_t joined = width * config.merge_size * config.merge_size;
     RETURN_IF_ERROR(norm.Load(weights, name + ".norm", joins_before_norm ? joined : width));
     RETURN_IF_ERROR(up.Load(weights, name + ".linear_fc1", {joined, joined}));
-    return down.Load(weights, name + ".linear_fc2", {model.hidden_size, joined});
+    return down.Load(weights, name + ".linear_fc2", {config.output_size, joined});
   }
 
   at::Tensor Apply(const at::Tensor& x) const {
@@ -103,23 +105,6 @@ struct Merger {
 
   Affine norm, up, down;
 };
-
-absl::Status CheckConfig(const VisionConfig& config) {
-  if (config.hidden_size % (4 * config.num_heads) != 0) {
-    return InputError("vision_config: hidden_size is no multiple of four times num_heads");
-  }
-  if (const int64_t side = std::lround(std::sqrt(config.num_position_embeddings));
-      side * side != config.num_position_embeddings) {
-    return InputError("vision_config: num_position_embeddings is no square number");
-  }
-  int previous = -1;
-  for (const int block : config.deepstack_blocks) {
-    if (block <= std::exchange(previous, block) || block >= config.depth) {
-      return InputError("vision_config: deepstack_visual_indexes must rise and stay under depth");
-    }
-  }
-  return absl::OkStatus();
-}
 
 // One of the processor's values for each channel, on the scale of bytes. Returns [3, 1, 1].
 absl::StatusOr<at::Tensor> ChannelValues(const Json& processor, const char* name) {
@@ -132,19 +117,17 @@ absl::StatusOr<at::Tensor> ChannelValues(const Json& processor, const char* name
   }
 }
 
-}  // namespace
-
-struct VisionTower::Layers {
+struct Qwen3VlTower : VisionTower {
   absl::Status LoadInput(const fs::path& folder, WeightSource& weights);
   // From [rows, columns, ...] to [patches, ...], with the patches of each token side by side.
   at::Tensor InTokenOrder(const at::Tensor& grid) const;
   at::Tensor Patches(const ImageView& image) const;
   at::Tensor Positions(int64_t rows, int64_t columns) const;
   kernels::Rotary Rotation(int64_t rows, int64_t columns) const;
-  // The DeepStack features, and then the embeddings.
-  std::vector<at::Tensor> Encode(const ImageView& image) const;
+  // The embeddings, and then the DeepStack features.
+  std::vector<at::Tensor> Encode(const ImageView& image) const override;
 
-  VisionConfig config;
+  Qwen3Vl::Tower config;
   at::Tensor mean, deviation;  // [3, 1, 1] float32
   Affine patch_embedding;
   at::Tensor position_table;  // [1, width, side, side] float32
@@ -154,7 +137,7 @@ struct VisionTower::Layers {
   Merger merger;
 };
 
-absl::Status VisionTower::Layers::LoadInput(const fs::path& folder, WeightSource& weights) {
+absl::Status Qwen3VlTower::LoadInput(const fs::path& folder, WeightSource& weights) {
   const at::Device device = weights.options().device();
   ASSIGN_OR_RETURN(const Json processor, ReadImageProcessor(folder));
   ASSIGN_OR_RETURN(mean, ChannelValues(processor, "image_mean"));
@@ -178,12 +161,12 @@ absl::Status VisionTower::Layers::LoadInput(const fs::path& folder, WeightSource
   return absl::OkStatus();
 }
 
-at::Tensor VisionTower::Layers::InTokenOrder(const at::Tensor& grid) const {
+at::Tensor Qwen3VlTower::InTokenOrder(const at::Tensor& grid) const {
   const int64_t merge = config.merge_size;
   return grid.unflatten(1, {-1, merge}).unflatten(0, {-1, merge}).transpose(1, 2).flatten(0, 3);
 }
 
-at::Tensor VisionTower::Layers::Patches(const ImageView& image) const {
+at::Tensor Qwen3VlTower::Patches(const ImageView& image) const {
   const at::TensorOptions options = patch_embedding.weight.options();
   const int64_t patch = config.patch_size;
   const at::Tensor host = at::empty({image.height / patch, patch, image.width / patch, patch, 3},
@@ -198,13 +181,13 @@ at::Tensor VisionTower::Layers::Patches(const ImageView& image) const {
       .flatten(1);
 }
 
-at::Tensor VisionTower::Layers::Positions(int64_t rows, int64_t columns) const {
+at::Tensor Qwen3VlTower::Positions(int64_t rows, int64_t columns) const {
   const at::Tensor grid =
       at::upsample_bilinear2d(position_table, {rows, columns}, /*align_corners=*/true);
   return InTokenOrder(grid.squeeze(0).permute({1, 2, 0}));
 }
 
-kernels::Rotary VisionTower::Layers::Rotation(int64_t rows, int64_t columns) const {
+kernels::Rotary Qwen3VlTower::Rotation(int64_t rows, int64_t columns) const {
   const at::Tensor steps =
       at::arange(std::max(rows, columns), frequencies.options()).outer(frequencies);
   const at::Tensor angles =
@@ -214,7 +197,7 @@ kernels::Rotary VisionTower::Layers::Rotation(int64_t rows, int64_t columns) con
   return {angles.cos(), angles.sin()};
 }
 
-std::vector<at::Tensor> VisionTower::Layers::Encode(const ImageView& image) const {
+std::vector<at::Tensor> Qwen3VlTower::Encode(const ImageView& image) const {
   const int cell = config.patch_size * config.merge_size;
   TORCH_CHECK(std::min(image.width, image.height) > 0 && image.width % cell == 0 &&
                   image.height % cell == 0,
@@ -230,45 +213,30 @@ std::vector<at::Tensor> VisionTower::Layers::Encode(const ImageView& image) cons
       features.push_back(deepstack[features.size()].Apply(x));
     }
   }
-  features.push_back(merger.Apply(x));
+  features.insert(features.begin(), merger.Apply(x));
   return features;
 }
 
-VisionTower::VisionTower(std::unique_ptr<const Layers> layers) : layers_(std::move(layers)) {}
+}  // namespace
 
-VisionTower::~VisionTower() = default;
-
+// Qwen3-VL's is the only tower.
 absl::StatusOr<std::unique_ptr<VisionTower>> VisionTower::Load(const ModelConfig& config,
                                                                const fs::path& folder,
                                                                WeightSource& weights) {
-  auto layers = std::make_unique<Layers>();
-  const VisionConfig& vision = layers->config = config.vision.value();
-  if (const absl::Status status = CheckConfig(vision); !status.ok()) {
-    return WithContext(status, (folder / "config.json").string());
+  auto tower = std::make_unique<Qwen3VlTower>();
+  const Qwen3Vl::Tower& sizes = tower->config =
+      dynamic_cast<const Qwen3Vl&>(*config.vision).tower();
+  RETURN_IF_ERROR(tower->LoadInput(folder, weights));
+  for (int i = 0; i < sizes.depth; ++i) {
+    RETURN_IF_ERROR(tower->blocks.emplace_back().Load(weights, absl::StrCat("blocks.", i), sizes));
   }
-  RETURN_IF_ERROR(layers->LoadInput(folder, weights));
-  for (int i = 0; i < vision.depth; ++i) {
-    RETURN_IF_ERROR(
-        layers->blocks.emplace_back().Load(weights, absl::StrCat("blocks.", i), vision));
+  for (size_t i = 0; i < sizes.deepstack_blocks.size(); ++i) {
+    RETURN_IF_ERROR(tower->deepstack.emplace_back().Load(
+        weights, absl::StrCat("deepstack_merger_list.", i), sizes,
+        /*joins_before_norm=*/true));
   }
-  for (size_t i = 0; i < vision.deepstack_blocks.size(); ++i) {
-    RETURN_IF_ERROR(layers->deepstack.emplace_back().Load(
-        weights, absl::StrCat("deepstack_merger_list.", i), config, /*joins_before_norm=*/true));
-  }
-  RETURN_IF_ERROR(layers->merger.Load(weights, "merger", config, /*joins_before_norm=*/false));
-  return std::unique_ptr<VisionTower>(new VisionTower(std::move(layers)));
-}
-
-ImageFeatures VisionTower::Encode(std::span<const ImageView> images) const {
-  std::vector<std::vector<at::Tensor>> parts(layers_->deepstack.size() + 1);
-  for (const ImageView& image : images) {
-    const std::vector<at::Tensor> features = layers_->Encode(image);
-    for (size_t i = 0; i < parts.size(); ++i) parts[i].push_back(features[i]);
-  }
-  ImageFeatures all{.embeddings = at::cat(parts.back())};
-  parts.pop_back();
-  for (const std::vector<at::Tensor>& part : parts) all.deepstack.push_back(at::cat(part));
-  return all;
+  RETURN_IF_ERROR(tower->merger.Load(weights, "merger", sizes, /*joins_before_norm=*/false));
+  return tower;
 }
 
 }  // namespace cohort

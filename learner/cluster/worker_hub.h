@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -10,11 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "cohort/v1/rollout.pb.h"
 #include "learner/batch/dispatcher.h"
-#include "learner/leader/deadlines.h"
-
-namespace grpc {
-class Service;
-}
+#include "learner/cluster/deadlines.h"
 
 namespace cohort {
 
@@ -37,10 +34,14 @@ class WorkerHub {
     std::vector<std::string> warnings;
   };
 
-  explicit WorkerHub(const Deadlines& deadlines);
-  ~WorkerHub();
+  explicit WorkerHub(const Deadlines& deadlines) : deadlines_(deadlines) {}
 
-  grpc::Service* service();
+  // A worker's stream. `send` must not block, and is not called after Leave. Receive fails once the
+  // worker is dropped, with what it should be told.
+  absl::StatusOr<uint64_t> Join(const v1::WorkerHello& hello,
+                                std::function<void(v1::LeaderMessage)> send);
+  absl::Status Receive(uint64_t worker, v1::WorkerMessage& message);
+  void Leave(uint64_t worker, absl::string_view reason);
 
   // Workers in other processes begin to load.
   void BeginRun(v1::StartRollout start, int vocabulary);
@@ -52,7 +53,7 @@ class WorkerHub {
   // Workers that have an adapter, or that have failed.
   int Answered() const;
   // Whether any worker is loading or working.
-  bool Staffed() const;
+  bool AnyActive() const;
   int capacity() const;
 
   // A worker gets prompts once it has confirmed an adapter, and is dropped if it does not in time.
@@ -69,8 +70,25 @@ class WorkerHub {
   absl::Time Describe(v1::ClusterStatus& status) const;
 
  private:
-  class Service;
-  struct Peer;
+  struct Peer {
+    // kLoaded lasts until the worker's weights can be compared with the learner's.
+    enum State { kIdle, kLoading, kLoaded, kMember, kFailed, kDropped };
+
+    bool local() const;
+    bool active() const { return state < kFailed; }
+
+    uint64_t id = 0;
+    v1::WorkerHello hello;
+    std::function<void(v1::LeaderMessage)> send;
+    State state = kIdle;
+    absl::Status reason;  // For kFailed and kDropped.
+    v1::WorkerReady ready;
+    v1::WorkerStatus status;
+    int version = -1;
+    std::optional<absl::Time> announced;  // While an adapter is unconfirmed.
+    absl::Duration time_to_confirm;
+    absl::Time last_progress;
+  };
   struct Pending {
     std::shared_ptr<const v1::Assignment> assignment;
     int losses = 0;
@@ -87,30 +105,22 @@ class WorkerHub {
     absl::Status failure;
   };
 
-  void Join(Peer& peer);
-  // Fails once the worker is dropped, with what it should be told.
-  absl::Status Receive(Peer& peer, v1::WorkerMessage& message);
-  void Leave(Peer& peer, absl::string_view reason);
-
-  // The rest are called with the mutex held.
-  void Tell(Peer& peer, v1::LeaderMessage message) const;
-  void Invite(Peer& peer);
-  void Verify(Peer& peer);
-  void Accept(Peer& peer, v1::Group& group);
-  void Release(Peer& peer, absl::string_view reason);
-  void Drop(Peer& peer, absl::Status reason);
-  void EnforceDeadlines();
-  void Dispatch();
+  void Tell(Peer& peer, v1::LeaderMessage message) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Invite(Peer& peer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Verify(Peer& peer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Accept(Peer& peer, v1::Group& group) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Release(Peer& peer, absl::string_view reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Drop(Peer& peer, absl::Status reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EnforceDeadlines() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Dispatch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Deadlines deadlines_;
-  const std::unique_ptr<Service> service_;
   mutable absl::Mutex mutex_;
-  std::map<uint64_t, Peer*> peers_;
-  uint64_t last_peer_ = 0;
-  uint64_t run_id_ = 0;
-  std::optional<Run> run_;
-  int unconfirmed_ = 0;
-  absl::Time last_progress_ = absl::InfinitePast();
+  std::map<uint64_t, Peer> peers_ ABSL_GUARDED_BY(mutex_);
+  uint64_t last_peer_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t run_id_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<Run> run_ ABSL_GUARDED_BY(mutex_);
+  absl::Time last_progress_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
 };
 
 }  // namespace cohort

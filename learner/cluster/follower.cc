@@ -1,4 +1,4 @@
-#include "learner/leader/follower.h"
+#include "learner/cluster/follower.h"
 
 #include <grpcpp/channel.h>
 #include <grpcpp/client_context.h>

@@ -1,15 +1,12 @@
-#include "learner/leader/worker_hub.h"
+#include "learner/cluster/worker_hub.h"
 
 #include <algorithm>
-#include <functional>
 
 #include "absl/time/clock.h"
-#include "cohort/v1/rollout.grpc.pb.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/rpc/failure.h"
-#include "runtime/rpc/live_stream.h"
 #include "runtime/rpc/transport.h"
 
 namespace cohort {
@@ -36,81 +33,34 @@ bool IsWellFormed(const v1::Group& group, const v1::Sampling& sampling, int rewa
 
 }  // namespace
 
-struct WorkerHub::Peer {
-  // kLoaded lasts until the worker's weights can be compared with the learner's.
-  enum State { kIdle, kLoading, kLoaded, kMember, kFailed, kDropped };
+bool WorkerHub::Peer::local() const { return hello.process_id() == ProcessId(); }
 
-  bool local() const { return hello.process_id() == ProcessId(); }
-
-  v1::WorkerHello hello;
-  std::function<void(v1::LeaderMessage)> send;
-  uint64_t id = 0;
-  State state = kIdle;
-  absl::Status reason;  // For kFailed and kDropped.
-  v1::WorkerReady ready;
-  v1::WorkerStatus status;
-  int version = -1;
-  std::optional<absl::Time> announced;  // While an adapter is unconfirmed.
-  absl::Duration time_to_confirm;
-  absl::Time last_progress;
-};
-
-class WorkerHub::Service : public v1::RolloutService::Service {
- public:
-  explicit Service(WorkerHub& hub) : hub_(hub) {}
-
-  grpc::Status Work(grpc::ServerContext* context,
-                    grpc::ServerReaderWriter<v1::LeaderMessage, v1::WorkerMessage>* call) override {
-    LiveStream<v1::WorkerMessage, v1::LeaderMessage> stream(
-        call, context, hub_.deadlines_.heartbeat, [] { return v1::LeaderMessage(); });
-    v1::WorkerMessage message;
-    while (!message.has_hello()) {
-      if (!stream.Read(&message)) return grpc::Status::CANCELLED;
-    }
-    if (const int protocol = message.hello().protocol(); protocol != v1::PROTOCOL_CURRENT) {
-      const absl::Status refusal = absl::FailedPreconditionError(
-          absl::StrCat("the worker speaks protocol ", protocol, " and the learner protocol ",
-                       v1::PROTOCOL_CURRENT, ". Run one release of Cohort on both."));
-      LogWarning("refused a worker: ", refusal.message());
-      return ToGrpc(refusal);
-    }
-    Peer peer{message.hello(), [&](v1::LeaderMessage out) { stream.Send(std::move(out)); }};
-    peer.hello.set_name(ToValidUtf8(peer.hello.name().substr(0, kMaxNameBytes)));
-    hub_.Join(peer);
-    absl::Status status;
-    while (status.ok() && stream.Read(&message)) status = hub_.Receive(peer, message);
-    hub_.Leave(peer, stream.timed_out()
-                         ? "it was silent for " + absl::FormatDuration(hub_.deadlines_.heartbeat)
-                         : "its connection closed");
-    return ToGrpc(status);
+absl::StatusOr<uint64_t> WorkerHub::Join(const v1::WorkerHello& hello,
+                                         std::function<void(v1::LeaderMessage)> send) {
+  if (hello.protocol() != v1::PROTOCOL_CURRENT) {
+    const absl::Status refusal = absl::FailedPreconditionError(
+        absl::StrCat("the worker speaks protocol ", hello.protocol(), " and the learner protocol ",
+                     v1::PROTOCOL_CURRENT, ". Run one release of Cohort on both."));
+    LogWarning("refused a worker: ", refusal.message());
+    return refusal;
   }
-
- private:
-  WorkerHub& hub_;
-};
-
-WorkerHub::WorkerHub(const Deadlines& deadlines)
-    : deadlines_(deadlines), service_(std::make_unique<Service>(*this)) {}
-
-WorkerHub::~WorkerHub() = default;
-
-grpc::Service* WorkerHub::service() { return service_.get(); }
-
-void WorkerHub::Join(Peer& peer) {
   absl::MutexLock lock(&mutex_);
-  peer.id = ++last_peer_;
-  peers_[peer.id] = &peer;
+  const uint64_t id = ++last_peer_;
+  Peer& peer = peers_[id] = {.id = id, .hello = hello, .send = std::move(send)};
+  peer.hello.set_name(ToValidUtf8(hello.name().substr(0, kMaxNameBytes)));
   Invite(peer);
+  return id;
 }
 
-void WorkerHub::Leave(Peer& peer, absl::string_view reason) {
+void WorkerHub::Leave(uint64_t worker, absl::string_view reason) {
   absl::MutexLock lock(&mutex_);
-  Drop(peer, Fault(reason));
-  peers_.erase(peer.id);
+  Drop(peers_.at(worker), Fault(reason));
+  peers_.erase(worker);
 }
 
-absl::Status WorkerHub::Receive(Peer& peer, v1::WorkerMessage& message) {
+absl::Status WorkerHub::Receive(uint64_t worker, v1::WorkerMessage& message) {
   absl::MutexLock lock(&mutex_);
+  Peer& peer = peers_.at(worker);
   if (peer.state == Peer::kDropped) return peer.reason;
   if (message.has_heartbeat()) {
     if (message.heartbeat().generated_tokens() > peer.status.generated_tokens()) {
@@ -125,7 +75,6 @@ absl::Status WorkerHub::Receive(Peer& peer, v1::WorkerMessage& message) {
     Verify(peer);
   } else if (message.has_adapter_received() && peer.announced) {
     peer.announced.reset();
-    --unconfirmed_;
     peer.version = message.adapter_received();
     run_->dispatcher.AddWorker(peer.id, peer.hello.name(), std::max(peer.ready.capacity(), 1));
     Dispatch();
@@ -143,7 +92,7 @@ absl::Status WorkerHub::Receive(Peer& peer, v1::WorkerMessage& message) {
   return peer.state == Peer::kDropped ? peer.reason : absl::OkStatus();
 }
 
-void WorkerHub::Tell(Peer& peer, v1::LeaderMessage message) const {
+void WorkerHub::Tell(Peer& peer, v1::LeaderMessage message) {
   message.set_run(run_id_);
   peer.send(std::move(message));
 }
@@ -184,7 +133,7 @@ void WorkerHub::Accept(Peer& peer, v1::Group& group) {
 }
 
 void WorkerHub::Release(Peer& peer, absl::string_view reason) {
-  if (std::exchange(peer.announced, std::nullopt)) --unconfirmed_;
+  peer.announced.reset();
   if (!run_) return;
   const std::vector<uint64_t> groups = run_->dispatcher.RemoveWorker(peer.id);
   for (const uint64_t group : groups) {
@@ -210,7 +159,7 @@ void WorkerHub::Drop(Peer& peer, absl::Status reason) {
 
 void WorkerHub::Dispatch() {
   for (const auto& [worker, groups] : run_->dispatcher.Dispatch()) {
-    Peer& peer = *peers_.at(worker);
+    Peer& peer = peers_.at(worker);
     if (run_->dispatcher.GroupsOf(worker) == std::ssize(groups)) peer.last_progress = absl::Now();
     v1::LeaderMessage message;
     size_t bytes = 0;
@@ -227,16 +176,18 @@ void WorkerHub::Dispatch() {
 
 void WorkerHub::EnforceDeadlines() {
   const absl::Time now = absl::Now();
-  for (const auto& [id, peer] : peers_) {
+  for (auto& [id, peer] : peers_) {
+    absl::Status fault;
     const auto late = [&](absl::Time since, absl::Duration limit, const char* what) {
-      if (now - since > limit) Drop(*peer, Fault("it ", what, " in ", absl::FormatDuration(limit)));
+      if (now - since > limit)
+        fault.Update(Fault("it ", what, " in ", absl::FormatDuration(limit)));
     };
-    if (peer->announced)
-      late(*peer->announced, peer->time_to_confirm, "did not confirm the adapter");
-    if (peer->state == Peer::kLoading)
-      late(peer->last_progress, deadlines_.load, "did not load the model");
+    if (peer.announced) late(*peer.announced, peer.time_to_confirm, "did not confirm the adapter");
+    if (peer.state == Peer::kLoading)
+      late(peer.last_progress, deadlines_.load, "did not load the model");
     if (run_->dispatcher.GroupsOf(id) > 0)
-      late(peer->last_progress, run_->stall, "made no progress");
+      late(peer.last_progress, run_->stall, "made no progress");
+    if (!fault.ok()) Drop(peer, fault);
   }
 }
 
@@ -244,18 +195,21 @@ void WorkerHub::BeginRun(v1::StartRollout start, int vocabulary) {
   absl::MutexLock lock(&mutex_);
   ++run_id_;
   run_ = Run{.start = std::move(start), .vocabulary = vocabulary, .stall = deadlines_.stall};
-  for (const v1::RewardSpec& reward : run_->start.spec().rewards()) {
-    run_->stall += absl::Seconds(reward.timeout_seconds() * (reward.max_retries() + 1));
+  const v1::JobSpec& spec = run_->start.spec();
+  const int samples = std::max(spec.num_generations(), spec.eval().num_generations());
+  for (const v1::RewardSpec& reward : spec.rewards()) {
+    // A group that a reward fails on is then scored one completion at a time.
+    run_->stall += absl::Seconds(reward.timeout_seconds()) * (reward.max_retries() + 1 + samples);
   }
-  for (const auto& [id, peer] : peers_) Invite(*peer);
+  for (auto& [id, peer] : peers_) Invite(peer);
 }
 
 void WorkerHub::Admit(uint64_t fingerprint) {
   absl::MutexLock lock(&mutex_);
   run_->fingerprint = fingerprint;
-  for (const auto& [id, peer] : peers_) {
-    Invite(*peer);
-    Verify(*peer);
+  for (auto& [id, peer] : peers_) {
+    Invite(peer);
+    Verify(peer);
   }
 }
 
@@ -263,14 +217,13 @@ void WorkerHub::EndRun() {
   absl::MutexLock lock(&mutex_);
   v1::LeaderMessage end;
   end.set_end(true);
-  for (const auto& [id, peer] : peers_) {
-    if (peer->state == Peer::kDropped) continue;
-    Tell(*peer, end);
-    peer->state = Peer::kIdle;
-    peer->version = -1;
-    peer->announced.reset();
+  for (auto& [id, peer] : peers_) {
+    if (peer.state == Peer::kDropped) continue;
+    Tell(peer, end);
+    peer.state = Peer::kIdle;
+    peer.version = -1;
+    peer.announced.reset();
   }
-  unconfirmed_ = 0;
   run_.reset();
 }
 
@@ -278,8 +231,8 @@ std::vector<WorkerHub::Member> WorkerHub::Members() const {
   absl::MutexLock lock(&mutex_);
   std::vector<Member> members;
   for (const auto& [id, peer] : peers_) {
-    if (peer->state != Peer::kMember) continue;
-    members.push_back({id, peer->local(), peer->hello.device() != "cpu", peer->version});
+    if (peer.state != Peer::kMember) continue;
+    members.push_back({id, peer.local(), peer.hello.device() != "cpu", peer.version});
   }
   return members;
 }
@@ -287,14 +240,13 @@ std::vector<WorkerHub::Member> WorkerHub::Members() const {
 int WorkerHub::Answered() const {
   absl::MutexLock lock(&mutex_);
   return static_cast<int>(std::ranges::count_if(peers_, [](const auto& entry) {
-    return entry.second->version >= 0 || entry.second->state == Peer::kFailed;
+    return entry.second.version >= 0 || entry.second.state == Peer::kFailed;
   }));
 }
 
-bool WorkerHub::Staffed() const {
+bool WorkerHub::AnyActive() const {
   absl::MutexLock lock(&mutex_);
-  return std::ranges::any_of(peers_,
-                             [](const auto& entry) { return entry.second->state < Peer::kFailed; });
+  return std::ranges::any_of(peers_, [](const auto& entry) { return entry.second.active(); });
 }
 
 int WorkerHub::capacity() const {
@@ -305,17 +257,20 @@ int WorkerHub::capacity() const {
 void WorkerHub::Announce(uint64_t worker, v1::AdapterNotice notice) {
   absl::MutexLock lock(&mutex_);
   const auto found = peers_.find(worker);
-  if (found == peers_.end() || found->second->state != Peer::kMember) return;
-  if (!std::exchange(found->second->announced, absl::Now())) ++unconfirmed_;
-  found->second->time_to_confirm = absl::Seconds(notice.timeout_seconds());
+  if (found == peers_.end() || found->second.state != Peer::kMember) return;
+  found->second.announced = absl::Now();
+  found->second.time_to_confirm = absl::Seconds(notice.timeout_seconds());
   v1::LeaderMessage message;
   *message.mutable_adapter() = std::move(notice);
-  Tell(*found->second, std::move(message));
+  Tell(found->second, std::move(message));
 }
 
 bool WorkerHub::AwaitAdapters(absl::Duration wait) {
   absl::MutexLock lock(&mutex_);
-  const auto confirmed = [this] { return unconfirmed_ == 0; };
+  const auto confirmed = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return std::ranges::none_of(
+        peers_, [](const auto& entry) { return entry.second.announced.has_value(); });
+  };
   mutex_.AwaitWithTimeout(absl::Condition(&confirmed), wait);
   EnforceDeadlines();
   return confirmed();
@@ -332,15 +287,17 @@ void WorkerHub::Submit(const Assignments& assignments) {
 
 absl::StatusOr<WorkerHub::News> WorkerHub::Poll(absl::Duration wait) {
   absl::MutexLock lock(&mutex_);
-  const auto woken = [this] { return !run_->news.groups.empty() || run_->new_member; };
+  const auto woken = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return !run_->news.groups.empty() || run_->new_member;
+  };
   mutex_.AwaitWithTimeout(absl::Condition(&woken), wait);
   run_->new_member = false;
   EnforceDeadlines();
   RETURN_IF_ERROR(run_->failure);
   absl::Status last_failure;
   for (const auto& [id, peer] : peers_) {
-    if (peer->state < Peer::kFailed) return std::exchange(run_->news, {});
-    if (peer->state == Peer::kFailed) last_failure = peer->reason;
+    if (peer.active()) return std::exchange(run_->news, {});
+    if (peer.state == Peer::kFailed) last_failure = peer.reason;
   }
   RETURN_IF_ERROR(last_failure);
   return std::exchange(run_->news, {});
@@ -349,11 +306,11 @@ absl::StatusOr<WorkerHub::News> WorkerHub::Poll(absl::Duration wait) {
 absl::Time WorkerHub::Describe(v1::ClusterStatus& status) const {
   absl::MutexLock lock(&mutex_);
   for (const auto& [id, peer] : peers_) {
-    if (peer->state == Peer::kDropped) continue;
-    v1::WorkerStatus& worker = *status.add_workers() = peer->status;
-    worker.set_name(peer->hello.name());
-    worker.set_device(peer->hello.device());
-    worker.set_policy_version(peer->version);
+    if (peer.state == Peer::kDropped) continue;
+    v1::WorkerStatus& worker = *status.add_workers() = peer.status;
+    worker.set_name(peer.hello.name());
+    worker.set_device(peer.hello.device());
+    worker.set_policy_version(peer.version);
     worker.set_groups(run_ ? run_->dispatcher.GroupsOf(id) : 0);
   }
   if (run_) {

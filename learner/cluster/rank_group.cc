@@ -1,118 +1,81 @@
-#include "learner/leader/rank_group.h"
+#include "learner/cluster/rank_group.h"
 
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
-#include "cohort/v1/rank.grpc.pb.h"
 #include "runtime/base/status.h"
 #include "runtime/base/version.h"
 #include "runtime/rpc/failure.h"
-#include "runtime/rpc/live_stream.h"
-#include "runtime/rpc/transport.h"
 
 namespace cohort {
-namespace {
-
-// Calls `stop` without the mutex, since it may ask for the group's health.
-bool StopRequested(absl::Mutex& mutex, const RankGroup::Stop& stop) {
-  if (!stop) return false;
-  mutex.Unlock();
-  const bool requested = stop();
-  mutex.Lock();
-  return requested;
-}
-
-}  // namespace
-
-class RankGroup::Service : public v1::RankService::Service {
- public:
-  explicit Service(RankGroup& group) : group_(group) {}
-
-  grpc::Status Follow(grpc::ServerContext* context,
-                      grpc::ServerReaderWriter<v1::RankCommand, v1::RankReply>* call) override {
-    LiveStream<v1::RankReply, v1::RankCommand> stream(call, context, group_.deadlines_.heartbeat,
-                                                      [] { return v1::RankCommand(); });
-    v1::RankReply reply;
-    while (!reply.has_hello()) {
-      if (!stream.Read(&reply)) return grpc::Status::CANCELLED;
-    }
-    const int index = reply.hello().rank();
-    {
-      absl::MutexLock lock(&group_.mutex_);
-      if (const absl::Status status = Check(reply.hello()); !status.ok()) return ToGrpc(status);
-      Rank& rank = group_.ranks_[index];
-      rank.joined = true;
-      rank.status.set_device(reply.hello().device());
-      rank.send = [&](v1::RankCommand command) { stream.Send(std::move(command)); };
-    }
-    Rank& rank = group_.ranks_[index];
-    while (stream.Read(&reply)) {
-      absl::MutexLock lock(&group_.mutex_);
-      if (reply.has_heartbeat()) {
-        *rank.status.mutable_memory() = reply.heartbeat();
-        continue;
-      }
-      rank.reply = reply.result();
-      if (reply.has_failed()) rank.reply = FromFailure(reply.failed());
-      --rank.unanswered;
-    }
-    absl::MutexLock lock(&group_.mutex_);
-    rank.send = nullptr;
-    group_.Break(
-        absl::StrCat("learner rank ", index, " was lost: ",
-                     stream.timed_out()
-                         ? "it was silent for " + absl::FormatDuration(group_.deadlines_.heartbeat)
-                         : "its connection closed"));
-    return grpc::Status::OK;
-  }
-
- private:
-  absl::Status Check(const v1::RankHello& hello) const {
-    if (hello.release() != Version()) {
-      return InputError("rank ", hello.rank(), " runs Cohort ", hello.release(),
-                        " and rank 0 runs ", AbslView(Version()));
-    }
-    if (hello.rank() < 1 || hello.rank() >= group_.size()) {
-      return InputError("there is no rank ", hello.rank(), " among ", group_.size());
-    }
-    if ((hello.device() != "cpu") != group_.on_gpu()) {
-      return InputError("rank ", hello.rank(), " is on ", hello.device(), " and rank 0 on ",
-                        group_.local_.device, ". All ranks need the same kind of device.");
-    }
-    if (group_.ranks_[hello.rank()].joined)
-      return Fault("rank ", hello.rank(), " has joined before");
-    return absl::OkStatus();
-  }
-
-  RankGroup& group_;
-};
 
 RankGroup::RankGroup(LocalRank local, int size, const Deadlines& deadlines)
-    : local_(std::move(local)),
-      deadlines_(deadlines),
-      service_(std::make_unique<Service>(*this)),
-      ranks_(size) {
+    : local_(std::move(local)), size_(size), deadlines_(deadlines), ranks_(size) {
   for (int index = 0; index < size; ++index) ranks_[index].status.set_rank(index);
   ranks_[0].joined = true;
   ranks_[0].status.set_device(local_.device);
 }
 
-RankGroup::~RankGroup() = default;
+absl::StatusOr<int> RankGroup::Join(const v1::RankHello& hello,
+                                    std::function<void(v1::RankCommand)> send) {
+  const int index = hello.rank();
+  if (hello.release() != Version()) {
+    return InputError("rank ", index, " runs Cohort ", hello.release(), " and rank 0 runs ",
+                      AbslView(Version()));
+  }
+  if (index < 1 || index >= size())
+    return InputError("there is no rank ", index, " among ", size());
+  if ((hello.device() != "cpu") != on_gpu()) {
+    return InputError("rank ", index, " is on ", hello.device(), " and rank 0 on ", local_.device,
+                      ". All ranks need the same kind of device.");
+  }
+  absl::MutexLock lock(&mutex_);
+  Rank& rank = ranks_[index];
+  if (rank.joined) return Fault("rank ", index, " has joined before");
+  rank.joined = true;
+  rank.status.set_device(hello.device());
+  rank.send = std::move(send);
+  return index;
+}
 
-grpc::Service* RankGroup::service() { return service_.get(); }
+absl::Status RankGroup::Receive(int index, const v1::RankReply& reply) {
+  absl::MutexLock lock(&mutex_);
+  Rank& rank = ranks_[index];
+  if (reply.has_heartbeat()) {
+    *rank.status.mutable_memory() = reply.heartbeat();
+  } else {
+    rank.reply = reply.result();
+    if (reply.has_failed()) rank.reply = FromFailure(reply.failed());
+    --rank.unanswered;
+  }
+  return absl::OkStatus();
+}
+
+void RankGroup::Leave(int rank, absl::string_view reason) {
+  absl::MutexLock lock(&mutex_);
+  ranks_[rank].send = nullptr;
+  Break(absl::StrCat("learner rank ", rank, " was lost: ", reason));
+}
+
+bool RankGroup::StopRequested(const Stop& stop) {
+  if (!stop) return false;
+  mutex_.Unlock();
+  const bool requested = stop();
+  mutex_.Lock();
+  return requested;
+}
 
 absl::Status RankGroup::Connect(const Stop& stop) {
   if (size() == 1) return absl::OkStatus();
   {
     absl::MutexLock lock(&mutex_);
-    const auto settled = [this] {
+    const auto settled = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
       return !health_.ok() || std::ranges::all_of(ranks_, &Rank::joined);
     };
     const absl::Time deadline = absl::Now() + deadlines_.join;
     while (!mutex_.AwaitWithTimeout(absl::Condition(&settled), kPollInterval)) {
-      if (StopRequested(mutex_, stop))
-        return absl::CancelledError("stopped while waiting for the ranks");
+      if (StopRequested(stop)) return absl::CancelledError("stopped while waiting for the ranks");
       if (absl::Now() < deadline) continue;
       std::vector<int> missing;
       for (const Rank& rank : ranks_) {
@@ -155,14 +118,14 @@ void RankGroup::Interrupt() {
 
 absl::Status RankGroup::AwaitReplies(absl::Duration limit, bool collective, const Stop& stop) {
   const auto failed = [](const Rank& rank) { return rank.unanswered == 0 && !rank.reply.ok(); };
-  const auto broken = [this] { return !health_.ok(); };
-  const auto settled = [&] {
+  const auto broken = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !health_.ok(); };
+  const auto settled = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return broken() || std::ranges::none_of(ranks_, &Rank::unanswered) ||
            (collective && std::ranges::any_of(ranks_, failed));
   };
   const absl::Time deadline = absl::Now() + limit;
   while (!mutex_.AwaitWithTimeout(absl::Condition(&settled), kPollInterval)) {
-    if (!interrupted_ && (std::ranges::any_of(ranks_, failed) || StopRequested(mutex_, stop))) {
+    if (!interrupted_ && (std::ranges::any_of(ranks_, failed) || StopRequested(stop))) {
       Interrupt();
     }
     const auto late = std::ranges::find_if(ranks_, &Rank::unanswered);
@@ -185,7 +148,7 @@ absl::Status RankGroup::AwaitReplies(absl::Duration limit, bool collective, cons
     mutex_.AwaitWithTimeout(absl::Condition(&broken), absl::Seconds(2));
     Break(error.message());
   }
-  if (SpoilsDevice(error)) Break(error.message());
+  if (IsDeviceFault(error)) Break(error.message());
   return broken() ? health_ : error;
 }
 
@@ -221,7 +184,9 @@ absl::Status RankGroup::RunLocally(v1::RankCommand command) {
   absl::MutexLock lock(&mutex_);
   const absl::Duration limit = health_.ok() ? deadlines_.collective : absl::Seconds(15);
   Send(0, std::move(command));
-  const auto answered = [this] { return ranks_[0].unanswered == 0; };
+  const auto answered = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return ranks_[0].unanswered == 0;
+  };
   if (mutex_.AwaitWithTimeout(absl::Condition(&answered), limit)) return ranks_[0].reply.status();
   Break(absl::StrCat("learner rank 0 did not answer in ", absl::FormatDuration(limit)));
   return health_;
@@ -235,7 +200,7 @@ void RankGroup::Dismiss(const absl::Status& status) {
   for (const Rank& rank : ranks_) {
     if (rank.send) rank.send(command);
   }
-  const auto gone = [this] {
+  const auto gone = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return std::ranges::none_of(ranks_, [](const Rank& rank) { return rank.send != nullptr; });
   };
   mutex_.AwaitWithTimeout(absl::Condition(&gone), absl::Seconds(2));

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <span>
+
+#include "cohort/v1/checkpoint.pb.h"
+#include "learner/cluster/adapter_sync.h"
+#include "learner/cluster/cluster.h"
+#include "learner/leader/reporter.h"
+
+namespace cohort {
+
+struct StepResult {
+  Metrics metrics;
+  std::vector<std::vector<double>> advantages;
+  int64_t updates = 0;  // Those of the step's iterations that were not skipped.
+};
+
+// The ranks, for as long as they hold one job's policy.
+class Learners {
+ public:
+  // The arguments must outlive this.
+  Learners(Cluster& cluster, const Reporter& reporter)
+      : cluster_(cluster), ranks_(cluster.ranks()), reporter_(reporter) {}
+  ~Learners();
+
+  // Returns once every rank holds the starting policy, which is called `version`.
+  absl::Status Load(const v1::StartLearning& start, int version);
+  // Takes the step after `state`.
+  absl::StatusOr<StepResult> Learn(const v1::CheckpointState& state,
+                                   std::span<const Rollout> rollouts, double learning_rate);
+  // Writes the adapter and the optimizer's state.
+  absl::Status Save(const std::filesystem::path& folder);
+
+  AdapterVersion adapter() const { return adapter_; }
+  uint64_t model_fingerprint() const { return fingerprint_; }
+  // False after an update that rank 0 may or may not have made: there is nothing safe to save.
+  bool can_save() const { return !updating_; }
+
+ private:
+  // Returns the gradient's norm.
+  absl::StatusOr<double> Update(const v1::JobSpec& spec, double learning_rate, int64_t number,
+                                int version);
+  // Takes the ranks' answers to a command that changed the adapter. Fails if they disagree.
+  absl::Status Adopt(const std::vector<v1::RankResult>& results, int version);
+
+  Cluster& cluster_;
+  RankGroup& ranks_;
+  const Reporter& reporter_;
+  uint64_t fingerprint_ = 0;
+  int micro_batch_tokens_ = 0;
+  AdapterVersion adapter_;
+  bool updating_ = false;
+};
+
+}  // namespace cohort

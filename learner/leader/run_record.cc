@@ -1,0 +1,109 @@
+#include "learner/leader/run_record.h"
+
+#include <cmath>
+
+#include "learner/batch/reward_failures.h"
+#include "learner/batch/trend.h"
+#include "learner/output/adapter_record.h"
+#include "runtime/base/status.h"
+
+namespace cohort {
+
+absl::Status RunRecord::AddStep(const StepWindow::Step& groups, StepResult result) {
+  unsaved_ = logs_behind_ = true;
+  held_out_reward_.reset();
+  const int step = state_.step();
+  // Replaced groups count too, or dynamic sampling would hide how well the policy does.
+  RolloutStats stats(spec_, step - 1);
+  RewardFailures failures(spec_);
+  for (const auto* part : {&groups.rollouts, &groups.replaced}) {
+    for (size_t i = 0; i < part->size(); ++i) {
+      stats.Add((*part)[i].group);
+      failures.Add((*part)[i].group);
+      if (!spec_.log_completions()) continue;
+      const bool replaced = part == &groups.replaced;
+      RETURN_IF_ERROR(output_.logs().AddCompletions(spec_, step, (*part)[i],
+                                                    result.advantages[replaced ? 0 : i], replaced));
+    }
+  }
+  Metrics& metrics = result.metrics;
+  metrics.merge(stats.ForStep());
+  metrics["tokens_per_second"] = metrics["completion_tokens"] / metrics["step_time"];
+  metrics["epoch"] =
+      static_cast<double>(state_.position()) / static_cast<double>(state_.dataset_rows());
+  metrics["skipped_steps"] = static_cast<double>(state_.skipped_updates());
+  metrics["replaced_groups"] = static_cast<double>(groups.replaced.size());
+  RETURN_IF_ERROR(output_.logs().AddStep(step, metrics));
+  FollowStep(metrics, stats.highest_reward(), *state_.mutable_trend());
+  logs_behind_ = false;
+
+  reporter_.Step(step, total_steps_, metrics);
+  if (spec_.log_completions()) reporter_.Example(step, groups.rollouts[0], result.advantages[0]);
+  if (result.updates < spec_.num_iterations()) {
+    reporter_.Warn(absl::StrCat("step ", step, " was skipped, since its gradient is not finite"));
+  }
+  for (const std::string& warning : failures.Warnings(absl::StrCat("step ", step)))
+    reporter_.Warn(warning);
+  for (const std::string& warning : warnings_.AfterStep(metrics, state_.trend()))
+    reporter_.Warn(warning);
+  return absl::OkStatus();
+}
+
+absl::Status RunRecord::AddEvaluation(Evaluation evaluation) {
+  unsaved_ = logs_behind_ = true;
+  RETURN_IF_ERROR(output_.logs().AddEvaluation(state_.step(), evaluation.metrics));
+  if (spec_.log_completions())
+    RETURN_IF_ERROR(output_.logs().AddHeldOutCompletions(evaluation.completions));
+  state_.set_evaluated_step(state_.step());
+  logs_behind_ = false;
+  held_out_reward_ = evaluation.metrics.at("reward");
+  reporter_.Evaluation(state_.step(), total_steps_, evaluation.metrics);
+  if (spec_.log_completions()) reporter_.WorstHeldOut(std::move(evaluation.worst));
+  return absl::OkStatus();
+}
+
+absl::Status RunRecord::SaveIfDue() {
+  const int step = state_.step();
+  const bool best = held_out_reward_ && std::isfinite(*held_out_reward_) &&
+                    (!state_.has_best_step() || *held_out_reward_ > state_.best_reward());
+  const bool regular = step > 0 && spec_.save_steps() > 0 && step % spec_.save_steps() == 0;
+  if (!unsaved_ || !(regular || step == total_steps_ || (best && spec_.load_best_model_at_end()))) {
+    return absl::OkStatus();
+  }
+  if (best) {
+    state_.set_best_step(step);
+    state_.set_best_reward(*held_out_reward_);
+  }
+  RETURN_IF_ERROR(Save());
+  output_.Prune(state_);
+  return absl::OkStatus();
+}
+
+absl::Status RunRecord::Save() {
+  unsaved_ = false;  // A save that fails is not tried again on the way out.
+  RETURN_IF_ERROR(
+      output_.Save(state_, [this](const fs::path& folder) { return learners_.Save(folder); }));
+  reporter_.Checkpoint(state_.step());
+  return absl::OkStatus();
+}
+
+absl::Status RunRecord::Publish() {
+  const bool best = spec_.load_best_model_at_end() && state_.has_best_step();
+  if (best)
+    reporter_.Phase(absl::StrCat("the best held-out reward was at step ", state_.best_step()));
+  const v1::AdapterRecord record = RecordOf(state_, best ? state_.best_step() : state_.step());
+  RETURN_IF_ERROR(output_.Publish(record));
+  if (!record.warning().empty()) reporter_.Warn(record.warning());
+  return absl::OkStatus();
+}
+
+void RunRecord::NoteFailure(const absl::Status& status) {
+  if (unsaved_ && !logs_behind_ && learners_.can_save() && state_.step() > 0) {
+    // Nothing is pruned, since what went wrong may have spoilt this adapter.
+    const absl::Status saved = Save();
+    if (!saved.ok()) reporter_.Warn(absl::StrCat("no checkpoint was saved: ", saved.message()));
+  }
+  output_.NoteFailure(status);
+}
+
+}  // namespace cohort

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "learner/cluster/adapter_sync.h"
+#include "learner/cluster/cluster.h"
+#include "learner/leader/reporter.h"
+
+namespace cohort {
+
+// The workers, for as long as they take part in one job. One that joins late gets the model and the
+// current adapter while groups are collected.
+class Samplers {
+ public:
+  // The arguments must outlive this.
+  Samplers(Cluster& cluster, const Reporter& reporter);
+  ~Samplers() { workers_.EndRun(); }
+
+  // Workers in other processes begin to load.
+  void Begin(const v1::JobSpec& job, const v1::RowSizes& rows, int total_steps, int vocabulary);
+  // Waits until the expected workers hold this model and adapter.
+  absl::Status AwaitWorkers(uint64_t model_fingerprint, AdapterVersion adapter);
+  // Returns once every worker samples from `adapter`, or is dropped.
+  absl::Status SetAdapter(AdapterVersion adapter);
+
+  std::shared_ptr<const v1::Assignment> NewAssignment(v1::Prompt prompt,
+                                                      const v1::Sampling& sampling,
+                                                      uint64_t random_key, int step);
+  void Submit(const Assignments& assignments) { workers_.Submit(assignments); }
+  // Waits briefly for groups.
+  absl::StatusOr<std::vector<v1::Group>> Collect();
+
+  // How many groups the workers take at once.
+  int capacity() const { return workers_.capacity(); }
+
+ private:
+  // Fails once the ranks are broken, or the job is asked to stop.
+  absl::Status Check() const;
+  absl::Status WaitWithoutWorkers();
+
+  Cluster& cluster_;
+  WorkerHub& workers_;
+  const Reporter& reporter_;
+  const Deadlines& deadlines_;
+  AdapterSync sync_;
+  AdapterVersion adapter_;
+  uint64_t last_assignment_ = 0;
+  absl::Time last_worker_seen_;
+  bool told_of_waiting_ = false;
+};
+
+}  // namespace cohort
