@@ -6,7 +6,7 @@ PREFIX ?= $(HOME)/.local
 # compute capability 8.0 to 9.0: code for 8.0 also runs on 8.6 and 8.9.
 CUDA_ARCHS ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
 	| grep -E '^([89]|[1-9][0-9])\.[0-9]$$' | tr -d . | sort -u | paste -sd';'),80-real;90)
-# Compiles each folder as one unit, which parses LibTorch's and gRPC's headers once and not for each
+# Compiles each subfolder as one unit, which parses LibTorch's and gRPC's headers once and not for each
 # file. UNITY=OFF makes the first build slower and later ones quicker.
 UNITY ?= ON
 VENV := .deps/venv/bin
