@@ -95,6 +95,12 @@ absl::StatusOr<v1::JobSpec> ParseJob(absl::string_view bytes, absl::string_view 
   return std::move(bound.job);
 }
 
+absl::StatusOr<v1::JobSpec> ParseSettings(absl::string_view bytes, absl::string_view name) {
+  if (bytes.size() > kMaxJobBytes) return InputError(name, " is over ", HumanBytes(kMaxJobBytes));
+  ASSIGN_OR_RETURN(BoundJob bound, Bind(bytes, name, {}));
+  return std::move(bound.job);
+}
+
 absl::StatusOr<v1::JobSpec> ReadJob(const fs::path& file,
                                     const std::vector<std::string>& overrides) {
   ASSIGN_OR_RETURN(const std::string bytes, ReadFile(file, kMaxJobBytes));

@@ -24,6 +24,9 @@ absl::StatusOr<v1::JobSpec> ReadJob(const std::filesystem::path& file,
 absl::StatusOr<v1::JobSpec> ParseJob(absl::string_view bytes, absl::string_view name,
                                      const std::vector<std::string>& overrides = {});
 
+// ParseJob without the checks of values, for a caller that has settings of its own to add.
+absl::StatusOr<v1::JobSpec> ParseSettings(absl::string_view bytes, absl::string_view name);
+
 // Fills in every default, validates, and makes paths absolute, starting at `base`. Afterwards
 // `model` is a folder if it is absolute, and otherwise a hub id. Idempotent.
 //

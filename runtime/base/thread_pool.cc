@@ -12,7 +12,8 @@ ThreadPool::~ThreadPool() {
 }
 
 void ThreadPool::Work() {
-  const auto woken = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return closing_ || !tasks_.empty(); };
+  const auto woken = [this]()
+                         ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return closing_ || !tasks_.empty(); };
   while (true) {
     std::function<void()> task;
     {

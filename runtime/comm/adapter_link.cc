@@ -61,7 +61,9 @@ class LocalLink : public AdapterLink {
   absl::Status Transfer(const at::Tensor& flat, absl::Duration timeout) override {
     absl::MutexLock lock(&mailbox_->mutex);
     if (sender_) mailbox_->posted = flat;
-    const auto my_turn = [this]() ABSL_SHARED_LOCKS_REQUIRED(mailbox_->mutex) { return mailbox_->posted.defined() != sender_; };
+    const auto my_turn = [this]() ABSL_SHARED_LOCKS_REQUIRED(mailbox_->mutex) {
+      return mailbox_->posted.defined() != sender_;
+    };
     const bool met = mailbox_->mutex.AwaitWithTimeout(absl::Condition(&my_turn), timeout);
     // Both threads use the default stream, which orders this copy before the next update.
     if (met && !sender_) flat.copy_(mailbox_->posted);

@@ -57,7 +57,9 @@ class LiveStream {
  private:
   template <typename Stream>
   void Write(Stream* stream) {
-    const auto woken = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return closing_ || !outbox_.empty(); };
+    const auto woken = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return closing_ || !outbox_.empty();
+    };
     while (true) {
       mutex_.LockWhen(absl::Condition(&woken));
       const Out* const next = outbox_.empty() ? nullptr : &outbox_.front();

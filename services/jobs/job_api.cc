@@ -6,6 +6,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
 #include "cohort/v1/job_service.grpc.pb.h"
+#include "job/file/job_file.h"
 #include "runtime/base/files.h"
 #include "runtime/base/status.h"
 #include "runtime/rpc/transport.h"
@@ -111,6 +112,12 @@ class JobApi final : public v1::JobService::Service {
   grpc::Status ValidateJob(ServerContext* context, const v1::ValidateJobRequest* request,
                            v1::JobSpec* spec) override {
     return Call(*context, [&] { return Reply(queue_.Validate(Admitting(request->spec())), spec); });
+  }
+
+  grpc::Status ParseJob(ServerContext* context, const v1::ParseJobRequest* request,
+                        v1::JobSpec* spec) override {
+    return Call(*context,
+                [&] { return Reply(ParseSettings(request->content(), request->name()), spec); });
   }
 
   grpc::Status GetJob(ServerContext* context, const v1::GetJobRequest* request,

@@ -2,12 +2,10 @@
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import grpc
 import pytest
 from cohort import Client, CohortError, JobError
-from cohort._job_spec import to_spec
 from cohort.v1 import job_service_pb2 as api
 from support.reward_servers import closed_port
 
@@ -32,43 +30,6 @@ def client_of(**methods):
             yield client
     finally:
         server.stop(0).wait()
-
-
-def test_a_job_file_is_read_by_its_fields_types(tmp_path):
-    (file := tmp_path / "job.yaml").write_text(
-        "model: tiny\nmodel_revision: 0012\nlearning_rate: 2e-5\nmax_steps: 1e3\n"
-        "seed: 18446744073709551615\nscale_rewards: none\ndelta: None\nbeta:\n"
-        "dataset: {path: a.jsonl, system_prompt: no}\nshuffle_dataset: no\n"
-        "chat_template_kwargs: {enable_thinking: false, level: 2, tag: '2'}\n"
-        "rewards: [&first {builtin: exact_match}, {<<: *first, weight: 0.5}]\n"
-        "lora: {r: 8, lora_alpha: 16}\n"
-    )
-    spec = to_spec(file, {"lora": {"r": 4}, "output_dir": Path("runs/a")})
-    assert (spec.model_revision, spec.learning_rate, spec.max_steps) == ("0012", 2e-5, 1000)
-    assert (spec.seed, spec.scale_rewards, spec.output_dir) == (2**64 - 1, "none", "runs/a")
-    assert not spec.HasField("delta") and not spec.HasField("beta")
-    assert (spec.dataset.path, spec.dataset.system_prompt) == (["a.jsonl"], "no")
-    assert spec.HasField("shuffle_dataset") and not spec.shuffle_dataset
-    assert dict(spec.chat_template_kwargs) == {"enable_thinking": False, "level": 2, "tag": "2"}
-    assert (spec.rewards[1].builtin, spec.rewards[1].weight) == ("exact_match", 0.5)
-    assert (spec.lora.r, spec.lora.lora_alpha) == (4, 16)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("lora: {lora_alhpa: 3}", "lora.lora_alhpa is not a setting. Did you mean lora_alpha?"),
-        ("seed: 1\nseed: 2", "seed is set twice .* line 2"),
-        ("max_steps: many", "max_steps"),
-        ("dataset: a.jsonl", "dataset must be a mapping"),
-        ("model: [", "line 1"),
-        ("", "is not a job"),
-    ],
-)
-def test_a_wrong_job_file_is_explained(tmp_path, text, message):
-    (file := tmp_path / "job.yaml").write_text(text)
-    with pytest.raises(ValueError, match=message):
-        to_spec(file, {})
 
 
 def test_a_submission_is_retried_under_one_request_id():

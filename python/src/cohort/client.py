@@ -29,6 +29,7 @@ _Reply = TypeVar("_Reply", bound=Message)
 _Result = TypeVar("_Result")
 _SERVICE = "/cohort.v1.JobService/"
 _DOWNLOAD_SECONDS = 3600
+_MAX_JOB_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -194,7 +195,7 @@ class Client:
         Submitting again with the same `request_id` returns the first job.
         """
         request = api.SubmitJobRequest(
-            spec=to_spec(job, overrides),
+            spec=to_spec(self._settings(job), overrides),
             request_id=request_id or uuid.uuid4().hex,
             priority=priority,
         )
@@ -202,7 +203,7 @@ class Client:
 
     def validate(self, job: FilePath | Mapping[str, Any], /, **overrides: Any) -> dict[str, Any]:
         """Makes the checks of `submit`, and returns the settings that the job would run with."""
-        request = api.ValidateJobRequest(spec=to_spec(job, overrides))
+        request = api.ValidateJobRequest(spec=to_spec(self._settings(job), overrides))
         return _to_dict(self._call("ValidateJob", request, JobSpec))
 
     def get(self, job: Job | str) -> Job:
@@ -302,6 +303,21 @@ class Client:
                 return attempt()
             except grpc.RpcError as error:
                 retries.wait_or_raise(error)
+
+    def _settings(self, job: FilePath | Mapping[str, Any]) -> Mapping[str, Any]:
+        """The service reads a file, so that it means what it does to the `cohort` command."""
+        if isinstance(job, Mapping):
+            return job
+        with open(job, "rb") as file:
+            content = file.read(_MAX_JOB_BYTES + 1)
+        name = os.fsencode(job).decode(errors="replace")
+        try:
+            spec = self._call("ParseJob", api.ParseJobRequest(content=content, name=name), JobSpec)
+        except CohortError as error:
+            if error.code == "INVALID_ARGUMENT":
+                raise ValueError(str(error)) from None
+            raise
+        return _to_dict(spec)
 
     def _call(self, method: str, request: Message, reply: type[_Reply]) -> _Reply:
         call: Any = self._channel.unary_unary(_SERVICE + method)

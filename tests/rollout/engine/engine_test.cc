@@ -1,24 +1,9 @@
 #include "rollout/engine/engine.h"
 
-#include "cli/bench/workloads.h"
-#include "runtime/base/json.h"
-#include "tests/support/testing.h"
+#include "tests/rollout/tiny_model.h"
 
 namespace cohort {
 namespace {
-
-std::shared_ptr<const Model> TinyModel() {
-  const Scratch scratch;
-  EXPECT_OK(WriteWorkload("small", /*steps=*/1, scratch.path()));
-  Json config = ReadJsonFile(scratch.path() / "model/config.json").value();
-  config.update({{"hidden_size", 64},
-                 {"intermediate_size", 96},
-                 {"num_hidden_layers", 2},
-                 {"num_attention_heads", 2},
-                 {"num_key_value_heads", 1}});
-  scratch.Write("model/config.json", DumpJson(config));
-  return Model::Load({.folder = scratch.path() / "model", .random_weights = true}).value();
-}
 
 struct Sampled {
   std::map<uint64_t, v1::Group> groups;

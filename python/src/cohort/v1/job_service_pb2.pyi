@@ -80,6 +80,14 @@ class ValidateJobRequest(_message.Message):
     spec: _job_pb2.JobSpec
     def __init__(self, spec: _Optional[_Union[_job_pb2.JobSpec, _Mapping]] = ...) -> None: ...
 
+class ParseJobRequest(_message.Message):
+    __slots__ = ("content", "name")
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    content: bytes
+    name: str
+    def __init__(self, content: _Optional[bytes] = ..., name: _Optional[str] = ...) -> None: ...
+
 class GetJobRequest(_message.Message):
     __slots__ = ("id",)
     ID_FIELD_NUMBER: _ClassVar[int]

@@ -27,6 +27,11 @@ class JobServiceStub(object):
                 request_serializer=cohort_dot_v1_dot_job__service__pb2.ValidateJobRequest.SerializeToString,
                 response_deserializer=cohort_dot_v1_dot_job__pb2.JobSpec.FromString,
                 )
+        self.ParseJob = channel.unary_unary(
+                '/cohort.v1.JobService/ParseJob',
+                request_serializer=cohort_dot_v1_dot_job__service__pb2.ParseJobRequest.SerializeToString,
+                response_deserializer=cohort_dot_v1_dot_job__pb2.JobSpec.FromString,
+                )
         self.GetJob = channel.unary_unary(
                 '/cohort.v1.JobService/GetJob',
                 request_serializer=cohort_dot_v1_dot_job__service__pb2.GetJobRequest.SerializeToString,
@@ -77,6 +82,13 @@ class JobServiceServicer(object):
 
     def ValidateJob(self, request, context):
         """Makes the checks of SubmitJob and queues nothing. Returns the spec as it would run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ParseJob(self, request, context):
+        """Reads a job file's settings as they are written, without defaults or checks of their values.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -141,6 +153,11 @@ def add_JobServiceServicer_to_server(servicer, server):
             'ValidateJob': grpc.unary_unary_rpc_method_handler(
                     servicer.ValidateJob,
                     request_deserializer=cohort_dot_v1_dot_job__service__pb2.ValidateJobRequest.FromString,
+                    response_serializer=cohort_dot_v1_dot_job__pb2.JobSpec.SerializeToString,
+            ),
+            'ParseJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.ParseJob,
+                    request_deserializer=cohort_dot_v1_dot_job__service__pb2.ParseJobRequest.FromString,
                     response_serializer=cohort_dot_v1_dot_job__pb2.JobSpec.SerializeToString,
             ),
             'GetJob': grpc.unary_unary_rpc_method_handler(
@@ -220,6 +237,23 @@ class JobService(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/cohort.v1.JobService/ValidateJob',
             cohort_dot_v1_dot_job__service__pb2.ValidateJobRequest.SerializeToString,
+            cohort_dot_v1_dot_job__pb2.JobSpec.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ParseJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/cohort.v1.JobService/ParseJob',
+            cohort_dot_v1_dot_job__service__pb2.ParseJobRequest.SerializeToString,
             cohort_dot_v1_dot_job__pb2.JobSpec.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

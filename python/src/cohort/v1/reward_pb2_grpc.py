@@ -33,8 +33,9 @@ class RewardServiceServicer(object):
 
         A call that fails is tried again, at the next address if there are several, unless its code is
         INVALID_ARGUMENT, NOT_FOUND, PERMISSION_DENIED, FAILED_PRECONDITION, OUT_OF_RANGE,
-        UNIMPLEMENTED or UNAUTHENTICATED. When the tries run out, a server that failed or was too slow gets
-        each completion alone. If it scores none of them it is down, and the group is left unscored.
+        UNIMPLEMENTED or UNAUTHENTICATED. When the tries run out, a server that failed or was too slow
+        gets each completion alone. If it scores none of them it is down, and the group is left
+        unscored.
 
         Before a job starts, each server gets one request with no completions. Answer it with no
         scores.

@@ -1,0 +1,79 @@
+#include "rollout/worker/rollout_run.h"
+
+#include "absl/time/clock.h"
+#include "job/file/job_file.h"
+#include "tests/rollout/tiny_model.h"
+
+namespace cohort {
+namespace {
+
+class RolloutRunTest : public testing::Test {
+ protected:
+  RolloutRunTest() {
+    v1::JobSpec spec =
+        ParseJob("{model: m, dataset: {path: a}, output_dir: o, rewards: [{builtin: random}]}",
+                 "job")
+            .value();
+    EXPECT_OK(CompleteJob(spec, "/"));
+    const auto deliver = [this](v1::Group group) {
+      absl::MutexLock lock(&mutex_);
+      groups_.push_back(std::move(group));
+    };
+    run_ = RolloutRun::Start(TinyModel(), spec,
+                             {.decode_rows = 8, .cache_pages = 100, .prefill_tokens = 100},
+                             {deliver, [](const absl::Status& status) { ADD_FAILURE() << status; }})
+               .value();
+  }
+
+  // The group's id is that of the adapter that is staged before it.
+  void StageAndAssign(int id, int max_tokens) {
+    run_->StageAdapter(run_->NewStagingBuffer().zero_(), id);
+    v1::Assignments assignments;
+    v1::Assignment& group = *assignments.add_groups();
+    group.set_id(id);
+    for (const int token : {10, 11, 12}) group.mutable_prompt()->add_token_ids(token);
+    group.mutable_sampling()->set_samples(2);
+    group.mutable_sampling()->set_max_tokens(max_tokens);
+    group.mutable_sampling()->set_temperature(1);
+    group.mutable_sampling()->set_top_p(1);
+    run_->Assign(std::move(assignments));
+  }
+
+  std::vector<v1::Group> Await(size_t count) {
+    const auto enough = [&]()
+                            ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return groups_.size() >= count; };
+    absl::MutexLock lock(&mutex_);
+    mutex_.AwaitWithTimeout(absl::Condition(&enough), absl::Seconds(60));
+    return groups_;
+  }
+
+  absl::Mutex mutex_;
+  std::vector<v1::Group> groups_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<RolloutRun> run_;
+};
+
+TEST_F(RolloutRunTest, EachGroupIsScoredOnceAndNeverComesFromAnOlderAdapter) {
+  for (int id = 0; id < 20; ++id) {
+    StageAndAssign(id, 1 + id % 4);
+    absl::SleepFor(absl::Milliseconds(id % 3));
+    EXPECT_LE(run_->status().policy_version(), id);
+  }
+  std::set<uint64_t> ids;
+  for (const v1::Group& group : Await(20)) {
+    EXPECT_TRUE(ids.insert(group.id()).second);
+    EXPECT_EQ(group.rewards(0).scores_size(), 2);
+    for (const v1::Sample& sample : group.samples()) EXPECT_GE(sample.policy_version(), group.id());
+  }
+  EXPECT_EQ(ids.size(), 20);
+}
+
+TEST_F(RolloutRunTest, ItEndsWithoutFinishingItsGroups) {
+  StageAndAssign(0, 1);
+  for (int id = 1; id < 100; ++id) StageAndAssign(id, 500);
+  ASSERT_FALSE(Await(1).empty());
+  run_.reset();
+  EXPECT_LT(Await(0).size(), 100);
+}
+
+}  // namespace
+}  // namespace cohort
