@@ -33,13 +33,16 @@ std::string HumanBytes(int64_t bytes) {
 
 std::string ToValidUtf8(absl::string_view bytes) {
   std::string text;
-  text.reserve(bytes.size());
+  size_t copied = 0;
   for (size_t at = 0; at < bytes.size();) {
     const size_t begin = at;
     UChar32 code = 0;
     U8_NEXT(bytes.data(), at, bytes.size(), code);
-    absl::StrAppend(&text, code < 0 ? "\uFFFD" : bytes.substr(begin, at - begin));
+    if (code >= 0) continue;
+    absl::StrAppend(&text, bytes.substr(copied, begin - copied), "\uFFFD");
+    copied = at;
   }
+  absl::StrAppend(&text, bytes.substr(copied));
   return text;
 }
 
