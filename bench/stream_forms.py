@@ -2,6 +2,7 @@
 
 Fails if a process's peak memory differs by 5% between the two, if the time for each row grows, if
 the worker's memory grows while the learner is stalled, or if checking the rows takes a minute.
+With --method sft there is no worker.
 """
 
 import argparse
@@ -59,14 +60,16 @@ def stall(learner: int, worker: int) -> float:
         os.kill(learner, signal.SIGCONT)
 
 
-def watch(learner: subprocess.Popen[bytes], metrics: Path, steps: int) -> Run:
+def watch(learner: subprocess.Popen[bytes], metrics: Path, steps: int, method: str) -> Run:
     """Follows a run from its first step, so that starting up is not counted as time for rows."""
     while not (metrics.exists() and metrics.stat().st_size > 0) and learner.poll() is None:
         time.sleep(0.1)
     run = Run()
     if learner.poll() is not None:
         return run
-    processes = {"learner": learner.pid, "worker": child_of(learner.pid)}
+    processes = {"learner": learner.pid}
+    if method == "grpo":
+        processes["worker"] = child_of(learner.pid)
     samples: list[tuple[int, float]] = []  # Steps done, and CPU seconds.
     done, stalled = 0, False
     with metrics.open("rb") as lines:
@@ -78,7 +81,7 @@ def watch(learner: subprocess.Popen[bytes], metrics: Path, steps: int) -> Run:
                     samples.append((done, sum(map(cpu_seconds, processes.values()))))
             except (OSError, ValueError):
                 break  # The processes are ending.
-            if not stalled and steps / 2 <= done < steps:
+            if "worker" in processes and not stalled and steps / 2 <= done < steps:
                 run.stalled_growth, stalled = stall(*processes.values()), True
             time.sleep(0.1)
     (first_step, first_cpu), (last_step, last_cpu) = samples[0], samples[-1]
@@ -86,14 +89,15 @@ def watch(learner: subprocess.Popen[bytes], metrics: Path, steps: int) -> Run:
     return run
 
 
-def write_job(folder: Path, rows: int) -> Path:
+def write_job(folder: Path, rows: int, method: str) -> Path:
     lines = (folder / "train.jsonl").read_text().splitlines(keepends=True)
     (folder / f"{rows}.jsonl").write_text("".join(lines[:rows]))
     job = {
         "model": "./model",
-        "dataset": {"path": f"{rows}.jsonl"},
+        "method": method,
+        "dataset": {"path": f"{rows}.jsonl", "completion_column": "fields"},
         "eval": {"path": "test.jsonl", "every_steps": 50},
-        "rewards": [{"builtin": "random"}],  # So that no group is flat.
+        "rewards": [{"builtin": "random"}] if method == "grpo" else [],  # So that no group is flat.
         "max_pixels": 2048,
         "lora": {"r": 4, "target_modules": ["q_proj", "v_proj"]},
         "max_completion_length": 1,
@@ -110,31 +114,35 @@ def write_job(folder: Path, rows: int) -> Path:
     return folder / f"{rows}.json"
 
 
-def train(cohort: Path, folder: Path, rows: int) -> Run:
+def train(cohort: Path, folder: Path, rows: int, method: str) -> Run:
     layout = ["--device", "cpu", "--learners", "1", "--workers", "1", "--threads", "1"]
-    command = [str(cohort), "train", str(write_job(folder, rows)), *layout]
+    command = [str(cohort), "train", str(write_job(folder, rows, method)), *layout]
     metrics, log = folder / f"run-{rows}/metrics.jsonl", folder / f"{rows}.log"
     with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out) as learner:
-        run = watch(learner, metrics, rows // ROWS_PER_STEP)
+        run = watch(learner, metrics, rows // ROWS_PER_STEP, method)
     if learner.returncode != 0:
         sys.exit(f"training failed:\n{log.read_text()[-2000:]}")
-    times = [json.loads(line)["step_time"] for line in metrics.read_text().splitlines()]
-    run.wall_ms_per_row = 1000 * statistics.median(times) / ROWS_PER_STEP
-    with (metrics.parent / "completions.jsonl").open() as completions:
-        if len({json.loads(line)["row"] for line in completions}) != rows:
-            sys.exit("the run did not train on every row")
+    steps = [json.loads(line) for line in metrics.read_text().splitlines()]
+    run.wall_ms_per_row = 1000 * statistics.median(s["step_time"] for s in steps) / ROWS_PER_STEP
+    trained = round(steps[-1]["epoch"] * rows)
+    if method == "grpo":
+        with (metrics.parent / "completions.jsonl").open() as completions:
+            trained = len({json.loads(line)["row"] for line in completions})
+    if trained != rows:
+        sys.exit("the run did not train on every row")
+    stalled = f"; worker {run.stalled_growth:+.1%} in a stall" if method == "grpo" else ""
     peaks = ", ".join(f"{name} {mib:.1f} MiB" for name, mib in run.peak_mib.items())
     print(
         f"{rows:,} rows: peak {peaks}; for each row {run.cpu_ms_per_row:.1f} ms of CPU and "
-        f"{run.wall_ms_per_row:.1f} ms by the clock; worker {run.stalled_growth:+.1%} in a stall",
+        f"{run.wall_ms_per_row:.1f} ms by the clock{stalled}",
         flush=True,
     )
     return run
 
 
-def check_seconds(cohort: Path, folder: Path, rows: int) -> float:
+def check_seconds(cohort: Path, folder: Path, rows: int, method: str) -> float:
     start = time.monotonic()
-    subprocess.run([cohort, "check", write_job(folder, rows)], check=True)
+    subprocess.run([cohort, "check", write_job(folder, rows, method)], check=True)
     seconds = time.monotonic() - start
     print(f"cohort check took {seconds:.1f} s", flush=True)
     return seconds
@@ -144,22 +152,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cohort", type=Path, default=ROOT / "build/cohort")
     parser.add_argument("--rows", type=int, nargs=2, default=[2000, 20000], metavar="N")
+    parser.add_argument("--method", choices=["grpo", "sft"], default="grpo")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         sizes = ["--train", str(max(args.rows)), "--test", "20"]
         subprocess.run([sys.executable, EXAMPLE / "make_forms.py", folder, *sizes], check=True)
         subprocess.run([sys.executable, EXAMPLE / "make_model.py", folder / "model"], check=True)
-        seconds = check_seconds(args.cohort, folder, max(args.rows))
-        short, long = (train(args.cohort, folder, rows) for rows in args.rows)
+        seconds = check_seconds(args.cohort, folder, max(args.rows), args.method)
+        short, long = (train(args.cohort, folder, rows, args.method) for rows in args.rows)
     targets = {
         f"the {name}'s peak memory is flat": abs(long.peak_mib[name] / mib - 1) < MEMORY_MARGIN
         for name, mib in short.peak_mib.items()
     } | {
         "time for each row is flat": long.cpu_ms_per_row < (1 + TIME_MARGIN) * short.cpu_ms_per_row,
-        "a stall does not grow the worker": long.stalled_growth < MEMORY_MARGIN,
         "checking takes under a minute": seconds < 60,
     }
+    if args.method == "grpo":
+        targets["a stall does not grow the worker"] = long.stalled_growth < MEMORY_MARGIN
     for target, met in targets.items():
         print("met:   " if met else "MISSED:", target)
     sys.exit(0 if all(targets.values()) else 1)

@@ -1,6 +1,7 @@
-"""Times TRL's GRPOTrainer on a folder that `cohort bench --keep` wrote. Prints a JSON line."""
+"""Times TRL's trainer on a folder that `cohort bench --keep` wrote. Prints a JSON line."""
 
 import argparse
+import itertools
 import json
 import random
 import statistics
@@ -43,7 +44,17 @@ class TimedTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         return batch
 
 
-def load_inputs(folder: Path, dtype: torch.dtype) -> tuple[Any, Any, Any]:
+class StepClock(transformers.TrainerCallback):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self.marks: list[float] = []
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.marks.append(now())
+
+    on_step_end = on_train_begin
+
+
+def load_inputs(folder: Path) -> tuple[Any, Any, Any]:
     """The model with random weights, its tokenizer or processor, and the rows."""
     config = transformers.AutoConfig.from_pretrained(folder / "model")
     processor = transformers.PreTrainedTokenizerFast(
@@ -64,18 +75,61 @@ def load_inputs(folder: Path, dtype: torch.dtype) -> tuple[Any, Any, Any]:
         )
         dataset = dataset.map(lambda row: {"image": str(folder / row["image"])})
         dataset = dataset.cast_column("image", datasets.Image())
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        return auto.from_config(config, dtype=dtype), processor, dataset
+    gpu = torch.cuda.is_available()
+    with torch.device("cuda" if gpu else "cpu"):
+        model = auto.from_config(config, dtype=torch.bfloat16 if gpu else torch.float32)
+    return model, processor, dataset
 
 
 def random_reward(completions: list[Any], **_: Any) -> list[float]:
     return [random.random() for _ in completions]
 
 
-def time_steps(args: argparse.Namespace, scratch: Path) -> dict[str, float]:
-    job = yaml.safe_load((args.folder / "job.yaml").read_text())
-    gpu, length = torch.cuda.is_available(), job["max_completion_length"]
-    model, processor, dataset = load_inputs(args.folder, torch.bfloat16 if gpu else torch.float32)
+def shared_settings(args: argparse.Namespace, scratch: Path, step_size: int) -> dict[str, Any]:
+    return {
+        "output_dir": str(scratch),
+        "max_steps": args.warmup + args.steps,
+        "per_device_train_batch_size": args.micro_batch,
+        "gradient_accumulation_steps": step_size // args.micro_batch,
+        "gradient_checkpointing": False,
+        "use_liger_kernel": args.liger,
+        "bf16": torch.cuda.is_available(),
+        "use_cpu": not torch.cuda.is_available(),
+        "report_to": "none",
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+
+
+def lora_of(job: dict[str, Any]) -> peft.LoraConfig:
+    return peft.LoraConfig(
+        **{k: job["lora"][k] for k in ("r", "lora_alpha", "target_modules")}, task_type="CAUSAL_LM"
+    )
+
+
+def time_sft(args: argparse.Namespace, job: dict[str, Any], scratch: Path) -> dict[str, float]:
+    model, processor, dataset = load_inputs(args.folder)
+    settings = shared_settings(args, scratch, job["prompts_per_step"])
+    # In order, so that each step has the rows that it has in Cohort.
+    config = trl.SFTConfig(
+        **settings, max_length=None, train_sampling_strategy="sequential", loss_type=args.loss
+    )
+    clock = StepClock()
+    trl.SFTTrainer(
+        model,
+        config,
+        train_dataset=dataset,
+        processing_class=processor,
+        peft_config=lora_of(job),
+        callbacks=[clock],
+    ).train()
+    seconds = statistics.median([b - a for a, b in itertools.pairwise(clock.marks)][args.warmup :])
+    return {"step_s": seconds, "rollout_s": 0, "learn_s": seconds}
+
+
+def time_grpo(args: argparse.Namespace, job: dict[str, Any], scratch: Path) -> dict[str, float]:
+    length = job["max_completion_length"]
+    model, processor, dataset = load_inputs(args.folder)
     banned = [1, 2, 3, 4] if "image" in dataset.column_names else None
     forced: dict[str, Any] = {"min_new_tokens": length, "suppress_tokens": banned}
     if args.sampler == "vllm":  # It loads the model from a folder.
@@ -84,27 +138,14 @@ def time_steps(args: argparse.Namespace, scratch: Path) -> dict[str, float]:
         model.name_or_path = model.config._name_or_path = str(scratch)
         forced = {"ignore_eos": True, "logit_bias": dict.fromkeys(banned or [], -100)}
     config = trl.GRPOConfig(
-        output_dir=str(scratch),
-        max_steps=args.warmup + args.steps,
+        **shared_settings(args, scratch, job["prompts_per_step"] * job["num_generations"]),
         num_generations=job["num_generations"],
         max_completion_length=length,
-        per_device_train_batch_size=args.micro_batch,
-        gradient_accumulation_steps=job["prompts_per_step"]
-        * job["num_generations"]
-        // args.micro_batch,
         generation_kwargs=forced,
-        gradient_checkpointing=False,
-        use_liger_kernel=args.liger,
-        bf16=gpu,
-        use_cpu=not gpu,
-        report_to="none",
-        save_strategy="no",
-        disable_tqdm=True,
         **SAMPLERS[args.sampler],
     )
-    lora = peft.LoraConfig(**{k: job["lora"][k] for k in ("r", "lora_alpha", "target_modules")})
     trainer = TimedTrainer(
-        model, random_reward, config, dataset, processing_class=processor, peft_config=lora
+        model, random_reward, config, dataset, processing_class=processor, peft_config=lora_of(job)
     )
     trainer.marks = []
     trainer.train()
@@ -114,7 +155,6 @@ def time_steps(args: argparse.Namespace, scratch: Path) -> dict[str, float]:
         "step_s": statistics.median(end - began for (began, _), end in steps),
         "rollout_s": statistics.median(sampled - began for (began, sampled), _ in steps),
         "learn_s": statistics.median(end - sampled for (_, sampled), end in steps),
-        "peak_gpu_gib": torch.cuda.max_memory_reserved() / 2**30 if gpu else 0,
     }
 
 
@@ -123,7 +163,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--sampler", choices=SAMPLERS, default="generate")
     parser.add_argument("--liger", action="store_true")
-    parser.add_argument("--micro-batch", type=int, default=8, help="completions at once")
+    parser.add_argument("--loss", choices=["nll", "chunked_nll"], default="nll", help="for sft")
+    parser.add_argument("--micro-batch", type=int, default=8, help="completions or rows at once")
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--warmup", type=int, default=1)
     parser.add_argument("--threads", type=int, required=True)
@@ -131,8 +172,10 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     # cuDNN plans its attention anew for each length, which makes decoding far slower.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    job = yaml.safe_load((args.folder / "job.yaml").read_text())
     with tempfile.TemporaryDirectory() as scratch:
-        print(json.dumps(time_steps(args, Path(scratch))))
+        times = (time_sft if job["method"] == "sft" else time_grpo)(args, job, Path(scratch))
+    print(json.dumps(times | {"peak_gpu_gib": torch.cuda.max_memory_reserved() / 2**30}))
 
 
 if __name__ == "__main__":

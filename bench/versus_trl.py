@@ -15,8 +15,15 @@ from typing import Any
 import torch
 
 HERE = Path(__file__).resolve().parent
-# Completions in one of TRL's micro-batches.
-MICRO_BATCHES = {"small": [8, 32], "math": [8, 16, 32], "forms": [2, 4, 8], "ragged": []}
+# Completions, or under sft rows, in one of TRL's micro-batches.
+MICRO_BATCHES = {
+    "small": [8, 32],
+    "math": [8, 16, 32],
+    "forms": [2, 4, 8],
+    "ragged": [],
+    "sft": [1, 8],
+    "forms-sft": [1, 4],
+}
 
 
 def sustained_rate(work: Callable[[], object], amount: float) -> float:
@@ -60,10 +67,13 @@ def trl_settings(workload: str, gpu: bool) -> list[list[str]]:
     sizes = [[f"--micro-batch={size}"] for size in MICRO_BATCHES[workload]]
     if not sizes:  # TRL cannot force a different length on each sample.
         return []
-    settings = [*sizes, [*sizes[0], "--sampler=continuous"]]
+    if "sft" in workload:
+        settings = [[*size, f"--loss={loss}"] for size in sizes for loss in ("nll", "chunked_nll")]
+    else:
+        settings = [*sizes, [*sizes[0], "--sampler=continuous"]]
     if gpu and importlib.util.find_spec("liger_kernel"):
         settings += [[*size, "--liger"] for size in sizes]
-    if gpu and importlib.util.find_spec("vllm"):
+    if gpu and "sft" not in workload and importlib.util.find_spec("vllm"):
         settings.append([*sizes[0], "--sampler=vllm"])
     return settings
 
@@ -90,10 +100,11 @@ def main() -> int:
             return 1
         if gpu:
             print(f"floor {ours['floor_s']:.2f} s, Cohort {ours['step_s'] / ours['floor_s']:.2f}x")
+        if "swap_s" in ours and gpu:
             print(f"a worker's pause for an adapter: {1000 * ours['swap_s']:.1f} ms")
         if args.without_trl:
             return 0
-        if gpu:
+        if gpu and "sft" not in args.workload:
             measure("Cohort, running ahead", [*bench, *placement, "--set=max_staleness=2"])
             measure("Cohort, two processes", [*bench, "--learner-gpus=0", "--rollout-gpus=0"])
         trl = [sys.executable, HERE / "trl_steps.py", folder, *shared]

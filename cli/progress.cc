@@ -26,6 +26,11 @@ bool CanStyle() {
          absl::string_view(terminal) != "dumb";
 }
 
+// The reward itself is left out where no completion was scored.
+bool HasRewards(const v1::Measures& measures) {
+  return FindMeasure(measures, "reward") || FindMeasure(measures, "frac_unscored");
+}
+
 }  // namespace
 
 std::string ShortDuration(double seconds) {
@@ -39,7 +44,8 @@ std::string ProgressPrinter::DescribeStep(const v1::Measures& step) {
   const int width = std::to_string(step.total_steps()).size();
   std::string line = absl::StrFormat("step %*d/%d", width, step.step(), step.total_steps());
   const std::optional<double> reward = FindMeasure(step, "reward");
-  line += reward ? absl::StrFormat("  reward %6.3f", *reward) : "  reward   none";
+  if (HasRewards(step))
+    line += reward ? absl::StrFormat("  reward %6.3f", *reward) : "  reward   none";
   if (const auto loss = FindMeasure(step, "loss"))
     absl::StrAppendFormat(&line, "  loss %7.4f", *loss);
   if (const auto length = FindMeasure(step, "completions/mean_length")) {
@@ -61,6 +67,9 @@ std::string ProgressPrinter::DescribeStep(const v1::Measures& step) {
 
 std::string ProgressPrinter::DescribeEvaluation(const v1::Measures& evaluation) {
   const std::optional<double> reward = FindMeasure(evaluation, "reward");
+  const std::optional<double> loss = FindMeasure(evaluation, "loss");
+  if (loss && !HasRewards(evaluation))
+    return absl::StrFormat("held-out loss at step %d: %.4f", evaluation.step(), *loss);
   std::string line = absl::StrCat("held-out reward at step ", evaluation.step(), ": ",
                                   reward ? absl::StrFormat("%.3f", *reward) : "none");
   if (evaluation.step() == 0) {
@@ -68,6 +77,7 @@ std::string ProgressPrinter::DescribeEvaluation(const v1::Measures& evaluation) 
   } else if (reward && starting_reward_) {
     absl::StrAppendFormat(&line, " (%+.3f since the start)", *reward - *starting_reward_);
   }
+  if (loss) absl::StrAppendFormat(&line, "  loss %.4f", *loss);
   std::map<int, double> passes;
   for (const auto& [name, value] : evaluation.values()) {
     if (name.starts_with("pass@")) passes[std::atoi(name.c_str() + 5)] = value;

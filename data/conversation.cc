@@ -114,6 +114,29 @@ void Conversation::Prepend(Conversation earlier) {
   turns_.insert(turns_.begin() + has_system, earlier.turns_.begin(), earlier.turns_.end());
 }
 
+void Conversation::Append(Conversation later) {
+  turns_.insert(turns_.end(), later.turns_.begin(), later.turns_.end());
+}
+
+void Conversation::MarkAnswers() {
+  for (Turn& turn : turns_) {
+    const Json& fields = turn.other_fields;
+    const bool has_text = !turn.IsBlank() || !fields.value("tool_calls", Json()).empty();
+    const bool is_masked =
+        fields.value("loss", Json()) == false || fields.value("weight", Json()) == 0;
+    turn.is_answer = turn.role == "assistant" && has_text && !is_masked;
+  }
+}
+
+std::vector<int> Conversation::EndAtLastAnswer() {
+  std::vector<int> answers;
+  for (int index = 0; index < std::ssize(turns_); ++index) {
+    if (turns_[index].is_answer) answers.push_back(index);
+  }
+  if (!answers.empty()) turns_.resize(answers.back() + 1);
+  return answers;
+}
+
 void Conversation::ReadImageTags() {
   for (Turn& turn : turns_) {
     if (turn.role != "user" && turn.role != "tool") continue;
@@ -192,10 +215,16 @@ bool Conversation::HasImages() const {
       turns_, [](const Turn& turn) { return std::ranges::any_of(turn.parts, &Part::is_image); });
 }
 
+bool Conversation::Turn::IsBlank() const {
+  return std::ranges::all_of(parts, [](const Part& part) {
+    return !part.is_image && absl::StripAsciiWhitespace(part.text).empty();
+  });
+}
+
 bool Conversation::IsEmpty() const {
-  return turns_.empty() || std::ranges::all_of(turns_.back().parts, [](const Part& part) {
-           return !part.is_image && absl::StripAsciiWhitespace(part.text).empty();
-         });
+  if (turns_.empty()) return true;
+  if (!turns_.back().is_answer) return turns_.back().IsBlank();
+  return turns_.size() == 1 || (turns_.end()[-2].role == "user" && turns_.end()[-2].IsBlank());
 }
 
 Json Conversation::ToMessages(std::vector<Json>& images) && {

@@ -20,6 +20,12 @@ class Conversation {
 
   // A system message of this conversation's own stays first, in place of the earlier one's.
   void Prepend(Conversation earlier);
+  void Append(Conversation later);
+  // Makes an answer of each assistant message that says something, unless it has ms-swift's
+  // `loss: false` or OpenAI's `weight: 0`.
+  void MarkAnswers();
+  // Drops what follows the last answer. Returns the indexes of the answers.
+  std::vector<int> EndAtLastAnswer();
   // Turns ms-swift's <img>PATH</img> into images.
   void ReadImageTags();
   // Gives the row's images, in order, to the <image> marks and to the typed parts that have no
@@ -32,7 +38,7 @@ class Conversation {
 
   std::string LastRole() const { return turns_.empty() ? "" : turns_.back().role; }
   bool HasImages() const;
-  // Whether there is nothing for the model to answer.
+  // Whether there is nothing for the model to answer, before the last answer if it ends with one.
   bool IsEmpty() const;
 
   // The messages as in Example, with the images appended to `images`.
@@ -48,6 +54,9 @@ class Conversation {
     std::string role;
     std::vector<Part> parts;
     Json other_fields = Json::object();  // Such as tool_calls.
+    bool is_answer = false;
+
+    bool IsBlank() const;
   };
 
   static absl::StatusOr<Turn> ParseTurn(Json message);

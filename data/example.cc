@@ -15,22 +15,23 @@
 namespace cohort {
 namespace {
 
-// Removes a column, or a field at a dotted path, and returns it. Null if there is none. A name in
+// Returns a column, or a field at a dotted path, and removes it. Null if there is none. A name in
 // another case counts, since a spreadsheet's "Image" must not pass for no image.
-Json Take(Json& row, const std::string& name) {
+Json Take(Json& row, const std::string& name, bool remove = true) {
   if (!row.is_object()) return nullptr;
   auto found = row.find(name);
   for (auto it = row.begin(); found == row.end() && it != row.end(); ++it) {
     if (absl::EqualsIgnoreCase(absl::StripAsciiWhitespace(it.key()), name)) found = it;
   }
   if (found != row.end()) {
+    if (!remove) return *found;
     Json value = std::move(*found);
     row.erase(found);
     return value;
   }
   const size_t dot = name.find('.');
   if (dot == std::string::npos || !row.contains(name.substr(0, dot))) return nullptr;
-  return Take(row[name.substr(0, dot)], name.substr(dot + 1));
+  return Take(row[name.substr(0, dot)], name.substr(dot + 1), remove);
 }
 
 bool IsAbsent(const Json& value) {
@@ -105,6 +106,13 @@ void EncodeBytes(Json& value) {
   }
 }
 
+// The built-in rewards read the first by default, and ms-swift's read the second.
+void SetReference(const Json& reference, Json& row) {
+  for (const char* name : {"answer", "solution"}) {
+    if (row[name].is_null()) row[name] = reference;
+  }
+}
+
 // ms-swift ends a conversation with the reference answer.
 absl::Status TakeReference(Conversation& conversation, const std::string& column, Json& row) {
   if (conversation.LastRole() != "assistant") return absl::OkStatus();
@@ -113,11 +121,7 @@ absl::Status TakeReference(Conversation& conversation, const std::string& column
         "the prompt ends with an assistant message. Remove it or, if it is the "
         "reference answer, rename the column to 'messages'.");
   }
-  const std::string reference = conversation.PopText();
-  // The built-in rewards read the first by default, and ms-swift's read the second.
-  for (const char* name : {"answer", "solution"}) {
-    if (row[name].is_null()) row[name] = reference;
-  }
+  SetReference(conversation.PopText(), row);
   return absl::OkStatus();
 }
 
@@ -176,22 +180,74 @@ absl::StatusOr<Json> EarlierMessages(const Json& row, const std::string& column)
   return messages;
 }
 
+// The row's answer as text or as messages, which stays a column too. Null if it has none.
+absl::StatusOr<Json> ReadCompletion(Json& row, const RowLayout& layout) {
+  if (!layout.has_answers) return Json();
+  ASSIGN_OR_RETURN(Json cell,
+                   UnpackMessages(Take(row, layout.completion_column, /*remove=*/false)));
+  if (IsAbsent(cell)) return Json();
+  if (cell.contains("role") && cell.contains("content")) return Json::array({std::move(cell)});
+  if (cell.is_string() || (cell.is_array() && cell[0].contains("role"))) return cell;
+  if (cell.is_binary()) return InputError("'", layout.completion_column, "' holds bytes, not text");
+  return Json(DumpJson(cell));
+}
+
+// With a completion, only that is trained on. The prompt's assistant messages are examples.
+absl::Status AddAnswers(Conversation& conversation, Json completion, const RowLayout& layout) {
+  if (completion.is_null()) {
+    conversation.MarkAnswers();
+    return absl::OkStatus();
+  }
+  if (conversation.LastRole() == "assistant") {
+    return InputError("the messages end with an answer, and '", layout.completion_column,
+                      "' holds another. Remove one.");
+  }
+  if (completion.is_string())
+    completion = Json::array({{{"role", "assistant"}, {"content", std::move(completion)}}});
+  absl::StatusOr<Conversation> answer = Conversation::Parse(std::move(completion));
+  if (!answer.ok()) return WithContext(answer.status(), layout.completion_column);
+  answer->MarkAnswers();
+  conversation.Append(*std::move(answer));
+  return absl::OkStatus();
+}
+
+absl::Status NoTarget(const RowLayout& layout) {
+  return InputError("the row has no target to train on: no assistant message, and nothing in '",
+                    layout.completion_column,
+                    "'. Set dataset.completion_column to the column that holds the answer.");
+}
+
+// A document, all of whose tokens are targets.
+absl::StatusOr<Example> TextExample(Json text, Json row, const RowLayout& layout) {
+  if (!text.is_string() || IsAbsent(text)) return NoTarget(layout);
+  ASSIGN_OR_RETURN(const std::vector<Json> images, TakeImages(row));
+  if (!images.empty()) return InputError("a row with an image needs a prompt, not just a 'text'");
+  return Example{.columns = Json::object(), .completion = std::move(text)};
+}
+
 }  // namespace
 
 std::vector<std::string> RowLayout::PromptColumns() const {
-  if (prompt_column.empty() || prompt_column == "prompt") return {"prompt", "messages"};
-  return {prompt_column};
+  if (!prompt_column.empty() && prompt_column != "prompt") return {prompt_column};
+  if (needs_prompt) return {"prompt", "messages"};
+  return {"prompt", "messages", "text"};
 }
 
 absl::StatusOr<Example> ParseExample(Json row, const RowLayout& layout) {
   std::vector<std::string> present;
   for (auto it = row.begin(); it != row.end(); ++it) present.push_back(it.key());
+  ASSIGN_OR_RETURN(const Json completion, ReadCompletion(row, layout));
+  std::vector<std::string> names = layout.PromptColumns();
+  // Beside whole conversations, many datasets keep the first question as `prompt`.
+  if (layout.has_answers && completion.is_null() && names.size() > 1) std::swap(names[0], names[1]);
   Json prompt;
   std::string column;
-  for (const std::string& name : layout.PromptColumns()) {
+  for (const std::string& name : names) {
     if (prompt.is_null()) prompt = Take(row, column = name);
   }
   if (prompt.is_null()) return NoPrompt(layout.PromptColumns(), std::move(present));
+  if (column == "text" && names.size() > 1 && completion.is_null())
+    return TextExample(std::move(prompt), std::move(row), layout);
   ASSIGN_OR_RETURN(prompt, UnpackMessages(std::move(prompt)));
   ASSIGN_OR_RETURN(std::vector<Json> images, TakeImages(row));
 
@@ -199,25 +255,35 @@ absl::StatusOr<Example> ParseExample(Json row, const RowLayout& layout) {
   ASSIGN_OR_RETURN(example.tools, ReadTools(row));
   ASSIGN_OR_RETURN(Json earlier, EarlierMessages(row, column));
   const Json cell = prompt.is_string() ? prompt : Json();
-  const bool is_text = prompt.is_string() && earlier.empty() && example.tools.is_null();
+  const bool is_text = prompt.is_string() && earlier.empty() && example.tools.is_null() &&
+                       (!layout.has_answers || completion.is_string());
   ASSIGN_OR_RETURN(Conversation conversation, Conversation::Parse(std::move(prompt)));
   ASSIGN_OR_RETURN(Conversation history, Conversation::Parse(std::move(earlier)));
   conversation.Prepend(std::move(history));
-  RETURN_IF_ERROR(TakeReference(conversation, column, row));
+  RETURN_IF_ERROR(layout.has_answers ? AddAnswers(conversation, completion, layout)
+                                     : TakeReference(conversation, column, row));
   conversation.ReadImageTags();
   if (layout.takes_images) {
     RETURN_IF_ERROR(conversation.PlaceImages(std::move(images)));
   } else if (!images.empty() || conversation.HasImages()) {
     return InputError("the row has an image, but the model takes only text");
   }
+  if (layout.has_answers && conversation.EndAtLastAnswer().empty()) return NoTarget(layout);
   if (conversation.IsEmpty()) return InputError("the prompt is empty");
 
   if (is_text && layout.system_prompt.empty() && !conversation.HasImages()) {
+    if (layout.has_answers) SetReference(example.completion = conversation.PopText(), row);
     example.text = conversation.PopText();
   } else {
     conversation.AddSystemPrompt(layout.system_prompt);
+    example.answers = conversation.EndAtLastAnswer();
     example.messages = std::move(conversation).ToMessages(example.images);
     EncodeBytes(example.messages);
+    if (layout.has_answers) {
+      example.completion = std::move(example.messages.back());
+      example.messages.erase(example.answers.back());
+      SetReference(example.completion["content"], row);
+    }
   }
   example.prompt_column[column] = cell.is_null() ? example.messages : cell;
   EncodeBytes(row);

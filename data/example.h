@@ -22,12 +22,20 @@ struct Example {
   Json prompt_column;
   // What the chat template gets as `tools`. Null if the row has none.
   Json tools;
+
+  // With RowLayout::has_answers. The text that goes on from `text`, or else the assistant message
+  // that follows `messages`, and the indexes of all answers, with that one.
+  Json completion;
+  std::vector<int> answers;
 };
 
 struct RowLayout {
   std::string prompt_column;  // Empty takes `prompt`, or else `messages`.
   std::string system_prompt;  // For rows that have none of their own.
   bool takes_images = false;
+  bool has_answers = false;  // The rows are for sft.
+  std::string completion_column = "completion";
+  bool needs_prompt = true;  // Or else a row may be just a `text`.
 
   // The columns that may hold the prompt, in the order that they are tried.
   std::vector<std::string> PromptColumns() const;

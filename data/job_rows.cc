@@ -16,6 +16,8 @@ Dataset::Options OptionsOf(const v1::JobSpec& spec, bool held_out, const PathPol
       .key_columns = LayoutOf(spec).PromptColumns(),
       .scratch_folder = spec.output_dir(),
       .policy = policy};
+  if (const RowLayout layout = LayoutOf(spec); layout.has_answers)
+    options.answer_columns.push_back(layout.completion_column);
   for (const v1::RewardSpec& reward : spec.rewards()) {
     if (reward.has_column()) options.answer_columns.push_back(reward.column());
     if (reward.has_builtin()) continue;
@@ -52,8 +54,13 @@ absl::Status CheckSplitIsHeldOut(const v1::JobSpec& spec, const PathPolicy& poli
 }  // namespace
 
 RowLayout LayoutOf(const v1::JobSpec& spec) {
-  return {.prompt_column = spec.dataset().prompt_column(),
-          .system_prompt = spec.dataset().system_prompt()};
+  const v1::DatasetSpec& dataset = spec.dataset();
+  RowLayout layout = {.prompt_column = dataset.prompt_column(),
+                      .system_prompt = dataset.system_prompt(),
+                      .has_answers = spec.method() == "sft"};
+  if (dataset.has_completion_column()) layout.completion_column = dataset.completion_column();
+  layout.needs_prompt = !layout.has_answers || spec.rewards_size() > 0;
+  return layout;
 }
 
 absl::StatusOr<Dataset> OpenRows(const v1::JobSpec& spec, bool held_out, const PathPolicy& policy) {

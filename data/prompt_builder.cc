@@ -46,12 +46,12 @@ Json ToJson(const google::protobuf::Value& value) {
 }
 
 // One of Unicode's noncharacters that the row does not use.
-absl::StatusOr<std::string> ChooseDivider(const v1::Prompt& prompt) {
+absl::StatusOr<std::string> ChooseDivider(const v1::Prompt& prompt, const std::string& answer) {
   for (char32_t code = 0xFDD0; code <= 0xFDEF; ++code) {
     std::string divider;
     AppendUtf8(code, divider);
     if (!absl::StrContains(prompt.messages_json(), divider) &&
-        !absl::StrContains(prompt.columns_json(), divider)) {
+        !absl::StrContains(prompt.columns_json(), divider) && !absl::StrContains(answer, divider)) {
       return divider;
     }
   }
@@ -89,7 +89,13 @@ absl::StatusOr<PromptBuilder> PromptBuilder::Create(const v1::JobSpec& spec,
   ASSIGN_OR_RETURN(const ModelConfig config, LoadModelConfig(model_folder));
   PromptBuilder builder;
   ASSIGN_OR_RETURN(builder.tokenizer_, Tokenizer::Load(model_folder));
-  builder.template_ = ChatTemplate::Load(model_folder);
+  builder.template_ = spec.has_chat_template_text()
+                          ? ChatTemplate::Replace(model_folder, spec.chat_template_text())
+                          : ChatTemplate::Load(model_folder);
+  builder.end_ids_ = config.end_token_ids;
+  if (const auto end = builder.tokenizer_->eos_id())
+    builder.end_ids_.insert(builder.end_ids_.begin(), *end);
+  builder.answers_only_ = spec.assistant_only_loss() || !spec.has_assistant_only_loss();
   builder.template_arguments_ = ToJson(spec.chat_template_kwargs());
   builder.policy_ = std::move(policy);
   builder.now_ = now;
@@ -126,12 +132,13 @@ absl::Status PromptBuilder::CheckText(absl::string_view text) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> PromptBuilder::Render(const Example& example,
-                                                  const std::string& divider) const {
+absl::StatusOr<RenderChat> PromptBuilder::Renderer(const Example& example, const Json& messages,
+                                                   const std::string& divider) const {
   if (absl::IsNotFound(template_.status())) {
     return InputError(
         "the row is a chat, as any row with an image or a system prompt is, but the "
-        "model has no chat template. Give text prompts, or use an instruct model.");
+        "model has no chat template. Give text prompts, set chat_template, or use an instruct "
+        "model.");
   }
   if (!template_.ok()) return InputError(template_.status().message());
   Json arguments = template_arguments_;
@@ -141,19 +148,19 @@ absl::StatusOr<std::string> PromptBuilder::Render(const Example& example,
       if (!it->is_null()) arguments[it.key()] = KeptAsText(*it, *tokenizer_, divider);
     }
   }
-  const Json messages = KeptAsText(example.messages, *tokenizer_, divider);
-  const auto render = [&] {
-    return template_->Render(messages, arguments, /*add_generation_prompt=*/true, now_);
+  if (!example.tools.is_null()) {
+    arguments.erase("tools");
+    const absl::StatusOr<std::string> without = template_->Render(messages, arguments, true, now_);
+    arguments["tools"] = KeptAsText(example.tools, *tokenizer_, divider);
+    if (without.ok() && without == template_->Render(messages, arguments, true, now_)) {
+      return InputError(
+          "the row has 'tools', but the model's chat template does not show them. Set "
+          "chat_template to one that does, or describe them in a message and rename the column.");
+    }
+  }
+  return [this, arguments = std::move(arguments)](const Json& shown, bool add_generation_prompt) {
+    return template_->Render(shown, arguments, add_generation_prompt, now_);
   };
-  if (example.tools.is_null()) return render();
-  arguments.erase("tools");
-  const absl::StatusOr<std::string> without = render();
-  arguments["tools"] = KeptAsText(example.tools, *tokenizer_, divider);
-  ASSIGN_OR_RETURN(std::string text, render());
-  if (!without.ok() || text != *without) return text;
-  return InputError(
-      "the row has 'tools', but the model's chat template does not show them. "
-      "Describe them in a message, and rename the column.");
 }
 
 absl::StatusOr<std::vector<int32_t>> PromptBuilder::Encode(const std::string& text,
@@ -195,28 +202,62 @@ int64_t PromptBuilder::Tokens(const v1::PromptImage& image) const {
   return vision_->Tokens({image.width(), image.height()});
 }
 
-absl::Status PromptBuilder::CheckLength(int64_t text_tokens, const v1::Prompt& prompt) const {
+absl::Status PromptBuilder::CheckLength(const char* what, const std::vector<int32_t>& ids,
+                                        const v1::Prompt& prompt, int room) const {
   int64_t image_tokens = 0;
-  for (const v1::PromptImage& image : prompt.images()) image_tokens += Tokens(image);
-  const int64_t length = text_tokens + image_tokens;
+  int images = 0;
+  for (const int32_t id : ids) {
+    if (!IsPlaceholder(id)) continue;
+    if (images == prompt.images_size()) return InputError("the chat template repeats an image");
+    image_tokens += Tokens(prompt.images(images++));
+  }
+  const int64_t length = std::ssize(ids) - images + image_tokens;
   const bool over_limit = max_prompt_length_ > 0 && length > max_prompt_length_;
-  const bool over_context =
-      context_length_ > 0 && length + max_completion_length_ > context_length_;
+  const bool over_context = context_length_ > 0 && length + room > context_length_;
   if (!over_limit && !over_context) return absl::OkStatus();
 
-  std::string size = absl::StrCat("the prompt has ", WithCommas(length), " tokens");
+  std::string size = absl::StrCat("the ", what, " has ", WithCommas(length), " tokens");
   if (image_tokens > 0) {
     absl::StrAppend(&size, " (", WithCommas(image_tokens), " from its image",
-                    prompt.images_size() > 1 ? "s)" : ")");
+                    images > 1 ? "s)" : ")");
   }
-  const char* const remedy = image_tokens > 0 ? "lower max_pixels." : "shorten the prompt.";
+  const std::string remedy =
+      image_tokens > 0 ? "lower max_pixels." : absl::StrCat("shorten the ", what, ".");
   if (over_limit) {
     return InputError(size, " but max_prompt_length is ", WithCommas(max_prompt_length_),
                       ". Raise it or ", remedy);
   }
-  return InputError(size, ", which with max_completion_length of ",
-                    WithCommas(max_completion_length_), " is over the model's context of ",
-                    WithCommas(context_length_), ". Lower max_completion_length or ", remedy);
+  if (room == 0) {
+    return InputError(size, ", over the model's context of ", WithCommas(context_length_),
+                      ". No row is cut, so ", remedy);
+  }
+  return InputError(size, ", which with max_completion_length of ", WithCommas(room),
+                    " is over the model's context of ", WithCommas(context_length_),
+                    ". Lower max_completion_length or ", remedy);
+}
+
+absl::Status PromptBuilder::AddSequence(const AnsweredText& text, const std::string& divider,
+                                        v1::Prompt& prompt) const {
+  const AnswerEncoder encoder = {*tokenizer_, end_ids_,
+                                 [&](const std::string& part) { return Encode(part, divider); }};
+  ASSIGN_OR_RETURN(const AnsweredTokens tokens, encoder.Encode(text));
+  RETURN_IF_ERROR(CheckLength("row", tokens.ids, prompt, /*room=*/0));
+  v1::Sequence& sequence = *prompt.add_sequences();
+  for (size_t index = 0; index < tokens.ids.size(); ++index) {
+    const int32_t id = tokens.ids[index];
+    const int place = sequence.token_ids_size();
+    int64_t repeats = 1;
+    if (IsPlaceholder(id)) {
+      repeats = Tokens(prompt.images(sequence.image_starts_size()));
+      sequence.add_image_starts(place);
+    } else if (answers_only_ ? tokens.is_target[index] : index > 0) {
+      if (!vision_ || std::ranges::count(vision_->ids().markers, id) == 0)
+        sequence.add_targets(place);
+    }
+    while (repeats-- > 0) sequence.add_token_ids(id);
+  }
+  return sequence.targets().empty() ? InputError("the row has no target to train on")
+                                    : absl::OkStatus();
 }
 
 absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs::path& folder,
@@ -225,21 +266,29 @@ absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs
   v1::Prompt prompt;
   prompt.set_columns_json(DumpJson(example.columns));
   prompt.set_prompt_column_json(DumpJson(example.prompt_column));
+  const bool is_answered = !example.completion.is_null();
+  const std::string answer = is_answered ? DumpJson(example.completion) : "";
+  RETURN_IF_ERROR(CheckText(answer));
   std::string divider;
+  Json messages;
+  RenderChat render;
   if (is_chat) {
     prompt.set_messages_json(DumpJson(example.messages));
     RETURN_IF_ERROR(CheckText(prompt.messages_json()));
-    ASSIGN_OR_RETURN(divider, ChooseDivider(prompt));
-    ASSIGN_OR_RETURN(*prompt.mutable_text(), Render(example, divider));
+    ASSIGN_OR_RETURN(divider, ChooseDivider(prompt, answer));
+    messages = KeptAsText(example.messages, *tokenizer_, divider);
+    ASSIGN_OR_RETURN(render, Renderer(example, messages, divider));
+    ASSIGN_OR_RETURN(*prompt.mutable_text(), render(messages, /*add_generation_prompt=*/true));
   } else {
     RETURN_IF_ERROR(CheckText(example.text));
-    prompt.set_text(example.text);
+    // A document has no prompt, so it stands for itself.
+    prompt.set_text(example.text.empty() ? StringOf(example.completion) : example.text);
   }
   ASSIGN_OR_RETURN(const std::vector<int32_t> ids, Encode(prompt.text(), divider));
   absl::StrReplaceAll({{divider, ""}}, prompt.mutable_text());
   prompt.set_key(Checksum(prompt.text()));
 
-  const auto is_placeholder = [&](int32_t id) { return vision_ && id == vision_->ids().image; };
+  const auto is_placeholder = [this](int32_t id) { return IsPlaceholder(id); };
   const int64_t placeholders = std::ranges::count_if(ids, is_placeholder);
   if (placeholders != std::ssize(example.images)) {
     return InputError("the row has ", example.images.size(),
@@ -251,7 +300,7 @@ absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs
     return InputError("the row has more images than the model's context has tokens");
   }
   RETURN_IF_ERROR(AddImages(example, folder, images, prompt));
-  RETURN_IF_ERROR(CheckLength(std::ssize(ids) - placeholders, prompt));
+  RETURN_IF_ERROR(CheckLength("prompt", ids, prompt, max_completion_length_));
 
   auto image = prompt.mutable_images()->begin();
   for (const int32_t id : ids) {
@@ -262,6 +311,18 @@ absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs
     }
     while (repeats-- > 0) prompt.add_token_ids(id);
   }
+  if (!is_answered) return prompt;
+
+  std::vector<AnsweredText> texts;
+  if (is_chat) {
+    messages.push_back(KeptAsText(example.completion, *tokenizer_, divider));
+    ASSIGN_OR_RETURN(texts, RenderAnswers(messages, example.answers, render, divider + divider));
+  } else {
+    const std::string whole = example.text + StringOf(example.completion);
+    texts = {{whole, {{example.text.size(), whole.size()}}}};
+  }
+  if (!answers_only_) texts.resize(1);
+  for (const AnsweredText& text : texts) RETURN_IF_ERROR(AddSequence(text, divider, prompt));
   return prompt;
 }
 

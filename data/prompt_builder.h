@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "cohort/v1/job.pb.h"
 #include "cohort/v1/prompt.pb.h"
+#include "data/answers.h"
 #include "data/example.h"
 #include "model/config/vision_family.h"
 #include "runtime/base/path_policy.h"
@@ -46,12 +47,19 @@ class PromptBuilder {
 
   absl::Status AddImages(const Example& example, const std::filesystem::path& folder, Images images,
                          v1::Prompt& prompt) const;
-  absl::StatusOr<std::string> Render(const Example& example, const std::string& divider) const;
+  // The function takes messages that went through KeptAsText.
+  absl::StatusOr<RenderChat> Renderer(const Example& example, const Json& messages,
+                                      const std::string& divider) const;
+  absl::Status AddSequence(const AnsweredText& text, const std::string& divider,
+                           v1::Prompt& prompt) const;
+  bool IsPlaceholder(int32_t id) const { return vision_ && id == vision_->ids().image; }
   // A plain text has no divider.
   absl::StatusOr<std::vector<int32_t>> Encode(const std::string& text,
                                               const std::string& divider) const;
   absl::Status CheckText(absl::string_view text) const;
-  absl::Status CheckLength(int64_t text_tokens, const v1::Prompt& prompt) const;
+  // `room` is for a completion. `what` has these tokens, and the prompt's images.
+  absl::Status CheckLength(const char* what, const std::vector<int32_t>& ids,
+                           const v1::Prompt& prompt, int room) const;
 
   std::shared_ptr<const Tokenizer> tokenizer_;
   absl::StatusOr<ChatTemplate> template_;  // Its error matters only to chat rows.
@@ -59,6 +67,8 @@ class PromptBuilder {
   std::shared_ptr<const VisionFamily> vision_;
   PixelLimits pixel_limits_;
   std::vector<std::string> reserved_tokens_;  // The placeholders for images and videos.
+  std::vector<int32_t> end_ids_;
+  bool answers_only_ = true;
   PathPolicy policy_;
   std::time_t now_ = 0;
   int vocab_size_ = 0;

@@ -43,9 +43,11 @@ absl::StatusOr<std::unique_ptr<PromptSource>> PromptSource::Open(const v1::JobSp
   int64_t size = dataset.size();
   if (held_out && eval.max_rows() > 0) size = std::min<int64_t>(size, eval.max_rows());
 
-  const int max_completion_length = held_out && eval.max_completion_length() > 0
-                                        ? eval.max_completion_length()
-                                        : spec.max_completion_length();
+  int max_completion_length = held_out && eval.max_completion_length() > 0
+                                  ? eval.max_completion_length()
+                                  : spec.max_completion_length();
+  // Under sft, only held-out rows that have rewards are sampled from.
+  if (layout.has_answers && (!held_out || spec.rewards().empty())) max_completion_length = 0;
   ASSIGN_OR_RETURN(PromptBuilder builder,
                    PromptBuilder::Create(spec, max_completion_length, model_folder, policy, now));
   layout.takes_images = builder.takes_images();

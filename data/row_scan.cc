@@ -90,10 +90,15 @@ class Scanner {
 
 void RowScan::AddGoodRow(const PromptSource& source, const v1::Prompt& prompt) {
   ++rows;
-  const int64_t tokens = prompt.token_ids_size();
+  int64_t tokens = prompt.token_ids_size();
+  if (prompt.sequences().empty()) total_tokens += tokens;
+  for (const v1::Sequence& sequence : prompt.sequences()) {
+    tokens = std::max<int64_t>(tokens, sequence.token_ids_size());
+    total_tokens += sequence.token_ids_size();
+    targets += sequence.targets_size();
+  }
   min_tokens = good_rows() == 1 ? tokens : std::min(min_tokens, tokens);
   max_tokens = std::max(max_tokens, tokens);
-  total_tokens += tokens;
   images += prompt.images_size();
   int64_t image_tokens = 0;
   for (const v1::PromptImage& image : prompt.images()) {

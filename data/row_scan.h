@@ -23,6 +23,7 @@ struct RowScan {
   int64_t min_tokens = 0;
   int64_t max_tokens = 0;
   int64_t total_tokens = 0;
+  int64_t targets = 0;  // Under sft, where the counts above include the answers.
   // In tokens: one image, one prompt's images, and all of them.
   int64_t largest_image = 0;
   int64_t most_image_tokens = 0;

@@ -26,6 +26,7 @@ void CoverRows(const RowScan& scan, v1::RowSizes& sizes) {
   if (sizes.mean_prompt() > 0) return;
   const auto rows = static_cast<double>(scan.good_rows());
   sizes.set_mean_prompt(static_cast<double>(scan.total_tokens) / rows);
+  sizes.set_mean_targets(static_cast<double>(scan.targets) / rows);
   sizes.set_mean_image_tokens(static_cast<double>(scan.total_image_tokens) / rows);
 }
 

@@ -13,4 +13,14 @@ inline LoraConfig ToLoraConfig(const v1::LoraSpec& spec) {
           .targets = {spec.target_modules().begin(), spec.target_modules().end()}};
 }
 
+// Without the dropout, which is a matter of training and not of the weights.
+inline v1::LoraSpec ToLoraSpec(const LoraConfig& config) {
+  v1::LoraSpec spec;
+  spec.set_r(config.rank);
+  spec.set_lora_alpha(config.alpha);
+  spec.set_use_rslora(config.rank_stabilised);
+  spec.mutable_target_modules()->Add(config.targets.begin(), config.targets.end());
+  return spec;
+}
+
 }  // namespace cohort

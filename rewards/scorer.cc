@@ -159,6 +159,7 @@ absl::StatusOr<std::unique_ptr<Scorer>> Scorer::Create(const v1::JobSpec& job) {
 
 void Scorer::Score(std::shared_ptr<const v1::Prompt> prompt, std::vector<ScoredText> completions,
                    Done done, int32_t step, int32_t max_length) {
+  if (lanes_.empty()) return done({});
   const auto task = std::make_shared<Task>();
   task->group = {std::move(prompt), std::move(completions), step, max_length};
   task->done = std::move(done);

@@ -29,3 +29,12 @@ def tiny(tmp_path_factory):
         return tiny_model(family, folder, eos_token_id=list(range(200, 232)))
 
     return lambda family="qwen3": make(family)
+
+
+@pytest.fixture(scope="session")
+def tiny_chat(tmp_path_factory):
+    """As `tiny`, but with only the end tokens of the family's published models."""
+    from support.tiny_models import tiny_model
+
+    make = functools.cache(lambda family: tiny_model(family, tmp_path_factory.mktemp(family)))
+    return lambda family="qwen3": make(family)

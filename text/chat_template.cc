@@ -8,6 +8,7 @@
 #include "runtime/base/hash.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
+#include "runtime/base/text_encoding.h"
 #include "text/jinja/interpreter.h"
 #include "text/tokenizer_config.h"
 #include "text/unicode/unicode.h"
@@ -49,7 +50,7 @@ absl::StatusOr<Sources> SourcesInJson(const Json& field, const fs::path& file) {
 absl::StatusOr<Sources> FindSources(const fs::path& folder, const TokenizerConfig& config) {
   Sources sources;
   for (const auto& [name, file] :
-       {std::pair(kDefault, folder / "chat_template.jinja"),
+       {std::pair(kDefault, folder / kChatTemplateFile),
         std::pair(kToolUse, folder / "additional_chat_templates/tool_use.jinja")}) {
     if (!IsFile(file)) continue;
     ASSIGN_OR_RETURN(std::string text, ReadFile(file, kMaxTemplateBytes));
@@ -110,7 +111,7 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Load(const fs::path& folder) {
   if (sources.empty()) {
     return absl::NotFoundError(absl::StrCat(
         folder.string(),
-        " has no chat template. Give the prompts as plain text, or add a chat_template.jinja."));
+        " has no chat template. Give the prompts as plain text, or set chat_template."));
   }
   auto templates = std::make_shared<Templates>();
   templates->special_tokens = std::move(config.special_tokens);
@@ -127,6 +128,26 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Load(const fs::path& folder) {
     }
   }
   return ChatTemplate(std::move(templates));
+}
+
+absl::StatusOr<ChatTemplate> ChatTemplate::Replace(const fs::path& folder,
+                                                   absl::string_view source) {
+  ASSIGN_OR_RETURN(const TokenizerConfig config, LoadTokenizerConfig(folder));
+  return Parse(source, config.special_tokens);
+}
+
+absl::StatusOr<std::string> ChatTemplate::ReadSource(const fs::path& file) {
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(file, kMaxTemplateBytes));
+  const TextEncoding encoding = TextEncoding::Of(bytes);
+  std::string text = encoding.ToUtf8(bytes.substr(encoding.mark_bytes));
+  if (const absl::StatusOr<Json> json = ParseJson(text);
+      json.ok() && json->contains("chat_template")) {
+    ASSIGN_OR_RETURN(Sources sources, SourcesInJson(json->at("chat_template"), file));
+    text = sources[kDefault].text;
+  }
+  RETURN_IF_ERROR(WithContext(Compile(text).status(), file.string()));
+  if (absl::StrContains(text, "messages")) return text;
+  return InputError(file.string(), " is no chat template, since it never reads `messages`");
 }
 
 absl::StatusOr<ChatTemplate> ChatTemplate::Parse(absl::string_view source,

@@ -12,6 +12,8 @@
 
 namespace cohort {
 
+inline constexpr const char* kChatTemplateFile = "chat_template.jinja";
+
 // A checkpoint's Jinja chat template, rendered as transformers' apply_chat_template renders it.
 // Cheap to copy, and thread-safe.
 class ChatTemplate {
@@ -19,6 +21,11 @@ class ChatTemplate {
   // Takes chat_template.jinja, else chat_template.json, else the template in tokenizer_config.json.
   // The error is kNotFound if, and only if, the folder has no template.
   static absl::StatusOr<ChatTemplate> Load(const std::filesystem::path& folder);
+  // The same, with `source` in place of the folder's own template.
+  static absl::StatusOr<ChatTemplate> Replace(const std::filesystem::path& folder,
+                                              absl::string_view source);
+  // The template in a file of the user's: Jinja, or JSON that holds it as `chat_template`.
+  static absl::StatusOr<std::string> ReadSource(const std::filesystem::path& file);
   // `special_tokens` is an object such as {"bos_token": "<s>"}, whose entries become variables.
   static absl::StatusOr<ChatTemplate> Parse(absl::string_view source, const Json& special_tokens);
 

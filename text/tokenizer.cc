@@ -1,6 +1,7 @@
 #include "text/tokenizer.h"
 
 #include <map>
+#include <numeric>
 
 #include "absl/strings/str_replace.h"
 #include "runtime/base/files.h"
@@ -229,7 +230,7 @@ std::string Tokenizer::Decode(std::span<const int32_t> ids, bool skip_special_to
 
 std::string Tokenizer::DecodeWithoutControlTokens(std::span<const int32_t> ids) const {
   std::vector<int32_t> kept(ids.begin(), ids.end());
-  std::erase_if(kept, [&](int32_t id) { return Has(id) && pipeline_->control[id]; });
+  std::erase_if(kept, [&](int32_t id) { return IsControl(id); });
   return Decode(kept, /*skip_special_tokens=*/false);
 }
 
@@ -256,6 +257,17 @@ std::string Tokenizer::DivideControlTokens(absl::string_view text,
     rest.remove_prefix(end);
   }
   return divided;
+}
+
+bool Tokenizer::IsControl(int32_t id) const { return Has(id) && pipeline_->control[id]; }
+
+bool Tokenizer::SameAs(const Tokenizer& other) const {
+  if (pipeline_->texts != other.pipeline_->texts) return false;
+  // Files of one tokenizer differ with the release that saved them, so the results are compared.
+  std::vector<int32_t> all(size());
+  std::iota(all.begin(), all.end(), 0);
+  const std::string text = Decode(all, /*skip_special_tokens=*/false);
+  return Encode(text, /*add_special_tokens=*/false) == other.Encode(text, false);
 }
 
 bool Tokenizer::Has(int32_t id) const {

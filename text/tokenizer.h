@@ -40,6 +40,11 @@ class Tokenizer {
   // Puts `divider` inside each control token that the text spells, so that Encode keeps it as text.
   std::string DivideControlTokens(absl::string_view text, absl::string_view divider) const;
 
+  bool IsControl(int32_t id) const;
+
+  // Whether both have the same tokens under the same ids, and split text in the same way.
+  bool SameAs(const Tokenizer& other) const;
+
   // False for the spare rows of a model's embedding.
   bool Has(int32_t id) const;
   // One more than the largest id.

@@ -83,7 +83,7 @@ versus_trl() { "$python" "$root/bench/versus_trl.py" --cohort "$build/cohort" "$
 # Each workload against its floor, from ceilings that are measured in the same run.
 check_steps() {
   local workload status=0
-  for workload in math forms ragged; do versus_trl "$workload" --without-trl || status=1; done
+  for workload in math forms ragged forms-sft; do versus_trl "$workload" --without-trl || status=1; done
   return "$status"
 }
 
@@ -113,7 +113,7 @@ check_ops() {
 
 check_trl() {
   local workload status=0
-  for workload in math forms; do versus_trl "$workload" --steps 1 || status=1; done
+  for workload in math forms forms-sft; do versus_trl "$workload" --steps 1 || status=1; done
   return "$status"
 }
 

@@ -46,9 +46,10 @@ constexpr const char* kImageProcessor = R"({
   "image_std": [0.5, 0.5, 0.5]})";
 
 constexpr const char* kImageTemplate =
-    "{% for message in messages %}{% for part in message.content %}{% if part.type == 'image' %}"
+    "{% for message in messages %}{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}{% if part.type == 'image' %}"
     "<|vision_start|><|image_pad|><|vision_end|>{% else %}{{ part.text }}{% endif %}"
-    "{% endfor %}{% endfor %}";
+    "{% endfor %}{% endif %}{% endfor %}";
 
 constexpr const char* kSpecialTokens[] = {"<|end|>", "<|image_pad|>", "<|video_pad|>",
                                           "<|vision_start|>", "<|vision_end|>"};
@@ -66,13 +67,16 @@ struct Workload {
   std::vector<int> completions;
   bool image = false;
   int staleness = 0;
+  bool sft = false;  // The completions are then the rows' answers in turn, with their end tokens.
 };
 
 std::vector<Workload> Workloads() {
   return {{"math", kQwen3, 151936, 32, 256, std::vector(8, 512)},
           {"ragged", kQwen3, 151936, 32, 256, {64, 128, 160, 224, 320, 448, 704, 2048}, false, 2},
           {"forms", kQwen3Vl, 151936, 8, 1024, std::vector(8, 128), true},
-          {"small", kSmolLm2, 49152, 4, 96, std::vector(8, 32)}};
+          {"small", kSmolLm2, 49152, 4, 96, std::vector(8, 32)},
+          {"sft", kSmolLm2, 49152, 8, 96, {8, 16, 24, 32, 48, 64, 96, 224}, false, 0, true},
+          {"forms-sft", kQwen3Vl, 151936, 16, 1024, {64, 128}, true, 0, true}};
 }
 
 // Each plain token is one character from beyond the first two planes, so that text has an exact
@@ -114,17 +118,29 @@ absl::Status WriteRows(const Workload& workload, int count, const fs::path& fold
   std::string lines;
   for (int row = 0; row < count; ++row) {
     const uint64_t key = Mix(row + 1);
-    std::string text;
-    for (int i = workload.image ? kFormTokens : 0; i < workload.prompt_tokens; ++i) {
-      text += TokenText(kFirstPlainId +
-                        static_cast<int>(Derive(key, i) % (workload.vocabulary - kFirstPlainId)));
-    }
+    const auto random_text = [&](int begin, int end) {
+      std::string text;
+      for (int i = begin; i < end; ++i) {
+        text += TokenText(kFirstPlainId +
+                          static_cast<int>(Derive(key, i) % (workload.vocabulary - kFirstPlainId)));
+      }
+      return text;
+    };
+    const std::string text = random_text(workload.image ? kFormTokens : 0, workload.prompt_tokens);
     Json line = {{"prompt", text}};
     if (workload.image) {
       const std::string name = absl::StrCat("form-", row, ".png");
       ASSIGN_OR_RETURN(const std::string png, RandomForm(key));
       RETURN_IF_ERROR(WriteNewFile(folder / name, png));
       line = {{"prompt", Json::array({{{"role", "user"}, {"content", text}}})}, {"image", name}};
+    }
+    if (workload.sft) {
+      const int length = workload.completions[row % workload.completions.size()];
+      const std::string answer =
+          random_text(workload.prompt_tokens, workload.prompt_tokens + length - 1);
+      line["completion"] = !workload.image
+                               ? Json(answer)
+                               : Json::array({{{"role", "assistant"}, {"content", answer}}});
     }
     absl::StrAppend(&lines, DumpJson(line), "\n");
   }
@@ -157,15 +173,20 @@ absl::StatusOr<v1::JobSpec> WriteWorkload(const std::string& name, int steps,
   v1::JobSpec job;
   job.set_model("./model");
   job.mutable_dataset()->add_path("rows.jsonl");
-  job.add_rewards()->set_builtin("random");
   job.set_output_dir("run");
   job.set_max_steps(steps);
   job.set_save_steps(0);
   job.set_prompts_per_step(workload->prompts);
+  job.mutable_benchmark()->set_random_weights(true);
+  if (workload->sft) {
+    job.set_method("sft");
+    job.set_shuffle_dataset(false);  // So that every step has the same lengths.
+    return job;
+  }
+  job.add_rewards()->set_builtin("random");
   job.set_num_generations(static_cast<int>(workload->completions.size()));
   job.set_max_completion_length(std::ranges::max(workload->completions));
   job.set_max_staleness(workload->staleness);
-  job.mutable_benchmark()->set_random_weights(true);
   job.mutable_benchmark()->mutable_completion_lengths()->Add(workload->completions.begin(),
                                                              workload->completions.end());
   return job;

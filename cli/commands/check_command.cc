@@ -6,15 +6,14 @@
 #include <vector>
 
 #include "cli/command.h"
+#include "cli/commands/show_row.h"
 #include "cli/process_flags.h"
-#include "data/image/image.h"
 #include "data/overlap.h"
 #include "data/prompt_source.h"
 #include "data/row_sizes.h"
 #include "job/file/job_file.h"
 #include "learner/leader/resolve.h"
-#include "model/config/lora_config.h"
-#include "model/hub/hub.h"
+#include "learner/leader/teacher.h"
 #include "rewards/reward_servers.h"
 #include "rewards/scorer.h"
 #include "rewards/spec/reward_spec.h"
@@ -25,7 +24,6 @@
 #include "runtime/base/strings.h"
 #include "runtime/machine/readings.h"
 #include "services/checks/forecast.h"
-#include "text/tokenizer.h"
 
 namespace cohort {
 namespace {
@@ -43,16 +41,14 @@ struct CheckFlags {
   double card_gib = 0;
 };
 
-// The files that a job names, other than its model and rows.
-absl::Status CheckOtherFiles(const v1::JobSpec& job) {
+absl::Status CheckRewardFiles(const v1::JobSpec& job) {
   for (const v1::RewardSpec& reward : job.rewards()) {
     const PythonTarget target = PythonTarget::Parse(reward.python());
     if (target.is_file() && !IsFile(target.source)) {
       return InputError("reward ", reward.name(), ": there is no file ", target.source);
     }
   }
-  if (job.lora().init_from().empty()) return absl::OkStatus();
-  return WithContext(ReadPeftConfig(job.lora().init_from()).status(), "lora.init_from");
+  return absl::OkStatus();
 }
 
 // Python rewards are loaded, to learn what they need. Servers need not be up yet.
@@ -83,6 +79,7 @@ struct Findings {
     return {{"rows", scan.rows},
             {"bad_rows", std::move(bad_rows)},
             {"images", scan.images},
+            {"target_tokens", scan.targets},
             {"prompt_tokens",
              {{"min", scan.min_tokens}, {"max", scan.max_tokens}, {"total", scan.total_tokens}}}};
   }
@@ -95,10 +92,12 @@ struct Findings {
                                     WithCommas(std::ssize(scan.bad_rows)), " bad");
     if (scan.images > 0) absl::StrAppend(&line, "; ", Counted(scan.images, "image"));
     if (scan.good_rows() > 0) {
-      absl::StrAppend(&line, "; prompts of ", WithCommas(scan.min_tokens), " to ",
-                      WithCommas(scan.max_tokens), " tokens, ", WithCommas(scan.total_tokens),
-                      " in all");
+      absl::StrAppend(&line, scan.targets > 0 ? "; rows of " : "; prompts of ",
+                      WithCommas(scan.min_tokens), " to ", WithCommas(scan.max_tokens), " tokens, ",
+                      WithCommas(scan.total_tokens), " in all");
     }
+    if (scan.targets > 0)
+      absl::StrAppend(&line, ", of which ", WithCommas(scan.targets), " are targets");
     PrintLine(line);
   }
 
@@ -131,14 +130,15 @@ struct MemoryFindings {
   }
 };
 
-absl::StatusOr<MemoryFindings> CheckMemory(const CheckFlags& flags, const v1::JobSpec& spec,
+absl::StatusOr<MemoryFindings> CheckMemory(const CheckFlags& flags, const ResolvedJob& job,
                                            const std::vector<Findings>& splits) {
-  ASSIGN_OR_RETURN(const ResolvedJob job, ResolveJob(spec, nullptr, /*gpu=*/true, {}));
+  const v1::JobSpec& spec = job.spec;
   v1::RowSizes rows;
   for (const Findings& findings : splits) {
     CoverRows(findings.scan, rows);
     if (LimitStandsForRows(*findings.source, spec)) CoverPromptLimit(*findings.source, spec, rows);
   }
+  RETURN_IF_ERROR(CheckTeacherReads(job, rows));
   v1::MachineReadings machine;
   if (flags.gpus != 0) ReadGpus(machine);
   // Whatever runs on the cards now may have ended when the job starts.
@@ -147,7 +147,7 @@ absl::StatusOr<MemoryFindings> CheckMemory(const CheckFlags& flags, const v1::Jo
   if (flags.card_gib > 0) card.memory_bytes = static_cast<int64_t>(flags.card_gib * (1 << 30));
   const int own = static_cast<int>(TrainingGpus(machine).size());
   const int gpus = flags.gpus.value_or(flags.card_gib > 0 ? 1 : own);
-  const CostModel plan(job.config, job.spec, rows, card);
+  const CostModel plan(job.config, job.spec, rows, card, {}, job.teacher);
   MemoryFindings findings{plan.memory(), gpus > 0 ? plan.Fits(gpus) : absl::OkStatus()};
   if (!findings.verdict.ok() && flags.card_gib == 0) {
     findings.verdict = InputError(findings.verdict.message(),
@@ -156,13 +156,15 @@ absl::StatusOr<MemoryFindings> CheckMemory(const CheckFlags& flags, const v1::Jo
   return findings;
 }
 
-absl::Status CheckRows(const CheckFlags& flags, const v1::JobSpec& job, const fs::path& model,
+absl::Status CheckRows(const CheckFlags& flags, const ResolvedJob& resolved,
                        const CheckRow& check) {
+  const v1::JobSpec& job = resolved.spec;
   std::vector<Findings> splits;
   for (const auto& [name, split] :
        {std::pair("dataset", PromptSource::Split::kTrain), {"eval", PromptSource::Split::kEval}}) {
     if (split == PromptSource::Split::kEval && !job.has_eval()) continue;
-    ASSIGN_OR_RETURN(auto source, PromptSource::Open(job, split, model, PathPolicy()));
+    ASSIGN_OR_RETURN(auto source,
+                     PromptSource::Open(job, split, resolved.model_folder, PathPolicy()));
     splits.push_back({name, std::move(source)});
   }
   Overlap overlap;
@@ -183,7 +185,7 @@ absl::Status CheckRows(const CheckFlags& flags, const v1::JobSpec& job, const fs
     if (!flags.json) findings.Print();
   }
   if (overlap.count() > 0) LogWarning(overlap.Warning());
-  ASSIGN_OR_RETURN(const MemoryFindings memory, CheckMemory(flags, job, splits));
+  ASSIGN_OR_RETURN(const MemoryFindings memory, CheckMemory(flags, resolved, splits));
   verdict.Update(memory.verdict);
   if (!flags.json && splits.front().scan.good_rows() > 0) memory.Print();
   if (flags.json) {
@@ -198,58 +200,16 @@ absl::Status CheckRows(const CheckFlags& flags, const v1::JobSpec& job, const fs
   return verdict;
 }
 
-absl::Status SaveImage(const v1::PromptImage& image, const fs::path& path) {
-  ASSIGN_OR_RETURN(const RgbImage pixels, LoadPromptImage(image));
-  ASSIGN_OR_RETURN(const std::string png, EncodePng(pixels));
-  RETURN_IF_ERROR(CreateFolders(path.parent_path()));
-  return WriteNewFile(path, png);
-}
-
-absl::Status ShowRow(const CheckFlags& flags, const v1::JobSpec& job, const fs::path& model,
-                     const CheckRow& check) {
+absl::Status CheckOneRow(const CheckFlags& flags, const ResolvedJob& job, const CheckRow& check) {
   const int row = *flags.show;
-  ASSIGN_OR_RETURN(
-      const auto source,
-      PromptSource::Open(job,
-                         flags.held_out ? PromptSource::Split::kEval : PromptSource::Split::kTrain,
-                         model, PathPolicy()));
+  const auto split = flags.held_out ? PromptSource::Split::kEval : PromptSource::Split::kTrain;
+  ASSIGN_OR_RETURN(const auto source,
+                   PromptSource::Open(job.spec, split, job.model_folder, PathPolicy()));
   if (row < 0 || row >= source->size()) {
     return InputError("there is no row ", row, ". The rows are 0 to ", source->size() - 1, ".");
   }
   ASSIGN_OR_RETURN(const v1::Prompt prompt, source->Get(row));
-  const std::vector<int32_t> ids(prompt.token_ids().begin(), prompt.token_ids().end());
-  LogInfo(source->Locate(row), " has ", Counted(std::ssize(ids), "token"));
-
-  std::vector<int32_t> shown;  // With one placeholder for each image.
-  auto rest = ids.begin();
-  Json images = Json::array();
-  for (const v1::PromptImage& image : prompt.images()) {
-    const auto first = ids.begin() + image.first_token();
-    shown.insert(shown.end(), rest, first + 1);
-    rest = std::find_if(first, ids.end(), [&](int32_t id) { return id != *first; });
-    images.push_back(
-        {{"width", image.width()}, {"height", image.height()}, {"tokens", rest - first}});
-    LogInfo("image ", images.size(), " is resized to ", image.width(), "x", image.height(),
-            ", and its placeholder stands for ", Counted(rest - first, "token"));
-    if (flags.image_folder.empty()) continue;
-    const fs::path path =
-        flags.image_folder / absl::StrCat("row-", row, "-image-", images.size(), ".png");
-    RETURN_IF_ERROR(SaveImage(image, path));
-    images.back()["path"] = path.string();
-    LogInfo("saved ", path.string());
-  }
-  shown.insert(shown.end(), rest, ids.end());
-
-  // Decoding shows what the tokenizer added or normalised, which the rendered text would not.
-  ASSIGN_OR_RETURN(const auto tokenizer, Tokenizer::Load(model));
-  const std::string text = tokenizer->Decode(shown, /*skip_special_tokens=*/false);
-  ASSIGN_OR_RETURN(const Json columns, ParseJson(prompt.columns_json()));
-  PrintLine(!flags.json ? text
-                        : DumpJson({{"row", row},
-                                    {"text", text},
-                                    {"token_ids", ids},
-                                    {"images", images},
-                                    {"columns", columns}}));
+  RETURN_IF_ERROR(ShowRow(*source, prompt, {job.model_folder, flags.image_folder, flags.json}));
   return WithContext(check(prompt), source->Locate(row));
 }
 
@@ -258,15 +218,14 @@ absl::Status CheckJob(const CheckFlags& flags) {
     return InputError(flags.held_out ? "--eval" : "--save-images", " needs --show ROW");
   }
   ASSIGN_OR_RETURN(const v1::JobSpec job, LoadJob(flags.job, flags.overrides));
-  RETURN_IF_ERROR(CheckOtherFiles(job));
-  ASSIGN_OR_RETURN(const ModelFolder model,
-                   FindModel(job.model(), {.revision = job.model_revision(), .weights = false}));
+  RETURN_IF_ERROR(CheckRewardFiles(job));
+  ASSIGN_OR_RETURN(const ResolvedJob resolved, ResolveJob(job, nullptr, /*gpu=*/true, {}));
   ASSIGN_OR_RETURN(const auto python, LoadRewards(flags, job));
   const CheckRow check = [&](const v1::Prompt& prompt) {
     if (python) RETURN_IF_ERROR(python->CheckRow(prompt));
     return CheckRewardColumns(job, prompt);
   };
-  return (flags.show ? ShowRow : CheckRows)(flags, job, model.path, check);
+  return (flags.show ? CheckOneRow : CheckRows)(flags, resolved, check);
 }
 
 }  // namespace

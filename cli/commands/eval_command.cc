@@ -5,6 +5,7 @@
 #include "cli/process_flags.h"
 #include "cli/stop_signal.h"
 #include "job/file/job_file.h"
+#include "job/methods.h"
 #include "learner/leader/evaluator.h"
 #include "model/hub/hub.h"
 #include "runtime/base/files.h"
@@ -39,6 +40,8 @@ absl::StatusOr<int> StartFromAdapter(const EvalFlags& flags, v1::JobSpec& spec,
   }
   if (record.has_min_pixels() && !spec.has_min_pixels()) spec.set_min_pixels(record.min_pixels());
   if (record.has_max_pixels() && !spec.has_max_pixels()) spec.set_max_pixels(record.max_pixels());
+  if (record.has_chat_template() && !spec.has_chat_template())
+    spec.set_chat_template_text(record.chat_template());
   if (!record.warning().empty()) LogWarning(record.warning());
   if (!flags.allow_other_base && !spec.benchmark().random_weights()) {
     ASSIGN_OR_RETURN(const ModelFolder base,
@@ -53,6 +56,9 @@ absl::Status Evaluate(EvalFlags& flags) {
   if (!spec.has_eval())
     return InputError("the job has no held-out rows. Add eval: {path: test.jsonl}.");
   if (!flags.completions.empty()) {
+    if (!Generates(spec))
+      return InputError(
+          "--completions needs rewards, since an sft job without them samples nothing");
     if (IsTaken(flags.completions))
       return InputError(flags.completions.string(), " exists. Give a new file.");
     RETURN_IF_ERROR(CreateFolders(fs::absolute(flags.completions).parent_path()));

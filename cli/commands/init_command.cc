@@ -12,6 +12,9 @@ constexpr const char* kJobFile =
 ## A Hugging Face hub id or a folder.
 model: Qwen/Qwen3-0.6B
 
+## grpo learns from rewards, sft from the rows' answers, and distill from a teacher.
+method: grpo
+
 ## Rows such as {"prompt": "What is 6 times 7?", "answer": "42"}.
 dataset:
   path: train.jsonl

@@ -12,7 +12,7 @@
 #include "data/prompt_source.h"
 #include "job/file/job_file.h"
 #include "learner/batch/schedule.h"
-#include "model/config/model_config.h"
+#include "learner/leader/resolve.h"
 #include "model/hub/hub.h"
 #include "rewards/builtins/builtins.h"
 #include "rewards/reward_servers.h"
@@ -93,10 +93,15 @@ class Inputs {
         FindModel(job.model(), {.revision = job.model_revision(), .weights = false});
     if (model.ok()) {
       const auto split = eval ? PromptSource::Split::kEval : PromptSource::Split::kTrain;
-      ASSIGN_OR_RETURN(inputs.source_, PromptSource::Open(job, split, model->path, {}));
+      // Of the adapters that the job names, only the first bears on its prompts, if it is there
+      // yet.
+      v1::JobSpec alone = job;
+      alone.clear_teacher();
+      if (!IsFolder(job.lora().init_from())) alone.mutable_lora()->clear_init_from();
+      ASSIGN_OR_RETURN(const ResolvedJob resolved, ResolveJob(alone, nullptr, /*gpu=*/false, {}));
+      ASSIGN_OR_RETURN(inputs.source_, PromptSource::Open(resolved.spec, split, model->path, {}));
       ASSIGN_OR_RETURN(inputs.tokenizer_, Tokenizer::Load(model->path));
-      ASSIGN_OR_RETURN(const ModelConfig config, LoadModelConfig(model->path));
-      inputs.end_ids_ = config.end_token_ids;
+      inputs.end_ids_ = resolved.config.end_token_ids;
       return inputs;
     }
     const auto needy = std::ranges::find_if(job.rewards(), NeedsModelFiles);
@@ -172,6 +177,7 @@ int64_t TrainingRows(const v1::JobSpec& job) {
 
 absl::Status Score(const ScoreFlags& flags) {
   ASSIGN_OR_RETURN(v1::JobSpec job, LoadJob(flags.job, flags.overrides));
+  if (job.rewards().empty()) return InputError("the job has no rewards to score with");
   ASSIGN_OR_RETURN(const Dataset file, Dataset::Open({.paths = {flags.completions},
                                                       .key_columns = {"text", "completion"}}));
   if (file.size() == 0) return InputError(flags.completions, " has no completions");

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
 #include "cli/export/instructions.h"
 #include "cli/export/trained_adapter.h"
 #include "cli/export/weights.h"
@@ -14,6 +15,7 @@
 #include "runtime/base/json.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
+#include "text/chat_template.h"
 
 namespace cohort {
 namespace {
@@ -23,9 +25,13 @@ absl::Status WriteJson(const fs::path& path, const Json& json) {
 }
 
 // All but config.json, which would make an adapter's folder look like a model's.
-absl::Status CopyCompanions(const fs::path& base, const fs::path& destination) {
+absl::Status CopyCompanions(const v1::AdapterRecord& record, const fs::path& base,
+                            const fs::path& destination) {
+  if (record.has_chat_template())
+    RETURN_IF_ERROR(WriteFileAtomically(destination / kChatTemplateFile, record.chat_template()));
   for (const std::string name : kModelFiles) {
-    if (name == "config.json" || !IsFile(base / name)) continue;
+    const bool replaced = record.has_chat_template() && absl::StrContains(name, "chat_template");
+    if (name == "config.json" || replaced || !IsFile(base / name)) continue;
     ASSIGN_OR_RETURN(const std::string bytes, ReadFile(base / name));
     RETURN_IF_ERROR(CreateFolders((destination / name).parent_path()));
     RETURN_IF_ERROR(WriteFileAtomically(destination / name, bytes));
@@ -140,7 +146,7 @@ absl::StatusOr<std::string> Export(const ExportOptions& options) {
     }
     if (!existed) fs::remove(destination, ignored);
   };
-  RETURN_IF_ERROR(CopyCompanions(base, destination));
+  RETURN_IF_ERROR(CopyCompanions(adapter.record, base, destination));
   if (model.vision) RETURN_IF_ERROR(WritePixelLimits(adapter, destination));
   absl::StatusOr<std::string> instructions = options.merge
                                                  ? WriteMerged(adapter, model, base, options)

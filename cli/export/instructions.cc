@@ -7,6 +7,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
 #include "runtime/base/json.h"
+#include "text/chat_template.h"
 
 namespace cohort {
 namespace {
@@ -53,7 +54,9 @@ std::string AdapterInstructions(const fs::path& exported, const v1::AdapterRecor
   }
   absl::StrAppend(&serve, " --enable-lora --max-lora-rank ", ServedRank(rank), " --lora-modules ",
                   ShellWord("cohort=" + exported.string()));
-  // vLLM reads the base's image settings, not those beside the adapter.
+  // vLLM reads the base's chat template and image settings, not those beside the adapter.
+  if (adapter.has_chat_template())
+    absl::StrAppend(&serve, " --chat-template ", ShellWord(exported / kChatTemplateFile));
   Json pixels = Json::object();
   if (adapter.has_min_pixels()) pixels["min_pixels"] = adapter.min_pixels();
   if (adapter.has_max_pixels()) pixels["max_pixels"] = adapter.max_pixels();

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Draws the forms, makes the tiny model and trains it. Then scores it with the images swapped.
+# The whole recipe on a tiny model: forms, a warm start, GRPO, evaluation and export.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 python=${PYTHON:-.deps/venv/bin/python}
@@ -9,8 +9,10 @@ job=examples/forms/job.yaml
 [ -n "${PYTHON:-}" ] || tools/setup.sh test
 "$python" examples/forms/make_forms.py runs/forms
 "$python" examples/forms/make_model.py runs/forms/model
+"$cohort" train examples/forms/sft.yaml
 "$cohort" train "$job"
 for rows in test swapped; do
   echo "== $rows.jsonl"
   "$cohort" eval "$job" --adapter runs/forms/tiny --set "eval.path=$PWD/runs/forms/$rows.jsonl"
 done
+[ -d runs/forms/merged ] || "$cohort" export runs/forms/tiny runs/forms/merged --merge

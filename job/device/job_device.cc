@@ -6,6 +6,7 @@
 
 #include "absl/time/clock.h"
 #include "job/device/kernel_check.h"
+#include "job/lora_options.h"
 #include "kernels/backend.h"
 #include "model/hub/hub.h"
 #include "runtime/base/host.h"
@@ -69,15 +70,23 @@ absl::Status JobDevice::EndLastJob() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<JobDevice::Loaded> JobDevice::Load(const v1::JobSpec& spec, const v1::RowSizes& rows,
-                                                  bool trains,
+absl::StatusOr<JobDevice::Loaded> JobDevice::Load(const v1::StartLearning& start,
                                                   const std::function<bool()>& cancelled) {
+  const v1::JobSpec& spec = start.spec();
   const at::Device device = options_.device;
+  const auto find = [&](const auto& named, bool weights) {
+    return FindModel(named.model(), {named.model_revision(), weights, cancelled});
+  };
   RETURN_IF_ERROR(EndLastJob());
-  ASSIGN_OR_RETURN(ModelFolder folder,
-                   FindModel(spec.model(), {spec.model_revision(), /*weights=*/false, cancelled}));
+  ASSIGN_OR_RETURN(const ModelFolder folder, find(spec, /*weights=*/false));
   ASSIGN_OR_RETURN(const ModelConfig config, LoadModelConfig(folder.path));
-  const MemoryPlanner planner(config, spec, rows, kind_, trains);
+  TeacherShape teacher;
+  if (start.has_teacher_lora()) teacher.adapter = ToLoraConfig(start.teacher_lora());
+  if (kind_.learns && spec.teacher().has_model()) {
+    ASSIGN_OR_RETURN(const ModelFolder teachers, find(spec.teacher(), /*weights=*/false));
+    ASSIGN_OR_RETURN(teacher.model, LoadModelConfig(teachers.path));
+  }
+  const MemoryPlanner planner(config, spec, start.rows(), kind_, teacher, start.trains());
   const int64_t budget = Budget(planner.footprint().Weights());
   ASSIGN_OR_RETURN(const MemoryPlan plan, planner.Fit(budget));
 
@@ -91,36 +100,46 @@ absl::StatusOr<JobDevice::Loaded> JobDevice::Load(const v1::JobSpec& spec, const
   if (kind_.gpu) {
     const int64_t most = budget - BytesBesideTensors(kind_);
     LimitGpuMemory(device, most);
-    if (!kind_.twins) RETURN_IF_ERROR(CheckJobKernels(device, config, spec, kind_));
+    if (!kind_.twins) RETURN_IF_ERROR(CheckJobKernels(device, config, spec, planner.process()));
+    if (!kind_.twins && teacher.model)
+      RETURN_IF_ERROR(CheckJobKernels(device, *teacher.model, spec, {.generates = false}));
     ReleaseCachedMemory(device);
     LimitGpuMemory(device, AllocatorLimit(plan, most));
   }
-  if (!request.random_weights) {
-    RETURN_IF_ERROR(
-        FindModel(spec.model(), {spec.model_revision(), /*weights=*/true, cancelled}).status());
-  }
+  if (!request.random_weights) RETURN_IF_ERROR(find(spec, /*weights=*/true).status());
   ASSIGN_OR_RETURN(auto model, models_.Get(request, cancelled));
+  std::shared_ptr<const Model> teachers_model;
+  if (teacher.model) {
+    ASSIGN_OR_RETURN(const ModelFolder teachers, find(spec.teacher(), !request.random_weights));
+    ASSIGN_OR_RETURN(
+        teachers_model,
+        Model::Load({teachers.path, device, request.dtype, request.random_weights}, cancelled));
+  }
   // cuBLAS takes a thread's workspace at its first product. Later, that would split the block that
   // the KV cache comes back to in each turn.
   if (kind_.gpu) at::zeros({8, 8}, model->options).mm(at::zeros({8, 8}, model->options));
   Synchronize(device);
   ReleaseCachedMemory(device);
   if (model->images != nullptr) model->images->Reset(plan.image_feature_bytes);
-  return loaded_ = {std::move(model), plan};
+  return loaded_ = {std::move(model), plan, std::move(teachers_model)};
 }
 
 absl::StatusOr<JobDevice::Loaded> JobDevice::LoadForLearner(
-    const v1::JobSpec& spec, const v1::RowSizes& rows, bool trains,
-    const std::function<bool()>& cancelled) {
+    const v1::StartLearning& start, const std::function<bool()>& cancelled) {
   absl::MutexLock lock(&mutex_);
-  return Load(spec, rows, trains, cancelled);
+  return Load(start, cancelled);
 }
 
 absl::StatusOr<JobDevice::Loaded> JobDevice::LoadForWorker(const v1::JobSpec& spec,
                                                            const v1::RowSizes& rows,
                                                            const std::function<bool()>& cancelled) {
   absl::MutexLock lock(&mutex_);
-  if (!options_.learns) return Load(spec, rows, /*trains=*/false, cancelled);
+  if (!options_.learns) {
+    v1::StartLearning start;
+    *start.mutable_spec() = spec;
+    *start.mutable_rows() = rows;
+    return Load(start, cancelled);
+  }
   if (loaded_.model == nullptr) return absl::CancelledError("the learner has no model");
   return loaded_;
 }

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "absl/synchronization/mutex.h"
+#include "cohort/v1/rank.pb.h"
 #include "job/memory/memory_plan.h"
 #include "model/policy/model.h"
 
@@ -23,6 +24,7 @@ class JobDevice {
   struct Loaded {
     std::shared_ptr<const Model> model;
     MemoryPlan plan;
+    std::shared_ptr<const Model> teacher;  // Null unless a teacher has weights of its own.
   };
 
   explicit JobDevice(const Options& options);
@@ -30,16 +32,16 @@ class JobDevice {
   at::Device device() const { return options_.device; }
 
   // Plans the memory and checks the kernels, and only then downloads and loads the weights. They
-  // are ready on every stream when this returns. `rows` must cover every prompt of the job.
-  absl::StatusOr<Loaded> LoadForLearner(const v1::JobSpec& spec, const v1::RowSizes& rows,
-                                        bool trains, const std::function<bool()>& cancelled);
+  // are ready on every stream when this returns. The row sizes must cover every prompt of the job.
+  absl::StatusOr<Loaded> LoadForLearner(const v1::StartLearning& start,
+                                        const std::function<bool()>& cancelled);
   // In a learner's process, this is what the learner has loaded.
   absl::StatusOr<Loaded> LoadForWorker(const v1::JobSpec& spec, const v1::RowSizes& rows,
                                        const std::function<bool()>& cancelled);
 
  private:
   absl::Status EndLastJob() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<Loaded> Load(const v1::JobSpec& spec, const v1::RowSizes& rows, bool trains,
+  absl::StatusOr<Loaded> Load(const v1::StartLearning& start,
                               const std::function<bool()>& cancelled)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // What the plan may count on, BytesBesideTensors included.

@@ -26,7 +26,8 @@ struct Hint {
   const char* text;
 };
 
-// GRPOConfig with the TrainingArguments that it inherits, and the arguments of TRL's scripts.
+// GRPOConfig and SFTConfig with the TrainingArguments that they inherit, and the arguments of TRL's
+// scripts.
 constexpr Hint kTrlHints[] = {
     {"model_name_or_path model_name", "Use model."},
     {"dataset_name train_dataset", "Use dataset.path, with the rows saved as files."},
@@ -46,9 +47,8 @@ constexpr Hint kTrlHints[] = {
     {"eval_steps eval_strategy eval_delay eval_on_start",
      "Use eval.every_steps. Evaluation also runs before the first step and after the last."},
     {"eval_do_concat_batches eval_use_gather_object prediction_loss_only include_for_metrics "
-     "batch_eval_metrics metric_for_best_model greater_is_better do_predict",
-     "Evaluation reports the rewards on eval.path, and the best checkpoint has the highest. "
-     "Remove it."},
+     "batch_eval_metrics greater_is_better do_predict",
+     "Use metric_for_best_model: the best checkpoint has the highest reward or the lowest loss."},
     {"bf16 fp16 bf16_full_eval fp16_full_eval tf32 torch_dtype model_init_kwargs "
      "cast_lm_head_to_fp32",
      "Use dtype: bfloat16 or float32."},
@@ -78,7 +78,19 @@ constexpr Hint kTrlHints[] = {
     {"top_entropy_quantile entropy_* use_adaptive_entropy",
      "The loss has no entropy term. Use a higher epsilon_high or temperature to keep exploring."},
     {"label_smoothing_factor neftune_noise_alpha label_names",
-     "It belongs to supervised training. Remove it."},
+     "The loss of method: sft is the plain negative log-likelihood. Remove it."},
+    {"max_length max_seq_length truncation_mode",
+     "No row is cut. Use max_prompt_length, with dataset.on_bad_row: skip to leave longer ones "
+     "out."},
+    {"packing packing_strategy eval_packing padding_free pad_token",
+     "Rows are always packed, without padding. Use prompts_per_step for the rows in a step."},
+    {"completion_only_loss", "Use assistant_only_loss, which covers completions too."},
+    {"dataset_text_field dataset_kwargs",
+     "Use dataset.prompt_column and dataset.completion_column."},
+    {"activation_offloading", "Activations are recomputed when memory is short. Remove it."},
+    {"chat_template_path", "Use chat_template."},
+    {"eos_token", "An answer ends as the chat template ends it. Use chat_template to change that."},
+    {"teacher_model teacher_model_name_or_path teacher_model_revision", "Use teacher.model."},
     {"optim optim_*",
      "The optimizer is AdamW. Use adam_beta1, adam_beta2, adam_epsilon and weight_decay."},
     {"lr_scheduler_kwargs", "Use lr_scheduler_type with warmup_steps or warmup_ratio."},
@@ -101,7 +113,8 @@ constexpr Hint kTrlHints[] = {
     {"data_seed", "Use seed."},
     {"train_sampling_strategy length_column_name", "Use shuffle_dataset."},
     {"remove_unused_columns", "Every column reaches the rewards. Remove it."},
-    {"dataloader_*", "Rows are read on demand, and epochs run on to fill each step. Remove it."},
+    {"dataloader_* dataset_num_proc",
+     "Rows are read on demand, and epochs run on to fill each step. Remove it."},
     {"use_cpu", "Use --device cpu."},
     {"ddp_* fsdp* deepspeed ds3_gather_for_generation accelerator_config parallelism_config "
      "local_rank",
@@ -135,8 +148,7 @@ constexpr Hint kValueHints[] = {
     {"warmup_steps=0.*", "For a share of the steps, use warmup_ratio."},
     {"*top_k=-1", "0 means no limit."},
     {"temperature=0", "Greedy samples are all the same, so none is better than its group."},
-    {"num_generations=1",
-     "GRPO learns by comparing the completions of one prompt, so with one every advantage is 0."},
+    {"method=gkd method=*distil*", "For on-policy distillation, set method: distill."},
 };
 
 // Also matched against path=value. PEFT's may stand under lora or, as TRL's scripts have them, not.

@@ -18,13 +18,17 @@
 namespace cohort {
 namespace {
 
-// Replaces each path of the job by `change(path)`.
-void ChangePaths(v1::JobSpec& job, bool model_too,
+// Replaces each path of the job by `change(path)`. A model's name counts if `is_path` says so.
+void ChangePaths(v1::JobSpec& job, const std::function<bool(const std::string&)>& is_path,
                  const std::function<std::string(const std::string&)>& change) {
   const auto apply = [&](std::string& path) {
     if (!path.empty()) path = change(path);
   };
-  if (model_too) apply(*job.mutable_model());
+  if (is_path(job.model())) apply(*job.mutable_model());
+  if (job.teacher().has_model() && is_path(job.teacher().model()))
+    apply(*job.mutable_teacher()->mutable_model());
+  if (job.teacher().has_adapter()) apply(*job.mutable_teacher()->mutable_adapter());
+  if (job.has_chat_template()) apply(*job.mutable_chat_template());
   apply(*job.mutable_output_dir());
   if (job.has_dataset()) std::ranges::for_each(*job.mutable_dataset()->mutable_path(), apply);
   if (job.has_eval()) std::ranges::for_each(*job.mutable_eval()->mutable_path(), apply);
@@ -68,12 +72,16 @@ absl::StatusOr<BoundJob> Bind(absl::string_view bytes, absl::string_view name,
 
 absl::Status CompleteJob(v1::JobSpec& job, const fs::path& base) {
   RETURN_IF_ERROR(FillAndValidate(job));
-  const bool local_model = !LooksLikeHubId(job.model()) || IsFolder(base / job.model());
-  if (local_model && job.has_model_revision()) {
-    return InputError("model_revision is for a hub id, but the model is a folder. Remove it.");
+  const auto is_folder = [&](const std::string& model) {
+    return !LooksLikeHubId(model) || IsFolder(base / model);
+  };
+  const bool own = job.has_model_revision() && is_folder(job.model());
+  if (own || (job.teacher().has_model_revision() && is_folder(job.teacher().model()))) {
+    return InputError(own ? "" : "teacher.",
+                      "model_revision is for a hub id, but the model is a folder. Remove it.");
   }
   absl::Status status;
-  ChangePaths(job, local_model, [&](const std::string& path) {
+  ChangePaths(job, is_folder, [&](const std::string& path) {
     if (path.starts_with("~/") || absl::StrContains(path, '\0')) {
       status = InputError("the path ", path, " has no meaning here. Write it out in full.");
     }
@@ -113,7 +121,7 @@ absl::StatusOr<v1::JobSpec> LoadJob(const fs::path& file,
   ASSIGN_OR_RETURN(BoundJob bound, Bind(bytes, file.string(), overrides));
   v1::JobSpec& job = bound.job;
   if (job.output_dir().empty()) job.set_output_dir("runs" / file.stem());
-  ChangePaths(job, /*model_too=*/true, ExpandHome);
+  ChangePaths(job, [](const std::string&) { return true; }, ExpandHome);
   // With the folder's links followed, a leading .. can be removed without changing its meaning.
   std::error_code error;
   const fs::path base = fs::canonical(file.has_parent_path() ? file.parent_path() : ".", error);

@@ -15,8 +15,11 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "job/file/hints.h"
+#include "job/file/method_settings.h"
 #include "job/loss_types.h"
+#include "job/methods.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 
@@ -27,6 +30,7 @@ namespace pb = google::protobuf;
 
 // The defaults that depend on no other setting.
 constexpr const char* kDefaults = R"pb(
+  method: "grpo"
   dtype: "auto"
   dataset { on_bad_row: "fail" }
   lora { lora_dropout: 0 }
@@ -53,7 +57,6 @@ constexpr const char* kDefaults = R"pb(
   dynamic_sampling_rounds: 3
   sapo_temperature_pos: 1
   sapo_temperature_neg: 1.05
-  learning_rate: 2e-5
   lr_scheduler_type: "constant"
   warmup_steps: 0
   warmup_ratio: 0
@@ -96,14 +99,13 @@ constexpr Range kRanges[] = {
      "save_total_limit eval.every_steps eval.max_rows eval.temperature eval.top_k",
      0},
     {"temperature delta importance_cap sapo_temperature_pos sapo_temperature_neg adam_epsilon "
-     "lora.lora_alpha",
+     "lora.lora_alpha teacher.coefficient",
      0, kNoLimit, kAboveLow},
     {"num_train_epochs", 0, 1e6, kAboveLow},
     {"top_p eval.top_p", 0, 1, kAboveLow},
     {"adam_beta1 adam_beta2 lora.lora_dropout", 0, 1, kBelowHigh},
     {"warmup_ratio", 0, 1},
-    {"num_generations", 2, 4096},
-    {"eval.num_generations lora.r", 1, 4096},
+    {"num_generations eval.num_generations lora.r", 1, 4096},
     {"prompts_per_step", 1, 65536},
     {"max_completion_length eval.max_completion_length", 1, 1 << 20},
     {"num_iterations dynamic_sampling_rounds", 1, 1000},
@@ -195,7 +197,9 @@ absl::Status CheckChoice(absl::string_view path, const std::string& value,
 absl::Status CheckChoices(const v1::JobSpec& job) {
   RETURN_IF_ERROR(CheckChoice("dtype", job.dtype(), "auto bfloat16 float32"));
   RETURN_IF_ERROR(CheckChoice("dataset.on_bad_row", job.dataset().on_bad_row(), "fail skip"));
-  const auto name = [](std::string* out, const LossType& type) { absl::StrAppend(out, type.name); };
+  const auto name = [](std::string* out, const auto& entry) { absl::StrAppend(out, entry.name); };
+  RETURN_IF_ERROR(CheckChoice("method", job.method(), absl::StrJoin(kMethods, " ", name)));
+  RETURN_IF_ERROR(CheckChoice("metric_for_best_model", BestMetric(job), "reward loss"));
   RETURN_IF_ERROR(CheckChoice("loss_type", job.loss_type(), absl::StrJoin(kLossTypes, " ", name)));
   RETURN_IF_ERROR(
       CheckChoice("importance_sampling_level", job.importance_sampling_level(), "token sequence"));
@@ -226,6 +230,11 @@ absl::Status CheckTexts(const v1::JobSpec& job) {
       {"eval.split", job.eval().has_split() && job.eval().split().empty()},
       {"lora.init_from", job.lora().has_init_from() && job.lora().init_from().empty()},
       {"stop_strings", has_empty(job.stop_strings())},
+      {"dataset.completion_column",
+       dataset.has_completion_column() && dataset.completion_column().empty()},
+      {"chat_template", job.has_chat_template() && job.chat_template().empty()},
+      {"teacher.model", job.teacher().has_model() && job.teacher().model().empty()},
+      {"teacher.adapter", job.teacher().has_adapter() && job.teacher().adapter().empty()},
   };
   for (const auto& [path, empty] : empties) {
     if (empty) return InputError(path, " holds empty text. Give it a value or remove it.");
@@ -291,13 +300,18 @@ absl::Status CheckCombinations(const v1::JobSpec& job) {
 
 void FillDefaults(v1::JobSpec& job) {
   FillFrom(FromText<v1::JobSpec>(kDefaults), job);
-  for (std::string* choice :
-       {job.mutable_dtype(), job.mutable_dataset()->mutable_on_bad_row(), job.mutable_loss_type(),
-        job.mutable_importance_sampling_level(), job.mutable_ratio_baseline(),
-        job.mutable_scale_rewards(), job.mutable_lr_scheduler_type()}) {
+  for (std::string* choice : {job.mutable_method(), job.mutable_dtype(),
+                              job.mutable_dataset()->mutable_on_bad_row(), job.mutable_loss_type(),
+                              job.mutable_importance_sampling_level(), job.mutable_ratio_baseline(),
+                              job.mutable_scale_rewards(), job.mutable_lr_scheduler_type()}) {
     // Python's None could mean the default as well as `none`, so it stays a mistake.
     if (*choice != "None") absl::AsciiStrToLower(choice);
   }
+  if (job.has_metric_for_best_model()) {
+    const std::string metric = absl::AsciiStrToLower(job.metric_for_best_model());
+    job.set_metric_for_best_model(std::string(absl::StripPrefix(metric, "eval_")));
+  }
+  FillMethodDefaults(job);
   if (job.max_steps() == -1) job.clear_max_steps();
   if (!job.has_max_steps() && !job.has_num_train_epochs()) job.set_num_train_epochs(1);
   if (job.scale_rewards() == "true") job.set_scale_rewards("group");
@@ -326,6 +340,7 @@ absl::Status Validate(const v1::JobSpec& job) {
   }
   RETURN_IF_ERROR(CheckChoices(job));
   RETURN_IF_ERROR(CheckTexts(job));
+  RETURN_IF_ERROR(CheckMethod(job));
   return CheckCombinations(job);
 }
 

@@ -4,6 +4,7 @@
 
 #include "job/lora_options.h"
 #include "job/memory/decode_shapes.h"
+#include "job/methods.h"
 #include "runtime/base/tuning.h"
 
 namespace cohort {
@@ -14,7 +15,7 @@ constexpr double kFloat = 4;
 }  // namespace
 
 Footprint::Footprint(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,
-                     const ProcessKind& process)
+                     const ProcessKind& process, const TeacherShape& teacher)
     : model_(model),
       job_(job),
       rows_(rows),
@@ -27,7 +28,8 @@ Footprint::Footprint(const ModelConfig& model, const v1::JobSpec& job, const v1:
       queries_(model.num_heads * model.head_dim),
       keys_(model.num_kv_heads * model.head_dim),
       longest_completion_(
-          std::max(job.max_completion_length(), job.eval().max_completion_length())),
+          Generates(job) ? std::max(job.max_completion_length(), job.eval().max_completion_length())
+                         : 0),
       twins_(process.twins || (!process.gpu && value_ == 2)) {
   if (GetTuning().fold_lora) {
     const bool learner = process.learns && lora_.dropout == 0;
@@ -35,6 +37,14 @@ Footprint::Footprint(const ModelConfig& model, const v1::JobSpec& job, const v1:
         AdapterRoom::For(model, lora_, learner, process.generates && !(learner && takes_turns()));
   }
   for (const LinearSite& site : LinearSites(model)) adapter_ += lora_.Values(site);
+  if (!process.learns) return;
+  if (teacher.model) teacher_ = std::make_shared<Footprint>(*teacher.model, job, rows, process);
+  if (!teacher.adapter) return;
+  for (const LinearSite& site : LinearSites(teacher.model.value_or(model))) {
+    teacher_adapter_bytes_ +=
+        value_ * teacher.adapter->Ranks(site) * (site.inputs + site.outputs()) +
+        kFloat * static_cast<double>(teacher.adapter->Values(site));
+  }
 }
 
 double Footprint::Weights() const {
@@ -45,7 +55,7 @@ double Footprint::Weights() const {
   }
   const double tables = (model_.tied_embeddings ? 1 : 2) * hidden_ * model_.vocab_size;
   const double tower = model_.vision ? model_.vision->Weights() : 0;
-  return value_ * (layers + tables + tower);
+  return value_ * (layers + tables + tower) + (teacher_ ? teacher_->Weights() : 0);
 }
 
 double Footprint::Resident() const {
@@ -64,7 +74,8 @@ double Footprint::Resident() const {
   }
   // The adapter, its gradient and two moments. A step of several iterations keeps the state before.
   const int flat = process_.learns ? 4 + has_reference + (job_.num_iterations() > 1 ? 3 : 0) : 0;
-  return Weights() + value_ * factors + flat * kFloat * static_cast<double>(adapter_);
+  return Weights() + teacher_adapter_bytes_ + value_ * factors +
+         flat * kFloat * static_cast<double>(adapter_);
 }
 
 double Footprint::ImageFeatures(double tokens) const {
@@ -126,6 +137,10 @@ double Footprint::Loss(double tokens) const {
   return logits + widened + tokens * hidden_ * (2 * value_ + kFloat);
 }
 
+double Footprint::Scoring(double tokens) const {
+  return std::max(Prefill(tokens), tokens * (BatchInputs() + 3 * hidden_ * value_) + Loss(tokens));
+}
+
 double Footprint::Tower() const {
   if (rows_.largest_image() == 0 || !model_.vision) return 0;
   return model_.vision->WorkBytes(rows_.largest_image(), value_, twins_) +
@@ -147,11 +162,14 @@ double Footprint::Learning(double tokens, bool recompute) const {
       backward;
   const double held = tokens * (layers_ * kept + 3 * hidden_ * value_ + BatchInputs());
   const double packing = Tower() + tokens * BatchInputs();
-  // The step's log-probs under the first policy and under the reference.
+  const double teaching = teacher_ ? teacher_->Scoring(tokens) + tokens * BatchInputs() : 0;
+  // The step's log-probs under the first policy, the reference and the teacher.
   const double baselines =
-      12.0 * job_.prompts_per_step() * job_.num_generations() * job_.max_completion_length();
+      !MethodOf(job_).samples
+          ? 0
+          : 16.0 * job_.prompts_per_step() * job_.num_generations() * job_.max_completion_length();
   const double optimizer = 2 * kFloat * static_cast<double>(adapter_);
-  return baselines + std::max({held + std::max(layer, Loss(tokens)), packing, optimizer});
+  return baselines + std::max({held + std::max(layer, Loss(tokens)), packing, teaching, optimizer});
 }
 
 double Footprint::CachePages(double pages) const {

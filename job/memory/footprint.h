@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <optional>
 
 #include "cohort/v1/job.pb.h"
 #include "cohort/v1/prompt.pb.h"
@@ -18,6 +20,12 @@ struct ProcessKind {
   bool twins = false;  // --kernels reference
 };
 
+// What a job's teacher adds to a learner.
+struct TeacherShape {
+  std::optional<ModelConfig> model;  // Unset where it shares the job's base weights.
+  std::optional<LoraConfig> adapter;
+};
+
 // Upper bounds, in bytes, on the tensors of each part of a job. They follow the code of the
 // decoder, the tower, the loss and the engine; tests/gpu_host holds them against what that code
 // allocates.
@@ -25,7 +33,7 @@ class Footprint {
  public:
   // `job` has its defaults filled in. A dtype of "auto" counts as the device's.
   Footprint(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,
-            const ProcessKind& process);
+            const ProcessKind& process, const TeacherShape& teacher = {});
 
   const AdapterRoom& room() const { return room_; }
   bool takes_turns() const {
@@ -33,7 +41,7 @@ class Footprint {
   }
   int64_t adapter_values() const { return adapter_; }
 
-  // As published, without the room for adapters.
+  // As published, without the room for adapters. With a teacher's own.
   double Weights() const;
   // What stays for the whole job: the weights with their room, the adapters and the optimizer.
   double Resident() const;
@@ -61,6 +69,8 @@ class Footprint {
 
   double Attention(double tokens, bool training) const;
   double Loss(double tokens) const;
+  // A teacher's pass over a micro-batch.
+  double Scoring(double tokens) const;
   double Tower() const;
 
   ModelConfig model_;
@@ -74,7 +84,9 @@ class Footprint {
   double layers_, hidden_, queries_, keys_;
   double longest_completion_;
   int64_t adapter_ = 0;
-  bool twins_;  // Whether the row-wise ops run as their twins.
+  bool twins_;                                // Whether the row-wise ops run as their twins.
+  std::shared_ptr<const Footprint> teacher_;  // Null unless the teacher has weights of its own.
+  double teacher_adapter_bytes_ = 0;
 };
 
 }  // namespace cohort

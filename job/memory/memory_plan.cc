@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "job/memory/decode_shapes.h"
+#include "job/methods.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 
@@ -27,6 +28,26 @@ int64_t PlentyOfTokens(const ProcessKind& process) { return process.gpu ? 16384 
 constexpr int64_t kPlentyOfCpuRows = 64;
 constexpr int64_t kRowsForEvaluation = 64;
 
+ProcessKind ForJob(ProcessKind process, const v1::JobSpec& job) {
+  process.generates &= Generates(job);
+  return process;
+}
+
+// Of those that a learner computes. Under sft, a row's size includes its answers.
+int64_t LongestLearnedCompletion(const v1::JobSpec& job) {
+  if (!MethodOf(job).samples) return 0;
+  return std::max(job.max_completion_length(),
+                  HasHeldOutLoss(job) ? job.eval().max_completion_length() : 0);
+}
+
+int64_t StepTokens(const v1::JobSpec& job, const v1::RowSizes& rows) {
+  const int64_t tokens =
+      job.prompts_per_step() *
+      (rows.longest_prompt() + job.num_generations() * LongestLearnedCompletion(job));
+  // A batch of held-out rows, or one whose rows give several sequences, may be larger.
+  return HasHeldOutLoss(job) ? std::max<int64_t>(tokens, job.micro_batch_tokens()) : tokens;
+}
+
 }  // namespace
 
 int64_t BytesBesideTensors(const ProcessKind& process) {
@@ -36,17 +57,17 @@ int64_t BytesBesideTensors(const ProcessKind& process) {
 }
 
 MemoryPlanner::MemoryPlanner(const ModelConfig& model, const v1::JobSpec& job,
-                             const v1::RowSizes& rows, const ProcessKind& process, bool trains)
+                             const v1::RowSizes& rows, const ProcessKind& process,
+                             const TeacherShape& teacher, bool trains)
     : model_(model),
       job_(job),
       rows_(rows),
-      process_(process),
-      trains_(trains && process.learns),
-      footprint_(model, job, rows, process),
-      longest_sample_(int64_t{rows.longest_prompt()} + job.max_completion_length()),
-      step_tokens_(
-          job.prompts_per_step() *
-          (rows.longest_prompt() + int64_t{job.num_generations()} * job.max_completion_length())),
+      process_(ForJob(process, job)),
+      teacher_(teacher),
+      trains_((trains || HasHeldOutLoss(job)) && process.learns),
+      footprint_(model, job, rows, process_, teacher),
+      longest_sample_(rows.longest_prompt() + LongestLearnedCompletion(job)),
+      step_tokens_(StepTokens(job, rows)),
       longest_completion_(
           std::max(job.max_completion_length(), job.eval().max_completion_length())),
       groups_(int64_t{job.prompts_per_step()} * (job.max_staleness() + 1)) {}
@@ -157,7 +178,7 @@ std::string MemoryPlanner::Remedy(int64_t bytes) const {
     v1::JobSpec job = job_;
     v1::RowSizes rows = rows_;
     change(job, rows);
-    return MemoryPlanner(model_, job, rows, process_, trains_).LeastBytes() <= bytes;
+    return MemoryPlanner(model_, job, rows, process_, teacher_, trains_).LeastBytes() <= bytes;
   };
   using Job = v1::JobSpec;
   const std::pair<const char*, void (*)(Job&)> single_changes[] = {
@@ -181,13 +202,16 @@ std::string MemoryPlanner::Remedy(int64_t bytes) const {
     rows.Clear();
   });
   if (!weights_fit) {
+    if (teacher_.model && process_.learns)
+      return "A learner holds the teacher too, so use a smaller teacher or a smaller model";
     return process_.gpu ? "Each GPU holds the whole model, so use a smaller model or a larger card"
                         : "Use a smaller model";
   }
   return absl::StrCat("Lower ", job_.kv_cache_tokens() > 0 ? "kv_cache_tokens, " : "",
                       job_.max_decode_batch() > 0 ? "max_decode_batch, " : "",
                       job_.micro_batch_tokens() > 0 ? "micro_batch_tokens, " : "",
-                      "max_completion_length, ", rows_.largest_image() > 0 ? "max_pixels, " : "",
+                      Generates(job_) ? "max_completion_length, " : "",
+                      rows_.largest_image() > 0 ? "max_pixels, " : "",
                       "lora.r or max_prompt_length, which allows ",
                       WithCommas(rows_.longest_prompt()), " tokens here");
 }

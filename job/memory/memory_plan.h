@@ -36,9 +36,11 @@ struct MemoryPlan {
 class MemoryPlanner {
  public:
   // `job` has its defaults filled in. Without `trains`, as in `cohort eval`, no step is taken.
+  // A job that samples nothing leaves a process's worker idle.
   MemoryPlanner(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,
-                const ProcessKind& process, bool trains = true);
+                const ProcessKind& process, const TeacherShape& teacher = {}, bool trains = true);
 
+  const ProcessKind& process() const { return process_; }
   const Footprint& footprint() const { return footprint_; }
   // The least with which the process gets through the largest row, BytesBesideTensors included.
   int64_t LeastBytes() const;
@@ -62,6 +64,7 @@ class MemoryPlanner {
   v1::JobSpec job_;
   v1::RowSizes rows_;
   ProcessKind process_;
+  TeacherShape teacher_;
   bool trains_;
   Footprint footprint_;
   int64_t longest_sample_;  // A prompt and a completion, in training.

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "job/methods.h"
 #include "kernels/scratch.h"
 #include "runtime/base/status.h"
 
@@ -30,7 +31,14 @@ double FlopsPerCycle(const v1::GpuReading& gpu) {
 
 double Square(double x) { return x * x; }
 
-std::vector<int> TypicalCompletions(const v1::JobSpec& job) {
+double BodyWeights(const ModelConfig& model) {
+  double weights = 0;
+  for (const LinearSite& site : LinearSites(model)) weights += 1.0 * site.inputs * site.outputs();
+  return weights;
+}
+
+std::vector<int> TypicalCompletions(const v1::JobSpec& job, const v1::RowSizes& rows) {
+  if (!MethodOf(job).samples) return {static_cast<int>(std::lround(rows.mean_targets()))};
   const auto& forced = job.benchmark().completion_lengths();
   if (!forced.empty()) return {forced.begin(), forced.end()};
   std::vector<int> lengths;
@@ -61,19 +69,27 @@ Card NominalCard(const v1::GpuReading& gpu) {
 }
 
 CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,
-                     const Card& card, const Efficiency& efficiency)
+                     const Card& card, const Efficiency& efficiency, const TeacherShape& teacher)
     : model_(model),
       job_(job),
       rows_(rows),
-      lengths_{rows.mean_prompt(), rows.mean_image_tokens(), TypicalCompletions(job)},
+      lengths_{rows.mean_prompt() - rows.mean_targets(), rows.mean_image_tokens(),
+               TypicalCompletions(job, rows)},
       card_(card),
-      efficiency_(efficiency) {
+      efficiency_(efficiency),
+      teacher_(teacher),
+      samples_(MethodOf(job).samples ? job.num_generations() : 1) {
   value_bytes_ = job.dtype() == "float32" ? 4 : 2;
   if (value_bytes_ == 4) card_.flops /= 14;  // Without tensor cores.
 
   head_ = 1.0 * model.hidden_size * model.vocab_size;
+  body_ = BodyWeights(model);
+  if (job.has_teacher()) {
+    const ModelConfig& scorer = teacher.model ? *teacher.model : model;
+    teacher_body_ = BodyWeights(scorer);
+    teacher_head_ = 1.0 * scorer.hidden_size * scorer.vocab_size;
+  }
   for (const PartShape& part : PartShapes(model)) {
-    for (const LinearSite& site : part.sites) body_ += 1.0 * site.inputs * site.outputs();
     pair_flops_ += part.pair_flops;
     token_cache_bytes_ += part.cached * value_bytes_;
     kept_values_ += 2 * model.hidden_size + part.kept;
@@ -83,7 +99,7 @@ CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1:
   worker_ = Planner(false, true).Fit(card_.memory_bytes).value_or(MemoryPlan());
   both_ = Planner(true, true).Fit(card_.memory_bytes).value_or(MemoryPlan());
 
-  const double weight = static_cast<double>(job.num_generations()) / lengths_.completions.size();
+  const double weight = samples_ / lengths_.completions.size();
   for (const double length : lengths_.completions) {
     tokens_ += weight * length;
     own_pairs_ += weight * Square(length) / 2;
@@ -96,11 +112,12 @@ double CostModel::VisionFlops() const {
 }
 
 MemoryPlanner CostModel::Planner(bool learns, bool generates) const {
+  // Where all ranks learn, the first of several has the worker.
   const ProcessKind process = {.learns = learns,
-                               .generates = generates,
+                               .generates = generates || !MethodOf(job_).samples,
                                .networked = !learns || !generates,
                                .hopper = card_.hopper};
-  return {model_, job_, rows_, process};
+  return {model_, job_, rows_, process, teacher_};
 }
 
 MemoryNeed CostModel::memory() const {
@@ -143,8 +160,8 @@ double CostModel::RolloutSeconds(double groups, bool shared) const {
 
 double CostModel::LearnSeconds(int ranks, bool shared) const {
   // The busiest rank's share. A group that is split by sample repeats its prompt.
-  const double samples = job_.num_generations(), prompt = lengths_.prompt;
-  const double groups = std::ceil(job_.prompts_per_step() * samples / ranks) / samples;
+  const double prompt = lengths_.prompt;
+  const double groups = std::ceil(job_.prompts_per_step() * samples_ / ranks) / samples_;
   const double prompts = std::ceil(groups), completion = groups * tokens_;
   const double tokens = prompts * prompt + completion;
 
@@ -157,9 +174,9 @@ double CostModel::LearnSeconds(int ranks, bool shared) const {
   const double extra = iterations * (recompute ? 1 : 0) + reference;
   const double passes = 2 * iterations + extra;
 
-  const double dense = 2 * body_ * tokens * passes +
-                       2 * head_ * completion * (2 * iterations + reference) +
-                       prompts * VisionFlops();
+  const double dense =
+      2 * body_ * tokens * passes + 2 * head_ * completion * (2 * iterations + reference) +
+      2 * (teacher_body_ * tokens + teacher_head_ * completion) + prompts * VisionFlops();
   const double pairs = prompts * Square(prompt) / 2 + completion * prompt + groups * own_pairs_;
   const double attention = pair_flops_ * pairs * (kAttentionPasses * iterations + extra);
   double seconds = dense / (card_.flops * efficiency_.matmul) +
@@ -186,6 +203,8 @@ Prediction CostModel::Predict(Split split) const {
                       (adapter_bytes * 2 * (ranks - 1) / ranks / LinkBandwidth(split.learners) +
                        (ranks - 1) * efficiency_.message_seconds);
   result.learn = LearnSeconds(split.learners, shared) + result.all_reduce;
+  result.step = result.learn;
+  if (!MethodOf(job_).samples) return result;
   // Each rank sends to its own workers in turn.
   result.sync = std::ceil(split.workers / ranks) * adapter_bytes /
                     LinkBandwidth(split.learners + split.workers) +
@@ -213,6 +232,7 @@ Prediction CostModel::Predict(Split split) const {
 
 Split CostModel::ChooseSplit(int gpus) const {
   if (gpus <= 1) return {};
+  if (!MethodOf(job_).samples) return {gpus, 0};
   Split best{1, gpus - 1};
   for (int learners = 2; learners < gpus; ++learners) {
     const Split split{learners, gpus - learners};

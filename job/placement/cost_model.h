@@ -32,7 +32,7 @@ struct Lengths {
   double prompt = 0;  // The mean, with its images' tokens.
   double image = 0;   // The mean number of a prompt's tokens that come from images.
   // A typical group's completions: a benchmark's own, or else lengths spread evenly up to
-  // max_completion_length.
+  // max_completion_length. Under sft, the mean of a row's targets.
   std::vector<int> completions;
 };
 
@@ -53,7 +53,7 @@ struct Efficiency {
 // What a floor assumes: every product and copy at the card's ceiling, and nothing else to pay for.
 inline constexpr Efficiency kIdeal = {1, 1, 1, 0, 0, 0, false, true};
 
-// With no workers, the one learner also generates.
+// With no workers, the first learner also generates.
 struct Split {
   int learners = 1;
   int workers = 0;
@@ -82,7 +82,7 @@ class CostModel {
  public:
   // `job` has its defaults filled in.
   CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,
-            const Card& card, const Efficiency& efficiency = {});
+            const Card& card, const Efficiency& efficiency = {}, const TeacherShape& teacher = {});
 
   MemoryNeed memory() const;
   // An input error that gives the sizes and names the setting to lower, if the job cannot fit.
@@ -108,11 +108,13 @@ class CostModel {
   Lengths lengths_;
   Card card_;
   Efficiency efficiency_;
+  TeacherShape teacher_;
+  double samples_;                      // For each prompt.
   MemoryPlan learner_, worker_, both_;  // Empty where the process does not fit.
 
   double value_bytes_;
   // Numbers of parameters.
-  double body_ = 0, head_ = 0, adapter_ = 0;
+  double body_ = 0, head_ = 0, adapter_ = 0, teacher_body_ = 0, teacher_head_ = 0;
   double pair_flops_ = 0;  // One query against one key, in every layer.
   double token_cache_bytes_ = 0;
   double kept_values_ = 0;  // What the layers keep of one token for the backward pass.

@@ -84,4 +84,16 @@ absl::StatusOr<Placement> Place(const LayoutOptions& layout, const std::string& 
   return placement;
 }
 
+absl::StatusOr<Placement> PlaceLearners(LayoutOptions layout, const std::string& device,
+                                        const Gpus& gpus, bool generates) {
+  const bool has_workers = generates && (layout.workers > 0 || !layout.rollout_gpus.empty());
+  if (!has_workers) {
+    layout.rollout_gpus.clear();
+    layout.workers = layout.learner_gpus.empty() ? 0 : -1;
+  }
+  ASSIGN_OR_RETURN(Placement placement, Place(layout, device, gpus, /*choose=*/nullptr));
+  if (!has_workers) placement.workers.clear();
+  return placement;
+}
+
 }  // namespace cohort

@@ -26,4 +26,9 @@ absl::StatusOr<Placement> Place(const LayoutOptions& layout, const std::string& 
                                 const Gpus& gpus,
                                 const std::function<absl::StatusOr<Split>(int gpus)>& choose);
 
+// For a job that trains without samples: every GPU learns. There are workers only if they are asked
+// for and the job `generates` in its evaluations.
+absl::StatusOr<Placement> PlaceLearners(LayoutOptions layout, const std::string& device,
+                                        const Gpus& gpus, bool generates);
+
 }  // namespace cohort

@@ -1,9 +1,11 @@
 #include "learner/batch/batch.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 
 #include "job/loss_types.h"
+#include "job/methods.h"
 #include "learner/batch/packing.h"
 
 namespace cohort {
@@ -21,10 +23,64 @@ double TokenWeight(const v1::JobSpec& spec, int length, double completions, doub
               (divisor == LossType::kCompletionLength ? length : spec.max_completion_length()));
 }
 
-}  // namespace
+// Spreads the groups over the ranks. `add_prompt` fills in a group's prompt, once for each rank
+// that has some of it, and `add_sample` each sample of a part.
+void Distribute(std::span<const GroupShape> shapes, int ranks, int micro_batch_tokens,
+                const std::function<void(int group, v1::TrainingPrompt&)>& add_prompt,
+                const std::function<void(int group, int sample, v1::MicroBatch::Part&)>& add_sample,
+                Batch& batch) {
+  for (const Parts& share : SpreadOverRanks(shapes, ranks)) {
+    v1::ComputeGradient& work = batch.work.emplace_back();
+    std::map<int, int> prompt_of_group;
+    for (const Part& part : share) {
+      prompt_of_group[part.group] = work.prompts_size();
+      add_prompt(part.group, *work.add_prompts());
+    }
+    int64_t& tokens = batch.tokens.emplace_back();
+    for (const Parts& parts : FillMicroBatches(shapes, share, micro_batch_tokens)) {
+      tokens += CountTokens(shapes, parts);
+      v1::MicroBatch& micro_batch = *work.add_micro_batches();
+      for (const Part& part : parts) {
+        v1::MicroBatch::Part& planned = *micro_batch.add_parts();
+        planned.set_prompt(prompt_of_group[part.group]);
+        for (const int index : part.samples) add_sample(part.group, index, planned);
+      }
+    }
+  }
+}
 
-Batch PlanBatch(const v1::JobSpec& spec, std::span<const Rollout> rollouts, int ranks,
-                int micro_batch_tokens) {
+// Each sequence is a prompt without samples, whose own tokens are the targets.
+Batch PlanAnswers(std::span<const Rollout> rows, int ranks, int micro_batch_tokens) {
+  Batch batch;
+  std::vector<std::pair<const Rollout*, const v1::Sequence*>> sequences;
+  std::vector<GroupShape> shapes;
+  for (const Rollout& row : rows) {
+    for (const v1::Sequence& sequence : row.assignment->prompt().sequences()) {
+      sequences.emplace_back(&row, &sequence);
+      shapes.push_back({.lengths = {sequence.token_ids_size() - 1}});
+      batch.trained_tokens += sequence.targets_size();
+    }
+  }
+  const auto add_prompt = [&](int index, v1::TrainingPrompt& planned) {
+    const auto [row, sequence] = sequences[index];
+    const v1::Prompt& source = row->assignment->prompt();
+    planned.set_serial(row->serial);
+    *planned.mutable_targets() = sequence->targets();
+    planned.set_target_weight(1 / static_cast<double>(batch.trained_tokens));
+    v1::Prompt& prompt = *planned.mutable_prompt();
+    prompt.set_row(source.row());
+    *prompt.mutable_token_ids() = sequence->token_ids();
+    for (int image = 0; image < sequence->image_starts_size(); ++image) {
+      (*prompt.add_images() = source.images(image)).set_first_token(sequence->image_starts(image));
+    }
+  };
+  Distribute(
+      shapes, ranks, micro_batch_tokens, add_prompt, [](int, int, v1::MicroBatch::Part&) {}, batch);
+  return batch;
+}
+
+Batch PlanSamples(const v1::JobSpec& spec, std::span<const Rollout> rollouts, int ranks,
+                  int micro_batch_tokens) {
   std::vector<Rewards> rewards;
   for (const Rollout& rollout : rollouts) rewards.push_back(rollout.rewards);
   Batch batch{.advantages = Advantages(rewards, spec.scale_rewards())};
@@ -38,7 +94,7 @@ Batch PlanBatch(const v1::JobSpec& spec, std::span<const Rollout> rollouts, int 
     for (const v1::Sample& sample : rollouts[group].group.samples()) {
       const int length = TrainedLength(spec, sample);
       const bool has_gradient =
-          spec.beta() > 0 || batch.advantages[group][shape.lengths.size()] != 0;
+          LearnsFromFlatGroups(spec) || batch.advantages[group][shape.lengths.size()] != 0;
       any_work |= shape.lengths.emplace_back(has_gradient ? length : 0) > 0;
       batch.trained_tokens += length;
       ++completions;
@@ -47,39 +103,33 @@ Batch PlanBatch(const v1::JobSpec& spec, std::span<const Rollout> rollouts, int 
   // One sample is computed even so, because the log-prob gap is measured at every step.
   if (!any_work) shapes[0].lengths[0] = rollouts[0].group.samples(0).token_ids_size();
 
-  for (const Parts& share : SpreadOverRanks(shapes, ranks)) {
-    v1::ComputeGradient& work = batch.work.emplace_back();
-    std::map<int, int> prompt_of_group;
-    for (const Part& part : share) {
-      prompt_of_group[part.group] = work.prompts_size();
-      v1::TrainingPrompt& prompt = *work.add_prompts();
-      const v1::Prompt& source = rollouts[part.group].assignment->prompt();
-      prompt.set_serial(rollouts[part.group].serial);
-      prompt.mutable_prompt()->set_row(source.row());
-      *prompt.mutable_prompt()->mutable_token_ids() = source.token_ids();
-      *prompt.mutable_prompt()->mutable_images() = source.images();
-    }
-    int64_t& tokens = batch.tokens.emplace_back();
-    for (const Parts& parts : FillMicroBatches(shapes, share, micro_batch_tokens)) {
-      tokens += CountTokens(shapes, parts);
-      v1::MicroBatch& micro_batch = *work.add_micro_batches();
-      for (const Part& part : parts) {
-        v1::MicroBatch::Part& planned = *micro_batch.add_parts();
-        planned.set_prompt(prompt_of_group[part.group]);
-        for (const int index : part.samples) {
-          const v1::Sample& source = rollouts[part.group].group.samples(index);
-          v1::TrainingSample& sample = *planned.add_samples();
-          sample.set_index(index);
-          *sample.mutable_token_ids() = source.token_ids();
-          *sample.mutable_logprobs() = source.logprobs();
-          sample.set_advantage(batch.advantages[part.group][index]);
-          sample.set_weight(TokenWeight(spec, TrainedLength(spec, source), completions,
-                                        static_cast<double>(batch.trained_tokens)));
-        }
-      }
-    }
-  }
+  const auto add_prompt = [&](int group, v1::TrainingPrompt& prompt) {
+    const v1::Prompt& source = rollouts[group].assignment->prompt();
+    prompt.set_serial(rollouts[group].serial);
+    prompt.mutable_prompt()->set_row(source.row());
+    *prompt.mutable_prompt()->mutable_token_ids() = source.token_ids();
+    *prompt.mutable_prompt()->mutable_images() = source.images();
+  };
+  const auto add_sample = [&](int group, int index, v1::MicroBatch::Part& part) {
+    const v1::Sample& source = rollouts[group].group.samples(index);
+    v1::TrainingSample& sample = *part.add_samples();
+    sample.set_index(index);
+    *sample.mutable_token_ids() = source.token_ids();
+    *sample.mutable_logprobs() = source.logprobs();
+    sample.set_advantage(batch.advantages[group][index]);
+    sample.set_weight(TokenWeight(spec, TrainedLength(spec, source), completions,
+                                  static_cast<double>(batch.trained_tokens)));
+  };
+  Distribute(shapes, ranks, micro_batch_tokens, add_prompt, add_sample, batch);
   return batch;
+}
+
+}  // namespace
+
+Batch PlanBatch(const v1::JobSpec& spec, std::span<const Rollout> rollouts, int ranks,
+                int micro_batch_tokens) {
+  return MethodOf(spec).samples ? PlanSamples(spec, rollouts, ranks, micro_batch_tokens)
+                                : PlanAnswers(rollouts, ranks, micro_batch_tokens);
 }
 
 }  // namespace cohort

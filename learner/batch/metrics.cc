@@ -64,12 +64,12 @@ void RolloutStats::Add(const v1::Group& group) {
 
 Metrics RolloutStats::Common() const {
   const auto completions = static_cast<double>(length_.count());
-  Metrics metrics = {{"reward", reward_.mean()},
-                     {"frac_unscored", static_cast<double>(unscored_) / completions},
-                     {"completion_tokens", static_cast<double>(tokens_)},
+  Metrics metrics = {{"completion_tokens", static_cast<double>(tokens_)},
                      {"completions/mean_length", length_.mean()},
                      {"completions/max_length", longest_},
                      {"completions/clipped_ratio", truncated_.mean()}};
+  if (spec_.rewards_size() > 0)
+    metrics["frac_unscored"] = static_cast<double>(unscored_) / completions;
   metrics.insert(errors_.begin(), errors_.end());
   for (const auto& [name, values] : means_) metrics[name] = values.mean();
   for (const auto& [prefix, scores] : scores_) {
@@ -81,17 +81,18 @@ Metrics RolloutStats::Common() const {
 
 Metrics RolloutStats::ForStep() const {
   Metrics metrics = Common();
-  metrics.insert({{"reward_std", reward_.deviation()},
+  metrics.insert({{"staleness/mean", staleness_.mean()}, {"staleness/max", stalest_}});
+  if (spec_.rewards().empty()) return metrics;
+  metrics.insert({{"reward", reward_.mean()},
+                  {"reward_std", reward_.deviation()},
                   {"reward_group_std", group_deviation_.mean()},
-                  {"frac_reward_zero_std", flat_.mean()},
-                  {"staleness/mean", staleness_.mean()},
-                  {"staleness/max", stalest_}});
+                  {"frac_reward_zero_std", flat_.mean()}});
   return metrics;
 }
 
 Metrics RolloutStats::ForEvaluation() const {
   Metrics metrics = Common();
-  metrics["reward"] = totals_.Mean();
+  if (spec_.rewards_size() > 0) metrics["reward"] = totals_.Mean();
   for (int reward = 0; reward < spec_.rewards_size() && flat_.count() > 0; ++reward) {
     const std::string prefix = absl::StrCat("rewards/", spec_.rewards(reward).name(), "/");
     metrics[prefix + "mean"] = scores_.at(prefix).MeanWith(

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "job/methods.h"
 
 namespace cohort {
 namespace {
@@ -34,7 +35,7 @@ std::string WhyIdle(const v1::CheckpointState& state) {
 
 void FollowStep(const Metrics& step, double highest_reward, v1::Trend& trend) {
   const auto metric = [&](const char* name) {
-    return std::isfinite(step.at(name)) ? step.at(name) : 0;
+    return step.contains(name) && std::isfinite(step.at(name)) ? step.at(name) : 0;
   };
   if (metric("grad_norm") == 0 || metric("learning_rate") == 0)
     trend.set_idle_steps(trend.idle_steps() + 1);
@@ -65,10 +66,12 @@ std::string WarningOnAdapter(const v1::CheckpointState& state, int step) {
   if (state.step() == 0) return absl::StrCat(untrained, "the run has taken no step.");
   if (trend.idle_steps() == state.step()) return untrained + WhyIdle(state);
   if (step == 0) {
-    return absl::StrCat(untrained,
-                        "no held-out reward beat that of step 0, which load_best_model_at_end ",
+    return absl::StrCat(untrained, "no held-out ", BestMetric(state.job()),
+                        " beat that of step 0, which load_best_model_at_end ",
                         "delivers. Train for longer, or try another learning_rate.");
   }
+  // Answers and teachers narrow the policy on purpose.
+  if (HasHeldOutLoss(state.job())) return "";
   const v1::Trend::Level& recent = trend.recent();
   const bool narrowed = 10 * recent.entropy() < trend.first().entropy();
   const bool fell =

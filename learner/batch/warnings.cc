@@ -54,7 +54,7 @@ std::vector<std::string> Warnings::AfterStep(const Metrics& step, const v1::Tren
   const auto name_of = [](std::string* out, const v1::RewardSpec& reward) {
     *out += reward.name();
   };
-  watch("flat", solved ? 0 : flat, 0.9, 0.6,
+  watch("flat", solved || spec_.has_teacher() ? 0 : flat, 0.9, 0.6,
         absl::StrFormat("in the last %d steps, %.0f%% of groups were flat: %s gave all their "
                         "completions the same reward (%.3g on average), which teaches nothing. The "
                         "task may be too easy or too hard, or the reward may be wrong.",
@@ -65,7 +65,8 @@ std::vector<std::string> Warnings::AfterStep(const Metrics& step, const v1::Tren
                         "Raise max_completion_length.",
                         kSteps, 100 * cut_off, Counted(spec_.max_completion_length(), "token")));
   watch(
-      "entropy", Progress(trend) > kLearning ? 0 : first_["entropy"] / entropy, 10, 4,
+      "entropy",
+      Progress(trend) > kLearning || spec_.has_teacher() ? 0 : first_["entropy"] / entropy, 10, 4,
       absl::StrFormat("entropy is collapsing: it has fallen from %.3g to %.3g nats a token, so the "
                       "model hardly explores. Lower learning_rate or "
                       "raise epsilon_high.",

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 
+#include "job/methods.h"
 #include "learner/batch/reward_failures.h"
 #include "learner/batch/schedule.h"
-#include "learner/leader/learners.h"
 #include "learner/leader/resolve.h"
+#include "learner/leader/teacher.h"
 #include "learner/output/run_logs.h"
 #include "runtime/base/random.h"
 #include "runtime/base/status.h"
@@ -33,8 +34,7 @@ absl::Status Evaluator::Measure(bool gpu, v1::RowSizes& sizes) {
   return loader_.Measure(gpu, sizes);
 }
 
-absl::Status Evaluator::Sample(Samplers& samplers, int step,
-                               const std::function<void(const Rollout&)>& take,
+absl::Status Evaluator::Sample(Samplers& samplers, int step, const Take& take,
                                const std::function<void(v1::Group)>& other) {
   v1::Sampling sampling;
   sampling.set_samples(spec_.eval().num_generations());
@@ -49,11 +49,13 @@ absl::Status Evaluator::Sample(Samplers& samplers, int step,
     Assignments next;
     // Enough to keep the workers busy while the oldest group is still out.
     const int limit = std::max(2 * samplers.capacity(), 1);
-    while (more && std::ssize(out) < limit) {
+    const bool waits = spec_.has_teacher() && !out.empty();
+    while (more && !waits && std::ssize(out) < limit) {
       ASSIGN_OR_RETURN(std::optional<PromptLoader::Item> item, loader_.Next());
       more = item.has_value();
       if (!more) break;
       const uint64_t key = RandomKey(spec_.seed(), Stream::kEvaluation, item->position);
+      item->prompt.clear_sequences();
       next.push_back(samplers.NewAssignment(std::move(item->prompt), sampling, key, step));
       out[next.back()->id()].assignment = next.back();
     }
@@ -67,21 +69,25 @@ absl::Status Evaluator::Sample(Samplers& samplers, int step,
         other(std::move(group));
       }
     }
-    for (; !out.empty() && out.begin()->second.arrived(); out.erase(out.begin())) {
-      take(out.begin()->second);
-    }
+    const auto arrived = [](const auto& entry) { return entry.second.arrived(); };
+    if (spec_.has_teacher() && !std::ranges::all_of(out, arrived)) continue;
+    std::vector<Rollout> oldest;
+    for (; !out.empty() && arrived(*out.begin()); out.erase(out.begin()))
+      oldest.push_back(std::move(out.begin()->second));
+    if (!oldest.empty()) RETURN_IF_ERROR(take(oldest));
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<Evaluation> Evaluator::Run(Samplers& samplers, int step,
-                                          const std::function<void(v1::Group)>& other) {
+absl::StatusOr<Evaluation> Evaluator::ScoreSamples(Samplers& samplers, Learners& learners, int step,
+                                                   const std::function<void(v1::Group)>& other) {
   for (int round = 1;; ++round) {
     Evaluation result;
     RolloutStats stats(spec_, step);
     RewardFailures failures(spec_);
     std::multimap<double, v1::Example> worst;
-    const auto take = [&](const Rollout& rollout) {
+    v1::LossSums sums;
+    const auto add = [&](const Rollout& rollout) {
       stats.Add(rollout.group);
       failures.Add(rollout.group);
       if (!spec_.log_completions()) return;
@@ -89,6 +95,10 @@ absl::StatusOr<Evaluation> Evaluator::Run(Samplers& samplers, int step,
       const Moments rewards = MomentsOf({&rollout.rewards, 1});
       if (rewards.count() > 0) worst.emplace(rewards.mean(), ToExample(step, rollout, {}));
       if (worst.size() > kWorstShown) worst.erase(--worst.end());
+    };
+    const auto take = [&](std::span<const Rollout> rollouts) {
+      std::ranges::for_each(rollouts, add);
+      return spec_.has_teacher() ? learners.Score(spec_, rollouts, sums) : absl::OkStatus();
     };
     RETURN_IF_ERROR(Sample(samplers, step, take, other));
     if (!failures.Check().ok()) {
@@ -100,9 +110,43 @@ absl::StatusOr<Evaluation> Evaluator::Run(Samplers& samplers, int step,
       reporter_.Warn(warning);
     }
     result.metrics = stats.ForEvaluation();
+    if (spec_.has_teacher()) result.metrics["loss"] = sums.loss() / sums.tokens();
     for (auto& [reward, example] : worst) *result.worst.add_examples() = std::move(example);
     return result;
   }
+}
+
+absl::Status Evaluator::ScoreAnswers(Learners& learners, Metrics& metrics) {
+  const int batch_rows = std::max(spec_.prompts_per_step(), 8 * learners.size());
+  v1::LossSums sums;
+  double rows = 0;
+  loader_.Seek(0, source_.size());
+  for (bool more = true; more;) {
+    std::vector<Rollout> batch;
+    while (more && std::ssize(batch) < batch_rows) {
+      ASSIGN_OR_RETURN(std::optional<PromptLoader::Item> item, loader_.Next());
+      more = item.has_value();
+      if (more) batch.push_back(Rollout::Unsampled(item->position, std::move(item->prompt)));
+    }
+    if (!batch.empty()) RETURN_IF_ERROR(learners.Score(spec_, batch, sums));
+    rows += static_cast<double>(batch.size());
+  }
+  metrics.insert(
+      {{"loss", sums.loss() / sums.tokens()}, {"rows", rows}, {"target_tokens", sums.tokens()}});
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Evaluation> Evaluator::Run(Samplers& samplers, Learners& learners, int step,
+                                          const std::function<void(v1::Group)>& other) {
+  if (MethodOf(spec_).samples) return ScoreSamples(samplers, learners, step, other);
+  Evaluation result;
+  if (Generates(spec_)) {
+    // Training has not kept the workers up to date.
+    RETURN_IF_ERROR(samplers.AwaitWorkers(learners.model_fingerprint(), learners.adapter()));
+    ASSIGN_OR_RETURN(result, ScoreSamples(samplers, learners, step, other));
+  }
+  RETURN_IF_ERROR(ScoreAnswers(learners, result.metrics));
+  return result;
 }
 
 absl::StatusOr<Evaluation> EvaluateJob(Cluster& cluster, const v1::JobSpec& spec, int step,
@@ -115,20 +159,22 @@ absl::StatusOr<Evaluation> EvaluateJob(Cluster& cluster, const v1::JobSpec& spec
   ASSIGN_OR_RETURN(const RunningRewards rewards,
                    cluster.options().start_rewards(job.spec, control.stop_requested));
   Evaluator evaluator(*source, job.spec, rewards, reporter);
-  v1::RowSizes rows;
-  RETURN_IF_ERROR(evaluator.Measure(gpu, rows));
+  v1::StartLearning start = job.StartCommand();
+  RETURN_IF_ERROR(evaluator.Measure(gpu, *start.mutable_rows()));
+  RETURN_IF_ERROR(CheckTeacherReads(job, start.rows()));
   reporter.Phase("loading " + job.spec.model());
   Learners learners(cluster, reporter);
   Samplers samplers(cluster, reporter);
-  samplers.Begin(*rewards.workers_job, rows, std::max(PlannedSteps(job, control.paths), step),
-                 job.config.vocab_size);
-  v1::StartLearning start;
-  *start.mutable_spec() = job.spec;
-  *start.mutable_rows() = rows;
+  if (Generates(job.spec)) {
+    samplers.Begin(*rewards.workers_job, start.rows(),
+                   std::max(PlannedSteps(job, control.paths), step), job.config.vocab_size);
+  }
   RETURN_IF_ERROR(learners.Load(start, /*version=*/0));
-  RETURN_IF_ERROR(samplers.AwaitWorkers(learners.model_fingerprint(), learners.adapter()));
+  RETURN_IF_ERROR(CheckTeachersBase(job, learners.teacher_base_fingerprint()));
+  if (MethodOf(job.spec).samples)
+    RETURN_IF_ERROR(samplers.AwaitWorkers(learners.model_fingerprint(), learners.adapter()));
   cluster.SetPhase("evaluating");
-  return evaluator.Run(samplers, step, {});
+  return evaluator.Run(samplers, learners, step, {});
 }
 
 }  // namespace cohort

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 
+#include "learner/leader/learners.h"
 #include "learner/leader/prompt_loader.h"
 #include "learner/leader/samplers.h"
 
@@ -15,7 +16,7 @@ struct Evaluation {
   v1::Examples worst;
 };
 
-// Scores the workers' current policy on the held-out rows. Its draws are a stream of their own, and
+// Scores the current policy on the held-out rows. Its draws are a stream of their own, and
 // the same at every step, so they neither disturb training nor add noise between evaluations.
 class Evaluator {
  public:
@@ -31,13 +32,19 @@ class Evaluator {
   absl::Status Measure(bool gpu, v1::RowSizes& sizes);
 
   // Training groups that arrive meanwhile go to `other`.
-  absl::StatusOr<Evaluation> Run(Samplers& samplers, int step,
+  absl::StatusOr<Evaluation> Run(Samplers& samplers, Learners& learners, int step,
                                  const std::function<void(v1::Group)>& other);
 
  private:
-  // Calls `take` with each row's group, in the rows' order.
-  absl::Status Sample(Samplers& samplers, int step, const std::function<void(const Rollout&)>& take,
+  using Take = std::function<absl::Status(std::span<const Rollout>)>;
+
+  // Calls `take` with the rows' groups, in the rows' order. With a teacher, it does so only while
+  // no group is being sampled, since a learner may need the sampler's memory.
+  absl::Status Sample(Samplers& samplers, int step, const Take& take,
                       const std::function<void(v1::Group)>& other);
+  absl::StatusOr<Evaluation> ScoreSamples(Samplers& samplers, Learners& learners, int step,
+                                          const std::function<void(v1::Group)>& other);
+  absl::Status ScoreAnswers(Learners& learners, Metrics& metrics);
 
   const PromptSource& source_;
   const v1::JobSpec& spec_;

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "absl/time/clock.h"
+#include "job/methods.h"
 #include "learner/batch/batch.h"
 #include "runtime/base/status.h"
 
@@ -15,6 +16,31 @@ double Total(const std::vector<v1::RankResult>& results, double (v1::LossSums::*
   double total = 0;
   for (const v1::RankResult& result : results) total += (result.sums().*field)();
   return total;
+}
+
+void AddLossMetrics(const v1::JobSpec& spec, int iteration,
+                    const std::vector<v1::RankResult>& computed, int64_t trained_tokens,
+                    Metrics& metrics) {
+  using Sums = v1::LossSums;
+  const double iterations = spec.num_iterations();
+  const double tokens = Total(computed, &Sums::tokens);
+  metrics["loss"] += Total(computed, &Sums::loss) / iterations;
+  if (iteration == 0) metrics["entropy"] = Total(computed, &Sums::entropy) / tokens;
+  if (!MethodOf(spec).samples) {
+    metrics["completion_tokens"] = tokens;
+    return;
+  }
+  if (iteration == 0) {
+    metrics["logprob_gap"] = Total(computed, &Sums::gap) / tokens;
+    metrics["logprob_gap_exp"] = Total(computed, &Sums::exp_gap) / tokens;
+    if (spec.has_teacher()) metrics["teacher_kl"] = Total(computed, &Sums::teacher_kl) / tokens;
+  }
+  if (spec.beta() > 0) metrics["kl"] += Total(computed, &Sums::kl) / tokens / iterations;
+  const double trained = std::max(static_cast<double>(trained_tokens), 1.0);
+  metrics["clip_ratio/low_mean"] += Total(computed, &Sums::clipped_low) / trained / iterations;
+  metrics["clip_ratio/high_mean"] += Total(computed, &Sums::clipped_high) / trained / iterations;
+  metrics["clip_ratio/region_mean"] =
+      metrics["clip_ratio/low_mean"] + metrics["clip_ratio/high_mean"];
 }
 
 absl::Status CheckWeights(const v1::JobSpec& spec, double largest) {
@@ -53,12 +79,14 @@ absl::Status Learners::Load(const v1::StartLearning& start, int version) {
   v1::RankCommand command;
   *command.mutable_start() = start;
   ASSIGN_OR_RETURN(const auto loaded, ranks_.RunOnAll(command, reporter_.control().stop_requested));
-  fingerprint_ = loaded[0].fingerprint();
+  loaded_ = loaded[0];
   micro_batch_tokens_ = loaded[0].micro_batch_tokens();
   for (int rank = 1; rank < std::ssize(loaded); ++rank) {
     micro_batch_tokens_ = std::min(micro_batch_tokens_, loaded[rank].micro_batch_tokens());
-    if (loaded[rank].fingerprint() == fingerprint_) continue;
-    return InputError("learner rank ", rank, " has another copy of ", start.spec().model(),
+    const bool same_model = loaded[rank].fingerprint() == model_fingerprint();
+    if (same_model && loaded[rank].teacher_fingerprint() == teacher_base_fingerprint()) continue;
+    return InputError("learner rank ", rank, " has another copy of ",
+                      same_model ? start.spec().teacher().model() : start.spec().model(),
                       " than rank 0");
   }
   command.set_share_state(true);
@@ -69,14 +97,12 @@ absl::Status Learners::Load(const v1::StartLearning& start, int version) {
 absl::StatusOr<StepResult> Learners::Learn(const v1::CheckpointState& state,
                                            std::span<const Rollout> rollouts,
                                            double learning_rate) {
-  using Sums = v1::LossSums;
   const v1::JobSpec& spec = state.job();
   cluster_.SetPhase("learning");
   Batch batch = PlanBatch(spec, rollouts, ranks_.size(), micro_batch_tokens_);
   StepResult step{.advantages = std::move(batch.advantages)};
   Metrics& metrics = step.metrics;
   const double iterations = spec.num_iterations();
-  const double trained = std::max(static_cast<double>(batch.trained_tokens), 1.0);
   std::vector<double> seconds(ranks_.size());
 
   for (int iteration = 0; iteration < spec.num_iterations(); ++iteration) {
@@ -88,16 +114,7 @@ absl::StatusOr<StepResult> Learners::Learn(const v1::CheckpointState& state,
     ASSIGN_OR_RETURN(const auto computed,
                      ranks_.Run(std::move(commands), reporter_.control().stop_requested));
     for (int rank = 0; rank < ranks_.size(); ++rank) seconds[rank] += computed[rank].seconds();
-    const double tokens = Total(computed, &Sums::tokens);
-    if (iteration == 0) {
-      metrics["logprob_gap"] = Total(computed, &Sums::gap) / tokens;
-      metrics["logprob_gap_exp"] = Total(computed, &Sums::exp_gap) / tokens;
-      metrics["entropy"] = Total(computed, &Sums::entropy) / tokens;
-    }
-    metrics["loss"] += Total(computed, &Sums::loss) / iterations;
-    if (spec.beta() > 0) metrics["kl"] += Total(computed, &Sums::kl) / tokens / iterations;
-    metrics["clip_ratio/low_mean"] += Total(computed, &Sums::clipped_low) / trained / iterations;
-    metrics["clip_ratio/high_mean"] += Total(computed, &Sums::clipped_high) / trained / iterations;
+    AddLossMetrics(spec, iteration, computed, batch.trained_tokens, metrics);
 
     const absl::Time began = absl::Now();
     ASSIGN_OR_RETURN(
@@ -108,8 +125,6 @@ absl::StatusOr<StepResult> Learners::Learn(const v1::CheckpointState& state,
     step.updates += std::isfinite(grad_norm);
   }
 
-  metrics["clip_ratio/region_mean"] =
-      metrics["clip_ratio/low_mean"] + metrics["clip_ratio/high_mean"];
   metrics["learning_rate"] = learning_rate;
   double tokens = 0;
   for (const int64_t share : batch.tokens) tokens += static_cast<double>(share);
@@ -117,6 +132,24 @@ absl::StatusOr<StepResult> Learners::Learn(const v1::CheckpointState& state,
   metrics["rank_tokens/max"] = static_cast<double>(std::ranges::max(batch.tokens));
   ShowRanks(cluster_, batch, seconds);
   return step;
+}
+
+absl::Status Learners::Score(const v1::JobSpec& spec, std::span<const Rollout> rollouts,
+                             v1::LossSums& sums) {
+  Batch batch = PlanBatch(spec, rollouts, ranks_.size(), micro_batch_tokens_);
+  std::vector<v1::RankCommand> commands(ranks_.size());
+  for (int rank = 0; rank < ranks_.size(); ++rank) {
+    batch.work[rank].set_held_out(true);
+    *commands[rank].mutable_compute() = std::move(batch.work[rank]);
+  }
+  ASSIGN_OR_RETURN(const auto computed,
+                   ranks_.Run(std::move(commands), reporter_.control().stop_requested));
+  const double tokens = Total(computed, &v1::LossSums::tokens);
+  sums.set_tokens(sums.tokens() + tokens);
+  sums.set_loss(sums.loss() + (spec.has_teacher() ? Total(computed, &v1::LossSums::teacher_kl)
+                                                  : Total(computed, &v1::LossSums::loss) * tokens));
+  cluster_.SetPhase("evaluating");  // Which counts as progress.
+  return absl::OkStatus();
 }
 
 absl::StatusOr<double> Learners::Update(const v1::JobSpec& spec, double learning_rate,

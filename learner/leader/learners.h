@@ -28,11 +28,20 @@ class Learners {
   // Takes the step after `state`.
   absl::StatusOr<StepResult> Learn(const v1::CheckpointState& state,
                                    std::span<const Rollout> rollouts, double learning_rate);
+  // Adds each target's held-out loss to `sums`, as `loss` and `tokens`. Changes no weight.
+  absl::Status Score(const v1::JobSpec& spec, std::span<const Rollout> rollouts,
+                     v1::LossSums& sums);
   // Writes the adapter and the optimizer's state.
   absl::Status Save(const std::filesystem::path& folder);
 
   AdapterVersion adapter() const { return adapter_; }
-  uint64_t model_fingerprint() const { return fingerprint_; }
+  int size() const { return ranks_.size(); }
+  uint64_t model_fingerprint() const { return loaded_.fingerprint(); }
+  uint64_t teacher_base_fingerprint() const { return loaded_.teacher_fingerprint(); }
+  // Of its base and its adapter. 0 without a teacher.
+  uint64_t teacher_fingerprint() const {
+    return loaded_.teacher_fingerprint() + loaded_.teacher_adapter_checksum();
+  }
   // False after an update that rank 0 may or may not have made: there is nothing safe to save.
   bool can_save() const { return !updating_; }
 
@@ -46,7 +55,7 @@ class Learners {
   Cluster& cluster_;
   RankGroup& ranks_;
   const Reporter& reporter_;
-  uint64_t fingerprint_ = 0;
+  v1::RankResult loaded_;  // Rank 0's.
   int micro_batch_tokens_ = 0;
   AdapterVersion adapter_;
   bool updating_ = false;

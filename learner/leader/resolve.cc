@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include "job/lora_options.h"
+#include "learner/leader/teacher.h"
 #include "learner/output/adapter_record.h"
 #include "model/hub/hub.h"
 #include "model/lora/peft.h"
 #include "runtime/base/status.h"
+#include "text/chat_template.h"
 
 namespace cohort {
 namespace {
@@ -30,51 +33,57 @@ absl::Status AdoptSettings(const v1::LoraSpec& stored, v1::LoraSpec& lora) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::LoraSpec> StoredSettings(const fs::path& folder, const ModelConfig& model) {
-  ASSIGN_OR_RETURN(const LoraConfig config, InspectPeftAdapter(folder, model));
-  v1::LoraSpec stored;
-  stored.set_r(config.rank);
-  stored.set_lora_alpha(config.alpha);
-  stored.set_use_rslora(config.rank_stabilised);
-  stored.mutable_target_modules()->Add(config.targets.begin(), config.targets.end());
-  return stored;
-}
-
 template <typename Limits>
 void AdoptPixelLimits(const Limits& from, v1::JobSpec& spec) {
   if (from.has_min_pixels() && !spec.has_min_pixels()) spec.set_min_pixels(from.min_pixels());
   if (from.has_max_pixels() && !spec.has_max_pixels()) spec.set_max_pixels(from.max_pixels());
 }
 
+// The job goes on with its adapter's shape, pixel limits and chat template.
+absl::Status ResolveInitFrom(ResolvedJob& job, const v1::JobSpec* before) {
+  v1::JobSpec& spec = job.spec;
+  // A checkpoint holds all that it needs of that adapter, whose folder may be gone.
+  if (before != nullptr && before->lora().has_init_from()) {
+    AdoptPixelLimits(*before, spec);
+    if (before->has_chat_template_text() && !spec.has_chat_template_text())
+      spec.set_chat_template_text(before->chat_template_text());
+    return AdoptSettings(before->lora(), *spec.mutable_lora());
+  }
+  const absl::StatusOr<LoraConfig> stored = InspectPeftAdapter(spec.lora().init_from(), job.config);
+  RETURN_IF_ERROR(WithContext(stored.status(), "lora.init_from"));
+  RETURN_IF_ERROR(AdoptSettings(ToLoraSpec(*stored), *spec.mutable_lora()));
+  ASSIGN_OR_RETURN(const auto record, ReadAdapterRecord(spec.lora().init_from()));
+  if (!record) return absl::OkStatus();
+  AdoptPixelLimits(*record, spec);
+  if (record->has_chat_template() && !spec.has_chat_template_text())
+    spec.set_chat_template_text(record->chat_template());
+  if (record->has_model_fingerprint()) job.init_from_fingerprint = record->model_fingerprint();
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+v1::StartLearning ResolvedJob::StartCommand() const {
+  v1::StartLearning start;
+  *start.mutable_spec() = spec;
+  if (teacher.adapter) *start.mutable_teacher_lora() = ToLoraSpec(*teacher.adapter);
+  return start;
+}
 
 absl::StatusOr<ResolvedJob> ResolveJob(v1::JobSpec spec, const v1::JobSpec* before, bool gpu,
                                        const std::function<bool()>& cancelled) {
-  if (before != nullptr && before->model() == spec.model() && before->has_model_revision() &&
-      !spec.has_model_revision()) {
-    spec.set_model_revision(before->model_revision());
-  }
-  ASSIGN_OR_RETURN(const ModelFolder folder,
-                   FindModel(spec.model(), {spec.model_revision(), /*weights=*/false, cancelled}));
-  if (!folder.commit.empty()) spec.set_model_revision(folder.commit);
-  ASSIGN_OR_RETURN(ModelConfig config, LoadModelConfig(folder.path));
   if (spec.dtype() == "auto") spec.set_dtype(gpu ? "bfloat16" : "float32");
-  std::optional<uint64_t> fingerprint;
-  if (spec.lora().has_init_from()) {
-    // A checkpoint holds all that it needs of that adapter, whose folder may be gone.
-    const bool known = before != nullptr && before->lora().has_init_from();
-    ASSIGN_OR_RETURN(const v1::LoraSpec stored,
-                     known ? before->lora() : StoredSettings(spec.lora().init_from(), config));
-    RETURN_IF_ERROR(AdoptSettings(stored, *spec.mutable_lora()));
-    std::optional<v1::AdapterRecord> record;
-    if (!known) {
-      ASSIGN_OR_RETURN(record, ReadAdapterRecord(spec.lora().init_from()));
-    }
-    if (known) AdoptPixelLimits(*before, spec);
-    if (record) AdoptPixelLimits(*record, spec);
-    if (record && record->has_model_fingerprint()) fingerprint = record->model_fingerprint();
+  if (spec.has_chat_template()) {
+    const absl::StatusOr<std::string> text = ChatTemplate::ReadSource(spec.chat_template());
+    RETURN_IF_ERROR(WithContext(text.status(), "chat_template"));
+    spec.set_chat_template_text(*text);
   }
-  return ResolvedJob{std::move(spec), folder.path, std::move(config), fingerprint};
+  ResolvedJob job = {.spec = std::move(spec)};
+  ASSIGN_OR_RETURN(job.model_folder, PinModel(job.spec, before, cancelled));
+  ASSIGN_OR_RETURN(job.config, LoadModelConfig(job.model_folder));
+  if (job.spec.lora().has_init_from()) RETURN_IF_ERROR(ResolveInitFrom(job, before));
+  RETURN_IF_ERROR(ResolveTeacher(job, before, cancelled));
+  return job;
 }
 
 }  // namespace cohort

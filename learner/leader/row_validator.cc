@@ -75,11 +75,20 @@ absl::Status RowValidator::Poll() {
   return absl::OkStatus();
 }
 
-absl::Status RowValidator::Finish() {
-  if (!result_.valid()) return absl::OkStatus();
-  while (ComparesAll() && reporter_.CheckStop().ok() &&
+void RowValidator::Wait() const {
+  while (reporter_.CheckStop().ok() &&
          result_.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
   }
+}
+
+absl::Status RowValidator::AwaitIfFew() {
+  if (result_.valid() && rows_.training.size() <= kRowsWorthWaiting) Wait();
+  return Poll();
+}
+
+absl::Status RowValidator::Finish() {
+  if (!result_.valid()) return absl::OkStatus();
+  if (ComparesAll()) Wait();
   thread_.request_stop();
   result_.wait();
   return Poll();

@@ -28,6 +28,8 @@ class RowValidator {
 
   // Reports what was found, once the validator is done. Does not wait.
   absl::Status Poll();
+  // The same, but waits if there are few rows.
+  absl::Status AwaitIfFew();
   // For the run's end. Waits only where there are few rows.
   absl::Status Finish();
 
@@ -38,6 +40,7 @@ class RowValidator {
   absl::StatusOr<std::optional<v1::Prompt>> Examine(const PromptSource& source, int64_t row,
                                                     bool is_read) const;
   bool ComparesAll() const;
+  void Wait() const;
 
   const Rows rows_;
   const bool skips_bad_rows_;

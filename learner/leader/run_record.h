@@ -1,5 +1,6 @@
 #pragma once
 
+#include "learner/batch/reward_failures.h"
 #include "learner/batch/step_window.h"
 #include "learner/batch/warnings.h"
 #include "learner/leader/evaluator.h"
@@ -32,6 +33,8 @@ class RunRecord {
   void NoteFailure(const absl::Status& status);
 
  private:
+  absl::Status AddGroups(const StepWindow::Step& groups, const StepResult& result,
+                         RolloutStats& stats, RewardFailures& failures);
   absl::Status Save();
 
   v1::CheckpointState& state_;
@@ -41,8 +44,8 @@ class RunRecord {
   Learners& learners_;
   const Reporter& reporter_;
   Warnings warnings_;
-  std::optional<double> held_out_reward_;  // Of the current step.
-  bool logs_behind_ = false;               // If so, a checkpoint could not be resumed.
+  std::optional<double> held_out_score_;  // Of the current step. Higher is better.
+  bool logs_behind_ = false;              // If so, a checkpoint could not be resumed.
   bool unsaved_ = false;
 };
 

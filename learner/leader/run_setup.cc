@@ -18,30 +18,6 @@ absl::Status CannotResume(const v1::JobSpec& spec, const Parts&... reason) {
   return InputError("cannot resume the run in ", spec.output_dir(), ": ", reason...);
 }
 
-// Refuses the changes that neither the job allows nor an error asked for, and reports the others.
-absl::Status Judge(const std::vector<Change>& changes, const v1::JobSpec& spec,
-                   const OutputFolder& output, const Reporter& reporter) {
-  std::set<std::string> allowed = output.remedies();
-  allowed.insert(spec.allow_changes().begin(), spec.allow_changes().end());
-  std::vector<std::string> refused;
-  std::set<std::string> settings(spec.allow_changes().begin(), spec.allow_changes().end());
-  for (const Change& change : changes) {
-    // The optimizer's state has the adapter's shape.
-    if (allowed.contains(change.setting) && change.setting != "lora") continue;
-    refused.push_back(change.text);
-    settings.insert(change.setting);
-  }
-  if (refused.empty()) {
-    for (const Change& change : changes) reporter.Warn("resuming with a change: " + change.text);
-    return absl::OkStatus();
-  }
-  return CannotResume(
-      spec, absl::StrJoin(refused, "; "), ". Undo the change, or choose another output_dir.",
-      settings.contains("lora") ? ""
-                                : absl::StrCat(" To go on with it, add allow_changes: [",
-                                               absl::StrJoin(settings, ", "), "] to the job."));
-}
-
 absl::Status AddChecksums(const PromptSource& source,
                           google::protobuf::RepeatedPtrField<v1::DataFile>& files) {
   ASSIGN_OR_RETURN(const auto checksums, source.Checksums());
@@ -99,12 +75,39 @@ void RestartBestIfMeasureChanged(const v1::CheckpointState& before, v1::Checkpoi
         "the held-out rows, their settings or the rewards have changed, so the search for the best "
         "checkpoint starts again");
   }
-  now.clear_best_step();
-  now.clear_best_reward();
-  now.clear_evaluated_step();
+  ForgetBest(now);
 }
 
 }  // namespace
+
+absl::Status JudgeChanges(const std::vector<Change>& changes, const v1::JobSpec& spec,
+                          const OutputFolder& output, const Reporter& reporter) {
+  std::set<std::string> allowed = output.remedies();
+  allowed.insert(spec.allow_changes().begin(), spec.allow_changes().end());
+  std::vector<std::string> refused;
+  std::set<std::string> settings(spec.allow_changes().begin(), spec.allow_changes().end());
+  for (const Change& change : changes) {
+    // The optimizer's state has the adapter's shape.
+    if (allowed.contains(change.setting) && change.setting != "lora") continue;
+    refused.push_back(change.text);
+    settings.insert(change.setting);
+  }
+  if (refused.empty()) {
+    for (const Change& change : changes) reporter.Warn("resuming with a change: " + change.text);
+    return absl::OkStatus();
+  }
+  return CannotResume(
+      spec, absl::StrJoin(refused, "; "), ". Undo the change, or choose another output_dir.",
+      settings.contains("lora") ? ""
+                                : absl::StrCat(" To go on with it, add allow_changes: [",
+                                               absl::StrJoin(settings, ", "), "] to the job."));
+}
+
+void ForgetBest(v1::CheckpointState& state) {
+  state.clear_best_step();
+  state.clear_best_reward();
+  state.clear_evaluated_step();
+}
 
 absl::Status OtherModelError(const v1::JobSpec& spec, absl::string_view what) {
   return CannotResume(
@@ -128,10 +131,11 @@ absl::StatusOr<RunSetup> SetUpRun(Cluster& cluster, const v1::JobSpec& spec,
   ASSIGN_OR_RETURN(
       run.job, ResolveJob(spec, before ? &before->job() : nullptr, cluster.ranks().on_gpu(), stop));
   if (before)
-    RETURN_IF_ERROR(Judge(SettingChanges(before->job(), run.job.spec), spec, output, reporter));
+    RETURN_IF_ERROR(
+        JudgeChanges(SettingChanges(before->job(), run.job.spec), spec, output, reporter));
   RETURN_IF_ERROR(OpenInputs(run, reporter.control().paths));
   if (before) {
-    RETURN_IF_ERROR(Judge(RowChanges(*before, run.state), spec, output, reporter));
+    RETURN_IF_ERROR(JudgeChanges(RowChanges(*before, run.state), spec, output, reporter));
     const std::string change =
         ModelTextChange(before->inputs().model(), run.state.inputs().model());
     if (before->has_inputs() && !change.empty()) return OtherModelError(spec, change);
@@ -143,9 +147,7 @@ absl::StatusOr<RunSetup> SetUpRun(Cluster& cluster, const v1::JobSpec& spec,
 
   const bool seemed_finished = run.Finished();
   const v1::JobSpec needed = seemed_finished ? WithPythonRewardsAlone(run.job.spec) : run.job.spec;
-  if (needed.rewards_size() > 0) {
-    ASSIGN_OR_RETURN(run.rewards, cluster.options().start_rewards(needed, stop));
-  }
+  ASSIGN_OR_RETURN(run.rewards, cluster.options().start_rewards(needed, stop));
   const auto& code = run.rewards.code_checksums;
   run.state.mutable_inputs()->mutable_reward_code()->insert(code.begin(), code.end());
   if (before) RestartBestIfMeasureChanged(*before, run.state, reporter);

@@ -6,6 +6,7 @@
 #include "learner/cluster/cluster.h"
 #include "learner/leader/reporter.h"
 #include "learner/leader/resolve.h"
+#include "learner/output/identity.h"
 #include "learner/output/output_folder.h"
 
 namespace cohort {
@@ -28,6 +29,13 @@ struct RunSetup {
 // not finished, the weights are left for the caller to compare, who loads them anyway.
 absl::StatusOr<RunSetup> SetUpRun(Cluster& cluster, const v1::JobSpec& spec,
                                   const OutputFolder& output, const Reporter& reporter);
+
+// Refuses the changes that neither the job allows nor an error asked for, and reports the others.
+absl::Status JudgeChanges(const std::vector<Change>& changes, const v1::JobSpec& spec,
+                          const OutputFolder& output, const Reporter& reporter);
+
+// Starts the search for the best checkpoint again.
+void ForgetBest(v1::CheckpointState& state);
 
 // `what` is as in "chat template".
 absl::Status OtherModelError(const v1::JobSpec& spec, absl::string_view what);

@@ -3,9 +3,11 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "job/file/job_file.h"
+#include "job/methods.h"
 #include "learner/batch/schedule.h"
 #include "learner/leader/run_record.h"
-#include "learner/leader/training_groups.h"
+#include "learner/leader/step_source.h"
+#include "learner/leader/teacher.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -27,7 +29,8 @@ class TrainingRun {
         output_(output),
         learners_(cluster, reporter),
         samplers_(cluster, reporter),
-        groups_(cluster, setup, samplers_, reporter),
+        rows_(setup, reporter),
+        steps_(StepSource::For(cluster, setup, rows_, samplers_, reporter)),
         record_(setup, output, learners_, reporter) {}
 
   absl::Status Run() {
@@ -44,22 +47,23 @@ class TrainingRun {
 
  private:
   absl::Status Train() {
-    RETURN_IF_ERROR(samplers_.AwaitWorkers(learners_.model_fingerprint(), learners_.adapter()));
+    if (MethodOf(spec_).samples)
+      RETURN_IF_ERROR(samplers_.AwaitWorkers(learners_.model_fingerprint(), learners_.adapter()));
     step_began_ = absl::Now();
     while (true) {
       if (setup_.EvaluationDue()) RETURN_IF_ERROR(Evaluate());
       // Workers sample during a save, and a bad row must not cost the record of a new best.
-      const absl::Status released = groups_.Release();
+      const absl::Status released = steps_->Release();
       RETURN_IF_ERROR(record_.SaveIfDue());
       RETURN_IF_ERROR(released);
-      if (state_.step() == setup_.total_steps) return groups_.Finish();
+      if (state_.step() == setup_.total_steps) return rows_.Finish();
       RETURN_IF_ERROR(Step());
     }
   }
 
   absl::Status Step() {
     // Prompts go out, and come back as scored groups.
-    ASSIGN_OR_RETURN(const StepWindow::Step groups, groups_.AwaitStep());
+    ASSIGN_OR_RETURN(const StepWindow::Step groups, steps_->AwaitStep());
     const absl::Time sampled = absl::Now();
 
     // The ranks share the groups, and make one update.
@@ -69,10 +73,9 @@ class TrainingRun {
     Advance(groups, result);
 
     // The workers get the new adapter, and with it more prompts.
-    cluster_.SetPhase("syncing");
-    absl::Status status = samplers_.SetAdapter(learners_.adapter());
+    absl::Status status = steps_->SetAdapter(learners_.adapter());
     const absl::Time synced = absl::Now();
-    if (status.ok() && !setup_.EvaluationDue()) status = groups_.Release();
+    if (status.ok() && !setup_.EvaluationDue()) status = steps_->Release();
 
     // The step has been taken, so it is logged whatever came of that.
     result.metrics.insert({{"time/rollout", SecondsBetween(step_began_, sampled)},
@@ -98,27 +101,28 @@ class TrainingRun {
   absl::Status Evaluate() {
     cluster_.SetPhase("evaluating");
     const absl::Time began = absl::Now();
-    const auto training_group = [this](v1::Group group) { groups_.Deliver(std::move(group)); };
+    const auto training_group = [this](v1::Group group) { steps_->Deliver(std::move(group)); };
     ASSIGN_OR_RETURN(Evaluation evaluation,
-                     evaluator_->Run(samplers_, state_.step(), training_group));
+                     evaluator_->Run(samplers_, learners_, state_.step(), training_group));
     step_began_ += absl::Now() - began;
     return record_.AddEvaluation(std::move(evaluation));
   }
 
   absl::Status Load() {
     const bool gpu = cluster_.ranks().on_gpu();
-    v1::StartLearning start;
-    *start.mutable_spec() = spec_;
+    v1::StartLearning start = setup_.job.StartCommand();
     start.set_checkpoint(output_.resumed_path());
     start.set_trains(true);
-    RETURN_IF_ERROR(groups_.Measure(gpu, *start.mutable_rows()));
+    RETURN_IF_ERROR(rows_.Measure(gpu, *start.mutable_rows()));
     if (setup_.held_out_rows) {
       evaluator_.emplace(*setup_.held_out_rows, spec_, setup_.rewards, reporter_);
       RETURN_IF_ERROR(evaluator_->Measure(gpu, *start.mutable_rows()));
     }
+    RETURN_IF_ERROR(CheckTeacherReads(setup_.job, start.rows()));
     reporter_.Phase("loading " + spec_.model());
-    samplers_.Begin(*setup_.rewards.workers_job, start.rows(), setup_.total_steps,
-                    setup_.job.config.vocab_size);
+    if (Generates(spec_))
+      samplers_.Begin(*setup_.rewards.workers_job, start.rows(), setup_.total_steps,
+                      setup_.job.config.vocab_size);
     return learners_.Load(start, state_.step());
   }
 
@@ -130,7 +134,14 @@ class TrainingRun {
       reporter_.Warn("the adapter in lora.init_from was trained on another model than " +
                      spec_.model());
     }
+    RETURN_IF_ERROR(CheckTeachersBase(setup_.job, learners_.teacher_base_fingerprint()));
+    if (output_.resumed() && state_.teacher_fingerprint() != learners_.teacher_fingerprint()) {
+      RETURN_IF_ERROR(JudgeChanges({{"teacher", "the teacher's weights or adapter have changed"}},
+                                   spec_, output_, reporter_));
+      ForgetBest(state_);
+    }
     state_.set_model_fingerprint(loaded);
+    state_.set_teacher_fingerprint(learners_.teacher_fingerprint());
     return absl::OkStatus();
   }
 
@@ -147,7 +158,8 @@ class TrainingRun {
   OutputFolder& output_;
   Learners learners_;
   Samplers samplers_;
-  TrainingGroups groups_;
+  TrainingRows rows_;
+  const std::unique_ptr<StepSource> steps_;
   RunRecord record_;
   std::optional<Evaluator> evaluator_;
   int skipped_in_a_row_ = 0;

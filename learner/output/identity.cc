@@ -13,6 +13,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "job/methods.h"
 #include "runtime/base/strings.h"
 
 namespace cohort {
@@ -26,12 +27,14 @@ constexpr const char* kFree =
     "gradient_checkpointing kv_cache_tokens max_decode_batch save_steps save_total_limit "
     "load_best_model_at_end log_completions on_bad_row name timeout_seconds max_retries "
     "max_concurrency processes tls tls_certificate token_env token run_name allow_changes "
-    "max_prompt_length";
+    "max_prompt_length chat_template chat_template_text metric_for_best_model";
 
 std::string FileName(const std::string& path) { return std::filesystem::path(path).filename(); }
 
 v1::JobSpec WithoutPlaces(v1::JobSpec spec) {
+  spec.set_method(std::string(MethodOf(spec).name));
   spec.mutable_dataset()->clear_path();
+  if (spec.teacher().has_adapter()) spec.mutable_teacher()->set_adapter("an adapter");
   if (spec.lora().has_init_from()) spec.mutable_lora()->set_init_from("an adapter");
   for (v1::RewardSpec& reward : *spec.mutable_rewards()) {
     if (reward.has_python()) reward.set_python(FileName(reward.python()));
@@ -122,6 +125,10 @@ v1::EvalSpec HowMeasured(v1::EvalSpec eval) {
 std::vector<Change> SettingChanges(const v1::JobSpec& before, const v1::JobSpec& now) {
   std::vector<Change> changes;
   Compare(WithoutPlaces(before), WithoutPlaces(now), "", changes);
+  if (absl::StripTrailingAsciiWhitespace(before.chat_template_text()) !=
+      absl::StripTrailingAsciiWhitespace(now.chat_template_text())) {
+    changes.push_back({"chat_template", "the chat template has changed"});
+  }
   return changes;
 }
 
@@ -152,12 +159,21 @@ std::vector<std::string> RewardsWithNewCode(const v1::RunInputs& before, const v
 }
 
 bool SameHeldOutMeasure(const v1::CheckpointState& before, const v1::CheckpointState& now) {
-  const std::set<std::string> shared = {"rewards",    "dataset",    "chat_template_kwargs",
-                                        "min_pixels", "max_pixels", "stop_strings",
-                                        "seed"};
+  const std::set<std::string> shared = {"rewards",
+                                        "dataset",
+                                        "chat_template_kwargs",
+                                        "min_pixels",
+                                        "max_pixels",
+                                        "stop_strings",
+                                        "seed",
+                                        "chat_template",
+                                        "method",
+                                        "teacher",
+                                        "assistant_only_loss"};
   const auto is_shared = [&](const Change& change) { return shared.contains(change.setting); };
   const v1::EvalSpec& eval = before.job().eval();
-  return std::ranges::none_of(SettingChanges(before.job(), now.job()), is_shared) &&
+  return BestMetric(before.job()) == BestMetric(now.job()) &&
+         std::ranges::none_of(SettingChanges(before.job(), now.job()), is_shared) &&
          pb::util::MessageDifferencer::Equals(HowMeasured(eval), HowMeasured(now.job().eval())) &&
          RewardsWithNewCode(before.inputs(), now.inputs()).empty() &&
          (before.has_inputs()

@@ -1,8 +1,10 @@
 #include "learner/output/output_folder.h"
 
+#include "job/methods.h"
 #include "learner/output/adapter_record.h"
 #include "learner/output/identity.h"
 #include "runtime/base/status.h"
+#include "text/chat_template.h"
 
 namespace cohort {
 
@@ -12,8 +14,9 @@ absl::StatusOr<std::unique_ptr<OutputFolder>> OutputFolder::Open(const v1::JobSp
   std::vector<std::string> names = {kMetricsLog, kReportFile, kCheckpointsFolder, kAdapterFolder,
                                     kJobFile};
   if (job.has_eval()) names.insert(names.begin(), kEvaluationsLog);
-  if (job.log_completions()) names.emplace_back(kCompletionsLog);
-  if (job.log_completions() && job.has_eval()) names.emplace_back(kHeldOutCompletionsLog);
+  if (job.log_completions() && MethodOf(job).samples) names.emplace_back(kCompletionsLog);
+  if (job.log_completions() && job.has_eval() && Generates(job))
+    names.emplace_back(kHeldOutCompletionsLog);
   ASSIGN_OR_RETURN(Ownership ownership, Ownership::Take(path, names));
   std::unique_ptr<OutputFolder> folder(
       new OutputFolder(path, std::move(ownership), std::move(warn)));
@@ -57,6 +60,9 @@ void OutputFolder::Prune(const v1::CheckpointState& state) const {
 absl::Status OutputFolder::Publish(const v1::AdapterRecord& record) {
   RETURN_IF_ERROR(ownership_.Claim(kAdapterFolder));
   RETURN_IF_ERROR(checkpoints_.CopyAdapter(record.step(), path_ / kAdapterFolder));
+  if (record.has_chat_template())
+    RETURN_IF_ERROR(
+        WriteFileAtomically(path_ / kAdapterFolder / kChatTemplateFile, record.chat_template()));
   return WriteFileAtomically(path_ / kAdapterFolder / kAdapterRecordFile, ToJsonFile(record));
 }
 

@@ -3,19 +3,12 @@
 #include <ATen/ops/stack.h>
 
 #include "data/model_input/model_input.h"
-#include "learner/rank/loss.h"
+#include "job/methods.h"
 #include "runtime/base/host.h"
 #include "runtime/base/random.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
-
-struct GradientPass::Packed {
-  DecoderInput input;
-  at::Tensor targets;  // The tokens that the input's output rows predict.
-  LossInput loss;
-  bool has_gradient = false;
-};
 
 GradientPass::GradientPass(const Context& context, v1::ComputeGradient work)
     : context_(context),
@@ -35,93 +28,133 @@ GradientPass::GradientPass(const Context& context, v1::ComputeGradient work)
   }
 }
 
-absl::StatusOr<GradientPass::Packed> GradientPass::Pack(int index, int iteration) {
+absl::Status GradientPass::AwaitPrompts(const v1::MicroBatch& batch) {
+  for (const v1::MicroBatch::Part& part : batch.parts()) {
+    if (auto& decoding = decoding_[part.prompt()]; decoding.valid()) {
+      ASSIGN_OR_RETURN(prompts_[part.prompt()], decoding.get());
+    }
+  }
+  return absl::OkStatus();
+}
+
+GradientPass::Targets GradientPass::TargetsOf(const v1::MicroBatch& batch, int iteration) const {
   const v1::JobSpec& spec = context_.spec;
-  const at::Device device = context_.model.device();
-  RowPacker packer(context_.model);
-  std::vector<int64_t> rows, targets, samples, lengths, dropout_keys;
+  std::vector<int64_t> rows, ids, samples, lengths, dropout_keys;
   std::vector<float> sampler;
   std::vector<double> advantages, weights;
   bool has_gradient = false;
-  const auto add_keys = [&](uint64_t key, int first, int end) {
+  // Every row gets a key, so their number is that of the rows so far.
+  const auto add_rows = [&](uint64_t key, int first, int end) {
     for (int i = first; i < end; ++i) dropout_keys.push_back(static_cast<int64_t>(Derive(key, i)));
   };
-  for (const v1::MicroBatch::Part& part : work_.micro_batches(index).parts()) {
-    ModelPrompt& prompt = prompts_[part.prompt()];
-    if (auto& decoding = decoding_[part.prompt()]; decoding.valid()) {
-      ASSIGN_OR_RETURN(prompt, decoding.get());
+  for (const v1::MicroBatch::Part& part : batch.parts()) {
+    const v1::TrainingPrompt& prompt = work_.prompts(part.prompt());
+    for (const int target : prompt.targets()) {
+      rows.push_back(std::ssize(dropout_keys) + target - 1);
+      ids.push_back(prompt.prompt().token_ids(target));
+      weights.push_back(prompt.target_weight());
+      has_gradient = true;
     }
-    const uint64_t key =
-        RandomKey(spec.seed(), Stream::kDropout, work_.prompts(part.prompt()).serial(), iteration);
-    const int prefix = prompt.prefix_length();
-    packer.AddPrefix(prompt);
-    add_keys(Derive(key, 0), 0, prefix);
+    const uint64_t key = RandomKey(spec.seed(), Stream::kDropout, prompt.serial(), iteration);
+    const int prefix = prompts_[part.prompt()].prefix_length();
+    add_rows(Derive(key, 0), 0, prefix);
     for (const v1::TrainingSample& sample : part.samples()) {
       const int length = sample.token_ids_size();
-      for (int i = 0; i < length; ++i) rows.push_back(packer.rows() + i);
-      packer.AddSample({sample.token_ids().data(), static_cast<size_t>(length)});
+      for (int i = 0; i < length; ++i) rows.push_back(std::ssize(dropout_keys) + i);
       // A sample's first row is the prompt's last token, whose mask all samples share.
-      add_keys(Derive(key, 0), prefix, prefix + 1);
-      add_keys(Derive(key, sample.index() + 1), prefix + 1, prefix + length);
-      targets.insert(targets.end(), sample.token_ids().begin(), sample.token_ids().end());
+      add_rows(Derive(key, 0), prefix, prefix + 1);
+      add_rows(Derive(key, sample.index() + 1), prefix + 1, prefix + length);
+      ids.insert(ids.end(), sample.token_ids().begin(), sample.token_ids().end());
       sampler.insert(sampler.end(), sample.logprobs().begin(), sample.logprobs().end());
       advantages.insert(advantages.end(), length, sample.advantage());
       weights.insert(weights.end(), length, sample.weight());
       samples.insert(samples.end(), length, std::ssize(lengths));
       lengths.push_back(length);
-      has_gradient |= sample.weight() != 0 && (sample.advantage() != 0 || spec.beta() > 0);
+      has_gradient |=
+          sample.weight() != 0 && (sample.advantage() != 0 || LearnsFromFlatGroups(spec));
     }
   }
-  Packed packed{.input = packer.Finish(/*training=*/true),
-                .targets = Upload(targets, device),
-                .loss = {.sampler = Upload(sampler, device).to(at::kDouble),
-                         .advantage = Upload(advantages, device),
-                         .weight = Upload(weights, device),
-                         .sample = Upload(samples, device),
-                         .lengths = Upload(lengths, device).to(at::kDouble)},
-                .has_gradient = has_gradient};
-  packed.input.output_rows = Upload(rows, device);
-  if (spec.lora().lora_dropout() > 0) packed.input.lora.dropout_keys = Upload(dropout_keys, device);
-  for (const v1::MicroBatch::Part& part : work_.micro_batches(index).parts()) {
-    const bool done = iteration + 1 == spec.num_iterations() && last_use_[part.prompt()] == index;
-    if (done) prompts_[part.prompt()] = {};
-  }
-  return packed;
+  const at::Device device = context_.model.device();
+  Targets targets{.ids = Upload(ids, device),
+                  .rows = Upload(rows, device),
+                  .loss = {.weight = Upload(weights, device)},
+                  .has_gradient = has_gradient && !work_.held_out()};
+  if (spec.lora().lora_dropout() > 0 && !work_.held_out())
+    targets.dropout_keys = Upload(dropout_keys, device);
+  if (lengths.empty()) return targets;
+  targets.loss.sampler = Upload(sampler, device).to(at::kDouble);
+  targets.loss.advantage = Upload(advantages, device);
+  targets.loss.sample = Upload(samples, device);
+  targets.loss.lengths = Upload(lengths, device).to(at::kDouble);
+  return targets;
 }
 
-at::Tensor GradientPass::Compute(Packed packed, Baselines& baselines,
-                                 const at::Tensor& gradient) const {
-  const Model& model = context_.model;
-  const auto log_probs = [&](const DecoderInput& input, Decoder::Tape* tape) {
-    const at::Tensor hidden = model.decoder.Forward(input, tape);
-    if (input.interrupted()) return kernels::TokenLogProbs{};
-    return kernels::FusedLogProbs(hidden, model.decoder.output_weight(), packed.targets,
-                                  model.Logits(context_.spec.temperature()), tape != nullptr);
-  };
-  DecoderInput& input = packed.input;
-  if (context_.spec.beta() > 0 && !baselines.reference.defined()) {
-    DecoderInput frozen = input;
-    frozen.lora = {context_.reference};
-    baselines.reference = log_probs(frozen, nullptr).logprobs;
+DecoderInput GradientPass::Pack(const Model& model, const v1::MicroBatch& batch,
+                                const Targets& targets,
+                                const std::function<bool()>& interrupted) const {
+  RowPacker packer(model);
+  for (const v1::MicroBatch::Part& part : batch.parts()) {
+    packer.AddPrefix(prompts_[part.prompt()]);
+    for (const v1::TrainingSample& sample : part.samples())
+      packer.AddSample({sample.token_ids().data(), static_cast<size_t>(sample.token_ids_size())});
   }
-  input.lora.weights = &context_.policy;
-  Decoder::Tape tape{.recompute = input.tokens.numel() > context_.most_kept_tokens};
-  const kernels::TokenLogProbs policy = log_probs(input, packed.has_gradient ? &tape : nullptr);
-  if (input.interrupted()) return {};
+  DecoderInput input = packer.Finish(/*training=*/&model == &context_.model);
+  input.output_rows = targets.rows;
+  input.interrupted = interrupted;
+  return input;
+}
 
-  LossInput& terms = packed.loss;
-  terms.logprobs = policy.logprobs.to(at::kDouble);
-  if (!baselines.first_pass.defined()) baselines.first_pass = terms.logprobs;
-  terms.first_pass = baselines.first_pass;
+kernels::TokenLogProbs GradientPass::LogProbs(const Model& model, const DecoderInput& input,
+                                              const Targets& targets, Decoder::Tape* tape) const {
+  const at::Tensor hidden = model.decoder.Forward(input, tape);
+  if (input.interrupted()) return {};
+  // A row's answer was not drawn by the sampler, so its temperature and its bans do not apply.
+  const kernels::LogitOptions options =
+      MethodOf(context_.spec).samples
+          ? model.Logits(context_.spec.temperature())
+          : kernels::LogitOptions{.softcap = model.config.logit_softcap};
+  return kernels::FusedLogProbs(hidden, model.decoder.output_weight(), targets.ids, options,
+                                tape != nullptr);
+}
+
+at::Tensor GradientPass::Compute(int index, Targets targets, const at::Tensor& gradient,
+                                 const std::function<bool()>& interrupted) {
+  const Model& model = context_.model;
+  const v1::MicroBatch& batch = work_.micro_batches(index);
+  Baselines& baselines = baselines_[index];
+  const auto frozen = [&](const Model& base, DecoderInput input, const AdapterWeights* adapter) {
+    input.lora = {adapter};
+    return LogProbs(base, input, targets, nullptr).logprobs;
+  };
+  const Model* const teacher = baselines.teacher.defined() ? nullptr : context_.teacher;
+  // Another model goes first, so that its input is gone before the policy's is made.
+  if (teacher != nullptr && teacher != &model)
+    baselines.teacher =
+        frozen(*teacher, Pack(*teacher, batch, targets, interrupted), context_.teacher_adapter);
+  DecoderInput input = Pack(model, batch, targets, interrupted);
+  if (teacher == &model) baselines.teacher = frozen(model, input, context_.teacher_adapter);
+  if (context_.spec.beta() > 0 && !baselines.reference.defined())
+    baselines.reference = frozen(model, input, context_.reference);
+
+  input.lora = {&context_.policy, targets.dropout_keys};
+  Decoder::Tape tape{.recompute = input.tokens.numel() > context_.most_kept_tokens};
+  const kernels::TokenLogProbs policy =
+      LogProbs(model, input, targets, targets.has_gradient ? &tape : nullptr);
+  if (interrupted()) return {};
+
+  LossInput& terms = targets.loss;
+  terms.first_pass = terms.logprobs = policy.logprobs.to(at::kDouble);
+  if (baselines.first_pass.defined()) terms.first_pass = baselines.first_pass;
+  if (context_.spec.num_iterations() > 1) baselines.first_pass = terms.first_pass;
   if (baselines.reference.defined()) terms.reference = baselines.reference.to(at::kDouble);
+  if (baselines.teacher.defined()) terms.teacher = baselines.teacher.to(at::kDouble);
   const TokenLoss loss = ComputeLoss(context_.spec, terms);
-  if (packed.has_gradient) {
+  if (targets.has_gradient) {
     policy.grad_hidden.mul_(loss.gradient.to(at::kFloat).unsqueeze(1));
     model.decoder.Backward(input, std::move(tape), policy.grad_hidden, gradient);
   }
-  const at::Tensor gap = terms.logprobs.sub(terms.sampler).abs_();
-  return at::stack({loss.loss, loss.kl, policy.entropy.to(at::kDouble), gap, gap.exp(),
-                    loss.clipped_low, loss.clipped_high})
+  return at::stack({loss.loss, loss.kl, policy.entropy.to(at::kDouble), loss.gap, loss.gap.exp(),
+                    loss.clipped_low, loss.clipped_high, loss.teacher_kl})
       .sum(1);
 }
 
@@ -129,20 +162,28 @@ absl::StatusOr<v1::LossSums> GradientPass::Run(int iteration, const at::Tensor& 
                                                const std::function<bool()>& interrupted) {
   v1::LossSums sums;
   at::Tensor totals;
+  const bool is_last = work_.held_out() || iteration + 1 == context_.spec.num_iterations();
   for (int index = 0; index < work_.micro_batches_size(); ++index) {
-    ASSIGN_OR_RETURN(Packed packed, Pack(index, iteration));
-    packed.input.interrupted = interrupted;
-    sums.set_tokens(sums.tokens() + static_cast<double>(packed.targets.numel()));
-    const at::Tensor part = Compute(std::move(packed), baselines_[index], gradient);
+    const v1::MicroBatch& batch = work_.micro_batches(index);
+    RETURN_IF_ERROR(AwaitPrompts(batch));
+    Targets targets = TargetsOf(batch, iteration);
+    sums.set_tokens(sums.tokens() + static_cast<double>(targets.ids.numel()));
+    const at::Tensor part = Compute(index, std::move(targets), gradient, interrupted);
     if (interrupted()) return absl::CancelledError("the step was interrupted");
     totals = totals.defined() ? totals.add_(part) : part;
+    if (!is_last) continue;
+    baselines_[index] = {};
+    for (const v1::MicroBatch::Part& done : batch.parts()) {
+      if (last_use_[done.prompt()] == index) prompts_[done.prompt()] = {};
+    }
   }
   if (!totals.defined()) return sums;
   totals = totals.cpu();
   const double* next = totals.const_data_ptr<double>();
   using Sums = v1::LossSums;
-  for (const auto set : {&Sums::set_loss, &Sums::set_kl, &Sums::set_entropy, &Sums::set_gap,
-                         &Sums::set_exp_gap, &Sums::set_clipped_low, &Sums::set_clipped_high}) {
+  for (const auto set :
+       {&Sums::set_loss, &Sums::set_kl, &Sums::set_entropy, &Sums::set_gap, &Sums::set_exp_gap,
+        &Sums::set_clipped_low, &Sums::set_clipped_high, &Sums::set_teacher_kl}) {
     (sums.*set)(*next++);
   }
   return sums;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cohort/v1/rank.pb.h"
+#include "learner/rank/loss.h"
 #include "model/policy/row_packer.h"
 #include "runtime/base/thread_pool.h"
 
@@ -19,6 +20,8 @@ class GradientPass {
     const AdapterWeights& policy;
     const AdapterWeights* reference;  // Null for the base model.
     int64_t most_kept_tokens;         // A larger micro-batch recomputes its activations.
+    const Model* teacher = nullptr;   // Null without one. It may be `model`.
+    const AdapterWeights* teacher_adapter = nullptr;
   };
 
   GradientPass(const Context& context, v1::ComputeGradient work);
@@ -28,15 +31,28 @@ class GradientPass {
                                    const std::function<bool()>& interrupted);
 
  private:
-  struct Packed;
+  // What the loss needs of a micro-batch, whichever model computes it.
+  struct Targets {
+    at::Tensor ids;
+    at::Tensor rows;  // Those that predict them.
+    at::Tensor dropout_keys;
+    LossInput loss;
+    bool has_gradient = false;
+  };
   // A micro-batch's log-probs that no update changes.
   struct Baselines {
-    at::Tensor first_pass, reference;
+    at::Tensor first_pass, reference, teacher;
   };
 
-  absl::StatusOr<Packed> Pack(int index, int iteration);
+  absl::Status AwaitPrompts(const v1::MicroBatch& batch);
+  Targets TargetsOf(const v1::MicroBatch& batch, int iteration) const;
+  DecoderInput Pack(const Model& model, const v1::MicroBatch& batch, const Targets& targets,
+                    const std::function<bool()>& interrupted) const;
+  kernels::TokenLogProbs LogProbs(const Model& model, const DecoderInput& input,
+                                  const Targets& targets, Decoder::Tape* tape) const;
   // Returns the fields of LossSums that follow `tokens`, in their order, unless interrupted.
-  at::Tensor Compute(Packed packed, Baselines& baselines, const at::Tensor& gradient) const;
+  at::Tensor Compute(int index, Targets targets, const at::Tensor& gradient,
+                     const std::function<bool()>& interrupted);
 
   const Context context_;
   const v1::ComputeGradient work_;

@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros_like.h>
 
 #include "job/loss_types.h"
+#include "job/methods.h"
 
 namespace cohort {
 namespace {
@@ -67,9 +68,7 @@ void CappedWeight(const Terms& terms, TokenLoss& out) {
 // By LossType::Bound.
 constexpr void (*kBounds[])(const Terms&, TokenLoss&) = {ClippedRatio, SoftGate, CappedWeight};
 
-}  // namespace
-
-TokenLoss ComputeLoss(const v1::JobSpec& spec, const LossInput& input) {
+void AddPolicyLoss(const v1::JobSpec& spec, const LossInput& input, TokenLoss& result) {
   const bool learner_baseline = spec.ratio_baseline() == "learner";
   Terms terms{spec, input, spec.importance_sampling_level() == "sequence"};
   terms.log_ratio = input.logprobs.sub(learner_baseline ? input.first_pass : input.sampler);
@@ -81,8 +80,6 @@ TokenLoss ComputeLoss(const v1::JobSpec& spec, const LossInput& input) {
     terms.factor.mul_(lag.exp().clamp_max_(spec.importance_cap()));
   }
 
-  const at::Tensor none = at::zeros_like(terms.ratio);
-  TokenLoss result{.kl = none, .clipped_low = none, .clipped_high = none};
   kBounds[FindLossType(spec.loss_type())->bound](terms, result);
   if (spec.beta() > 0) {
     const at::Tensor unclamped = input.reference.sub(input.logprobs);
@@ -92,6 +89,25 @@ TokenLoss ComputeLoss(const v1::JobSpec& spec, const LossInput& input) {
     result.gradient.sub_(x.expm1().mul_(input.weight).mul_(unclamped.le(kMaxLogRatio)),
                          spec.beta());
   }
+}
+
+}  // namespace
+
+TokenLoss ComputeLoss(const v1::JobSpec& spec, LossInput input) {
+  const at::Tensor none = at::zeros_like(input.logprobs);
+  TokenLoss result{
+      .kl = none, .clipped_low = none, .clipped_high = none, .gap = none, .teacher_kl = none};
+  if (!MethodOf(spec).samples) {
+    result.gradient = input.weight.neg();
+    result.loss = result.gradient.mul(input.logprobs);
+    return result;
+  }
+  result.gap = input.logprobs.sub(input.sampler).abs_();
+  if (input.teacher.defined()) {
+    result.teacher_kl = input.first_pass.sub(input.teacher);
+    input.advantage = input.advantage.sub(result.teacher_kl, spec.teacher().coefficient());
+  }
+  AddPolicyLoss(spec, input, result);
   return result;
 }
 

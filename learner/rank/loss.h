@@ -6,7 +6,8 @@
 
 namespace cohort {
 
-// One entry for each completion token of a micro-batch, in float64 unless noted.
+// One entry for each target of a micro-batch, in float64 unless noted. Under sft there are only
+// `logprobs` and `weight`.
 struct LossInput {
   at::Tensor logprobs;
   at::Tensor sampler;
@@ -16,6 +17,7 @@ struct LossInput {
   at::Tensor weight;   // Holds the step's divisor.
   at::Tensor sample;   // int64: an index into `lengths`.
   at::Tensor lengths;  // One entry for each sample.
+  at::Tensor teacher;  // Undefined without one.
 };
 
 // For each token. A sum over them is the micro-batch's part of the step's metric.
@@ -24,9 +26,11 @@ struct TokenLoss {
   at::Tensor gradient;  // Of the summed loss, by the token's log-prob.
   at::Tensor kl;
   at::Tensor clipped_low, clipped_high;  // 0 or 1
+  at::Tensor gap;                        // Between the learner's log-prob and the sampler's.
+  at::Tensor teacher_kl;
 };
 
 // The formulas are in docs/algorithm.md. Never waits for the device.
-TokenLoss ComputeLoss(const v1::JobSpec& spec, const LossInput& input);
+TokenLoss ComputeLoss(const v1::JobSpec& spec, LossInput input);
 
 }  // namespace cohort

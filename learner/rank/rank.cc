@@ -62,12 +62,16 @@ absl::Status Rank::Obey(v1::RankCommand& command, const std::function<bool()>& i
 absl::Status Rank::Start(const v1::StartLearning& start, const std::function<bool()>& interrupted,
                          v1::RankResult& result) {
   trainer_.reset();
-  ASSIGN_OR_RETURN(const JobDevice::Loaded loaded,
-                   device_.LoadForLearner(start.spec(), start.rows(), start.trains(), interrupted));
+  ASSIGN_OR_RETURN(const JobDevice::Loaded loaded, device_.LoadForLearner(start, interrupted));
   result.set_fingerprint(loaded.model->fingerprint);
   result.set_micro_batch_tokens(static_cast<int>(loaded.plan.micro_batch_tokens));
-  trainer_ = std::make_unique<Trainer>(loaded.model, start.spec(), loaded.plan.most_kept_tokens);
-  if (options_.place.rank == 0) RETURN_IF_ERROR(trainer_->Initialise(start.checkpoint()));
+  trainer_ = std::make_unique<Trainer>(loaded, start);
+  if (trainer_->teacher() != nullptr)
+    result.set_teacher_fingerprint(trainer_->teacher()->fingerprint);
+  if (options_.place.rank > 0) return absl::OkStatus();
+  RETURN_IF_ERROR(trainer_->Initialise(start.checkpoint()));
+  if (start.has_teacher_lora())
+    result.set_teacher_adapter_checksum(AdapterChecksum(trainer_->teacher_adapter()));
   return absl::OkStatus();
 }
 

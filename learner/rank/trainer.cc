@@ -13,24 +13,33 @@ constexpr const char* kOptimizerFile = "optimizer.safetensors";
 
 }  // namespace
 
-Trainer::Trainer(std::shared_ptr<const Model> model, const v1::JobSpec& spec,
-                 int64_t most_kept_tokens)
-    : model_(std::move(model)),
-      spec_(spec),
-      most_kept_tokens_(most_kept_tokens),
-      policy_(model_->decoder.NewAdapter(ToLoraConfig(spec.lora()), Decoder::Role::kLearner)) {
+Trainer::Trainer(const JobDevice::Loaded& loaded, const v1::StartLearning& start)
+    : model_(loaded.model),
+      spec_(start.spec()),
+      most_kept_tokens_(loaded.plan.most_kept_tokens),
+      policy_(model_->decoder.NewAdapter(ToLoraConfig(spec_.lora()), Decoder::Role::kLearner)) {
   const auto zeros = [&] {
     return at::zeros({policy_.layout().size()}, model_->options.dtype(at::kFloat));
   };
   state_ = {zeros(), zeros(), zeros()};
   gradient_ = zeros();
-  if (spec.beta() > 0 && spec.lora().has_init_from()) {
+  if (spec_.beta() > 0 && spec_.lora().has_init_from()) {
     reference_flat_ = zeros();
     reference_.emplace(model_->config, policy_.layout().config(), model_->options);
+  }
+  if (spec_.has_teacher()) teacher_ = loaded.teacher ? loaded.teacher : model_;
+  if (start.has_teacher_lora()) {
+    teacher_adapter_.emplace(teacher_->config, ToLoraConfig(start.teacher_lora()), model_->options);
+    teacher_flat_ = at::zeros({teacher_adapter_->layout().size()}, gradient_.options());
   }
 }
 
 absl::Status Trainer::Initialise(const fs::path& checkpoint) {
+  if (teacher_adapter_) {
+    ASSIGN_OR_RETURN(const at::Tensor stored,
+                     ReadPeftAdapter(spec_.teacher().adapter(), teacher_adapter_->layout()));
+    teacher_flat_.copy_(stored);
+  }
   const AdapterLayout& layout = policy_.layout();
   const fs::path source = checkpoint.empty() ? fs::path(spec_.lora().init_from()) : checkpoint;
   ASSIGN_OR_RETURN(const at::Tensor adapter,
@@ -53,11 +62,12 @@ absl::Status Trainer::Initialise(const fs::path& checkpoint) {
 
 absl::Status Trainer::ShareState(Collective* ranks) {
   for (const at::Tensor& buffer :
-       {state_.adapter, state_.exp_avg, state_.exp_avg_sq, reference_flat_}) {
+       {state_.adapter, state_.exp_avg, state_.exp_avg_sq, reference_flat_, teacher_flat_}) {
     if (ranks != nullptr && buffer.defined()) RETURN_IF_ERROR(ranks->BroadcastFromFirst(buffer));
   }
   policy_.Load(state_.adapter);
   if (reference_) reference_->Load(reference_flat_);
+  if (teacher_adapter_) teacher_adapter_->Load(teacher_flat_);
   return absl::OkStatus();
 }
 
@@ -75,8 +85,13 @@ absl::StatusOr<v1::LossSums> Trainer::ComputeGradient(v1::ComputeGradient work,
                                                       const std::function<bool()>& interrupted) {
   iteration_ = work.iteration();
   if (iteration_ == 0) {
-    const GradientPass::Context context = {*model_, spec_, policy_,
-                                           reference_ ? &*reference_ : nullptr, most_kept_tokens_};
+    const GradientPass::Context context = {*model_,
+                                           spec_,
+                                           policy_,
+                                           reference_ ? &*reference_ : nullptr,
+                                           most_kept_tokens_,
+                                           teacher_.get(),
+                                           teacher_adapter_ ? &*teacher_adapter_ : nullptr};
     pass_ = std::make_unique<GradientPass>(context, std::move(work));
   }
   return pass_->Run(iteration_, gradient_.zero_(), interrupted);

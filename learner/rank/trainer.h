@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "job/device/job_device.h"
 #include "learner/rank/gradient.h"
 #include "learner/rank/optimizer.h"
 #include "runtime/comm/collective.h"
@@ -12,8 +13,7 @@ namespace cohort {
 // One rank's adapter and optimizer for one job. It may throw what LibTorch throws.
 class Trainer {
  public:
-  // A micro-batch of more than `most_kept_tokens` recomputes its activations.
-  Trainer(std::shared_ptr<const Model> model, const v1::JobSpec& spec, int64_t most_kept_tokens);
+  Trainer(const JobDevice::Loaded& loaded, const v1::StartLearning& start);
 
   // From a checkpoint, or without one from the job's init_from or its seed.
   absl::Status Initialise(const fs::path& checkpoint);
@@ -28,6 +28,10 @@ class Trainer {
   absl::StatusOr<double> Update(const v1::Update& update, Collective* ranks);
 
   const at::Tensor& adapter() const { return state_.adapter; }
+  // Null without a teacher.
+  const Model* teacher() const { return teacher_.get(); }
+  // Undefined without one.
+  const at::Tensor& teacher_adapter() const { return teacher_flat_; }
 
  private:
   const std::shared_ptr<const Model> model_;
@@ -39,6 +43,9 @@ class Trainer {
   // The adapter that the job started from, if it has one and KL needs it.
   at::Tensor reference_flat_;
   std::optional<AdapterWeights> reference_;
+  std::shared_ptr<const Model> teacher_;
+  at::Tensor teacher_flat_;
+  std::optional<AdapterWeights> teacher_adapter_;
 
   int iteration_ = 0;
   std::unique_ptr<GradientPass> pass_;

@@ -182,9 +182,6 @@ PythonTarget PythonTarget::Parse(absl::string_view text) {
 }
 
 absl::Status NormalizeRewards(v1::JobSpec& job) {
-  if (job.rewards().empty()) {
-    return InputError("the job has no rewards. Add one, such as {builtin: exact_match}.");
-  }
   std::set<std::string> names;
   for (int i = 0; i < job.rewards_size(); ++i) {
     v1::RewardSpec& reward = *job.mutable_rewards(i);

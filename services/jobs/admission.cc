@@ -100,11 +100,15 @@ absl::StatusOr<v1::JobSpec> Admission::Admit(v1::JobSpec spec, const std::string
     return InputError("the job has settings that this service does not know. Upgrade the service.");
   }
   if (spec.output_dir().empty()) spec.set_output_dir("runs/" + id);
-  for (const fs::path folder : options_.model_folders) {
-    if (spec.model().empty() || IsFolder(options_.data_root / spec.model())) break;
-    const fs::path model = folder / spec.model();
-    if (Holds(folder, model) && IsFolder(model)) spec.set_model(model);
-  }
+  const auto look_up = [this](std::string& name) {
+    for (const fs::path folder : options_.model_folders) {
+      if (name.empty() || IsFolder(options_.data_root / name)) break;
+      const fs::path model = folder / name;
+      if (Holds(folder, model) && IsFolder(model)) name = model;
+    }
+  };
+  look_up(*spec.mutable_model());
+  if (spec.teacher().has_model()) look_up(*spec.mutable_teacher()->mutable_model());
   RETURN_IF_ERROR(CompleteJob(spec, options_.data_root));
   RETURN_IF_ERROR(Check(spec));
   // With one name for each folder, the queue can tell that two jobs share one.
@@ -128,7 +132,13 @@ absl::Status Admission::Check(const v1::JobSpec& spec) const {
   for (const std::string& path : spec.eval().path()) {
     RETURN_IF_ERROR(WithContext(CheckRows(path), "eval.path"));
   }
-  // It need not exist yet, since a job ahead in the queue may make it.
+  if (spec.teacher().has_model())
+    RETURN_IF_ERROR(WithContext(CheckModel(spec.teacher().model()), "teacher.model"));
+  // These need not exist yet, since a job ahead in the queue may make them.
+  if (spec.has_chat_template())
+    RETURN_IF_ERROR(WithContext(readable_.Check(spec.chat_template()), "chat_template"));
+  if (spec.teacher().has_adapter())
+    RETURN_IF_ERROR(WithContext(CheckInputFolder(spec.teacher().adapter()), "teacher.adapter"));
   if (!spec.lora().has_init_from()) return absl::OkStatus();
   return WithContext(CheckInputFolder(spec.lora().init_from()), "lora.init_from");
 }

@@ -11,6 +11,7 @@
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 #include "services/jobs/job_state.h"
+#include "services/monitor/measure.h"
 
 namespace cohort {
 namespace {
@@ -53,15 +54,15 @@ void Apply(const v1::JobEvent& event, StoredJob& stored) {
   if (event.has_resumed_from() && event.resumed_from() != job.step()) {
     job.set_step(event.resumed_from());
     job.clear_reward();
+    job.clear_loss();
   }
   if (!event.has_step()) return;
   job.set_step(event.step().step());
   job.set_total_steps(event.step().total_steps());
   job.clear_reward();
-  const auto reward = event.step().values().find("reward");
-  if (reward != event.step().values().end() && std::isfinite(reward->second)) {
-    job.set_reward(reward->second);
-  }
+  job.clear_loss();
+  if (const auto reward = FindMeasure(event.step(), "reward")) job.set_reward(*reward);
+  if (const auto loss = FindMeasure(event.step(), "loss")) job.set_loss(*loss);
 }
 
 // Outlasts a short fault of the store, such as a full disk.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/synchronization/mutex.h"
+#include "job/methods.h"
 #include "runtime/base/files.h"
 #include "runtime/base/json.h"
 #include "runtime/base/log.h"
@@ -139,6 +140,7 @@ class Monitor::Impl {
     job["state"] = job_.state;
     job["error"] = job_.error;
     job["model"] = job_.spec.model();
+    job["method"] = std::string(MethodOf(job_.spec).name);
     job["prompts_per_step"] = job_.spec.prompts_per_step();
     job["num_generations"] = job_.spec.num_generations();
     job["loss_type"] = job_.spec.loss_type();

@@ -39,6 +39,8 @@ constexpr Gauge kStepGauges[] = {
     {"learning_rate", "learning_rate", "Learning rate of the last step."},
     {"epoch", "epoch", "Passes over the dataset so far."},
     {"kl", "kl_divergence", "Mean KL divergence from the reference policy, where beta is above 0."},
+    {"teacher_kl", "teacher_kl_divergence",
+     "Mean KL divergence from the teacher, if there is one."},
     {"entropy", "entropy", "Mean entropy of a token, in nats."},
     {"logprob_gap", "logprob_gap", "Mean absolute log-prob difference of learner and sampler."},
     {"clip_ratio/region_mean", "clipped_tokens_ratio", "Share of tokens whose ratio was clipped."},
@@ -296,6 +298,8 @@ void PrometheusMetrics::AddJobGauges(Registry& gauges) const {
   }
   Set(gauges, "eval_reward_mean", "Mean reward of the last evaluation.",
       FindMeasure(evaluation_, "reward"));
+  Set(gauges, "eval_loss", "Loss of the last evaluation, under sft or with a teacher.",
+      FindMeasure(evaluation_, "loss"));
   for (const int k : pass_at_k_) {
     Set(gauges, "eval_pass_ratio", "pass@k of the last evaluation.",
         FindMeasure(evaluation_, absl::StrCat("pass@", k)), {{"k", absl::StrCat(k)}});

@@ -23,7 +23,7 @@ absl::StatusOr<CostModel> PlanJob(const v1::JobSpec& spec, const Card& card, Row
     // Without a good row, this says what is wrong with the first.
     if (sizes.mean_prompt() == 0) RETURN_IF_ERROR(source->Peek(source->RowAt(0)).status());
   }
-  return CostModel(job.config, job.spec, sizes, card, efficiency);
+  return CostModel(job.config, job.spec, sizes, card, efficiency, job.teacher);
 }
 
 }  // namespace cohort

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "absl/strings/str_join.h"
+#include "job/methods.h"
 #include "job/placement/placement.h"
 #include "runtime/base/host.h"
 #include "runtime/base/log.h"
@@ -138,13 +139,14 @@ absl::StatusOr<Placement> PlaceJob(const LocalClusterOptions& options,
     if (std::ranges::count(gpus.usable, index) > 0) continue;
     LogInfo("GPU ", index, " (", DescribeGpu(index).name, ") is too old, and is left out");
   }
-  return Place(
-      options.layout, options.process.device, gpus, [&](int count) -> absl::StatusOr<Split> {
-        if (count == 1) return Split{};
-        ASSIGN_OR_RETURN(const CostModel plan, PlanJob(spec, CardOf(machine), Rows::kSample));
-        RETURN_IF_ERROR(plan.Fits(count));
-        return plan.ChooseSplit(count);
-      });
+  const auto choose = [&](int count) -> absl::StatusOr<Split> {
+    if (count == 1) return Split{};
+    ASSIGN_OR_RETURN(const CostModel plan, PlanJob(spec, CardOf(machine), Rows::kSample));
+    RETURN_IF_ERROR(plan.Fits(count));
+    return plan.ChooseSplit(count);
+  };
+  if (MethodOf(spec).samples) return Place(options.layout, options.process.device, gpus, choose);
+  return PlaceLearners(options.layout, options.process.device, gpus, Generates(spec));
 }
 
 }  // namespace
@@ -160,15 +162,17 @@ absl::Status WithLocalCluster(const LocalClusterOptions& options, const v1::JobS
   }
   const ProcessOptions own =
       OptionsFor(placement.learners[0], true, placement, machine, spec, options.process);
+  const bool local_worker = placement.workers.empty() && Generates(spec);
   const Process::Roles roles = {
       .learns = true,
-      .generates = placement.workers.empty(),
+      .generates = local_worker,
       .networked = placement.learners.size() + placement.workers.size() > 1};
   ASSIGN_OR_RETURN(const auto process,
                    Process::Start(own, roles, 0, /*checks=*/true, {spec.output_dir()}));
-  LogInfo("learning on ", absl::StrJoin(placement.learners, ", "), "; generating ",
-          placement.workers.empty() ? "in the same process"
-                                    : "on " + absl::StrJoin(placement.workers, ", "));
+  LogInfo("learning on ", absl::StrJoin(placement.learners, ", "),
+          local_worker ? "; generating in the same process" : "",
+          placement.workers.empty() ? "" : "; generating on ",
+          absl::StrJoin(placement.workers, ", "));
 
   Children children;
   ASSIGN_OR_RETURN(
@@ -178,7 +182,7 @@ absl::Status WithLocalCluster(const LocalClusterOptions& options, const v1::JobS
           {.place = {.world_size = static_cast<int>(placement.learners.size()), .master_port = 0},
            .cluster = {.deadlines = process->deadlines(),
                        .expected_workers = [&] { return children.Check(); }},
-           .local_worker = placement.workers.empty(),
+           .local_worker = local_worker,
            .python = options.python}));
   ASSIGN_OR_RETURN(const auto monitor,
                    Monitor::Start({.http_address = options.http_address,

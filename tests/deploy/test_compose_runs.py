@@ -42,7 +42,9 @@ def await_query(hosts, query):
 
 
 def test_every_dashboard_query_has_data_after_a_job(hosts, image, job_in_data):
-    job = job_in_data(beta=0.05, max_steps=3, eval={"path": "rows.jsonl", "max_rows": 2})
+    job = job_in_data(
+        beta=0.05, teacher={}, max_steps=3, eval={"path": "rows.jsonl", "max_rows": 2}
+    )
     services = render_compose(
         COHORT_TOKEN=TOKEN,
         COHORT_DATA=str(job.parent),

@@ -23,6 +23,18 @@ def test_prompts_and_floors(tmp_path, workload, prompt_tokens, floor):
     assert counts["min"] == counts["max"] == prompt_tokens
 
 
+def test_the_floor_of_sft_is_a_forward_and_a_backward_pass(tmp_path):
+    flags = ("--steps=0", "--warmup=0", "--tflops=1", "--tb-per-s=1", "--keep", tmp_path)
+    floor = cohort("bench", "sft", *flags)
+    counts = cohort("check", tmp_path / "job.yaml")
+    rows = counts["rows"] / 8
+    assert (counts["prompt_tokens"]["total"], counts["target_tokens"]) == (1280 * rows, 512 * rows)
+    body, head = 30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536), 576 * 49152
+    attention = 3.5 * 30 * 4 * 576 * 8 * 160**2 / 2
+    assert floor["floor_s"] == pytest.approx((4 * (1280 * body + 512 * head) + attention) / 1e12)
+    assert floor["rollout_floor_s"] == 0
+
+
 def test_a_step_is_timed():
     brief = ("prompts_per_step=1", "num_generations=2", "benchmark.completion_lengths=[1,2]")
     flags = ("--device=cpu", "--workers=0", "--steps=1", "--warmup=0")

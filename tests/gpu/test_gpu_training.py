@@ -6,6 +6,7 @@ import re
 
 import pytest
 import torch
+from support.answers import CONVERSATIONS, encode, mean_loss
 from support.reference import (
     KEEP_GRADIENT,
     Policy,
@@ -15,7 +16,7 @@ from support.reference import (
     relative_error,
     saved_gradient,
 )
-from support.training import QUESTIONS, Process, train, write_job
+from support.training import QUESTIONS, Process, train, write_job, write_sft_job
 
 # Samples end at different times and cross pages of the cache, so the decode graph changes.
 UNEVEN = {"benchmark": {"completion_lengths": [1, 7, 33, 70]}, "max_completion_length": 70}
@@ -56,6 +57,26 @@ def test_a_step_matches_transformers(tmp_path, tiny, cards, family, dtype, kerne
 def test_the_other_ways_match_transformers(tmp_path, tiny, cards, monkeypatch, tuning):
     monkeypatch.setenv("COHORT_TUNING", tuning)
     test_a_step_matches_transformers(tmp_path, tiny, cards, "qwen2", "bfloat16", "fused", QUESTIONS)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-4), ("bfloat16", 0.05)])
+def test_a_supervised_step_matches_transformers(tmp_path, tiny_chat, cards, dtype, error):
+    start = random_adapter(tiny_chat(), tmp_path / "start")
+    settings = {"dtype": dtype, "max_steps": 1, "lora": {"init_from": start}, **KEEP_GRADIENT}
+    job = write_sft_job(tmp_path, tiny_chat(), CONVERSATIONS, **settings)
+    run = train(job, *cards.one_process(), device=cards.device)
+    policy = Policy(tiny_chat(), start)
+    loss = mean_loss(policy, [encode(tiny_chat(), row["messages"]) for row in CONVERSATIONS])
+    assert run.metrics[0]["loss"] == pytest.approx(loss.item(), rel=error)
+    assert relative_error(saved_gradient(run.checkpoint(1)), policy.gradient(loss)) < error
+
+
+def test_another_models_scores_match_transformers(tmp_path, tiny, cards):
+    settings = {"dtype": "float32", "max_steps": 1, "teacher": {"model": tiny("qwen2")}}
+    run = train(write_job(tmp_path, tiny(), **settings), *cards.one_process(), device=cards.device)
+    student, teacher = Policy(tiny()), Policy(tiny("qwen2"))
+    gaps = torch.cat([student.logprobs(s) - teacher.logprobs(s) for s in run.completions()])
+    assert run.metrics[0]["teacher_kl"] == pytest.approx(gaps.mean().item(), abs=1e-4)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])

@@ -5,9 +5,10 @@ import re
 
 import pytest
 from PIL import Image
+from support.reference import random_adapter
 from support.stand_in import StandIn
 from support.tiny_models import FAMILIES
-from support.training import QUESTIONS, write_job
+from support.training import QUESTIONS, write_job, write_sft_job
 
 # Samples end at different times and cross pages of the cache, so the decode graph changes.
 UNEVEN = {"benchmark": {"completion_lengths": [1, 7, 33, 70]}, "max_completion_length": 70}
@@ -52,6 +53,29 @@ def test_other_paths_train(tmp_path, tiny, settings, flags, tuning):
     run = cards.train(write_job(tmp_path, tiny(), **UNEVEN, **settings), *flags)
     assert len(run.metrics) == 2
     assert (cards.launches_of("cohort::kernels") == 0) == ("reference" in flags)
+
+
+@pytest.mark.parametrize("rewards", [None, [{"builtin": "random"}]], ids=["loss", "and rewards"])
+def test_every_card_learns_under_sft(tmp_path, tiny_chat, rewards):
+    rows = [row | {"completion": "A picture."} for row in picture_rows(tmp_path, 8)]
+    job = write_sft_job(
+        tmp_path, tiny_chat("qwen3_vl"), rows, rewards=rewards, eval={"path": "rows.jsonl"}
+    )
+    run = StandIn(tmp_path / "cards", "86:23.6", "86:23.6").train(job)
+    assert "learning on cuda:0, cuda:1" in run.log
+    assert ("generating in the same process" in run.log) == bool(rewards)
+    assert [("reward" in line, "loss" in line) for line in run.evaluations] == [
+        (bool(rewards), True)
+    ] * 2
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen2"], ids=["the same base", "another model"])
+def test_a_teacher_scores_on_several_cards(tmp_path, tiny, family):
+    teacher = {"model": tiny(family), "adapter": random_adapter(tiny(family), tmp_path / "teacher")}
+    job = write_job(tmp_path, tiny(), teacher=teacher, eval={"path": "rows.jsonl"}, **UNEVEN)
+    run = StandIn(tmp_path / "cards", *["86:23.6"] * 3).train(job, "--learners", 2)
+    assert all("teacher_kl" in line for line in run.metrics)
+    assert len(run.evaluations) == 2
 
 
 def test_a_run_resumes_and_its_adapter_is_evaluated(tmp_path, tiny):

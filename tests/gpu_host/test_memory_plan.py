@@ -41,6 +41,8 @@ def reshaped(model, folder, **changes):
             (folder / file.name).symlink_to(file)
     config = json.loads((model / "config.json").read_text())
     config.get("text_config", config).update(changes)
+    if "vision_config" in config:
+        config["vision_config"]["out_hidden_size"] = config["text_config"]["hidden_size"]
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -69,7 +71,7 @@ def card_of(capability, size):
     return f"{capability}:{math.ceil(size / GIB * 1000) / 1000}"
 
 
-def draw_job(draw, folder, shapes):
+def draw_job(draw, folder, shapes, method):
     """Two steps, of which only the second has the largest row."""
     vision = draw.random() < 0.3
     heads, head_dim = draw.choice([(16, 128), (32, 128), (32, 64), (8, 256)])
@@ -106,13 +108,24 @@ def draw_job(draw, folder, shapes):
         "log_completions": False,
         **random_weights([longest, draw.choice([1, longest // 2, longest])] * draw.choice([1, 4])),
     }
+    if method != "grpo":
+        settings |= {"method": method, "eval": {"path": "rows.jsonl", "max_rows": prompts + 1}}
+        settings["rewards"] = draw.choice([None, [{"builtin": "random"}]])
+    if method == "sft":
+        rows = [row | {"completion": text(longest)} for row in rows]
+        settings |= {"num_iterations": 1, "beta": 0}
+    if method == "distill":
+        larger = shape | {"hidden_size": 2 * shape["hidden_size"], "intermediate_size": 16384}
+        settings["teacher"] = {"model": reshaped(model, folder / "teacher", **larger)}
     return write_job(folder, model, rows, **settings)
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_a_job_that_the_plan_takes_fits_the_card(tmp_path, shapes, seed):
+@pytest.mark.parametrize(
+    ("seed", "method"), list(enumerate(["grpo"] * 16 + ["sft", "distill"] * 4))
+)
+def test_a_job_that_the_plan_takes_fits_the_card(tmp_path, shapes, seed, method):
     draw = random.Random(seed)
-    job = draw_job(draw, tmp_path, shapes)
+    job = draw_job(draw, tmp_path, shapes, method)
     capability = draw.choice(["80", "86", "90"])
     need = least_bytes(tmp_path / "check", job, capability)
     size = need["one_gpu"] + draw.choice([0, 0, GIB // 2, 2 * GIB, 8 * GIB])
@@ -128,6 +141,7 @@ def test_a_job_that_the_plan_takes_fits_the_card(tmp_path, shapes, seed):
     [
         ("forms", "89:23.6", []),
         ("forms", "89:23.6", ["--set=max_staleness=1"]),
+        ("forms-sft", "89:23.6", []),
         ("math", "86:7.6", ["--set=prompts_per_step=8"]),
     ],
 )

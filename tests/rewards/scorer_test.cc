@@ -68,7 +68,6 @@ TEST(NormalizeRewards, FillsInUniqueNamesAndIsIdempotent) {
 
 TEST(NormalizeRewards, SaysWhatIsWrong) {
   const std::pair<const char*, const char*> cases[] = {
-      {"", "no rewards"},
       {"rewards {}", "rewards[0]: give one of"},
       {"rewards { builtin: 'exact' }", "Choose from exact_match"},
       {"rewards { builtin: 'regex' }", "needs a pattern"},

@@ -47,6 +47,11 @@ def write_job(folder, model, rows=QUESTIONS, **settings):
     return path
 
 
+def write_sft_job(folder, model, rows, **settings):
+    sampling = dict.fromkeys(["rewards", "num_generations", "max_staleness"])
+    return write_job(folder, model, rows, **{"method": "sft", **sampling, **settings})
+
+
 class Process:
     """A `cohort` command in the background, whose output goes to a file."""
 

@@ -45,6 +45,7 @@ class Job:
     priority: int
     create_time: datetime
     spec: dict[str, Any] = field(repr=False)  # With every default filled in.
+    loss: float | None = None  # The last step's.
 
     @property
     def finished(self) -> bool:
@@ -87,6 +88,7 @@ def _to_job(job: api.Job) -> Job:
         step=job.step,
         total_steps=job.total_steps,
         reward=job.reward if job.HasField("reward") else None,
+        loss=job.loss if job.HasField("loss") else None,
         error=job.error,
         priority=job.priority,
         create_time=job.create_time.ToDatetime().replace(tzinfo=timezone.utc),

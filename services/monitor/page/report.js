@@ -17,6 +17,7 @@ const shape = (tag, attributes, ...children) =>
 
 const color = (index) => `var(--c${index % 6})`;
 const last = (series) => series?.last;
+const hasRewards = (job) => job.method === "grpo" || "frac_unscored" in job.steps;
 const percent = (share) => `${Math.round(100 * share)}%`;
 const badge = (state) => el("span", { class: `badge ${state}` }, state);
 const card = (title, ...children) => el("section", { class: "card" }, el("h2", {}, title), ...children);
@@ -140,12 +141,13 @@ function tiles(job) {
     el("div", { class: "card" }, el("p", { class: "soft" }, name),
       el("p", { class: "figure" }, figure, " ", el("small", {}, note)), ...more);
   const from = (series) => series?.values.length > 1 && `from ${number(series.values[0])}`;
-  const { reward, step_time: stepTime, tokens_per_second: speed } = job.steps;
+  const { reward, loss, step_time: stepTime, tokens_per_second: speed } = job.steps;
   const left = job.state === "running" && stepTime && job.total_steps > job.step;
   return row("tiles",
     tile("Step", number(job.step), job.total_steps > 0 && `of ${number(job.total_steps)}`,
       job.total_steps > 0 && bar([job.step / job.total_steps])),
-    tile("Reward", number(last(reward)), from(reward)),
+    hasRewards(job) ? tile("Reward", number(last(reward)), from(reward)) : tile("Loss", number(last(loss)), from(loss)),
+    job.evaluations.loss && tile("Held-out loss", number(last(job.evaluations.loss)), from(job.evaluations.loss)),
     job.evaluations.reward && tile("Held-out reward", number(last(job.evaluations.reward)), from(job.evaluations.reward)),
     tile("Step time", duration(last(stepTime))),
     tile("Tokens a second", number(last(speed))),
@@ -168,11 +170,13 @@ function timeSpent(steps) {
     el("div", { class: "legend" }, parts.map(([name, seconds], i) => key(i, name, percent(seconds / total)))));
 }
 
-function curves({ steps, evaluations }) {
+function curves({ steps, evaluations, method }) {
   const of = (names) => Object.entries(names).map(([label, name]) => [label, steps[name]]);
   const byFunction = matching(steps, /^rewards\/([^/]+)\/mean$/);
   return [
     row("large",
+      method === "sft" && chart("Loss", [["training", steps.loss], ["held-out", evaluations.loss]], 210),
+      steps.teacher_kl && chart("KL divergence from the teacher", [["training", steps.teacher_kl], ["held-out", evaluations.loss]], 210),
       chart("Reward", [["training", steps.reward], ["held-out", evaluations.reward]], 210),
       byFunction.length > 1 && chart("Reward by function", byFunction, 210),
       chart("Held-out pass rate", matching(evaluations, /^(pass@\d+)$/), 210)),
@@ -194,7 +198,7 @@ function curves({ steps, evaluations }) {
 
 function examples(job) {
   if (!job.examples.length) {
-    return !job.log_completions && card("Completions", el("p", { class: "soft" }, "Set log_completions: true to see samples here."));
+    return !job.log_completions && job.method !== "sft" && card("Completions", el("p", { class: "soft" }, "Set log_completions: true to see samples here."));
   }
   const shown = job.examples.find((example) => example.step === chosenStep) ?? job.examples.at(-1);
   const button = (example) => {
@@ -211,8 +215,10 @@ function examples(job) {
     el("span", { class: advantage > 0 ? "up" : advantage < 0 ? "down" : "" }, advantage > 0 && "+", number(advantage)),
     el("pre", {}, text),
   ]);
+  const firstColumn = hasRewards(job) ? 0 : 2;
   return fill(card(`Completions of row ${shown.row}`, el("div", {}, job.examples.map(button)),
-    el("pre", { class: "prompt" }, shown.prompt), table(["Reward", "Advantage", "Text"], lines)), { id: "examples" }, []);
+    el("pre", { class: "prompt" }, shown.prompt),
+    table(["Reward", "Advantage", "Text"].slice(firstColumn), lines.map((cells) => cells.slice(firstColumn)))), { id: "examples" }, []);
 }
 
 function worstHeldOut({ worst_held_out: worst }) {
@@ -238,8 +244,10 @@ function processes({ ranks, workers }) {
 }
 
 function heading({ job, live, role, health, phase }) {
+  const training = () => job.method === "sft" ? [`${job.prompts_per_step} rows a step`, "supervised"]
+    : [`${job.prompts_per_step} prompts × ${job.num_generations} samples`, `${job.loss_type} loss`];
   const about = job
-    ? [job.id, `${job.prompts_per_step} prompts × ${job.num_generations} samples`, `${job.loss_type} loss`, `LoRA rank ${job.lora_rank}`]
+    ? [job.id, ...training(), `LoRA rank ${job.lora_rank}`]
     : [role === "leader" ? "No job has run yet." : "The leader's page shows the job."];
   return el("header", {},
     el("h1", {}, el("b", {}, "Cohort"), job ? job.model.split("/").filter(Boolean).at(-1) : role),

@@ -51,14 +51,18 @@ TEST_F(JobFileTest, FillsInTheDocumentedDefaults) {
     if (field->is_repeated() || job.GetReflection()->HasField(job, field)) continue;
     unset.push_back(field->name());
   }
-  EXPECT_THAT(unset, ElementsAre("model_revision", "eval", "run_name", "max_steps",
-                                 "chat_template_kwargs", "min_pixels", "max_pixels", "delta",
-                                 "gradient_checkpointing", "benchmark"));
+  EXPECT_THAT(unset,
+              ElementsAre("model_revision", "eval", "run_name", "teacher", "max_steps",
+                          "chat_template_kwargs", "min_pixels", "max_pixels", "chat_template",
+                          "chat_template_text", "delta", "assistant_only_loss",
+                          "gradient_checkpointing", "metric_for_best_model", "benchmark"));
 }
 
 TEST_F(JobFileTest, SomeDefaultsFollowOtherSettings) {
   EXPECT_EQ(Load("epsilon: 0.1")->epsilon_high(), 0.1);
   EXPECT_EQ(Load("loss_type: cispo")->epsilon_high(), 5);
+  EXPECT_EQ(Load("method: SFT")->learning_rate(), 1e-4);
+  EXPECT_EQ(Load("teacher: {adapter: a}")->teacher().coefficient(), 1);
   EXPECT_FALSE(Load("max_steps: 3")->has_num_train_epochs());
   const v1::EvalSpec eval =
       Load("temperature: 0.7\ntop_k: 5\neval: {split: test, top_k: 0}")->eval();

@@ -32,6 +32,21 @@ TEST(Placement, FollowsTheGpusAndTheFlags) {
   EXPECT_EQ(*Placed({.learner_gpus = {0, 0}, .rollout_gpus = {0}}, 1), "cuda:0,cuda:0 | cuda:0");
 }
 
+TEST(Placement, WithoutSamplesEveryGpuLearns) {
+  const auto counts = [](const LayoutOptions& layout, bool generates, const char* device = "auto") {
+    const Placement placement = PlaceLearners(layout, device, {3, {0, 1, 2}}, generates).value();
+    return Split{static_cast<int>(placement.learners.size()),
+                 static_cast<int>(placement.workers.size())};
+  };
+  EXPECT_EQ(counts({}, true), (Split{3, 0}));
+  EXPECT_EQ(counts({}, true, "cpu"), (Split{1, 0}));
+  EXPECT_EQ(counts({.learners = 2}, true), (Split{2, 0}));
+  EXPECT_EQ(counts({.learner_gpus = {1}}, true), (Split{1, 0}));
+  EXPECT_EQ(counts({.workers = 1}, true), (Split{2, 1}));
+  EXPECT_EQ(counts({.workers = 1}, false), (Split{3, 0}));
+  EXPECT_EQ(counts({.rollout_gpus = {2}}, false), (Split{3, 0}));
+}
+
 TEST(Placement, LeavesOutACardThatIsTooOld) {
   EXPECT_EQ(*Placed({}, 3, "auto", 0), "cuda:1 | cuda:2");
   EXPECT_EQ(*Placed({.learner_gpus = {0}}, 3, "auto", 1), "cuda:0 | cuda:2");

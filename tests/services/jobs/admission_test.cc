@@ -49,6 +49,7 @@ TEST_F(AdmissionTest, PathsStartAtTheDataRootAndAModelMayBeInAModelFolder) {
   EXPECT_EQ(spec.dataset().path(0), root_ / "train.jsonl");
   EXPECT_EQ(spec.output_dir(), root_ / "runs/id");
   EXPECT_EQ(Admit("model: 'big'").value().model(), top_ / "models/big");
+  EXPECT_EQ(Admit("teacher {model: 'big'}").value().teacher().model(), top_ / "models/big");
   EXPECT_THAT(Admit("eval {path: 'absent.jsonl'}"), IsInputError("absent.jsonl does not exist"));
   EXPECT_OK(Admit("eval {path: 'part-*.jsonl'} lora {init_from: 'runs/earlier/adapter'}"));
 }
@@ -61,7 +62,9 @@ TEST_F(AdmissionTest, NoPathOfAJobLeavesTheDataRoot) {
     for (const std::string& change :
          {"model: '" + way + "/a/b'", "dataset {path: '" + way + "/rows.jsonl'}",
           "eval {path: '" + way + "/*'}", "lora {init_from: '" + way + "'}",
-          "output_dir: '" + way + "/out'", "rewards {python: '" + way + "/r.py:f'}"}) {
+          "teacher {model: '" + way + "/a/b'}", "teacher {adapter: '" + way + "'}",
+          "chat_template: '" + way + "/rows.jsonl'", "output_dir: '" + way + "/out'",
+          "rewards {python: '" + way + "/r.py:f'}"}) {
       EXPECT_THAT(Admit(change), IsDenied("leads outside")) << change;
     }
   }

@@ -24,7 +24,7 @@ def dataclass_fields(package, file, name):
     source = distribution(package).locate_file(f"{package}/{file}").read_text()
     (found,) = [node for node in ast.parse(source).body if getattr(node, "name", "") == name]
     names = [node.target.id for node in found.body if isinstance(node, ast.AnnAssign)]
-    assert len(names) > 20
+    assert len(names) > 15
     return [name for name in names if not name.startswith("_")]
 
 
@@ -45,15 +45,18 @@ def test_the_manual_has_every_setting_with_its_true_default(service):
             assert value == yaml.safe_load(text), name
 
 
-@pytest.mark.parametrize("page", ["job-file.md", "from-trl.md"])
+@pytest.mark.parametrize("page", ["job-file.md", "from-trl.md", "sft.md", "distillation.md"])
 def test_the_pages_job_is_accepted(start_service, tmp_path, page):
     (job,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     (tmp_path / "job.yaml").write_text(job)
-    start_service("--allow-python-rewards").run("validate", tmp_path / "job.yaml")
+    service = start_service("--allow-python-rewards")
+    (service.root / "test.jsonl").touch()
+    service.run("validate", tmp_path / "job.yaml")
 
 
 def test_every_setting_of_trl_and_peft_is_known_or_refused_with_advice(service):
     trl = dataclass_fields("trl", "trainer/grpo_config.py", "GRPOConfig")
+    trl += dataclass_fields("trl", "trainer/sft_config.py", "SFTConfig")
     trl += dataclass_fields("transformers", "training_args.py", "TrainingArguments")
     peft = dataclass_fields("peft", "tuners/lora/config.py", "LoraConfig")
     missing = {*trl, *(f"lora.{name}" for name in peft)} - set(setting_names())

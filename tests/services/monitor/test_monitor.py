@@ -9,8 +9,11 @@ from html.parser import HTMLParser
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from support.answers import CONVERSATIONS
 from support.paths import BUILD
 from support.programs import run_program
+from support.reference import random_adapter
+from support.training import train, write_sft_job
 
 TOKEN = "open-sesame"
 MARKUP = (
@@ -149,6 +152,22 @@ def test_chromium_draws_the_page_and_shows_markup_as_text(monitor, tmp_path, liv
     heights = [float(point.split(",")[1]) for point in rewards.split()]
     assert heights[0] - heights[1] == pytest.approx(heights[1] - heights[2])
     assert heights[0] > heights[2]
+
+
+@pytest.mark.parametrize(
+    ("method", "titles"),
+    [("sft", {"Loss", "supervised"}), ("distill", {"KL divergence from the teacher"})],
+)
+def test_a_job_without_rewards_shows_its_loss(tmp_path, tiny_chat, method, titles):
+    teacher = {"adapter": random_adapter(tiny_chat(), tmp_path / "teacher")}
+    settings = {"method": method, "teacher": teacher if method == "distill" else None}
+    job = write_sft_job(
+        tmp_path, tiny_chat(), CONVERSATIONS, eval={"path": "rows.jsonl"}, **settings
+    )
+    texts = Page((train(job).folder / "report.html").as_uri(), tmp_path / "profile").texts
+    words = {word for text in texts for word in text.split(" · ")}
+    assert titles | {"Held-out loss"} <= words
+    assert not {"Reward", "Flat groups"} & words
 
 
 def test_a_long_jobs_curves_stay_small_and_true(monitor):
