@@ -1,65 +1,145 @@
-"""Trains the quickstart with Cohort and with TRL, and draws held-out reward by step and by time.
+"""Trains the same jobs with Cohort and with TRL, and draws held-out reward by step.
 
 Finished runs are kept in the results file, so this goes on where it stopped, and with all of them
-there it only redraws.
+there it only redraws. `cohort eval` scores every trainer's adapters, with the same random draws.
 """
 
 import argparse
 import json
+import os
+import random
 import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import matplotlib.pyplot as plt
+import yaml
 
 ROOT = Path(__file__).resolve().parent.parent
-JOB = ROOT / "examples/quickstart/job.yaml"
-TRAINERS = {"Cohort, on-policy": 0, "Cohort, max_staleness 2": 2, "TRL": None}
+SORTING = ROOT / "examples/sorting"
+ONE_CORE = ["--workers=0", "--threads=1"]
 
-# Step, seconds of training so far without evaluation, and held-out reward.
-Curve = list[list[float]]
+# Held-out rewards by experiment, trainer, seed and step.
+Results = dict[str, dict[str, dict[str, dict[str, float]]]]
 
 
-def cohort_curve(cohort: Path, seed: int, staleness: int) -> Curve:
-    with tempfile.TemporaryDirectory() as folder:
-        settings = {"seed": seed, "max_staleness": staleness, "output_dir": folder}
+@dataclass
+class Experiment:
+    job: Path
+    settings: dict[str, Any]
+    trainers: dict[str, dict[str, Any]]  # Each with its own settings.
+    seeds: range
+
+
+EXPERIMENTS = {
+    "high_rate": Experiment(
+        SORTING / "grpo.yaml",
+        {"learning_rate": 2e-4, "max_steps": 30, "save_steps": 10},
+        {
+            "on-policy": {"max_staleness": 0},
+            "ahead, ratio_baseline: sampler": {"max_staleness": 1, "ratio_baseline": "sampler"},
+            "ahead, ratio_baseline: learner": {"max_staleness": 1, "ratio_baseline": "learner"},
+        },
+        range(5),
+    ),
+    "defaults": Experiment(
+        SORTING / "grpo.yaml",
+        {"save_steps": 25},
+        {"TRL": {}, "Cohort, on-policy": {"max_staleness": 0}, "Cohort's defaults": {}},
+        range(5),
+    ),
+    "quickstart": Experiment(
+        ROOT / "examples/quickstart/job.yaml",
+        {"max_steps": 8, "save_steps": 8},
+        {"TRL": {}, "Cohort": {}},
+        range(100, 116),
+    ),
+}
+
+
+def run(*command: object) -> str:
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=one_thread)
+    if done.returncode != 0:
+        raise RuntimeError(done.stderr[-2000:])
+    return done.stdout
+
+
+def held_out_reward(cohort: Path, job: Path, adapter: Path | None) -> float:
+    flags = [f"--adapter={adapter}"] if adapter else []
+    return round(
+        float(json.loads(run(cohort, "eval", job, "--json", *flags, *ONE_CORE))["reward"]), 4
+    )
+
+
+def train(cohort: Path, experiment: Experiment, trainer: str, seed: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        settings = experiment.settings | experiment.trainers[trainer]
+        settings |= {"seed": seed, "eval": "null", "output_dir": folder / "cohort"}
         flags = [f"--set={name}={value}" for name, value in settings.items()]
-        subprocess.run([cohort, "train", JOB, *flags], check=True)
-        steps, evaluations = (
-            [json.loads(line) for line in (Path(folder) / name).read_text().splitlines()]
-            for name in ("metrics.jsonl", "eval.jsonl")
-        )
-    seconds = [step["step_time"] for step in steps]
-    return [[line["step"], sum(seconds[: line["step"]]), line["reward"]] for line in evaluations]
+        # For TRL, one step is enough to have all settings written out.
+        length = ["--set=max_steps=1"] if trainer == "TRL" else []
+        run(cohort, "train", experiment.job, *flags, *length, *ONE_CORE)
+        adapters = list(folder.glob("cohort/checkpoints/step-*"))
+        if trainer == "TRL":
+            job = yaml.safe_load((folder / "cohort/job.yaml").read_text())
+            job["max_steps"] = (yaml.safe_load(experiment.job.read_text()) | settings)["max_steps"]
+            (folder / "trl.yaml").write_text(yaml.safe_dump(job))
+            run(sys.executable, ROOT / "bench/trl_job.py", folder / "trl.yaml", folder / "trl")
+            adapters = list(folder.glob("trl/checkpoint-*"))
+        steps = sorted((int(adapter.name.split("-")[1]), adapter) for adapter in adapters)
+        return {str(step): held_out_reward(cohort, experiment.job, path) for step, path in steps}
 
 
-def trl_curve(cohort: Path, seed: int) -> Curve:
-    """Cohort scores TRL's adapters, so that one evaluation judges both."""
-    with tempfile.TemporaryDirectory() as folder:
-        script = ROOT / "bench/trl_quickstart.py"
-        subprocess.run([sys.executable, script, JOB, folder, str(seed)], check=True)
-        curve = []
-        for step, seconds in [(0, 0), *json.loads((Path(folder) / "seconds.json").read_text())]:
-            adapter = [f"--adapter={folder}/checkpoint-{step}"] if step else []
-            figures = subprocess.check_output([cohort, "eval", JOB, "--json", *adapter])
-            curve.append([step, seconds, json.loads(figures)["reward"]])
-    return curve
+def chance_of_gap(a: list[float], b: list[float], shuffles: int = 20_000) -> float:
+    """A permutation test: how often two means are this far apart if the trainer does not matter."""
+    gap, both, draw = abs(statistics.mean(a) - statistics.mean(b)), a + b, random.Random(0)
+    as_far = 0
+    for _ in range(shuffles):
+        draw.shuffle(both)
+        as_far += abs(statistics.fmean(both[: len(a)]) - statistics.fmean(both[len(a) :])) >= gap
+    return as_far / shuffles
 
 
-def draw(results: dict[str, dict[str, Curve]], path: Path) -> None:
+def by_step(seeds: dict[str, dict[str, float]]) -> dict[int, list[float]]:
+    steps = next(iter(seeds.values()))
+    return {int(step): [curve[step] for curve in seeds.values()] for step in steps}
+
+
+def report(results: Results) -> None:
+    for name, trainers in results.items():
+        first = by_step(next(iter(trainers.values())))
+        print(f"{name}: mean ± deviation, and the chance of the last gap to the first trainer")
+        for trainer, seeds in trainers.items():
+            rewards = by_step(seeds)
+            cells = [
+                f"{step}: {statistics.mean(r):.3f} ± {statistics.stdev(r):.3f}"
+                for step, r in rewards.items()
+            ]
+            chance = chance_of_gap(first[max(first)], rewards[max(rewards)])
+            print(f"  {trainer:<32} {len(seeds):>2} seeds  {'  '.join(cells)}  p = {chance:.2f}")
+
+
+def draw(results: Results, path: Path) -> None:
+    titles = {"defaults": "the default rate", "high_rate": "ten times that rate"}
     figure, panels = plt.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
-    for axis, (panel, title) in enumerate(
-        zip(panels, ("step", "seconds of training"), strict=True)
-    ):
-        for colour, (name, seeds) in enumerate(results.items()):
-            for index, curve in enumerate(seeds.values()):
-                points = [point[axis] for point in curve], [point[2] for point in curve]
-                panel.plot(*points, f"C{colour}.-", alpha=0.7, label=None if index else name)
-        panel.set(xlabel=title, ylim=(0, 1.02))
-    panels[0].set(ylabel="held-out reward", xticks=[point[0] for point in curve])
-    panels[1].legend(loc="lower right", frameon=False)
+    for panel, (name, title) in zip(panels, titles.items(), strict=True):
+        for trainer, seeds in results[name].items():
+            rewards = by_step(seeds)
+            panel.plot(
+                list(rewards), [statistics.mean(r) for r in rewards.values()], ".-", label=trainer
+            )
+            spread = ([edge(r) for r in rewards.values()] for edge in (min, max))
+            panel.fill_between(list(rewards), *spread, alpha=0.15)
+        panel.set(title=title, xlabel="step", xticks=list(rewards))
+        panel.legend(loc="lower right", frameon=False)
+    panels[0].set(ylabel="held-out reward")
     figure.savefig(path, dpi=100)
 
 
@@ -67,24 +147,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cohort", type=Path, default=ROOT / "build/cohort")
     parser.add_argument("--results", type=Path, default=ROOT / "docs/images/learning.json")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once, with one core each")
     args = parser.parse_args()
-    results = json.loads(args.results.read_text()) if args.results.exists() else {}
-    for name, staleness in TRAINERS.items():
-        for seed in range(args.seeds):
-            if str(seed) in results.setdefault(name, {}):
-                continue
-            if staleness is None:
-                curve = trl_curve(args.cohort, seed)
-            else:
-                curve = cohort_curve(args.cohort, seed, staleness)
-            results[name][str(seed)] = [[round(value, 3) for value in point] for point in curve]
+    results: Results = json.loads(args.results.read_text()) if args.results.exists() else {}
+    missing = [
+        (name, trainer, seed)
+        for name, experiment in EXPERIMENTS.items()
+        for seed in experiment.seeds
+        for trainer in experiment.trainers
+        if str(seed) not in results.setdefault(name, {}).setdefault(trainer, {})
+    ]
+    if missing:
+        run(args.cohort, "train", SORTING / "sft.yaml", *ONE_CORE)
+    jobs = {EXPERIMENTS[name].job for name, _, _ in missing}
+    start = {job: held_out_reward(args.cohort, job, None) for job in jobs}
+    with ThreadPoolExecutor(args.jobs) as pool:
+        runs = {pool.submit(train, args.cohort, EXPERIMENTS[m[0]], *m[1:]): m for m in missing}
+        for done in as_completed(runs):
+            name, trainer, seed = runs[done]
+            results[name][trainer][str(seed)] = {"0": start[EXPERIMENTS[name].job]} | done.result()
             args.results.write_text(json.dumps(results) + "\n")
+    report(results)
     draw(results, args.results.with_suffix(".png"))
-    for name, seeds in results.items():
-        rewards = [curve[-1][2] for curve in seeds.values()]
-        seconds = statistics.mean(curve[-1][1] for curve in seeds.values())
-        print(f"{name:<26} {statistics.mean(rewards):.3f} {rewards} in {seconds:.0f} s")
 
 
 if __name__ == "__main__":

@@ -255,8 +255,8 @@ absl::StatusOr<Example> ParseExample(Json row, const RowLayout& layout) {
   ASSIGN_OR_RETURN(example.tools, ReadTools(row));
   ASSIGN_OR_RETURN(Json earlier, EarlierMessages(row, column));
   const Json cell = prompt.is_string() ? prompt : Json();
-  const bool is_text = prompt.is_string() && earlier.empty() && example.tools.is_null() &&
-                       (!layout.has_answers || completion.is_string());
+  const bool is_text = prompt.is_string() && !layout.is_chat && earlier.empty() &&
+                       example.tools.is_null() && (!layout.has_answers || completion.is_string());
   ASSIGN_OR_RETURN(Conversation conversation, Conversation::Parse(std::move(prompt)));
   ASSIGN_OR_RETURN(Conversation history, Conversation::Parse(std::move(earlier)));
   conversation.Prepend(std::move(history));

@@ -35,6 +35,7 @@ struct RowLayout {
   bool takes_images = false;
   bool has_answers = false;  // The rows are for sft.
   std::string completion_column = "completion";
+  bool is_chat = false;      // A text prompt is a user message, as episodes need.
   bool needs_prompt = true;  // Or else a row may be just a `text`.
 
   // The columns that may hold the prompt, in the order that they are tried.

@@ -59,6 +59,7 @@ RowLayout LayoutOf(const v1::JobSpec& spec) {
                       .system_prompt = dataset.system_prompt(),
                       .has_answers = spec.method() == "sft"};
   if (dataset.has_completion_column()) layout.completion_column = dataset.completion_column();
+  layout.is_chat = spec.has_environment() || spec.has_agent();
   layout.needs_prompt = !layout.has_answers || spec.rewards_size() > 0;
   return layout;
 }

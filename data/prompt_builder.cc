@@ -1,13 +1,13 @@
 #include "data/prompt_builder.h"
 
 #include <algorithm>
-#include <cmath>
-#include <map>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "data/image_source.h"
 #include "data/readers/row_reader.h"
+#include "data/template_arguments.h"
 #include "model/config/image_processor.h"
 #include "model/config/model_config.h"
 #include "runtime/base/files.h"
@@ -19,41 +19,13 @@
 namespace cohort {
 namespace {
 
-Json ToJson(const google::protobuf::Value& value);
-
-// A Struct's order is arbitrary, so its keys are sorted: a template may print them.
-Json ToJson(const google::protobuf::Struct& fields) {
-  std::map<std::string, Json> sorted;
-  for (const auto& [name, value] : fields.fields()) sorted[name] = ToJson(value);
-  Json object = Json::object();
-  for (auto& [name, value] : sorted) object[name] = std::move(value);
-  return object;
-}
-
-Json ToJson(const google::protobuf::Value& value) {
-  if (value.has_bool_value()) return value.bool_value();
-  if (value.has_string_value()) return value.string_value();
-  if (value.has_struct_value()) return ToJson(value.struct_value());
-  if (value.has_number_value()) {
-    const double number = value.number_value();
-    const bool whole = number == std::trunc(number) && std::abs(number) < 0x1p53;
-    return whole ? Json(static_cast<int64_t>(number)) : Json(number);
-  }
-  if (!value.has_list_value()) return nullptr;
-  Json list = Json::array();
-  for (const auto& item : value.list_value().values()) list.push_back(ToJson(item));
-  return list;
-}
-
 // One of Unicode's noncharacters that the row does not use.
-absl::StatusOr<std::string> ChooseDivider(const v1::Prompt& prompt, const std::string& answer) {
+absl::StatusOr<std::string> ChooseDivider(std::initializer_list<absl::string_view> texts) {
   for (char32_t code = 0xFDD0; code <= 0xFDEF; ++code) {
     std::string divider;
     AppendUtf8(code, divider);
-    if (!absl::StrContains(prompt.messages_json(), divider) &&
-        !absl::StrContains(prompt.columns_json(), divider) && !absl::StrContains(answer, divider)) {
-      return divider;
-    }
+    const auto has_it = [&](absl::string_view text) { return absl::StrContains(text, divider); };
+    if (std::ranges::none_of(texts, has_it)) return divider;
   }
   return InputError("the row has all the noncharacters from U+FDD0 to U+FDEF, which are no text");
 }
@@ -96,7 +68,15 @@ absl::StatusOr<PromptBuilder> PromptBuilder::Create(const v1::JobSpec& spec,
   if (const auto end = builder.tokenizer_->eos_id())
     builder.end_ids_.insert(builder.end_ids_.begin(), *end);
   builder.answers_only_ = spec.assistant_only_loss() || !spec.has_assistant_only_loss();
-  builder.template_arguments_ = ToJson(spec.chat_template_kwargs());
+  builder.template_arguments_ = TemplateArguments(spec.chat_template_kwargs());
+  if (spec.has_tool_schemas()) {
+    ASSIGN_OR_RETURN(builder.tools_, ParseJson(spec.tool_schemas()));
+    if (builder.call_syntax() == CallSyntax::kNone) {
+      return InputError(
+          "the job has tools, but the chat template writes no tool call that Cohort ",
+          "can read. Set chat_template to one that does, such as Qwen's or Llama 3.1's.");
+    }
+  }
   builder.policy_ = std::move(policy);
   builder.now_ = now;
   builder.vocab_size_ = config.vocab_size;
@@ -148,13 +128,13 @@ absl::StatusOr<RenderChat> PromptBuilder::Renderer(const Example& example, const
       if (!it->is_null()) arguments[it.key()] = KeptAsText(*it, *tokenizer_, divider);
     }
   }
-  if (!example.tools.is_null()) {
+  if (const Json& tools = tools_.is_null() ? example.tools : tools_; !tools.is_null()) {
     arguments.erase("tools");
     const absl::StatusOr<std::string> without = template_->Render(messages, arguments, true, now_);
-    arguments["tools"] = KeptAsText(example.tools, *tokenizer_, divider);
+    arguments["tools"] = KeptAsText(tools, *tokenizer_, divider);
     if (without.ok() && without == template_->Render(messages, arguments, true, now_)) {
       return InputError(
-          "the row has 'tools', but the model's chat template does not show them. Set "
+          "there are 'tools', but the model's chat template does not show them. Set "
           "chat_template to one that does, or describe them in a message and rename the column.");
     }
   }
@@ -176,8 +156,20 @@ absl::StatusOr<std::vector<int32_t>> PromptBuilder::Encode(const std::string& te
   return ids;
 }
 
-absl::Status PromptBuilder::AddImages(const Example& example, const fs::path& folder, Images images,
+absl::Status PromptBuilder::AddImages(const Example& example, const std::vector<int32_t>& ids,
+                                      const fs::path& folder, Images images,
                                       v1::Prompt& prompt) const {
+  const int64_t placeholders =
+      std::ranges::count_if(ids, [this](int32_t id) { return IsPlaceholder(id); });
+  if (placeholders != std::ssize(example.images)) {
+    return InputError("the row has ", example.images.size(),
+                      " images but the chat template placed ", placeholders,
+                      ". It shows only those in user and tool messages.");
+  }
+  // Each image has a token at least, which bounds the number that are opened.
+  if (context_length_ > 0 && placeholders > context_length_) {
+    return InputError("the row has more images than the model's context has tokens");
+  }
   int64_t bytes = 0;
   for (const Json& value : example.images) {
     v1::PromptImage& image = *prompt.add_images();
@@ -196,6 +188,18 @@ absl::Status PromptBuilder::AddImages(const Example& example, const fs::path& fo
     if (const absl::Status status = add(); !status.ok()) return WithContext(status, name);
   }
   return absl::OkStatus();
+}
+
+void PromptBuilder::AddTokens(const std::vector<int32_t>& ids, v1::Prompt& prompt) const {
+  auto image = prompt.mutable_images()->begin();
+  for (const int32_t id : ids) {
+    int64_t repeats = 1;
+    if (IsPlaceholder(id)) {
+      image->set_first_token(prompt.token_ids_size());
+      repeats = Tokens(*image++);
+    }
+    while (repeats-- > 0) prompt.add_token_ids(id);
+  }
 }
 
 int64_t PromptBuilder::Tokens(const v1::PromptImage& image) const {
@@ -275,7 +279,8 @@ absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs
   if (is_chat) {
     prompt.set_messages_json(DumpJson(example.messages));
     RETURN_IF_ERROR(CheckText(prompt.messages_json()));
-    ASSIGN_OR_RETURN(divider, ChooseDivider(prompt, answer));
+    ASSIGN_OR_RETURN(divider,
+                     ChooseDivider({prompt.messages_json(), prompt.columns_json(), answer}));
     messages = KeptAsText(example.messages, *tokenizer_, divider);
     ASSIGN_OR_RETURN(render, Renderer(example, messages, divider));
     ASSIGN_OR_RETURN(*prompt.mutable_text(), render(messages, /*add_generation_prompt=*/true));
@@ -288,29 +293,9 @@ absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs
   absl::StrReplaceAll({{divider, ""}}, prompt.mutable_text());
   prompt.set_key(Checksum(prompt.text()));
 
-  const auto is_placeholder = [this](int32_t id) { return IsPlaceholder(id); };
-  const int64_t placeholders = std::ranges::count_if(ids, is_placeholder);
-  if (placeholders != std::ssize(example.images)) {
-    return InputError("the row has ", example.images.size(),
-                      " images but the chat template placed ", placeholders,
-                      ". It shows only those in user and tool messages.");
-  }
-  // Each image has a token at least, which bounds the number that are opened.
-  if (context_length_ > 0 && placeholders > context_length_) {
-    return InputError("the row has more images than the model's context has tokens");
-  }
-  RETURN_IF_ERROR(AddImages(example, folder, images, prompt));
+  RETURN_IF_ERROR(AddImages(example, ids, folder, images, prompt));
   RETURN_IF_ERROR(CheckLength("prompt", ids, prompt, max_completion_length_));
-
-  auto image = prompt.mutable_images()->begin();
-  for (const int32_t id : ids) {
-    int64_t repeats = 1;
-    if (is_placeholder(id)) {
-      image->set_first_token(prompt.token_ids_size());
-      repeats = Tokens(*image++);
-    }
-    while (repeats-- > 0) prompt.add_token_ids(id);
-  }
+  AddTokens(ids, prompt);
   if (!is_answered) return prompt;
 
   std::vector<AnsweredText> texts;
@@ -323,6 +308,35 @@ absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs
   }
   if (!answers_only_) texts.resize(1);
   for (const AnsweredText& text : texts) RETURN_IF_ERROR(AddSequence(text, divider, prompt));
+  return prompt;
+}
+
+absl::StatusOr<v1::Prompt> PromptBuilder::BuildTurn(const Example& example,
+                                                    std::optional<Answered> after) const {
+  ASSIGN_OR_RETURN(const std::string divider,
+                   ChooseDivider({DumpJson(example.messages), DumpJson(example.columns),
+                                  DumpJson(example.tools)}));
+  Json messages = KeptAsText(example.messages, *tokenizer_, divider);
+  ASSIGN_OR_RETURN(const RenderChat render, Renderer(example, messages, divider));
+  const std::string mark = divider + divider;
+  if (after) messages[after->message] = {{"role", "assistant"}, {"content", mark}};
+  ASSIGN_OR_RETURN(std::string text, render(messages, /*add_generation_prompt=*/true));
+  if (after) {
+    const size_t at = text.find(mark);
+    if (at == std::string::npos)
+      return InputError("the chat template does not show earlier answers");
+    text.erase(0, at + mark.size());
+  }
+  ASSIGN_OR_RETURN(std::vector<int32_t> ids, Encode(text, divider));
+  const auto closing =
+      std::ranges::find_if(ids, [this](int32_t id) { return tokenizer_->IsControl(id); });
+  if (after && after->ended && closing != ids.end() &&
+      absl::StripAsciiWhitespace(tokenizer_->Decode({ids.begin(), closing}, false)).empty()) {
+    ids.erase(ids.begin(), closing + 1);
+  }
+  v1::Prompt prompt;
+  RETURN_IF_ERROR(AddImages(example, ids, {}, Images::kLoad, prompt));
+  AddTokens(ids, prompt);
   return prompt;
 }
 

@@ -4,6 +4,7 @@
 #include <ctime>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,7 @@
 #include "runtime/base/path_policy.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
+#include "text/tool_calls.h"
 
 namespace cohort {
 
@@ -38,6 +40,18 @@ class PromptBuilder {
   absl::StatusOr<v1::Prompt> Build(const Example& example, const std::filesystem::path& folder,
                                    Images images) const;
 
+  // An earlier answer of an episode, whose own tokens the caller has.
+  struct Answered {
+    int message = 0;
+    bool ended = false;  // With an end token, which stands for the template's.
+  };
+  // What the model reads of an episode's chat before its next turn: all of it, or what follows an
+  // answer. The example's images are those of that part. Only the ids and the images are set.
+  absl::StatusOr<v1::Prompt> BuildTurn(const Example& example, std::optional<Answered> after) const;
+
+  CallSyntax call_syntax() const {
+    return template_.ok() ? SyntaxOf(*template_) : CallSyntax::kNone;
+  }
   bool takes_images() const { return vision_ != nullptr; }
   int64_t Tokens(const v1::PromptImage& image) const;
   int64_t MostImageTokens() const { return vision_ ? vision_->MostTokens(pixel_limits_) : 0; }
@@ -45,8 +59,12 @@ class PromptBuilder {
  private:
   PromptBuilder() = default;
 
-  absl::Status AddImages(const Example& example, const std::filesystem::path& folder, Images images,
+  // Adds the example's images, if `ids` has a placeholder for each.
+  absl::Status AddImages(const Example& example, const std::vector<int32_t>& ids,
+                         const std::filesystem::path& folder, Images images,
                          v1::Prompt& prompt) const;
+  // Adds `ids`, with each placeholder repeated for its image.
+  void AddTokens(const std::vector<int32_t>& ids, v1::Prompt& prompt) const;
   // The function takes messages that went through KeptAsText.
   absl::StatusOr<RenderChat> Renderer(const Example& example, const Json& messages,
                                       const std::string& divider) const;
@@ -64,6 +82,7 @@ class PromptBuilder {
   std::shared_ptr<const Tokenizer> tokenizer_;
   absl::StatusOr<ChatTemplate> template_;  // Its error matters only to chat rows.
   Json template_arguments_;
+  Json tools_;  // The job's schemas, which take the place of a row's. Null if it has none.
   std::shared_ptr<const VisionFamily> vision_;
   PixelLimits pixel_limits_;
   std::vector<std::string> reserved_tokens_;  // The placeholders for images and videos.

@@ -14,6 +14,7 @@ struct RewardGroup {
   std::vector<ScoredText> completions;
   int32_t step = 0;
   int32_t max_length = 0;  // The limit that they were sampled under, if not the job's.
+  uint64_t id = 0;         // Of a group of episodes.
 };
 
 // One of a job's rewards. Thread-safe.

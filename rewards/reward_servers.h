@@ -14,7 +14,8 @@
 namespace cohort {
 
 // Gets a job's rewards ready, on the leader and before the model loads: starts a server for each
-// Python reward, reads the tokens, and makes sure that every other server answers.
+// Python reward and one for Python tools, environments or agents, reads the tokens, and makes sure
+// that every other server answers.
 class RewardServers {
  public:
   struct Options {
@@ -33,17 +34,23 @@ class RewardServers {
   // Stops the Python servers.
   ~RewardServers();
 
-  // The job for the workers, with each Python reward replaced by its address. It holds secrets:
-  // never save or log it.
+  // The job for the workers, with all Python code replaced by its address, and with the tools'
+  // schemas. It holds secrets: never save or log it.
   const v1::JobSpec& spec() const { return spec_; }
 
   // As CheckRewardColumns, and also for the columns that Python functions need. Thread-safe.
   absl::Status CheckRow(const v1::Prompt& prompt) const;
-  // Of each Python reward's source files, by the reward's name.
+  // Of each Python reward's source files, by the reward's name, and of the episodes' under "".
   std::map<std::string, uint64_t> CodeChecksums() const;
 
  private:
+  struct Place;
+
   RewardServers();
+
+  // Starts the server of the job's Python tools, environment or agent, and points the job at it.
+  absl::Status StartEpisodes(const Place& place, const std::function<bool()>& cancelled);
+  absl::Status DescribeEnvironment(const std::function<bool()>& cancelled);
 
   v1::JobSpec spec_;
   std::vector<std::unique_ptr<PythonServer>> python_servers_;

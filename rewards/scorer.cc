@@ -28,6 +28,15 @@ struct Task {
   std::atomic<size_t> rewards_left;
 };
 
+// Keeps the place of the reward that an environment or an agent gives.
+class LeftToEpisodes : public Reward {
+  absl::StatusOr<v1::RewardOutcome> Score(const RewardGroup& group) override {
+    v1::RewardOutcome outcome;
+    for (size_t i = 0; i < group.completions.size(); ++i) outcome.add_scores();
+    return outcome;
+  }
+};
+
 // Fills in the defaults of a job that may already hold its tokens.
 absl::StatusOr<v1::JobSpec> Normalized(const v1::JobSpec& job) {
   v1::JobSpec result = job;
@@ -147,10 +156,12 @@ absl::StatusOr<std::unique_ptr<Scorer>> Scorer::Create(const v1::JobSpec& job) {
     std::unique_ptr<Reward> reward;
     if (spec.has_builtin()) {
       ASSIGN_OR_RETURN(reward, MakeBuiltin(normal, spec));
+    } else if (spec.has_episode()) {
+      reward = std::make_unique<LeftToEpisodes>();
     } else {
       reward = std::make_unique<RemoteReward>(normal, spec);
     }
-    const int threads = spec.has_builtin() ? kBuiltinThreads : spec.max_concurrency();
+    const int threads = spec.has_max_concurrency() ? spec.max_concurrency() : kBuiltinThreads;
     scorer->lanes_.push_back(
         std::make_unique<Lane>(scorer->lanes_.size(), spec.name(), std::move(reward), threads));
   }
@@ -158,10 +169,10 @@ absl::StatusOr<std::unique_ptr<Scorer>> Scorer::Create(const v1::JobSpec& job) {
 }
 
 void Scorer::Score(std::shared_ptr<const v1::Prompt> prompt, std::vector<ScoredText> completions,
-                   Done done, int32_t step, int32_t max_length) {
+                   Done done, int32_t step, int32_t max_length, uint64_t group) {
   if (lanes_.empty()) return done({});
   const auto task = std::make_shared<Task>();
-  task->group = {std::move(prompt), std::move(completions), step, max_length};
+  task->group = {std::move(prompt), std::move(completions), step, max_length, group};
   task->done = std::move(done);
   task->outcomes.resize(lanes_.size());
   task->rewards_left = lanes_.size();

@@ -17,6 +17,9 @@ struct ScoredText {
   std::string text;
   std::vector<int32_t> token_ids;
   bool truncated = false;
+  // Of an episode, as in ScoreRequest.Completion.
+  std::string messages_json, prompt_messages_json;
+  int32_t sample = 0;
 };
 
 // Runs all of a job's rewards on groups of completions, on threads of its own. Thread-safe.
@@ -33,9 +36,10 @@ class Scorer {
 
   // Returns at once, and calls `done` on another thread. Every call to a server has a deadline, and
   // what fails is marked so in its outcome. `step` is the number of steps before this group's, and
-  // `max_length` the limit that it was sampled under, if not the job's.
+  // `max_length` the limit that it was sampled under, if not the job's. `group` is that of
+  // episodes.
   void Score(std::shared_ptr<const v1::Prompt> prompt, std::vector<ScoredText> completions,
-             Done done, int32_t step = 0, int32_t max_length = 0);
+             Done done, int32_t step = 0, int32_t max_length = 0, uint64_t group = 0);
 
  private:
   class Lane;

@@ -38,3 +38,12 @@ def tiny_chat(tmp_path_factory):
 
     make = functools.cache(lambda family: tiny_model(family, tmp_path_factory.mktemp(family)))
     return lambda family="qwen3": make(family)
+
+
+@pytest.fixture(scope="session")
+def caller(tmp_path_factory):
+    """caller(family) is a tiny checkpoint whose turns often call look(x=1) or look(x=2)."""
+    from support.episodes import calling_model
+
+    make = functools.cache(lambda family: calling_model(family, tmp_path_factory.mktemp(family)))
+    return lambda family="qwen3": make(family)

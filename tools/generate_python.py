@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PUBLIC = ["event", "job", "job_service", "reward"]
-SERVICES = ["job_service", "reward"]
+PUBLIC = ["environment", "event", "job", "job_service", "reward"]
+SERVICES = ["environment", "job_service", "reward"]
 
 
 def main() -> None:

@@ -16,6 +16,7 @@
 #include "learner/leader/teacher.h"
 #include "rewards/reward_servers.h"
 #include "rewards/scorer.h"
+#include "rewards/spec/episode_spec.h"
 #include "rewards/spec/reward_spec.h"
 #include "runtime/base/files.h"
 #include "runtime/base/json.h"
@@ -51,14 +52,21 @@ absl::Status CheckRewardFiles(const v1::JobSpec& job) {
   return absl::OkStatus();
 }
 
-// Python rewards are loaded, to learn what they need. Servers need not be up yet.
+// Python rewards are loaded, to learn what they need, and an environment is asked for its tools.
+// Reward servers need not be up yet.
 absl::StatusOr<std::shared_ptr<RewardServers>> LoadRewards(const CheckFlags& flags,
                                                            v1::JobSpec job) {
   auto& rewards = *job.mutable_rewards();
-  rewards.erase(
-      std::remove_if(rewards.begin(), rewards.end(), std::not_fn(&v1::RewardSpec::has_python)),
-      rewards.end());
-  if (rewards.empty()) return nullptr;
+  // A built-in stands in for each server, so that the job is still seen to have other rewards.
+  for (v1::RewardSpec& reward : rewards) {
+    if (!reward.has_grpc() && !reward.has_http()) continue;
+    const std::string name = reward.name();
+    reward.Clear();
+    reward.set_name(name);
+    reward.set_builtin("random");
+  }
+  if (std::ranges::none_of(rewards, &v1::RewardSpec::has_python) && !HasEpisodes(job))
+    return nullptr;
   return RewardServers::Start(job, {.python = flags.python});
 }
 
@@ -219,8 +227,9 @@ absl::Status CheckJob(const CheckFlags& flags) {
   }
   ASSIGN_OR_RETURN(const v1::JobSpec job, LoadJob(flags.job, flags.overrides));
   RETURN_IF_ERROR(CheckRewardFiles(job));
-  ASSIGN_OR_RETURN(const ResolvedJob resolved, ResolveJob(job, nullptr, /*gpu=*/true, {}));
+  ASSIGN_OR_RETURN(ResolvedJob resolved, ResolveJob(job, nullptr, /*gpu=*/true, {}));
   ASSIGN_OR_RETURN(const auto python, LoadRewards(flags, job));
+  if (python) resolved.AdoptTools(python->spec());
   const CheckRow check = [&](const v1::Prompt& prompt) {
     if (python) RETURN_IF_ERROR(python->CheckRow(prompt));
     return CheckRewardColumns(job, prompt);

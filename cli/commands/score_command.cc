@@ -17,6 +17,7 @@
 #include "rewards/builtins/builtins.h"
 #include "rewards/reward_servers.h"
 #include "rewards/scorer.h"
+#include "rewards/spec/episode_spec.h"
 #include "runtime/base/json.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
@@ -178,6 +179,8 @@ int64_t TrainingRows(const v1::JobSpec& job) {
 absl::Status Score(const ScoreFlags& flags) {
   ASSIGN_OR_RETURN(v1::JobSpec job, LoadJob(flags.job, flags.overrides));
   if (job.rewards().empty()) return InputError("the job has no rewards to score with");
+  if (HasEpisodes(job))
+    return InputError("saved text cannot stand for an episode. Use `cohort eval --completions`.");
   ASSIGN_OR_RETURN(const Dataset file, Dataset::Open({.paths = {flags.completions},
                                                       .key_columns = {"text", "completion"}}));
   if (file.size() == 0) return InputError(flags.completions, " has no completions");

@@ -10,6 +10,7 @@
 #include "job/file/binder.h"
 #include "job/file/document.h"
 #include "job/file/settings.h"
+#include "rewards/spec/episode_spec.h"
 #include "rewards/spec/reward_spec.h"
 #include "runtime/base/files.h"
 #include "runtime/base/status.h"
@@ -33,10 +34,16 @@ void ChangePaths(v1::JobSpec& job, const std::function<bool(const std::string&)>
   if (job.has_dataset()) std::ranges::for_each(*job.mutable_dataset()->mutable_path(), apply);
   if (job.has_eval()) std::ranges::for_each(*job.mutable_eval()->mutable_path(), apply);
   if (job.lora().has_init_from()) apply(*job.mutable_lora()->mutable_init_from());
+  const auto apply_to_code = [&](std::string& text) {
+    const PythonTarget target = PythonTarget::Parse(text);
+    if (target.is_file()) text = change(target.source) + ":" + target.function;
+  };
   for (v1::RewardSpec& reward : *job.mutable_rewards()) {
-    const PythonTarget target = PythonTarget::Parse(reward.python());
-    if (target.is_file()) reward.set_python(change(target.source) + ":" + target.function);
+    if (reward.has_python()) apply_to_code(*reward.mutable_python());
   }
+  std::ranges::for_each(*job.mutable_tools(), apply_to_code);
+  if (job.environment().has_python()) apply_to_code(*job.mutable_environment()->mutable_python());
+  if (job.has_agent()) apply_to_code(*job.mutable_agent()->mutable_python());
 }
 
 std::string ExpandHome(const std::string& path) {
@@ -57,6 +64,7 @@ bool LooksLikeHubId(absl::string_view text) {
 
 absl::Status FillAndValidate(v1::JobSpec& job) {
   FillDefaults(job);
+  RETURN_IF_ERROR(NormalizeEpisodes(job));
   RETURN_IF_ERROR(Validate(job));
   return NormalizeRewards(job);
 }

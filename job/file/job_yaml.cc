@@ -137,6 +137,7 @@ std::vector<std::string> Lines(const pb::Message& message) {
 std::string JobToYaml(const v1::JobSpec& job) {
   v1::JobSpec shown = job;
   for (v1::RewardSpec& reward : *shown.mutable_rewards()) reward.clear_token();
+  shown.clear_tool_schemas();
   if (job.has_chat_template()) shown.clear_chat_template_text();
   return absl::StrJoin(Lines(shown), "\n") + "\n";
 }

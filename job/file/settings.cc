@@ -109,7 +109,7 @@ constexpr Range kRanges[] = {
     {"prompts_per_step", 1, 65536},
     {"max_completion_length eval.max_completion_length", 1, 1 << 20},
     {"num_iterations dynamic_sampling_rounds", 1, 1000},
-    {"max_staleness", 0, 1000},
+    {"max_staleness max_tool_calling_iterations", 0, 1000},
     {"eval.pass_threshold", -kNoLimit},
 };
 

@@ -5,6 +5,7 @@
 #include "job/lora_options.h"
 #include "job/memory/decode_shapes.h"
 #include "job/methods.h"
+#include "rewards/spec/episode_spec.h"
 #include "runtime/base/tuning.h"
 
 namespace cohort {
@@ -197,8 +198,10 @@ double Footprint::DecodeStep(double rows) const {
 }
 
 double Footprint::GraphInputs(double rows) const {
+  const auto completion = static_cast<int64_t>(longest_completion_);
   const int pages = PaddedPages(PagesFor(rows_.longest_prompt())) +
-                    PagesFor(static_cast<int64_t>(longest_completion_));
+                    (HasEpisodes(job_) ? PaddedPages(PagesFor(rows_.longest_prompt() + completion))
+                                       : PagesFor(completion));
   return kMostDecodeGraphs * rows * (80 + 4 * pages);
 }
 

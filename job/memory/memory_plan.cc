@@ -5,6 +5,7 @@
 
 #include "job/memory/decode_shapes.h"
 #include "job/methods.h"
+#include "rewards/spec/episode_spec.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 
@@ -33,6 +34,24 @@ ProcessKind ForJob(ProcessKind process, const v1::JobSpec& job) {
   return process;
 }
 
+// What episodes add to the rows: longer prompts, and images of any size.
+v1::RowSizes WithEpisodes(v1::RowSizes rows, const v1::JobSpec& job, const ModelConfig& model) {
+  if (!HasEpisodes(job) || !Generates(job)) return rows;
+  int prompt = rows.longest_prompt();
+  if (HasOpenPrompts(job)) prompt = std::max(prompt, LongestEpisodePrompt(job, prompt));
+  if (model.max_positions > 0) prompt = std::min(prompt, model.max_positions);
+  // The part that a group shares may end anywhere in a page.
+  rows.set_longest_prompt(prompt + kernels::kPageTokens);
+  if (!model.vision) return rows;
+  const int all =
+      prompt + std::max(job.max_completion_length(), job.eval().max_completion_length());
+  const int64_t image =
+      job.has_max_pixels() ? model.vision->MostTokens({0, job.max_pixels()}) : all;
+  rows.set_largest_image(std::max<int64_t>(rows.largest_image(), std::min<int64_t>(image, all)));
+  rows.set_most_image_tokens(all);
+  return rows;
+}
+
 // Of those that a learner computes. Under sft, a row's size includes its answers.
 int64_t LongestLearnedCompletion(const v1::JobSpec& job) {
   if (!MethodOf(job).samples) return 0;
@@ -44,8 +63,10 @@ int64_t StepTokens(const v1::JobSpec& job, const v1::RowSizes& rows) {
   const int64_t tokens =
       job.prompts_per_step() *
       (rows.longest_prompt() + job.num_generations() * LongestLearnedCompletion(job));
-  // A batch of held-out rows, or one whose rows give several sequences, may be larger.
-  return HasHeldOutLoss(job) ? std::max<int64_t>(tokens, job.micro_batch_tokens()) : tokens;
+  // A batch of held-out rows may be larger, or one with several sequences for a row or an episode.
+  return HasHeldOutLoss(job) || HasEpisodes(job)
+             ? std::max<int64_t>(tokens, job.micro_batch_tokens())
+             : tokens;
 }
 
 }  // namespace
@@ -61,13 +82,14 @@ MemoryPlanner::MemoryPlanner(const ModelConfig& model, const v1::JobSpec& job,
                              const TeacherShape& teacher, bool trains)
     : model_(model),
       job_(job),
-      rows_(rows),
+      given_rows_(rows),
+      rows_(WithEpisodes(rows, job, model)),
       process_(ForJob(process, job)),
       teacher_(teacher),
       trains_((trains || HasHeldOutLoss(job)) && process.learns),
-      footprint_(model, job, rows, process_, teacher),
-      longest_sample_(rows.longest_prompt() + LongestLearnedCompletion(job)),
-      step_tokens_(StepTokens(job, rows)),
+      footprint_(model, job, rows_, process_, teacher),
+      longest_sample_(rows_.longest_prompt() + LongestLearnedCompletion(job)),
+      step_tokens_(StepTokens(job, rows_)),
       longest_completion_(
           std::max(job.max_completion_length(), job.eval().max_completion_length())),
       groups_(int64_t{job.prompts_per_step()} * (job.max_staleness() + 1)) {}
@@ -165,7 +187,9 @@ void MemoryPlanner::GrowMicroBatch(MemoryPlan& plan, double budget) const {
 // Room for a full batch, and for the longest prompt besides.
 int64_t MemoryPlanner::UsefulPages(int64_t rows) const {
   const int64_t prompts = job_.has_eval() ? rows : std::min(groups_, rows);
-  const auto typical = std::min<int64_t>(2 * rows_.mean_prompt() + 1, rows_.longest_prompt());
+  const auto typical = HasOpenPrompts(job_)
+                           ? rows_.longest_prompt()
+                           : std::min<int64_t>(2 * rows_.mean_prompt() + 1, rows_.longest_prompt());
   // A CPU's rows are only sampled, and its pages cost nothing until they are used.
   const int longest = process_.gpu ? rows_.longest_prompt()
                                    : std::max(rows_.longest_prompt(), model_.max_positions);
@@ -176,7 +200,7 @@ int64_t MemoryPlanner::UsefulPages(int64_t rows) const {
 std::string MemoryPlanner::Remedy(int64_t bytes) const {
   const auto fits_with = [&](const std::function<void(v1::JobSpec&, v1::RowSizes&)>& change) {
     v1::JobSpec job = job_;
-    v1::RowSizes rows = rows_;
+    v1::RowSizes rows = given_rows_;
     change(job, rows);
     return MemoryPlanner(model_, job, rows, process_, teacher_, trains_).LeastBytes() <= bytes;
   };
@@ -198,6 +222,7 @@ std::string MemoryPlanner::Remedy(int64_t bytes) const {
     job.set_dtype(job_.dtype());
     job.set_max_completion_length(1);
     job.clear_eval();
+    job.set_max_prompt_length(1);
     job.mutable_lora()->set_r(1);
     rows.Clear();
   });

@@ -62,7 +62,7 @@ class MemoryPlanner {
 
   ModelConfig model_;
   v1::JobSpec job_;
-  v1::RowSizes rows_;
+  v1::RowSizes given_rows_, rows_;
   ProcessKind process_;
   TeacherShape teacher_;
   bool trains_;

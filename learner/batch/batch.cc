@@ -79,6 +79,42 @@ Batch PlanAnswers(std::span<const Rollout> rows, int ranks, int micro_batch_toke
   return batch;
 }
 
+// What a learner computes as one sequence: a sample, or a branch of its episode.
+struct Piece {
+  int sample = 0;
+  const v1::Episode::Branch* branch = nullptr;
+  int first_target = 0;  // Among the sample's.
+};
+
+std::vector<Piece> PiecesOf(const v1::Group& group) {
+  std::vector<Piece> pieces;
+  for (int index = 0; index < group.samples_size(); ++index) {
+    if (!group.has_shared()) pieces.push_back({index});
+    int first_target = 0;
+    for (const v1::Episode::Branch& branch : group.samples(index).episode().branches()) {
+      pieces.push_back({index, &branch, first_target});
+      first_target += branch.targets_size();
+    }
+  }
+  return pieces;
+}
+
+const v1::Prompt& SharedPrompt(const Rollout& rollout) {
+  return rollout.group.has_shared() ? rollout.group.shared() : rollout.assignment->prompt();
+}
+
+void AddTokens(const v1::Sample& source, const Piece& piece, v1::TrainingSample& sample) {
+  const int count =
+      piece.branch != nullptr ? piece.branch->targets_size() : source.token_ids_size();
+  const auto first = source.logprobs().begin() + piece.first_target;
+  sample.mutable_logprobs()->Add(first, first + count);
+  *sample.mutable_token_ids() =
+      piece.branch != nullptr ? piece.branch->path().token_ids() : source.token_ids();
+  if (piece.branch == nullptr) return;
+  *sample.mutable_targets() = piece.branch->targets();
+  *sample.mutable_images() = piece.branch->path().images();
+}
+
 Batch PlanSamples(const v1::JobSpec& spec, std::span<const Rollout> rollouts, int ranks,
                   int micro_batch_tokens) {
   std::vector<Rewards> rewards;
@@ -86,37 +122,46 @@ Batch PlanSamples(const v1::JobSpec& spec, std::span<const Rollout> rollouts, in
   Batch batch{.advantages = Advantages(rewards, spec.scale_rewards())};
 
   std::vector<GroupShape> shapes;
+  std::vector<std::vector<Piece>> pieces;
   double completions = 0;
   bool any_work = false;
+  const auto rows_of = [&](size_t group, const Piece& piece) {
+    return piece.branch != nullptr ? piece.branch->path().token_ids_size()
+                                   : rollouts[group].group.samples(piece.sample).token_ids_size();
+  };
   for (size_t group = 0; group < rollouts.size(); ++group) {
-    GroupShape& shape = shapes.emplace_back();
-    shape.prefix = rollouts[group].assignment->prompt().token_ids_size() - 1;
-    for (const v1::Sample& sample : rollouts[group].group.samples()) {
-      const int length = TrainedLength(spec, sample);
+    const auto& samples = rollouts[group].group.samples();
+    for (const v1::Sample& sample : samples) batch.trained_tokens += TrainedLength(spec, sample);
+    completions += samples.size();
+    GroupShape& shape = shapes.emplace_back(SharedPrompt(rollouts[group]).token_ids_size() - 1);
+    for (const Piece& piece : pieces.emplace_back(PiecesOf(rollouts[group].group))) {
       const bool has_gradient =
-          LearnsFromFlatGroups(spec) || batch.advantages[group][shape.lengths.size()] != 0;
-      any_work |= shape.lengths.emplace_back(has_gradient ? length : 0) > 0;
-      batch.trained_tokens += length;
-      ++completions;
+          TrainedLength(spec, samples[piece.sample]) > 0 &&
+          (LearnsFromFlatGroups(spec) || batch.advantages[group][piece.sample] != 0);
+      shape.lengths.push_back(has_gradient ? rows_of(group, piece) : 0);
+      any_work |= has_gradient;
     }
   }
   // One sample is computed even so, because the log-prob gap is measured at every step.
-  if (!any_work) shapes[0].lengths[0] = rollouts[0].group.samples(0).token_ids_size();
+  for (size_t group = 0; group < rollouts.size() && !any_work; ++group) {
+    any_work = !pieces[group].empty();
+    if (any_work) shapes[group].lengths[0] = rows_of(group, pieces[group][0]);
+  }
 
   const auto add_prompt = [&](int group, v1::TrainingPrompt& prompt) {
-    const v1::Prompt& source = rollouts[group].assignment->prompt();
+    const v1::Prompt& source = SharedPrompt(rollouts[group]);
     prompt.set_serial(rollouts[group].serial);
-    prompt.mutable_prompt()->set_row(source.row());
+    prompt.mutable_prompt()->set_row(rollouts[group].assignment->prompt().row());
     *prompt.mutable_prompt()->mutable_token_ids() = source.token_ids();
     *prompt.mutable_prompt()->mutable_images() = source.images();
   };
   const auto add_sample = [&](int group, int index, v1::MicroBatch::Part& part) {
-    const v1::Sample& source = rollouts[group].group.samples(index);
+    const Piece& piece = pieces[group][index];
+    const v1::Sample& source = rollouts[group].group.samples(piece.sample);
     v1::TrainingSample& sample = *part.add_samples();
     sample.set_index(index);
-    *sample.mutable_token_ids() = source.token_ids();
-    *sample.mutable_logprobs() = source.logprobs();
-    sample.set_advantage(batch.advantages[group][index]);
+    AddTokens(source, piece, sample);
+    sample.set_advantage(batch.advantages[group][piece.sample]);
     sample.set_weight(TokenWeight(spec, TrainedLength(spec, source), completions,
                                   static_cast<double>(batch.trained_tokens)));
   };

@@ -39,6 +39,7 @@ void RolloutStats::Add(const v1::Group& group) {
     if (k <= group.samples_size()) pass_at_[k].Add(PassAtK(group.samples_size(), passed, k));
   }
   for (const v1::Sample& sample : group.samples()) {
+    if (sample.has_episode()) episodes_.Add(sample.episode());
     length_.Add(sample.token_ids_size());
     longest_ = std::max(longest_, sample.token_ids_size());
     tokens_ += sample.token_ids_size();
@@ -70,6 +71,7 @@ Metrics RolloutStats::Common() const {
                      {"completions/clipped_ratio", truncated_.mean()}};
   if (spec_.rewards_size() > 0)
     metrics["frac_unscored"] = static_cast<double>(unscored_) / completions;
+  metrics.merge(episodes_.ToMetrics());
   metrics.insert(errors_.begin(), errors_.end());
   for (const auto& [name, values] : means_) metrics[name] = values.mean();
   for (const auto& [prefix, scores] : scores_) {

@@ -4,6 +4,7 @@
 #include <map>
 #include <string>
 
+#include "learner/batch/episode_stats.h"
 #include "learner/batch/rollout.h"
 
 namespace cohort {
@@ -31,6 +32,7 @@ class RolloutStats {
   const v1::JobSpec& spec_;
   const int version_;
   Totals totals_;
+  EpisodeStats episodes_;
   int64_t unscored_ = 0;
   Moments reward_, group_deviation_, flat_, length_, truncated_, staleness_;
   double highest_ = NAN;

@@ -8,13 +8,18 @@ namespace cohort {
 
 void RewardFailures::Add(const v1::Group& group) {
   completions_ += group.samples_size();
+  const int64_t episodes = std::ranges::count_if(group.samples(), [](const v1::Sample& sample) {
+    return sample.episode().end() == v1::Episode::FAILURE;
+  });
+  episodes_.failed += episodes;
   for (int reward = 0; reward < group.rewards_size(); ++reward) {
     const v1::RewardOutcome& outcome = group.rewards(reward);
     Count& count = counts_[reward];
-    count.failed += std::ranges::count_if(outcome.scores(), &v1::RewardScore::failed);
+    count.failed += std::ranges::count_if(outcome.scores(), &v1::RewardScore::failed) - episodes;
     if (IsLost(group, reward)) count.lost += group.samples_size();
     if (outcome.down()) count.down += group.samples_size();
     if (!outcome.error().empty()) count.last_error = outcome.error();
+    if (episodes > 0) episodes_.last_error = outcome.error();
   }
 }
 
@@ -34,6 +39,10 @@ absl::Status RewardFailures::Check() const {
   for (int reward = 0; reward < spec_.rewards_size(); ++reward) {
     const Count& count = counts_[reward];
     if (2 * count.lost <= completions_) continue;
+    if (episodes_.failed > count.failed) {
+      return Fault("episodes keep failing, ", episodes_.failed, " of ", completions_,
+                   ". The last error: ", episodes_.last_error);
+    }
     return Fault("the reward ", spec_.rewards(reward).name(), " keeps failing, on ", count.failed,
                  " of ", completions_, " completions. Its last error: ", count.last_error);
   }
@@ -42,6 +51,10 @@ absl::Status RewardFailures::Check() const {
 
 std::vector<std::string> RewardFailures::Warnings(const std::string& where) const {
   std::vector<std::string> warnings;
+  if (episodes_.failed > 0) {
+    warnings.push_back(absl::StrCat("in ", where, ", ", episodes_.failed, " of ", completions_,
+                                    " episodes failed. The last error: ", episodes_.last_error));
+  }
   for (int reward = 0; reward < spec_.rewards_size(); ++reward) {
     const Count& count = counts_[reward];
     if (count.failed == 0) continue;

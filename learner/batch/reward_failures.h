@@ -11,7 +11,7 @@ namespace cohort {
 // How often work is done again because a reward failed on most of it, before the job stops.
 inline constexpr int kRewardRounds = 3;
 
-// Counts the scores that failed.
+// Counts the scores and the episodes that failed.
 class RewardFailures {
  public:
   // `spec` must outlive this.
@@ -39,6 +39,7 @@ class RewardFailures {
   const v1::JobSpec& spec_;
   int64_t completions_ = 0;
   std::vector<Count> counts_;
+  Count episodes_;  // One that fails has no score of any reward, which is not the rewards' fault.
 };
 
 }  // namespace cohort

@@ -16,13 +16,29 @@ namespace {
 constexpr int kMaxLosses = 8;
 constexpr size_t kMaxNameBytes = 128;
 
+template <typename Indexes>
+bool AllBelow(const Indexes& indexes, int end) {
+  return std::ranges::all_of(indexes, [&](int index) { return index >= 0 && index < end; });
+}
+
 bool IsWellFormed(const v1::Group& group, const v1::Sampling& sampling, int rewards,
                   int vocabulary) {
   const auto sound = [&](const v1::Sample& sample) {
     const int length = sample.token_ids_size();
-    return length > 0 && length <= sampling.max_tokens() && sample.logprobs_size() == length &&
-           std::ranges::all_of(sample.token_ids(),
-                               [&](int id) { return id >= 0 && id < vocabulary; });
+    if (sample.logprobs_size() != length || !AllBelow(sample.token_ids(), vocabulary)) return false;
+    if (!group.has_shared())
+      return length > 0 && length <= sampling.max_tokens() && !sample.has_episode();
+    int targets = 0;
+    for (const v1::Episode::Branch& branch : sample.episode().branches()) {
+      const auto& ids = branch.path().token_ids();
+      if (group.shared().token_ids().empty() || branch.targets().empty() ||
+          !AllBelow(ids, vocabulary) || !AllBelow(branch.targets(), ids.size()) ||
+          !AllBelow(std::array{branch.prompt_length()}, branch.targets(0) + 1))
+        return false;
+      targets += branch.targets_size();
+    }
+    return sample.has_episode() && targets == length &&
+           sample.episode().policy_versions_size() == length;
   };
   const auto whole = [&](const v1::RewardOutcome& outcome) {
     return outcome.scores_size() == sampling.samples();
@@ -201,6 +217,7 @@ void WorkerHub::BeginRun(v1::StartRollout start, int vocabulary) {
     // A group that a reward fails on is then scored one completion at a time.
     run_->stall += absl::Seconds(reward.timeout_seconds()) * (reward.max_retries() + 1 + samples);
   }
+  run_->stall += absl::Seconds(spec.environment().timeout_seconds());
   for (auto& [id, peer] : peers_) Invite(peer);
 }
 

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "absl/strings/str_join.h"
+#include "runtime/base/json.h"
 #include "runtime/base/strings.h"
 
 namespace cohort {
@@ -12,6 +14,48 @@ void FillMeasures(v1::Measures& measures, int step, int total_steps, const Metri
   measures.set_total_steps(total_steps);
   for (const auto& [name, value] : metrics) {
     if (std::isfinite(value)) (*measures.mutable_values())[name] = value;
+  }
+}
+
+// A message with its reasoning and its calls, in a form for people.
+std::string TextOf(const Json& message) {
+  const auto plain = [](const Json& value) {
+    return value.is_string() ? value.get<std::string>() : DumpJson(value);
+  };
+  std::vector<std::string> lines;
+  if (message.contains("reasoning_content"))
+    lines.push_back("(" + plain(message["reasoning_content"]) + ")");
+  for (const Json& part : message.value("content", Json())) {
+    const std::string text =
+        part.is_object() ? plain(part.value("text", Json("[image]"))) : plain(part);
+    if (!text.empty()) lines.push_back(text);
+  }
+  for (const Json& call : message.value("tool_calls", Json())) {
+    const Json function = call.is_object() ? call.value("function", call) : Json();
+    if (function.is_object())
+      lines.push_back(plain(function.value("name", Json())) + "(" +
+                      plain(function.value("arguments", Json())) + ")");
+  }
+  return absl::StrJoin(lines, "\n");
+}
+
+// Of a long episode, the first and the last messages.
+void AddTurns(const v1::Episode& episode, v1::Example::Completion& completion) {
+  constexpr int64_t kShownAtEachEnd = 12;
+  constexpr size_t kMaxTurnBytes = 600;
+  completion.set_ended(EndName(episode.end()));
+  const Json messages = ParseJson(episode.messages_json()).value_or(Json::array());
+  const int64_t count = messages.is_array() ? std::ssize(messages) : 0;
+  for (int64_t index = 0; index < count; ++index) {
+    v1::Example::Turn& turn = *completion.add_turns();
+    if (index == kShownAtEachEnd && count > 2 * kShownAtEachEnd + 1) {
+      turn.set_text(absl::StrCat("… ", count - 2 * kShownAtEachEnd, " more messages"));
+      index = count - kShownAtEachEnd - 1;
+    } else if (const Json& message = messages[index];
+               message.contains("role") && message["role"].is_string()) {
+      turn.set_role(KeepEnds(message["role"].get<std::string>(), 20));
+      turn.set_text(KeepEnds(TextOf(message), kMaxTurnBytes));
+    }
   }
 }
 
@@ -58,6 +102,8 @@ v1::Example ToExample(int step, const Rollout& rollout, std::span<const double> 
   for (int index = 0; index < std::min(rollout.group.samples_size(), kMostShown); ++index) {
     v1::Example::Completion& completion = *example.add_completions();
     completion.set_text(KeepEnds(rollout.group.samples(index).text(), kMaxTextBytes));
+    if (const v1::Sample& sample = rollout.group.samples(index); sample.has_episode())
+      AddTurns(sample.episode(), completion);
     if (rollout.rewards[index]) completion.set_reward(*rollout.rewards[index]);
     if (!advantages.empty()) completion.set_advantage(advantages[index]);
   }

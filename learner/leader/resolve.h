@@ -16,6 +16,10 @@ namespace cohort {
 struct ResolvedJob {
   // For the ranks. The row sizes are left to fill in.
   v1::StartLearning StartCommand() const;
+  // Takes the schemas that prompts show from the job as its servers have completed it.
+  void AdoptTools(const v1::JobSpec& started) {
+    if (started.has_tool_schemas()) spec.set_tool_schemas(started.tool_schemas());
+  }
 
   v1::JobSpec spec;
   std::filesystem::path model_folder;  // Its weights may not be there yet.

@@ -7,6 +7,7 @@
 #include "learner/batch/schedule.h"
 #include "learner/output/adapter_record.h"
 #include "learner/output/identity.h"
+#include "rewards/spec/episode_spec.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 
@@ -66,8 +67,9 @@ v1::JobSpec WithPythonRewardsAlone(v1::JobSpec spec) {
 void RestartBestIfMeasureChanged(const v1::CheckpointState& before, v1::CheckpointState& now,
                                  const Reporter& reporter) {
   for (const std::string& name : RewardsWithNewCode(before.inputs(), now.inputs())) {
-    reporter.Warn(
-        absl::StrCat("the code of the reward ", name, " has changed since step ", before.step()));
+    reporter.Warn(absl::StrCat(
+        "the code of ", name.empty() ? "the tools, environment or agent" : "the reward " + name,
+        " has changed since step ", before.step()));
   }
   if (SameHeldOutMeasure(before, now)) return;
   if (now.has_best_step() && now.job().has_eval()) {
@@ -133,6 +135,12 @@ absl::StatusOr<RunSetup> SetUpRun(Cluster& cluster, const v1::JobSpec& spec,
   if (before)
     RETURN_IF_ERROR(
         JudgeChanges(SettingChanges(before->job(), run.job.spec), spec, output, reporter));
+  // Prompts show the tools' schemas, so their server cannot wait until it is known to be needed.
+  const bool starts_early = HasEpisodes(spec);
+  if (starts_early) {
+    ASSIGN_OR_RETURN(run.rewards, cluster.options().start_rewards(run.job.spec, stop));
+    run.job.AdoptTools(*run.rewards.workers_job);
+  }
   RETURN_IF_ERROR(OpenInputs(run, reporter.control().paths));
   if (before) {
     RETURN_IF_ERROR(JudgeChanges(RowChanges(*before, run.state), spec, output, reporter));
@@ -145,9 +153,11 @@ absl::StatusOr<RunSetup> SetUpRun(Cluster& cluster, const v1::JobSpec& spec,
     }
   }
 
-  const bool seemed_finished = run.Finished();
+  const bool seemed_finished = run.Finished() && !starts_early;
   const v1::JobSpec needed = seemed_finished ? WithPythonRewardsAlone(run.job.spec) : run.job.spec;
-  ASSIGN_OR_RETURN(run.rewards, cluster.options().start_rewards(needed, stop));
+  if (!starts_early) {
+    ASSIGN_OR_RETURN(run.rewards, cluster.options().start_rewards(needed, stop));
+  }
   const auto& code = run.rewards.code_checksums;
   run.state.mutable_inputs()->mutable_reward_code()->insert(code.begin(), code.end());
   if (before) RestartBestIfMeasureChanged(*before, run.state, reporter);

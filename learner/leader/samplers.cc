@@ -13,12 +13,13 @@ Samplers::Samplers(Cluster& cluster, const Reporter& reporter)
       sync_(cluster.ranks(), workers_, deadlines_.adapter) {}
 
 void Samplers::Begin(const v1::JobSpec& job, const v1::RowSizes& rows, int total_steps,
-                     int vocabulary) {
+                     int vocabulary, int64_t start_time) {
   v1::StartRollout start;
   *start.mutable_spec() = job;
   // Rewards may follow a schedule, also in a job whose length is given in epochs.
   start.mutable_spec()->set_max_steps(total_steps);
   *start.mutable_rows() = rows;
+  start.set_start_time(start_time);
   workers_.BeginRun(std::move(start), vocabulary);
 }
 

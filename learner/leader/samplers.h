@@ -18,7 +18,8 @@ class Samplers {
   ~Samplers() { workers_.EndRun(); }
 
   // Workers in other processes begin to load.
-  void Begin(const v1::JobSpec& job, const v1::RowSizes& rows, int total_steps, int vocabulary);
+  void Begin(const v1::JobSpec& job, const v1::RowSizes& rows, int total_steps, int vocabulary,
+             int64_t start_time);
   // Waits until the expected workers hold this model and adapter.
   absl::Status AwaitWorkers(uint64_t model_fingerprint, AdapterVersion adapter);
   // Returns once every worker samples from `adapter`, or is dropped.

@@ -122,7 +122,7 @@ class TrainingRun {
     reporter_.Phase("loading " + spec_.model());
     if (Generates(spec_))
       samplers_.Begin(*setup_.rewards.workers_job, start.rows(), setup_.total_steps,
-                      setup_.job.config.vocab_size);
+                      setup_.job.config.vocab_size, state_.inputs().start_time());
     return learners_.Load(start, state_.step());
   }
 

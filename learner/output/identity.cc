@@ -27,7 +27,7 @@ constexpr const char* kFree =
     "gradient_checkpointing kv_cache_tokens max_decode_batch save_steps save_total_limit "
     "load_best_model_at_end log_completions on_bad_row name timeout_seconds max_retries "
     "max_concurrency processes tls tls_certificate token_env token run_name allow_changes "
-    "max_prompt_length chat_template chat_template_text metric_for_best_model";
+    "max_prompt_length chat_template chat_template_text metric_for_best_model tool_schemas";
 
 std::string FileName(const std::string& path) { return std::filesystem::path(path).filename(); }
 
@@ -36,6 +36,11 @@ v1::JobSpec WithoutPlaces(v1::JobSpec spec) {
   spec.mutable_dataset()->clear_path();
   if (spec.teacher().has_adapter()) spec.mutable_teacher()->set_adapter("an adapter");
   if (spec.lora().has_init_from()) spec.mutable_lora()->set_init_from("an adapter");
+  for (std::string& tool : *spec.mutable_tools()) tool = FileName(tool);
+  if (spec.environment().has_python())
+    spec.mutable_environment()->set_python(FileName(spec.environment().python()));
+  if (spec.environment().has_grpc()) spec.mutable_environment()->set_grpc("a server");
+  if (spec.has_agent()) spec.mutable_agent()->set_python(FileName(spec.agent().python()));
   for (v1::RewardSpec& reward : *spec.mutable_rewards()) {
     if (reward.has_python()) reward.set_python(FileName(reward.python()));
     if (reward.has_grpc()) reward.set_grpc("a server");
@@ -169,7 +174,11 @@ bool SameHeldOutMeasure(const v1::CheckpointState& before, const v1::CheckpointS
                                         "chat_template",
                                         "method",
                                         "teacher",
-                                        "assistant_only_loss"};
+                                        "assistant_only_loss",
+                                        "tools",
+                                        "environment",
+                                        "agent",
+                                        "max_tool_calling_iterations"};
   const auto is_shared = [&](const Change& change) { return shared.contains(change.setting); };
   const v1::EvalSpec& eval = before.job().eval();
   return BestMetric(before.job()) == BestMetric(now.job()) &&

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "absl/strings/str_join.h"
+#include "learner/batch/episode_stats.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
 
@@ -30,6 +31,48 @@ std::string MetricsLine(int step, Metrics metrics) {
   }
   for (const auto& [name, value] : metrics) add(name, value);
   return line + "}\n";
+}
+
+std::string Floats(const auto& values) {
+  return absl::StrJoin(values, ",", [](std::string* out, float value) { *out += Number(value); });
+}
+
+std::string TokenFields(const auto& prompt, const auto& completion, const auto& logprobs) {
+  return absl::StrCat(", \"prompt_ids\": [", absl::StrJoin(prompt, ","), "], \"completion_ids\": [",
+                      absl::StrJoin(completion, ","), "], \"logprobs\": [", Floats(logprobs), "]");
+}
+
+std::string EpisodeFields(const v1::Episode& episode) {
+  return absl::StrCat(", \"ended\": \"", EndName(episode.end()), "\", \"messages\": ",
+                      DumpJson(ParseJson(episode.messages_json()).value_or(Json())));
+}
+
+// What sets each of an episode's lines apart. One that sampled nothing still has a line.
+std::vector<std::string> BranchFields(const v1::Prompt& shared, const v1::Sample& sample) {
+  const v1::Episode& episode = sample.episode();
+  std::vector<std::string> lines;
+  int next = 0;
+  for (int index = 0; index < std::max(episode.branches_size(), 1); ++index) {
+    const auto& branch = episode.branches().empty() ? v1::Episode::Branch::default_instance()
+                                                    : episode.branches(index);
+    const auto& ids = branch.path().token_ids();
+    std::vector<int32_t> prompt(shared.token_ids().begin(), shared.token_ids().end());
+    prompt.insert(prompt.end(), ids.begin(), ids.begin() + branch.prompt_length());
+    const std::vector<int32_t> completion(ids.begin() + branch.prompt_length(), ids.end());
+    std::vector<float> logprobs(completion.size());
+    std::vector<int> mask(completion.size()), versions(completion.size(), -1);
+    for (const int target : branch.targets()) {
+      const int place = target - branch.prompt_length();
+      mask.at(place) = 1;
+      versions[place] = episode.policy_versions(next);
+      logprobs[place] = sample.logprobs(next++);
+    }
+    lines.push_back(absl::StrCat(", \"branch\": ", index, EpisodeFields(episode),
+                                 TokenFields(prompt, completion, logprobs),
+                                 ", \"completion_mask\": [", absl::StrJoin(mask, ","),
+                                 "], \"policy_versions\": [", absl::StrJoin(versions, ","), "]"));
+  }
+  return lines;
 }
 
 }  // namespace
@@ -73,23 +116,24 @@ absl::Status RunLogs::AddEvaluation(int step, const Metrics& metrics) {
 absl::Status RunLogs::AddCompletions(const v1::JobSpec& spec, int step, const Rollout& rollout,
                                      std::span<const double> advantages, bool replaced) {
   const v1::Prompt& prompt = rollout.assignment->prompt();
-  const std::string prompt_ids = absl::StrJoin(prompt.token_ids(), ",");
-  const auto number = [](std::string* out, float value) { *out += Number(value); };
   std::string lines;
   for (int index = 0; index < rollout.group.samples_size(); ++index) {
     const v1::Sample& sample = rollout.group.samples(index);
     const bool failed = HasFailedScore(spec, rollout.group, index);
     const std::string reward = Number(rollout.rewards[index].value_or(NAN));
-    absl::StrAppend(&lines, "{\"step\": ", step, ", \"row\": ", prompt.row(),
-                    ", \"sample\": ", index, ", \"serial\": ", rollout.serial,
-                    ", \"policy_version\": ", sample.policy_version(),
-                    ", \"text\": ", DumpJson(sample.text()),
-                    ", \"reward\": ", failed ? "null, \"counts_as\": " + reward : reward,
-                    ", \"advantage\": ", Number(replaced ? 0 : advantages[index]),
-                    ", \"truncated\": ", sample.truncated() ? "true" : "false",
-                    replaced ? ", \"replaced\": true" : "", ", \"prompt_ids\": [", prompt_ids,
-                    "], \"completion_ids\": [", absl::StrJoin(sample.token_ids(), ","),
-                    "], \"logprobs\": [", absl::StrJoin(sample.logprobs(), ",", number), "]}\n");
+    const std::string start = absl::StrCat(
+        "{\"step\": ", step, ", \"row\": ", prompt.row(), ", \"sample\": ", index,
+        ", \"serial\": ", rollout.serial, ", \"policy_version\": ", sample.policy_version(),
+        ", \"text\": ", DumpJson(sample.text()),
+        ", \"reward\": ", failed ? "null, \"counts_as\": " + reward : reward,
+        ", \"advantage\": ", Number(replaced ? 0 : advantages[index]),
+        ", \"truncated\": ", sample.truncated() ? "true" : "false",
+        replaced ? ", \"replaced\": true" : "");
+    const std::vector<std::string> ends =
+        sample.has_episode()
+            ? BranchFields(rollout.group.shared(), sample)
+            : std::vector{TokenFields(prompt.token_ids(), sample.token_ids(), sample.logprobs())};
+    for (const std::string& end : ends) absl::StrAppend(&lines, start, end, "}\n");
   }
   return Append(kCompletionsLog, lines);
 }
@@ -117,6 +161,7 @@ std::string HeldOutLines(const v1::JobSpec& spec, int step, const v1::Prompt& pr
                     ", \"rewards\": ", DumpJson(scores),
                     errors.empty() ? "" : ", \"errors\": " + DumpJson(errors),
                     ", \"truncated\": ", sample.truncated() ? "true" : "false",
+                    sample.has_episode() ? EpisodeFields(sample.episode()) : "",
                     ", \"completion_ids\": [", absl::StrJoin(sample.token_ids(), ","), "]}\n");
   }
   return lines;

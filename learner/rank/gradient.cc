@@ -29,6 +29,22 @@ GradientPass::GradientPass(const Context& context, v1::ComputeGradient work)
 }
 
 absl::Status GradientPass::AwaitPrompts(const v1::MicroBatch& batch) {
+  std::map<const v1::TrainingSample*, std::future<absl::StatusOr<ModelPrompt>>> with_images;
+  for (const v1::MicroBatch::Part& part : batch.parts()) {
+    for (const v1::TrainingSample& sample : part.samples()) {
+      if (sample.images().empty()) continue;
+      with_images[&sample] = image_decoders_.Run([this, &sample] {
+        v1::Prompt path;
+        *path.mutable_token_ids() = sample.token_ids();
+        *path.mutable_images() = sample.images();
+        return ToModelPrompt(path, context_.model.config);
+      });
+    }
+  }
+  branches_.clear();
+  for (auto& [sample, decoding] : with_images) {
+    ASSIGN_OR_RETURN(branches_[sample], decoding.get());
+  }
   for (const v1::MicroBatch::Part& part : batch.parts()) {
     if (auto& decoding = decoding_[part.prompt()]; decoding.valid()) {
       ASSIGN_OR_RETURN(prompts_[part.prompt()], decoding.get());
@@ -60,16 +76,20 @@ GradientPass::Targets GradientPass::TargetsOf(const v1::MicroBatch& batch, int i
     add_rows(Derive(key, 0), 0, prefix);
     for (const v1::TrainingSample& sample : part.samples()) {
       const int length = sample.token_ids_size();
-      for (int i = 0; i < length; ++i) rows.push_back(std::ssize(dropout_keys) + i);
+      const int count = sample.logprobs_size();
+      for (int i = 0; i < count; ++i) {
+        const int target = sample.targets().empty() ? i : sample.targets(i);
+        rows.push_back(std::ssize(dropout_keys) + target);
+        ids.push_back(sample.token_ids(target));
+      }
       // A sample's first row is the prompt's last token, whose mask all samples share.
       add_rows(Derive(key, 0), prefix, prefix + 1);
       add_rows(Derive(key, sample.index() + 1), prefix + 1, prefix + length);
-      ids.insert(ids.end(), sample.token_ids().begin(), sample.token_ids().end());
       sampler.insert(sampler.end(), sample.logprobs().begin(), sample.logprobs().end());
-      advantages.insert(advantages.end(), length, sample.advantage());
-      weights.insert(weights.end(), length, sample.weight());
-      samples.insert(samples.end(), length, std::ssize(lengths));
-      lengths.push_back(length);
+      advantages.insert(advantages.end(), count, sample.advantage());
+      weights.insert(weights.end(), count, sample.weight());
+      samples.insert(samples.end(), count, std::ssize(lengths));
+      lengths.push_back(count);
       has_gradient |=
           sample.weight() != 0 && (sample.advantage() != 0 || LearnsFromFlatGroups(spec));
     }
@@ -96,7 +116,9 @@ DecoderInput GradientPass::Pack(const Model& model, const v1::MicroBatch& batch,
   for (const v1::MicroBatch::Part& part : batch.parts()) {
     packer.AddPrefix(prompts_[part.prompt()]);
     for (const v1::TrainingSample& sample : part.samples())
-      packer.AddSample({sample.token_ids().data(), static_cast<size_t>(sample.token_ids_size())});
+      packer.AddSample({sample.token_ids().data(), static_cast<size_t>(sample.token_ids_size())},
+                       sample.images().empty() ? std::span<const ModelPrompt::Image>()
+                                               : branches_.at(&sample).images);
   }
   DecoderInput input = packer.Finish(/*training=*/&model == &context_.model);
   input.output_rows = targets.rows;

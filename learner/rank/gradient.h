@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <future>
+#include <map>
 #include <vector>
 
 #include "cohort/v1/rank.pb.h"
@@ -59,6 +60,8 @@ class GradientPass {
   std::vector<Baselines> baselines_;
   std::vector<int> last_use_;  // For each prompt, its last micro-batch.
   std::vector<ModelPrompt> prompts_;
+  // Those of the current micro-batch that have images.
+  std::map<const v1::TrainingSample*, ModelPrompt> branches_;
   std::vector<std::future<absl::StatusOr<ModelPrompt>>> decoding_;
   ThreadPool image_decoders_;
 };

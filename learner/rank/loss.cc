@@ -4,6 +4,7 @@
 
 #include "job/loss_types.h"
 #include "job/methods.h"
+#include "rewards/spec/episode_spec.h"
 
 namespace cohort {
 namespace {
@@ -103,6 +104,10 @@ TokenLoss ComputeLoss(const v1::JobSpec& spec, LossInput input) {
     return result;
   }
   result.gap = input.logprobs.sub(input.sampler).abs_();
+  // Which episodes decode together depends on their tools' timing, and so does the rounding of the
+  // sampler's log-probs. On-policy in float32 that is all that sets them apart from the learner's.
+  if (HasEpisodes(spec) && spec.max_staleness() == 0 && spec.dtype() == "float32")
+    input.sampler = input.first_pass;
   if (input.teacher.defined()) {
     result.teacher_kl = input.first_pass.sub(input.teacher);
     input.advantage = input.advantage.sub(result.teacher_kl, spec.teacher().coefficient());

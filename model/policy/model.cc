@@ -40,6 +40,7 @@ uint64_t FilesStamp(const fs::path& folder) {
 absl::StatusOr<std::shared_ptr<const Model>> Model::Load(const ModelRequest& request,
                                                          std::function<bool()> cancelled) {
   auto model = std::make_shared<Model>();
+  model->folder = request.folder;
   model->options = at::device(request.device).dtype(request.dtype);
   ASSIGN_OR_RETURN(model->config, LoadModelConfig(request.folder));
   ASSIGN_OR_RETURN(model->tokenizer, Tokenizer::Load(request.folder));

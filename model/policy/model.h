@@ -32,6 +32,7 @@ struct Model {
     return {static_cast<float>(temperature), config.logit_softcap, banned};
   }
 
+  fs::path folder;
   ModelConfig config;  // Its end ids include the tokenizer's.
   at::TensorOptions options;
   std::shared_ptr<const Tokenizer> tokenizer;

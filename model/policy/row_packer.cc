@@ -8,20 +8,20 @@
 namespace cohort {
 namespace {
 
-// Appends three axes for each token of the prefix. Returns the position of the prompt's last token.
-int64_t AddPositions(const ModelConfig& config, const ModelPrompt& prompt,
-                     std::vector<int64_t>& positions) {
+// Appends three axes for each of `count` tokens, of which the first is at `position`. Returns the
+// position of the next.
+int64_t AddPositions(const ModelConfig& config, std::span<const ModelPrompt::Image> images,
+                     int count, int64_t position, std::vector<int64_t>& positions) {
   int64_t token = 0;
-  int64_t position = 0;
   const auto add_text_until = [&](int end) {
     for (; token < end; ++token) positions.insert(positions.end(), 3, position++);
   };
-  for (const ModelPrompt::Image& image : prompt.images) {
+  for (const ModelPrompt::Image& image : images) {
     add_text_until(image.first_token);
     position = config.vision->AddPositions({image.width, image.height}, position, positions);
     token += config.vision->Tokens({image.width, image.height});
   }
-  add_text_until(prompt.prefix_length());
+  add_text_until(count);
   return position;
 }
 
@@ -49,14 +49,28 @@ at::Tensor Upload(std::span<const double> values, at::Device device) {
 }
 
 int64_t LastPosition(const ModelConfig& config, const ModelPrompt& prompt) {
-  std::vector<int64_t> unused;
-  return prompt.images.empty() ? prompt.prefix_length() : AddPositions(config, prompt, unused);
+  return PositionInCompletion(config, -1, prompt.images, prompt.prefix_length());
 }
 
-void RowPacker::AddSegment(kernels::Segment segment, bool cached) {
+int64_t PositionInCompletion(const ModelConfig& config, int64_t last_position,
+                             std::span<const ModelPrompt::Image> images, int index) {
+  std::vector<int64_t> unused;
+  return images.empty() ? last_position + 1 + index
+                        : AddPositions(config, images, index, last_position + 1, unused);
+}
+
+void RowPacker::AddSegment(kernels::Segment segment, int cached) {
   if (segment.length > 0) segments_.push_back(segment);
-  for (int i = 0; i < segment.length && !cached; ++i) packed_rows_.push_back(packed_size_ + i);
+  for (int i = cached; i < segment.length; ++i) packed_rows_.push_back(packed_size_ + i);
   packed_size_ += segment.length;
+}
+
+void RowPacker::AddImage(const ModelPrompt::Image& image, int first_row) {
+  const std::vector<at::Tensor> features =
+      model_.images->Encode(image.key, {image.rgb.data(), image.width, image.height});
+  for (int64_t i = 0; i < features.front().size(0); ++i) image_rows_.push_back(first_row + i);
+  features_.resize(features.size());
+  for (size_t i = 0; i < features.size(); ++i) features_[i].push_back(features[i]);
 }
 
 void RowPacker::BeginPrefix(const ModelPrompt& prompt) {
@@ -67,34 +81,33 @@ void RowPacker::BeginPrefix(const ModelPrompt& prompt) {
 
 void RowPacker::AddCachedPrefix(const ModelPrompt& prompt) {
   BeginPrefix(prompt);
-  AddSegment(prefix_, /*cached=*/true);
+  AddSegment(prefix_, /*cached=*/prefix_.length);
 }
 
 void RowPacker::AddPrefix(const ModelPrompt& prompt) {
   BeginPrefix(prompt);
-  AddSegment(prefix_, /*cached=*/false);
+  AddSegment(prefix_, /*cached=*/0);
   const int first_row = rows();
   tokens_.insert(tokens_.end(), prompt.tokens.begin(), prompt.tokens.end() - 1);
-
-  AddPositions(model_.config, prompt, positions_);
-  for (const ModelPrompt::Image& image : prompt.images) {
-    const std::vector<at::Tensor> features =
-        model_.images->Encode(image.key, {image.rgb.data(), image.width, image.height});
-    for (int64_t i = 0; i < features.front().size(0); ++i)
-      image_rows_.push_back(first_row + image.first_token + i);
-    features_.resize(features.size());
-    for (size_t i = 0; i < features.size(); ++i) features_[i].push_back(features[i]);
-  }
+  AddPositions(model_.config, prompt.images, prefix_.length, 0, positions_);
+  for (const ModelPrompt::Image& image : prompt.images)
+    AddImage(image, first_row + image.first_token);
 }
 
-void RowPacker::AddSample(std::span<const int32_t> completion) {
-  if (completion.empty()) return;
-  AddSegment({packed_size_, static_cast<int>(completion.size()), prefix_.begin, prefix_.length},
-             /*cached=*/false);
-  tokens_.push_back(last_token_);
-  tokens_.insert(tokens_.end(), completion.begin(), completion.end() - 1);
-  for (int64_t i = 0; i < std::ssize(completion); ++i) {
-    positions_.insert(positions_.end(), 3, last_position_ + i);
+void RowPacker::AddSample(std::span<const int32_t> completion,
+                          std::span<const ModelPrompt::Image> images, int cached) {
+  const auto length = static_cast<int>(completion.size());
+  if (length == 0) return;
+  AddSegment({packed_size_, length, prefix_.begin, prefix_.length}, cached);
+  // Row 0 holds the prompt's last token, and row i + 1 the completion's token i.
+  const int row_zero = rows() - cached;
+  for (int row = cached; row < length; ++row)
+    tokens_.push_back(row == 0 ? last_token_ : completion[row - 1]);
+  std::vector<int64_t> positions(3, last_position_);
+  AddPositions(model_.config, images, length - 1, last_position_ + 1, positions);
+  positions_.insert(positions_.end(), positions.begin() + int64_t{3} * cached, positions.end());
+  for (const ModelPrompt::Image& image : images) {
+    if (image.first_token + 1 >= cached) AddImage(image, row_zero + image.first_token + 1);
   }
 }
 

@@ -27,6 +27,10 @@ struct ModelPrompt {
 // The position of the prompt's last token. An image advances positions by less than its tokens.
 int64_t LastPosition(const ModelConfig& config, const ModelPrompt& prompt);
 
+// The position of a completion's token `index`, where the prompt's last has `last_position`.
+int64_t PositionInCompletion(const ModelConfig& config, int64_t last_position,
+                             std::span<const ModelPrompt::Image> images, int index);
+
 // Lays prompts and their samples end to end, without padding and with each prompt once.
 class RowPacker {
  public:
@@ -37,14 +41,17 @@ class RowPacker {
   // Adds no rows, as the cache holds this prefix. The input then needs `packed_slots`.
   void AddCachedPrefix(const ModelPrompt& prompt);
   // Adds the rows that predict `completion` after the last prefix, one for each of its tokens.
-  void AddSample(std::span<const int32_t> completion);
+  // `images` lie among its tokens. The cache holds the first `cached` rows, which are left out.
+  void AddSample(std::span<const int32_t> completion,
+                 std::span<const ModelPrompt::Image> images = {}, int cached = 0);
 
   int rows() const { return static_cast<int>(tokens_.size()); }
   DecoderInput Finish(bool training) const;
 
  private:
   void BeginPrefix(const ModelPrompt& prompt);
-  void AddSegment(kernels::Segment segment, bool cached);
+  void AddSegment(kernels::Segment segment, int cached);
+  void AddImage(const ModelPrompt::Image& image, int first_row);
 
   const Model& model_;
   std::vector<int64_t> tokens_, positions_, image_rows_;

@@ -1,5 +1,4 @@
-#include <grpcpp/create_channel.h>
-#include <grpcpp/security/credentials.h>
+#include <grpcpp/channel.h>
 
 #include <set>
 
@@ -7,33 +6,13 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "cohort/v1/reward.grpc.pb.h"
+#include "rewards/remote/connect.h"
 #include "rewards/remote/endpoint.h"
 #include "runtime/base/strings.h"
-#include "runtime/rpc/certificate.h"
 #include "runtime/rpc/channel.h"
 
 namespace cohort {
 namespace {
-
-std::shared_ptr<grpc::Channel> Connect(const std::string& address, const v1::RewardSpec& spec) {
-  grpc::ChannelArguments arguments;
-  // For a name with several addresses, such as a headless Kubernetes service.
-  arguments.SetLoadBalancingPolicyName("round_robin");
-  // By default a server that has come back can go unnoticed for two minutes.
-  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
-  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  // A cluster's http_proxy is for downloads, and cannot reach the job's own servers.
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  if (spec.has_tls_certificate()) arguments.SetSslTargetNameOverride(kOwnServerName);
-  // The scheme keeps a host named "unix" from meaning a socket file.
-  return grpc::CreateCustomChannel(
-      "dns:///" + address,
-      spec.tls() ? grpc::SslCredentials({.pem_root_certs = spec.tls_certificate()})
-                 : grpc::InsecureChannelCredentials(),
-      arguments);
-}
 
 absl::Status Classify(const grpc::Status& status, absl::Duration timeout) {
   const std::string message =
@@ -122,12 +101,16 @@ class GrpcEndpoint : public Endpoint {
     request.set_columns_json(prompt.columns_json().empty() ? "{}" : prompt.columns_json());
     request.set_prompt_column_json(prompt.prompt_column_json());
     request.set_step(group.step);
+    request.set_group(group.id);
     request.set_max_steps(max_steps_);
     for (const ScoredText& completion : group.completions) {
       v1::ScoreRequest::Completion& sent = *request.add_completions();
       sent.set_text(ToValidUtf8(completion.text));
       sent.mutable_token_ids()->Add(completion.token_ids.begin(), completion.token_ids.end());
       sent.set_truncated(completion.truncated);
+      sent.set_messages_json(completion.messages_json);
+      sent.set_prompt_messages_json(completion.prompt_messages_json);
+      sent.set_sample(completion.sample);
     }
     if (spec_.send_images()) {
       for (const v1::PromptImage& image : prompt.images()) request.add_images(image.data());

@@ -9,7 +9,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
-#include "cohort/v1/job.pb.h"
 #include "runtime/base/files.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/json.h"
@@ -45,21 +44,36 @@ std::string PackageFolder() {
   return "COHORT_SOURCE_FOLDER/python";
 }
 
+PythonServer::Function ToFunction(const Json& said, int port) {
+  PythonServer::Function function = {port, said.at("needs"), said.at("takes_images"),
+                                     said.at("needs_images"),
+                                     Checksum(said.at("code").get<std::string>())};
+  const Json rewards = said.value("rewards", Json::object());
+  for (const auto& [name, reward] : rewards.items())
+    function.rewards[name] = ToFunction(reward, port);
+  return function;
+}
+
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<PythonServer>> PythonServer::Start(const v1::RewardSpec& spec,
+absl::StatusOr<std::unique_ptr<PythonServer>> PythonServer::Start(const Code& code,
                                                                   const Options& options) {
   int pipe[2];
   if (::pipe2(pipe, O_CLOEXEC) != 0) return FileError("start", options.python, errno);
   std::unique_ptr<PythonServer> server(new PythonServer());
   server->python_ = options.python;
   server->output_fd_ = pipe[0];
+  std::vector<std::string> arguments = {options.python,
+                                        "-c",
+                                        kBootstrap,
+                                        "--announce",
+                                        absl::StrCat("--listen=", options.listen_host, ":0"),
+                                        absl::StrCat("--processes=", code.processes),
+                                        absl::StrCat("--timeout-seconds=", code.timeout_seconds)};
+  if (code.episodes) arguments.emplace_back("--episodes");
+  arguments.insert(arguments.end(), {"--", code.target});
   auto process = Subprocess::Start({
-      .arguments = {options.python, "-c", kBootstrap, "--announce",
-                    absl::StrCat("--listen=", options.listen_host, ":0"),
-                    absl::StrCat("--processes=", spec.processes()),
-                    absl::StrCat("--timeout-seconds=", spec.timeout_seconds()), "--",
-                    spec.python()},
+      .arguments = std::move(arguments),
       .environment = {{"COHORT_REWARD_TOKEN", options.token},
                       {"COHORT_REWARD_TLS", options.tls.certificate + options.tls.key}},
       .stdout_fd = pipe[1],
@@ -95,8 +109,7 @@ absl::StatusOr<PythonServer::Function> PythonServer::Await(const std::function<b
       absl::string_view line(output.data(), end);
       if (absl::ConsumePrefix(&line, "cohort-reward-ready ")) {
         ASSIGN_OR_RETURN(const Json said, ParseJson(line));
-        return Function{said.at("port"), said.at("needs"), said.at("takes_images"),
-                        said.at("needs_images"), Checksum(said.at("code").get<std::string>())};
+        return ToFunction(said, said.at("port"));
       }
       if (absl::StartsWith(line, "cohort-reward-port ")) {
         return InputError(python_,

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -12,11 +13,8 @@
 
 namespace cohort {
 
-namespace v1 {
-class RewardSpec;
-}
-
-// The child process that serves one Python reward: python/'s cohort.reward_server.
+// The child process that serves one Python reward, or a job's episodes: python/'s
+// cohort.reward_server.
 class PythonServer {
  public:
   struct Options {
@@ -24,6 +22,13 @@ class PythonServer {
     std::string listen_host;
     std::string token;
     Certificate tls;  // Empty for plain text.
+  };
+
+  struct Code {
+    std::string target;  // For episodes, the JSON that the server's --episodes takes.
+    int processes = 0;
+    double timeout_seconds = 0;
+    bool episodes = false;
   };
 
   // What the server says of its function once that is loaded.
@@ -34,10 +39,11 @@ class PythonServer {
     bool takes_images = false;
     bool needs_images = false;
     uint64_t code_checksum = 0;
+    std::map<std::string, Function> rewards;  // By name: those that run beside environments.
   };
 
   // Returns before the function has been imported, so that several can load at once.
-  static absl::StatusOr<std::unique_ptr<PythonServer>> Start(const v1::RewardSpec& spec,
+  static absl::StatusOr<std::unique_ptr<PythonServer>> Start(const Code& code,
                                                              const Options& options);
   ~PythonServer();
 

@@ -3,31 +3,21 @@
 #include <algorithm>
 #include <cmath>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
+#include "rewards/remote/connect.h"
 #include "runtime/base/log.h"
 #include "runtime/base/random.h"
 #include "runtime/base/status.h"
-#include "runtime/base/strings.h"
 
 namespace cohort {
 namespace {
 
 // A server that hangs on so many single completions, and has scored none, is down.
 constexpr int kSinglesToDoubt = 3;
-constexpr size_t kMaxErrorBytes = 500;
 // Each metric becomes a column of the logs and a Prometheus series.
 constexpr size_t kMaxMetrics = 64;
 constexpr size_t kMaxMetricNameBytes = 100;
-
-// A server's words, made fit for one line of a log. A URL's query may hold a key, so it is left
-// out.
-std::string Quote(absl::string_view address, absl::string_view error) {
-  std::string line = ToValidUtf8(error.substr(0, kMaxErrorBytes));
-  std::ranges::replace_if(line, absl::ascii_iscntrl, ' ');
-  return absl::StrCat(address.substr(0, address.find('?')), ": ", line);
-}
 
 bool CompletionMayCause(const absl::Status& failure) {
   return absl::IsInternal(failure) || absl::IsDeadlineExceeded(failure);
@@ -97,7 +87,7 @@ absl::StatusOr<v1::RewardOutcome> RemoteReward::Score(const RewardGroup& group) 
   bool any_scored = false;
   for (const ScoredText& completion : group.completions) {
     const absl::StatusOr<v1::RewardOutcome> single =
-        Send({group.prompt, {completion}, group.step}, /*retries=*/0);
+        Send({group.prompt, {completion}, group.step, group.max_length, group.id}, /*retries=*/0);
     if (single.ok()) {
       outcome.MergeFrom(*single);
       any_scored = true;

@@ -51,7 +51,8 @@ absl::Status RefuseUnusedSettings(const v1::RewardSpec& reward) {
   const std::string kind = reward.has_builtin()  ? "the built-in " + reward.builtin()
                            : reward.has_python() ? "a python reward"
                            : reward.has_grpc()   ? "a grpc reward"
-                                                 : "an http reward";
+                           : reward.has_http()   ? "an http reward"
+                                                 : "the episode's own reward";
   for (const auto& setting : settings) {
     if (setting.given && !setting.used) {
       return InputError(setting.name, " means nothing to ", kind, ". Remove it.");
@@ -133,7 +134,21 @@ absl::Status NormalizeRemote(v1::RewardSpec& reward) {
   return CheckRange("max_concurrency", reward.max_concurrency(), 1, 1024);
 }
 
-absl::Status Normalize(v1::RewardSpec& reward, int max_completion_length) {
+std::string DefaultName(const v1::JobSpec& job, const v1::RewardSpec& reward) {
+  if (reward.has_builtin()) return reward.builtin();
+  if (reward.has_grpc() || reward.has_http()) return reward.has_grpc() ? "grpc" : "http";
+  const std::string& target = reward.has_python() ? reward.python()
+                              : job.has_agent()   ? job.agent().python()
+                                                  : job.environment().python();
+  if (target.empty()) return "environment";
+  std::string name = PythonTarget::Parse(target).function;
+  std::ranges::replace_if(name, [](char c) { return !IsNameCharacter(c); }, '_');
+  return name;
+}
+
+}  // namespace
+
+absl::Status NormalizeReward(v1::RewardSpec& reward, int max_completion_length) {
   if (reward.source_case() == v1::RewardSpec::SOURCE_NOT_SET) {
     return InputError("give one of builtin, python, grpc and http.");
   }
@@ -159,21 +174,16 @@ absl::Status Normalize(v1::RewardSpec& reward, int max_completion_length) {
   if (!reward.has_weight()) reward.set_weight(1);
   if (!std::isfinite(reward.weight())) return InputError("weight must be a finite number.");
   if (reward.has_builtin()) return NormalizeBuiltin(reward, max_completion_length);
+  if (reward.has_episode())
+    return reward.episode()
+               ? absl::OkStatus()
+               : InputError(
+                     "episode must be true. To leave that reward out, give it a weight of 0.");
 
   if (!reward.has_timeout_seconds()) reward.set_timeout_seconds(60);
   RETURN_IF_ERROR(CheckRange("timeout_seconds", reward.timeout_seconds(), 0.001, 86400));
   return reward.has_python() ? NormalizePython(reward) : NormalizeRemote(reward);
 }
-
-std::string DefaultName(const v1::RewardSpec& reward) {
-  if (reward.has_builtin()) return reward.builtin();
-  if (!reward.has_python()) return reward.has_grpc() ? "grpc" : "http";
-  std::string name = PythonTarget::Parse(reward.python()).function;
-  std::ranges::replace_if(name, [](char c) { return !IsNameCharacter(c); }, '_');
-  return name;
-}
-
-}  // namespace
 
 PythonTarget PythonTarget::Parse(absl::string_view text) {
   const size_t colon = text.rfind(':');
@@ -185,7 +195,7 @@ absl::Status NormalizeRewards(v1::JobSpec& job) {
   std::set<std::string> names;
   for (int i = 0; i < job.rewards_size(); ++i) {
     v1::RewardSpec& reward = *job.mutable_rewards(i);
-    absl::Status status = Normalize(reward, job.max_completion_length());
+    absl::Status status = NormalizeReward(reward, job.max_completion_length());
     if (status.ok() && reward.has_name() && !names.insert(reward.name()).second) {
       status = InputError("another reward is named ", reward.name(), " too.");
     }
@@ -193,7 +203,7 @@ absl::Status NormalizeRewards(v1::JobSpec& job) {
   }
   for (v1::RewardSpec& reward : *job.mutable_rewards()) {
     if (reward.has_name()) continue;
-    const std::string stem = DefaultName(reward);
+    const std::string stem = DefaultName(job, reward);
     reward.set_name(stem);
     for (int n = 2; !names.insert(reward.name()).second; ++n) {
       reward.set_name(absl::StrCat(stem, "_", n));

@@ -9,11 +9,15 @@ namespace cohort {
 
 namespace v1 {
 class JobSpec;
-}
+class RewardSpec;
+}  // namespace v1
 
 // Validates the job's rewards, and fills in each one's unique name, weight and defaults. It is
 // idempotent, and reads max_completion_length, so give that its default first.
 absl::Status NormalizeRewards(v1::JobSpec& job);
+
+// The same for one reward, but for its name.
+absl::Status NormalizeReward(v1::RewardSpec& reward, int max_completion_length);
 
 // The two halves of a RewardSpec's `python`.
 struct PythonTarget {

@@ -61,11 +61,11 @@ struct DecodeRunner::Inputs {
     for (int64_t i = 0; i < std::ssize(rows); ++i) {
       const Row& row = rows[i];
       // A sample at its limit stays in its last slot.
-      const int index = std::min(row.generated + ahead, row.sampling->max_tokens() - 1);
+      const int index = std::min(row.generated + ahead, row.limit - 1);
       row_tokens[i] = row.token;
       row_positions[i] = row.position + index - row.generated;
       row_slots[i] = SlotOf(row.own_pages, index);
-      row_keys[i] = static_cast<int64_t>(Derive(row.random_key, index));
+      row_keys[i] = static_cast<int64_t>(Derive(row.random_key, index - row.turn_start));
       row_sampling[i] = {static_cast<float>(row.sampling->temperature()),
                          static_cast<float>(row.sampling->top_k()),
                          static_cast<float>(row.sampling->top_p())};
@@ -119,7 +119,10 @@ DecodeRunner::Step& DecodeRunner::StepFor(std::span<const Row> rows) {
   for (const Row& row : rows) {
     shape.prefix_pages =
         std::max(shape.prefix_pages, PaddedPages(static_cast<int>(row.prefix_pages.size())));
-    shape.own_pages = std::max<int>(shape.own_pages, PagesFor(row.sampling->max_tokens()));
+    // An episode's own rows may also hold some of its prompt.
+    const int usual = row.sampling->max_tokens();
+    shape.own_pages = std::max(
+        shape.own_pages, row.limit > usual ? PaddedPages(PagesFor(row.limit)) : PagesFor(usual));
     shape.group_size = std::max(shape.group_size, row.sampling->samples());
   }
   if (const auto known = steps_.find(shape); known != steps_.end()) return *known->second;

@@ -21,6 +21,8 @@ class DecodeRunner {
     int64_t position = 0;
     uint64_t random_key = 0;  // The sample's. Each token's is derived from it.
     int generated = 0;
+    int turn_start = 0;  // Draws are counted from here.
+    int limit = 0;       // On `generated`.
     const v1::Sampling* sampling = nullptr;
     bool starts_group = false;
     int prefix_length = 0;

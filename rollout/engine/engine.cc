@@ -44,20 +44,67 @@ void Engine::SetAdapter(const at::Tensor& flat, int version) {
   version_ = version;
 }
 
-absl::Status Engine::Add(Request request) {
-  const int prefix = request.prompt.prefix_length();
-  if (!scheduler_.Fits(prefix, request.sampling.max_tokens())) {
-    return InputError("a prompt of ", WithCommas(prefix + 1),
-                      " tokens and its completion do not fit "
-                      "in the KV cache. Set max_prompt_length, or raise kv_cache_tokens.");
-  }
-  scheduler_.Add(request.id, prefix, request.sampling.max_tokens(), request.sampling.samples());
+absl::Status Engine::CheckFits(int prefix, int own_tokens) const {
+  if (scheduler_.Fits(prefix, own_tokens)) return absl::OkStatus();
+  return InputError("a prompt of ", WithCommas(prefix + 1),
+                    " tokens and its completion do not fit "
+                    "in the KV cache. Set max_prompt_length, or raise kv_cache_tokens.");
+}
+
+Engine::Active& Engine::Activate(Request request) {
   Active& active = active_[request.id];
   active.last_position = LastPosition(model_->config, request.prompt);
-  active.result.set_id(request.id);
-  for (int i = 0; i < request.sampling.samples(); ++i) active.result.add_samples();
+  active.samples.resize(request.sampling.samples());
   active.request = std::move(request);
+  return active;
+}
+
+void Engine::Forget(uint64_t id) {
+  active_.erase(id);
+  if (takes_turns_ && scheduler_.empty()) cache_.Release();
+}
+
+absl::Status Engine::Add(Request request) {
+  const int prefix = request.prompt.prefix_length();
+  RETURN_IF_ERROR(CheckFits(prefix, request.sampling.max_tokens()));
+  scheduler_.Add(request.id, prefix, request.sampling.max_tokens(), request.sampling.samples());
+  Active& active = Activate(std::move(request));
+  for (int index = 0; index < std::ssize(active.samples); ++index) {
+    Own& own = active.samples[index];
+    own.first_position = active.last_position;
+    own.turn.max_tokens = active.request.sampling.max_tokens();
+    own.turn.random_key = Derive(active.request.random_key, index);
+  }
   return absl::OkStatus();
+}
+
+void Engine::Open(Request request) {
+  scheduler_.AddEpisodes(request.id, request.prompt.prefix_length(), request.sampling.samples());
+  Activate(std::move(request));
+}
+
+absl::Status Engine::Continue(Turn turn) {
+  Active& active = active_.at(turn.id);
+  Own& own = active.samples[turn.sample];
+  const int length = turn.kept + static_cast<int>(turn.added.tokens.size());
+  RETURN_IF_ERROR(CheckFits(active.request.prompt.prefix_length(), length + turn.max_tokens));
+  own.path.tokens.resize(turn.kept);
+  own.path.tokens.insert(own.path.tokens.end(), turn.added.tokens.begin(), turn.added.tokens.end());
+  std::erase_if(own.path.images, [&](const auto& image) { return image.first_token >= turn.kept; });
+  for (ModelPrompt::Image& image : turn.added.images)
+    own.path.images.emplace_back(std::move(image)).first_token += turn.kept;
+  own.first_position =
+      PositionInCompletion(model_->config, active.last_position, own.path.images, length - 1);
+  // A row holds the token before the one that it predicts, so one more row than tokens is as it
+  // was.
+  scheduler_.Resume(turn.id, turn.sample, length, turn.kept + 1, length + turn.max_tokens);
+  own.turn = std::move(turn);
+  return absl::OkStatus();
+}
+
+void Engine::Close(uint64_t id, int sample) {
+  active_.at(id).samples[sample] = {};
+  if (scheduler_.Finish(id, sample)) Forget(id);
 }
 
 void Engine::Prefill(const std::vector<Scheduler::Prefill>& prefills) {
@@ -65,6 +112,7 @@ void Engine::Prefill(const std::vector<Scheduler::Prefill>& prefills) {
   std::vector<int64_t> slots;
   for (const auto& [group, cache_prefix, resumed] : prefills) {
     Active& active = active_.at(group->id);
+    active.prefilled_tokens -= packer.rows();
     if (cache_prefix) {
       packer.AddPrefix(active.request.prompt);
       active.prefix_version = version_;
@@ -73,10 +121,12 @@ void Engine::Prefill(const std::vector<Scheduler::Prefill>& prefills) {
     }
     for (int i = 0; i < group->prefix_length; ++i) slots.push_back(SlotOf(group->prefix_pages, i));
     for (const int index : resumed) {
-      packer.AddSample(Tokens(active.result.samples(index)));
       const Scheduler::Sample& sample = group->samples[index];
+      const ModelPrompt& path = active.samples[index].path;
+      packer.AddSample(path.tokens, path.images, sample.cached);
       for (int i = 0; i < sample.generated; ++i) slots.push_back(SlotOf(sample.pages, i));
     }
+    active.prefilled_tokens += packer.rows();
   }
   DecoderInput input = packer.Finish(/*training=*/false);
   input.cache = cache_.layers();
@@ -90,19 +140,21 @@ void Engine::Prefill(const std::vector<Scheduler::Prefill>& prefills) {
   prefilled_tokens_ += packer.rows();
 }
 
-bool Engine::Stops(const v1::Sample& sample, int index) const {
-  const std::span<const int32_t> tokens = Tokens(sample);
+bool Engine::Stops(const Own& own, int index) const {
+  const std::span<const int32_t> tokens = Tokens(own.answer.sample);
   if (!forced_lengths_.empty()) {
     return std::ssize(tokens) >= forced_lengths_[index % forced_lengths_.size()];
   }
   const std::vector<int32_t>& ends = model_->config.end_token_ids;
   if (std::ranges::find(ends, tokens.back()) != ends.end()) return true;
-  return std::ranges::any_of(stop_strings_, [&](const std::string& stop) {
+  const auto is_complete = [&](const std::string& stop) {
     // A token has at least one byte, and a few more tokens complete a character that was cut.
     const auto tail = tokens.last(std::min(tokens.size(), stop.size() + 4));
     return model_->tokenizer->Decode(tail, /*skip_special_tokens=*/false).find(stop) !=
            std::string::npos;
-  });
+  };
+  return std::ranges::any_of(stop_strings_, is_complete) ||
+         std::ranges::any_of(own.turn.stop_strings, is_complete);
 }
 
 std::vector<DecodeRunner::Row> Engine::DescribeRows(const std::vector<Scheduler::Row>& rows) const {
@@ -111,32 +163,42 @@ std::vector<DecodeRunner::Row> Engine::DescribeRows(const std::vector<Scheduler:
   for (const auto& [group, index] : rows) {
     const Active& active = active_.at(group->id);
     const Scheduler::Sample& sample = group->samples[index];
-    described.push_back({.token = sample.generated == 0
-                                      ? active.request.prompt.tokens.back()
-                                      : Tokens(active.result.samples(index)).back(),
-                         .position = active.last_position + sample.generated,
-                         .random_key = Derive(active.request.random_key, index),
-                         .generated = sample.generated,
-                         .sampling = &active.request.sampling,
-                         .starts_group = group != previous,
-                         .prefix_length = group->prefix_length,
-                         .prefix_pages = group->prefix_pages,
-                         .own_pages = sample.pages});
+    const Own& own = active.samples[index];
+    described.push_back(
+        {.token = (sample.generated == 0 ? active.request.prompt : own.path).tokens.back(),
+         .position = own.first_position + sample.generated - sample.turn_start,
+         .random_key = own.turn.random_key,
+         .generated = sample.generated,
+         .turn_start = sample.turn_start,
+         .limit = sample.limit,
+         .sampling = &active.request.sampling,
+         .starts_group = group != previous,
+         .prefix_length = group->prefix_length,
+         .prefix_pages = group->prefix_pages,
+         .own_pages = sample.pages});
     previous = group;
   }
   return described;
 }
 
 bool Engine::Append(Active& active, int index, int32_t token, float logprob) const {
-  v1::Sample& sample = *active.result.mutable_samples(index);
+  Own& own = active.samples[index];
+  v1::Sample& sample = own.answer.sample;
   if (sample.token_ids().empty()) {
     sample.set_policy_version(std::min(version_, active.prefix_version));
   }
   sample.add_token_ids(token);
   sample.add_logprobs(logprob);
-  const bool stops = Stops(sample, index);
-  sample.set_truncated(!stops && sample.token_ids_size() == active.request.sampling.max_tokens());
-  return stops || sample.truncated();
+  own.path.tokens.push_back(token);
+  own.answer.versions.push_back(version_);
+  const bool stops = Stops(own, index);
+  sample.set_truncated(!stops && sample.token_ids_size() == own.turn.max_tokens);
+  if (!stops && !sample.truncated()) return false;
+  if (own.turn.done) {
+    own.answer.prefilled_tokens = std::exchange(active.prefilled_tokens, 0);
+    own.turn.done(std::exchange(own.answer, {}));
+  }
+  return true;
 }
 
 absl::StatusOr<std::vector<v1::Group>> Engine::Step() {
@@ -164,12 +226,13 @@ absl::StatusOr<std::vector<v1::Group>> Engine::Step() {
       finished =
           Append(active, row.sample, static_cast<int32_t>(tokens[step][i]), logprobs[step][i]);
       ++generated_tokens_;
-      if (scheduler_.Advance(row, finished)) {
-        active_.erase(ended.emplace_back(std::move(active.result)).id());
-      }
+      if (!scheduler_.Advance(row, finished)) continue;
+      v1::Group& group = ended.emplace_back();
+      group.set_id(active.request.id);
+      for (Own& own : active.samples) *group.add_samples() = std::move(own.answer.sample);
+      Forget(group.id());
     }
   }
-  if (takes_turns_ && scheduler_.empty()) cache_.Release();
   return ended;
 }
 

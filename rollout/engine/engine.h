@@ -1,6 +1,7 @@
 #pragma once
 
 #include <climits>
+#include <functional>
 #include <map>
 #include <memory>
 #include <vector>
@@ -25,6 +26,25 @@ class Engine {
     uint64_t random_key = 0;
   };
 
+  // What one turn of an episode drew.
+  struct Answer {
+    v1::Sample sample;
+    std::vector<int32_t> versions;  // For each token.
+    int64_t prefilled_tokens = 0;   // In its group, since the group's last answer.
+  };
+
+  // Goes on from the first `kept` tokens that a sample has after its group's prompt, and `added`.
+  struct Turn {
+    uint64_t id = 0;
+    int sample = 0;
+    int kept = 0;
+    ModelPrompt added;
+    int max_tokens = 0;
+    uint64_t random_key = 0;
+    std::vector<std::string> stop_strings;  // Besides the job's.
+    std::function<void(Answer)> done;       // Called by Step.
+  };
+
   // `spec` gives the adapter's shape, the stop strings and a benchmark's lengths. `as_on_gpu` is
   // for tests on a CPU: batches are padded, and several decode steps are run at once.
   Engine(std::shared_ptr<const Model> model, const v1::JobSpec& spec, const MemoryPlan& plan,
@@ -35,6 +55,12 @@ class Engine {
 
   absl::Status Add(Request request);
 
+  // Adds a group of episodes. Each sample takes one turn at a time, keeps its cache between them
+  // while there is room, and must be closed.
+  void Open(Request request);
+  absl::Status Continue(Turn turn);
+  void Close(uint64_t id, int sample);
+
   // Gives every running sample at least one more token. Returns the groups that ended, without
   // text. If the plan takes turns and no group is left, the cache's memory is free by then.
   absl::StatusOr<std::vector<v1::Group>> Step();
@@ -44,18 +70,30 @@ class Engine {
   int64_t prefilled_tokens() const { return prefilled_tokens_; }
 
  private:
+  // What follows a group's prompt in one sample.
+  struct Own {
+    ModelPrompt path;
+    int64_t first_position = 0;  // Of the row that decodes first in this turn.
+    Turn turn;                   // A single-turn sample has only its key and its limit.
+    Answer answer;
+  };
+
   struct Active {
     Request request;
     int64_t last_position = 0;
     int prefix_version = INT_MAX;  // Of the adapter that the cached prefix was computed under.
-    v1::Group result;
+    std::vector<Own> samples;
+    int64_t prefilled_tokens = 0;
   };
 
+  Active& Activate(Request request);
+  absl::Status CheckFits(int prefix, int own_tokens) const;
+  void Forget(uint64_t id);
   void Prefill(const std::vector<Scheduler::Prefill>& prefills);
   std::vector<DecodeRunner::Row> DescribeRows(const std::vector<Scheduler::Row>& rows) const;
   // Returns whether the sample has ended.
   bool Append(Active& active, int index, int32_t token, float logprob) const;
-  bool Stops(const v1::Sample& sample, int index) const;
+  bool Stops(const Own& own, int index) const;
 
   const std::shared_ptr<const Model> model_;
   const bool has_init_from_;

@@ -1,6 +1,7 @@
 #include "rollout/scheduler/scheduler.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "runtime/base/status.h"
 
@@ -15,7 +16,33 @@ bool Scheduler::Fits(int prefix_length, int max_tokens) const {
 }
 
 void Scheduler::Add(uint64_t id, int prefix_length, int max_tokens, int samples) {
-  groups_.push_back({id, prefix_length, max_tokens, {}, std::vector<Sample>(samples)});
+  groups_.push_back(
+      {id, prefix_length, false, {}, std::vector(samples, Sample{.limit = max_tokens})});
+  active_ += samples;
+}
+
+void Scheduler::AddEpisodes(uint64_t id, int prefix_length, int samples) {
+  groups_.push_back({id, prefix_length, true, {}, std::vector(samples, Sample{State::kPaused})});
+}
+
+Scheduler::Group& Scheduler::Find(uint64_t id) {
+  return *std::ranges::find(groups_, id, &Group::id);
+}
+
+void Scheduler::Resume(uint64_t id, int index, int length, int unchanged, int limit) {
+  Sample& sample = Find(id).samples[index];
+  sample.state = State::kWaiting;
+  sample.turn_start = sample.generated = length;
+  sample.cached = std::min({sample.cached, unchanged, length});
+  sample.limit = limit;
+  for (; std::ssize(sample.pages) > PagesFor(sample.cached); sample.pages.pop_back())
+    free_.push_back(sample.pages.back());
+  ++active_;
+}
+
+bool Scheduler::Finish(uint64_t id, int index) {
+  Group& group = Find(id);
+  return End(group, group.samples[index]);
 }
 
 void Scheduler::Take(int count, std::vector<int32_t>& pages) {
@@ -28,18 +55,35 @@ void Scheduler::Release(std::vector<int32_t>& pages) {
   pages.clear();
 }
 
-// Takes pages from the newest group that has any: a sample's, or the prefix's once none runs.
-void Scheduler::EvictNewest() {
+bool Scheduler::EvictIdle(const Sample* spared, const Group* newer) {
+  for (auto group = groups_.rbegin(); group != groups_.rend() && &*group != newer; ++group) {
+    for (Sample& sample : std::views::reverse(group->samples)) {
+      if (sample.state == State::kRunning || sample.pages.empty() || &sample == spared) continue;
+      Release(sample.pages);
+      sample.cached = 0;
+      ++preemptions_;
+      return true;
+    }
+  }
+  return false;
+}
+
+// Takes pages from an idle sample, or else from the newest group that has any: a sample's, or the
+// prefix's once none runs.
+void Scheduler::EvictNewest(const Group* spared_group, const Sample* spared) {
+  if (EvictIdle(spared, nullptr)) return;
   for (auto group = groups_.rbegin(); group != groups_.rend(); ++group) {
     for (auto sample = group->samples.rbegin(); sample != group->samples.rend(); ++sample) {
       if (sample->state != State::kRunning) continue;
       sample->state = State::kWaiting;
+      sample->cached = 0;
       Release(sample->pages);
       --running_;
       ++preemptions_;
       return;
     }
-    if (!group->prefix_pages.empty()) return Release(group->prefix_pages);
+    if (!group->prefix_pages.empty() && &*group != spared_group)
+      return Release(group->prefix_pages);
   }
   COHORT_CHECK(!"a group was added that does not fit");
 }
@@ -50,7 +94,7 @@ void Scheduler::GrowRunning() {
       while (sample.state == State::kRunning &&
              std::ssize(sample.pages) < PagesFor(sample.generated + 1)) {
         if (free_.empty()) {
-          EvictNewest();
+          EvictNewest(nullptr, nullptr);
         } else {
           Take(1, sample.pages);
         }
@@ -67,19 +111,24 @@ bool Scheduler::Admit(std::vector<Prefill>& prefills) {
       if (sample.state != State::kWaiting) continue;
       if (running_ == options_.max_rows) return true;
       const int prefix_pages = group.prefix_pages.empty() ? PagesFor(group.prefix_length) : 0;
-      const int own_pages = PagesFor(sample.generated + 1);
-      const bool needs_prefill = prefix_pages > 0 || sample.generated > 0;
+      const int own_pages = PagesFor(sample.generated + 1) - static_cast<int>(sample.pages.size());
+      const bool needs_prefill = prefix_pages > 0 || sample.generated > sample.cached;
       if (needs_prefill && budget <= 0) return false;
-      while (running_ == 0 && std::ssize(free_) < prefix_pages + own_pages) EvictNewest();
+      while (running_ == 0 && std::ssize(free_) < prefix_pages + own_pages)
+        EvictNewest(&group, &sample);
       // A spare page for each running sample keeps it from being evicted at once.
-      if (std::ssize(free_) < prefix_pages + own_pages + running_) return true;
+      while (std::ssize(free_) < prefix_pages + own_pages + running_) {
+        if (!EvictIdle(nullptr, /*newer=*/&group)) return true;
+      }
 
       if (needs_prefill && (prefills.empty() || prefills.back().group != &group)) {
         prefills.push_back({&group, /*cache_prefix=*/prefix_pages > 0});
         budget -= group.prefix_length;
       }
-      if (sample.generated > 0) prefills.back().resumed.push_back(index);
-      budget -= sample.generated;
+      if (sample.generated > sample.cached) {
+        prefills.back().resumed.push_back(index);
+        budget -= sample.generated;  // Attention also gathers the rows that are cached.
+      }
       Take(prefix_pages, group.prefix_pages);
       Take(own_pages, sample.pages);
       sample.state = State::kRunning;
@@ -94,12 +143,13 @@ int Scheduler::LookAhead(const std::vector<Row>& rows) {
   int steps = 1;
   for (const auto& [group, index] : rows) {
     // A sample that ends goes on to the plan's last step, so short ones look only a little ahead.
-    const int generated = group->samples[index].generated;
-    steps = std::max(steps, std::min(1 + generated / 4, group->max_tokens - generated));
+    const Sample& sample = group->samples[index];
+    steps = std::max(steps, std::min(1 + (sample.generated - sample.turn_start) / 4,
+                                     sample.limit - sample.generated));
   }
   const auto missing = [&](const Row& row) {
     const Sample& sample = row.group->samples[row.sample];
-    const int tokens = std::min(sample.generated + steps, row.group->max_tokens);
+    const int tokens = std::min(sample.generated + steps, sample.limit);
     return std::max(PagesFor(tokens) - static_cast<int>(sample.pages.size()), 0);
   };
   for (steps = std::min(steps, options_.most_steps); steps > 1; --steps) {
@@ -129,9 +179,18 @@ bool Scheduler::Advance(const Row& row, bool finished) {
   Sample& sample = group.samples[row.sample];
   ++sample.generated;
   if (!finished) return false;
+  --running_;
+  --active_;
+  if (!group.has_turns) return End(group, sample);
+  sample.state = State::kPaused;
+  // A plan's steps past the limit write over the last row.
+  sample.cached = std::min(sample.generated, sample.limit - 1);
+  return false;
+}
+
+bool Scheduler::End(Group& group, Sample& sample) {
   sample.state = State::kFinished;
   Release(sample.pages);
-  --running_;
   const auto is_finished = [](const Sample& other) { return other.state == State::kFinished; };
   if (!std::ranges::all_of(group.samples, is_finished)) return false;
   Release(group.prefix_pages);

@@ -9,6 +9,7 @@ namespace cohort {
 // Decides which samples decode next, and which cache pages they own. Groups are served in their
 // order of arrival. A group's prefix is cached once for all its samples. When the cache is full the
 // newest samples give their pages up, and are prefilled again later with the tokens that they have.
+// A sample of an episode pauses between its turns, and is the first to give its pages up.
 class Scheduler {
  public:
   struct Options {
@@ -19,18 +20,21 @@ class Scheduler {
     int most_steps = 1;      // How many decode steps one plan may cover.
   };
 
-  enum class State { kWaiting, kRunning, kFinished };
+  enum class State { kWaiting, kRunning, kPaused, kFinished };
 
   struct Sample {
     State state = State::kWaiting;
     int generated = 0;  // Also the index, among its own rows, of the row that decodes next.
     std::vector<int32_t> pages;
+    int limit = 0;       // The most that `generated` may become.
+    int turn_start = 0;  // What `generated` was when it last resumed.
+    int cached = 0;      // The rows that its pages held when it last began to run.
   };
 
   struct Group {
     uint64_t id = 0;
     int prefix_length = 0;
-    int max_tokens = 0;
+    bool has_turns = false;
     std::vector<int32_t> prefix_pages;
     std::vector<Sample> samples;
   };
@@ -39,7 +43,7 @@ class Scheduler {
   struct Prefill {
     const Group* group = nullptr;
     bool cache_prefix = false;  // False if it is cached already.
-    std::vector<int> resumed;   // Samples whose generated rows must be cached again.
+    std::vector<int> resumed;   // Samples whose rows from `cached` on must be computed.
   };
 
   struct Row {
@@ -49,7 +53,7 @@ class Scheduler {
 
   struct Step {
     std::vector<Prefill> prefills;
-    std::vector<Row> rows;  // A group's rows are adjacent. Empty only if no group is left.
+    std::vector<Row> rows;  // A group's rows are adjacent. Empty only if no sample can run.
     // The rows have pages for this many decode steps, or else for all their remaining tokens.
     int steps = 1;
   };
@@ -60,12 +64,22 @@ class Scheduler {
   bool Fits(int prefix_length, int max_tokens) const;
   void Add(uint64_t id, int prefix_length, int max_tokens, int samples);
 
+  // Adds a group whose samples are all paused.
+  void AddEpisodes(uint64_t id, int prefix_length, int samples);
+  // Has a paused sample go on with `length` tokens, up to a limit that Fits. No more than its first
+  // `unchanged` rows are as they were.
+  void Resume(uint64_t id, int sample, int length, int unchanged, int limit);
+  // Ends a paused sample. Returns as Advance does.
+  bool Finish(uint64_t id, int sample);
+
   // Before the next Plan, each row must get a call of Advance for each step, or until it finishes.
   Step Plan();
   // Returns true when the row's whole group has finished, and is gone.
   bool Advance(const Row& row, bool finished);
 
   bool empty() const { return groups_.empty(); }
+  // Whether a Plan would have rows.
+  bool has_work() const { return active_ > 0; }
   int running() const { return running_; }
   int64_t preemptions() const { return preemptions_; }
   double cache_use() const { return 1 - static_cast<double>(free_.size()) / options_.pages; }
@@ -76,7 +90,12 @@ class Scheduler {
   }
   void Take(int count, std::vector<int32_t>& pages);
   void Release(std::vector<int32_t>& pages);
-  void EvictNewest();
+  Group& Find(uint64_t id);
+  bool End(Group& group, Sample& sample);
+  // Takes the pages of the newest sample that has some and does not run, unless it is `spared`.
+  // With `newer`, only from a group after that one. Returns whether there was one.
+  bool EvictIdle(const Sample* spared, const Group* newer);
+  void EvictNewest(const Group* spared_group, const Sample* spared);
   void GrowRunning();
   // Returns false if a prefill is left for the next step.
   bool Admit(std::vector<Prefill>& prefills);
@@ -86,6 +105,7 @@ class Scheduler {
   std::list<Group> groups_;
   std::vector<int32_t> free_;
   int running_ = 0;
+  int active_ = 0;  // Running or waiting.
   int64_t preemptions_ = 0;
 };
 

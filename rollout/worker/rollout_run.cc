@@ -6,6 +6,8 @@
 #include "data/model_input/model_input.h"
 #include "job/lora_options.h"
 #include "rewards/scorer.h"
+#include "rewards/spec/episode_spec.h"
+#include "rollout/episodes/episode_runner.h"
 #include "runtime/base/host.h"
 #include "runtime/base/status.h"
 #include "runtime/device/device.h"
@@ -22,19 +24,38 @@ RolloutRun::RolloutRun(std::shared_ptr<const Model> model, const v1::JobSpec& sp
 }
 
 absl::StatusOr<std::unique_ptr<RolloutRun>> RolloutRun::Start(std::shared_ptr<const Model> model,
-                                                              const v1::JobSpec& spec,
+                                                              const v1::StartRollout& start,
                                                               const MemoryPlan& plan,
                                                               Output output) {
+  const v1::JobSpec& spec = start.spec();
   std::unique_ptr<RolloutRun> run(new RolloutRun(std::move(model), spec, std::move(output)));
   // Twice the batch, so that the next groups are at hand while others are scored.
   run->capacity_ = std::max(spec.prompts_per_step(),
                             2 * static_cast<int>(plan.decode_rows) / spec.num_generations());
   ASSIGN_OR_RETURN(run->scorer_, Scorer::Create(spec));
+  if (HasEpisodes(spec)) {
+    // An episode takes no row of the batch while it waits, so all that the leader releases can
+    // start.
+    run->capacity_ = std::max(run->capacity_, spec.prompts_per_step() * (spec.max_staleness() + 1));
+    RETURN_IF_ERROR(run->StartEpisodes(start));
+  }
   run->decoder_ = std::jthread([run = run.get(), plan] {
     const absl::Status status = Catching([&] { return run->Decode(plan); });
     if (!status.ok()) run->output_.fail(status);
   });
   return run;
+}
+
+absl::Status RolloutRun::StartEpisodes(const v1::StartRollout& start) {
+  const auto post = [this](Command command) {
+    absl::MutexLock lock(&mutex_);
+    commands_.push_back(std::move(command));
+  };
+  const auto done = [this](absl::StatusOr<v1::Group> group) {
+    group.ok() ? output_.deliver(*std::move(group)) : output_.fail(group.status());
+  };
+  ASSIGN_OR_RETURN(episodes_, EpisodeRunner::Create(*model_, start, *scorer_, post, done));
+  return absl::OkStatus();
 }
 
 RolloutRun::~RolloutRun() {
@@ -64,6 +85,10 @@ v1::WorkerStatus RolloutRun::status() const {
 }
 
 absl::Status RolloutRun::Prepare(v1::Assignments& assignments) {
+  if (episodes_ != nullptr) {
+    for (v1::Assignment& group : *assignments.mutable_groups()) episodes_->Play(std::move(group));
+    return absl::OkStatus();
+  }
   std::vector<std::future<absl::StatusOr<ModelPrompt>>> prompts;
   for (const v1::Assignment& group : assignments.groups()) {
     prompts.push_back(
@@ -74,8 +99,11 @@ absl::Status RolloutRun::Prepare(v1::Assignments& assignments) {
   for (int i = 0; i < assignments.groups_size(); ++i) {
     v1::Assignment& group = *assignments.mutable_groups(i);
     ASSIGN_OR_RETURN(ModelPrompt prompt, prompts[i].get());
-    arrived_.push_back({group.id(), std::move(prompt), group.sampling(), group.random_key()});
-    unscored_[arrived_.back().id] = std::move(group);
+    Engine::Request request = {group.id(), std::move(prompt), group.sampling(), group.random_key()};
+    unscored_[request.id] = std::move(group);
+    commands_.emplace_back([request = std::move(request)](Engine& engine) mutable {
+      return engine.Add(std::move(request));
+    });
   }
   return absl::OkStatus();
 }
@@ -86,16 +114,16 @@ absl::Status RolloutRun::Decode(const MemoryPlan& plan) {
   Engine engine(model_, spec_, plan);
   const Scheduler& scheduler = engine.scheduler();
   const auto woken = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    return closing_ || staged_.flat.defined() || !arrived_.empty() || !scheduler.empty();
+    return closing_ || staged_.flat.defined() || !commands_.empty() || scheduler.has_work();
   };
   while (true) {
     Staged staged;
-    std::vector<Engine::Request> arrived;
+    std::vector<Command> commands;
     {
       absl::MutexLock lock(&mutex_, absl::Condition(&woken));
       if (closing_) return absl::OkStatus();
       std::swap(staged, staged_);
-      std::swap(arrived, arrived_);
+      std::swap(commands, commands_);
     }
     if (staged.flat.defined()) {
       const absl::Time paused = absl::Now();
@@ -104,7 +132,7 @@ absl::Status RolloutRun::Decode(const MemoryPlan& plan) {
       status_.set_policy_version(staged.version);
       status_.set_swap_seconds(absl::ToDoubleSeconds(absl::Now() - paused));
     }
-    for (Engine::Request& request : arrived) RETURN_IF_ERROR(engine.Add(std::move(request)));
+    for (const Command& command : commands) RETURN_IF_ERROR(command(engine));
     ASSIGN_OR_RETURN(std::vector<v1::Group> ended, engine.Step());
     for (v1::Group& group : ended) {
       detokenizer_.Run([this, group = std::move(group)]() mutable { Score(std::move(group)); });

@@ -12,11 +12,13 @@
 
 namespace cohort {
 
+class EpisodeRunner;
 class Scorer;
 
 // A worker's part in one run of a job. A group passes through three stages, each on threads of its
 // own, so that decoding never waits for the others: its images are decoded, its completions are
-// sampled, and they are scored. Thread-safe.
+// sampled, and they are scored. Episodes go back and forth between the engine and their
+// environments. Thread-safe.
 class RolloutRun {
  public:
   // Both are called on the run's threads. After `fail`, nothing more is sampled.
@@ -26,7 +28,7 @@ class RolloutRun {
   };
 
   static absl::StatusOr<std::unique_ptr<RolloutRun>> Start(std::shared_ptr<const Model> model,
-                                                           const v1::JobSpec& spec,
+                                                           const v1::StartRollout& start,
                                                            const MemoryPlan& plan, Output output);
   ~RolloutRun();
 
@@ -41,6 +43,8 @@ class RolloutRun {
   v1::WorkerStatus status() const;
 
  private:
+  using Command = std::function<absl::Status(Engine&)>;
+
   struct Staged {
     at::Tensor flat;
     int version = 0;
@@ -51,6 +55,7 @@ class RolloutRun {
   absl::Status Prepare(v1::Assignments& assignments);
   absl::Status Decode(const MemoryPlan& plan);
   void Score(v1::Group group);
+  absl::Status StartEpisodes(const v1::StartRollout& start);
 
   const std::shared_ptr<const Model> model_;
   const v1::JobSpec spec_;
@@ -61,7 +66,7 @@ class RolloutRun {
   mutable absl::Mutex mutex_;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   Staged staged_ ABSL_GUARDED_BY(mutex_);
-  std::vector<Engine::Request> arrived_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Command> commands_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, v1::Assignment> unscored_ ABSL_GUARDED_BY(mutex_);
   v1::WorkerStatus status_ ABSL_GUARDED_BY(mutex_);
 
@@ -69,6 +74,7 @@ class RolloutRun {
   std::unique_ptr<Scorer> scorer_;
   ThreadPool detokenizer_{1};
   std::jthread decoder_;
+  std::unique_ptr<EpisodeRunner> episodes_;  // Null for a job of single turns.
   ThreadPool image_decoders_;
   ThreadPool intake_{1};
 };

@@ -105,7 +105,7 @@ class Worker::Connection {
                                   },
                               .fail = [this, id](const absl::Status& status) { Fail(id, status); }};
     ASSIGN_OR_RETURN(auto run,
-                     RolloutRun::Start(loaded.model, start.spec(), loaded.plan, std::move(output)));
+                     RolloutRun::Start(loaded.model, start, loaded.plan, std::move(output)));
     v1::WorkerMessage message;
     message.set_run(id);
     message.mutable_ready()->set_fingerprint(loaded.model->fingerprint);

@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "job/file/job_file.h"
+#include "rewards/spec/episode_spec.h"
 #include "rewards/spec/reward_spec.h"
 #include "runtime/base/files.h"
 #include "runtime/base/status.h"
@@ -124,6 +125,17 @@ absl::Status Admission::Check(const v1::JobSpec& spec) const {
   for (int i = 0; i < spec.rewards_size(); ++i) {
     RETURN_IF_ERROR(WithContext(CheckReward(spec.rewards(i)), absl::StrCat("rewards[", i, "]")));
   }
+  // Tools, environments and agents are the user's code or servers, as rewards are.
+  const auto check_code = [this](const char* name, const std::string& target) {
+    v1::RewardSpec as_reward;
+    as_reward.set_python(target);
+    return target.empty() ? absl::OkStatus() : WithContext(CheckReward(as_reward), name);
+  };
+  for (const std::string& tool : spec.tools()) RETURN_IF_ERROR(check_code("tools", tool));
+  RETURN_IF_ERROR(check_code("environment", spec.environment().python()));
+  RETURN_IF_ERROR(check_code("agent", spec.agent().python()));
+  if (spec.environment().has_grpc())
+    RETURN_IF_ERROR(WithContext(CheckReward(ServerOf(spec.environment())), "environment"));
   RETURN_IF_ERROR(WithContext(CheckOutput(spec.output_dir()), "output_dir"));
   RETURN_IF_ERROR(WithContext(CheckModel(spec.model()), "model"));
   for (const std::string& path : spec.dataset().path()) {
@@ -184,7 +196,7 @@ absl::Status Admission::CheckOutput(const fs::path& folder) const {
 }
 
 absl::Status Admission::CheckReward(const v1::RewardSpec& reward) const {
-  if (reward.has_builtin()) return absl::OkStatus();
+  if (reward.has_builtin() || reward.has_episode()) return absl::OkStatus();
   if (reward.has_python()) {
     if (!options_.python_rewards) {
       return Denied("this service runs no Python rewards. Serve the function as a reward server, ",

@@ -46,7 +46,12 @@ Json SeriesToJson(const std::map<std::string, Series>& all) {
 Json ExampleToJson(const v1::Example& example) {
   Json completions = Json::array();
   for (const v1::Example::Completion& completion : example.completions()) {
+    Json turns = Json::array();
+    for (const v1::Example::Turn& turn : completion.turns())
+      turns.push_back({{"role", turn.role()}, {"text", turn.text()}});
     completions.push_back({{"text", completion.text()},
+                           {"turns", std::move(turns)},
+                           {"ended", completion.ended()},
                            {"reward", completion.has_reward() ? Json(completion.reward()) : Json()},
                            {"advantage", completion.advantage()}});
   }
@@ -114,10 +119,8 @@ void History::AddExample(const v1::Example& given) {
   example.set_row(given.row());
   example.set_prompt(Shortened(given.prompt()));
   for (int i = 0; i < std::min(given.completions_size(), kMaxCompletions); ++i) {
-    v1::Example::Completion& completion = *example.add_completions();
-    completion.set_text(Shortened(given.completions(i).text()));
-    if (given.completions(i).has_reward()) completion.set_reward(given.completions(i).reward());
-    completion.set_advantage(given.completions(i).advantage());
+    (*example.add_completions() = given.completions(i))
+        .set_text(Shortened(given.completions(i).text()));
   }
   if (examples_seen_++ % example_stride_ != 0) {
     newest_example_ = std::move(example);

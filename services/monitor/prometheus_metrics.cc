@@ -49,6 +49,11 @@ constexpr Gauge kStepGauges[] = {
     {"completions/clipped_ratio", "truncated_ratio", "Share of completions that were cut off."},
     {"staleness/mean", "staleness_mean_versions", "Mean policy versions that samples lag by."},
     {"staleness/max", "staleness_max_versions", "Most policy versions that a sample lags by."},
+    {"episodes/turns", "episode_mean_turns", "Mean turns of an episode."},
+    {"tools/call_frequency", "episode_mean_tool_calls", "Mean tool calls of an episode."},
+    {"tools/failure_frequency", "tool_failure_ratio", "Share of tool calls that failed."},
+    {"tools/seconds", "episode_tool_seconds",
+     "Mean time that an episode waited for its tools or its agent."},
     {"tokens_per_second", "tokens_per_second", "Completion tokens a second in the last step."},
     {"step_time", "last_step_duration_seconds", "Duration of the last step."},
 };
@@ -284,6 +289,10 @@ void PrometheusMetrics::AddJobGauges(Registry& gauges) const {
         FindMeasure(step_, "skipped_steps").value_or(0));
   for (const Gauge& gauge : kStepGauges) {
     Set(gauges, gauge.name, gauge.help, FindMeasure(step_, gauge.measure));
+  }
+  for (const std::string reason : {"answer", "turn_limit", "length_limit", "failure"}) {
+    Set(gauges, "episode_end_ratio", "Share of the last step's episodes that ended for a reason.",
+        FindMeasure(step_, "episodes/ended/" + reason), {{"reason", reason}});
   }
   for (const std::string& name : rewards_) {
     const Labels labels = {{"reward", name}};

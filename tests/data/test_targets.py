@@ -1,21 +1,19 @@
 """Which tokens of a row sft trains on."""
 
-import importlib.metadata
 import json
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import datasets
 import pytest
 import transformers
 import trl
 from support.answers import CONVERSATIONS, chat
+from support.episodes import PUBLISHED
 from support.paths import COHORT
 from support.training import write_sft_job
 
-PUBLISHED = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))
 CALL = {"type": "function", "function": {"name": "lookup", "arguments": {"city": "Oslo"}}}
 
 

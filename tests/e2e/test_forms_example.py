@@ -45,7 +45,7 @@ def test_the_tiny_model_learns_what_only_the_image_shows(example):
     assert max(before, swapped["reward"]) < 0.4
     assert after > 0.7
 
-    # The warm start's max_pixels leaves six tokens, and the sampler and the learner see the same ones.
+    # The warm start's max_pixels leaves six tokens, the same for the sampler and the learner.
     placeholder = json.loads((forms / "model/config.json").read_text())["image_token_id"]
     assert {line["prompt_ids"].count(placeholder) for line in run.completions(1)} == {6}
     assert max(line["logprob_gap"] for line in run.metrics) < 1e-4

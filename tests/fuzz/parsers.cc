@@ -12,6 +12,7 @@
 #include "runtime/base/strings.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
+#include "text/tool_calls.h"
 
 namespace cohort {
 namespace {
@@ -89,6 +90,25 @@ bool FeedTemplate(absl::string_view bytes) {
   return text.ok();
 }
 
+// A turn is valid UTF-8, as the tokenizer gives it.
+bool FeedToolCalls(absl::string_view bytes) {
+  static const Json tools = *ParseJson(
+      R"([{"function": {"name": "f", "parameters": {"properties": {"x": {"type": "string"}}}}}, {}])");
+  const std::string text = ToValidUtf8(bytes);
+  bool any_call = false;
+  for (const CallSyntax syntax :
+       {CallSyntax::kJsonInTags, CallSyntax::kXml, CallSyntax::kBareJson}) {
+    Json message = ParseTurn({text, true, text.starts_with(' ')}, syntax, tools);
+    if (message.is_null()) continue;
+    COHORT_CHECK(IsUtf8(message["content"]));
+    for (Json& call : message["tool_calls"]) {
+      COHORT_CHECK(IsUtf8(call["function"]["name"]) && !call["function"]["arguments"].is_null());
+      any_call = true;
+    }
+  }
+  return any_call;
+}
+
 bool FeedDataset(absl::string_view bytes) {
   // Arrow parses these formats.
   for (const char* magic : {"PAR1", "ARROW1", "\xFF\xFF\xFF\xFF"}) {
@@ -110,11 +130,9 @@ bool FeedDataset(absl::string_view bytes) {
 }  // namespace
 
 const std::map<std::string, Feed>& Parsers() {
-  static const std::map<std::string, Feed> parsers = {{"job_file", FeedJobFile},
-                                                      {"safetensors", FeedSafetensors},
-                                                      {"tokenizer", FeedTokenizer},
-                                                      {"template", FeedTemplate},
-                                                      {"dataset", FeedDataset}};
+  static const std::map<std::string, Feed> parsers = {
+      {"job_file", FeedJobFile},  {"safetensors", FeedSafetensors}, {"tokenizer", FeedTokenizer},
+      {"template", FeedTemplate}, {"tool_calls", FeedToolCalls},    {"dataset", FeedDataset}};
   return parsers;
 }
 

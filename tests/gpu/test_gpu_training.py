@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 from support.answers import CONVERSATIONS, encode, mean_loss
+from support.episodes import policy_gradient, write_episode_job
 from support.reference import (
     KEEP_GRADIENT,
     Policy,
@@ -77,6 +78,25 @@ def test_another_models_scores_match_transformers(tmp_path, tiny, cards):
     student, teacher = Policy(tiny()), Policy(tiny("qwen2"))
     gaps = torch.cat([student.logprobs(s) - teacher.logprobs(s) for s in run.completions()])
     assert run.metrics[0]["teacher_kl"] == pytest.approx(gaps.mean().item(), abs=1e-4)
+
+
+def test_episodes_go_on_from_their_cache_and_match_peft(tmp_path, caller, cards):
+    code = '''
+        def look(x: int) -> str:
+            """Looks.
+
+            Args:
+                x: Where.
+            """
+            return "a door, " * 9 * x
+    '''
+    start = random_adapter(caller(), tmp_path / "start")
+    settings = {"dtype": "float32", "lora": {"init_from": start}, "tools": ["play.py:look"]}
+    job = write_episode_job(tmp_path, caller(), code, **settings, **KEEP_GRADIENT)
+    run = train(job, *cards.one_process(), device=cards.device)
+    assert run.metrics[0]["episodes/turns"] > 1
+    theirs = policy_gradient(Policy(caller(), start), run.completions())
+    assert relative_error(saved_gradient(run.checkpoint(1)), theirs) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])

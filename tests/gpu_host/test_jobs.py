@@ -5,6 +5,7 @@ import re
 
 import pytest
 from PIL import Image
+from support.episodes import write_episode_job
 from support.reference import random_adapter
 from support.stand_in import StandIn
 from support.tiny_models import FAMILIES
@@ -76,6 +77,40 @@ def test_a_teacher_scores_on_several_cards(tmp_path, tiny, family):
     run = StandIn(tmp_path / "cards", *["86:23.6"] * 3).train(job, "--learners", 2)
     assert all("teacher_kl" in line for line in run.metrics)
     assert len(run.evaluations) == 2
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_episodes_with_images_and_forks_train(tmp_path, tiny, count):
+    """With a cache so small that waiting episodes lose their pages."""
+    code = """
+        import base64, pathlib, random
+        import httpx
+
+        PICTURE = base64.b64encode((pathlib.Path(__file__).parent / "0.png").read_bytes()).decode()
+
+        def run(base_url, api_key, prompt, **row):
+            shown = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + PICTURE}}
+            for kept, content in [(1, "Go on."), (3, [shown]), (3, "Or else?"), (0, "")]:
+                reply = httpx.post(
+                    base_url + "/chat/completions",
+                    json={"messages": prompt, "max_tokens": 9},
+                    headers={"Authorization": "Bearer " + api_key},
+                    timeout=60,
+                )
+                answer = reply.json()["choices"][0]["message"]
+                prompt = [*prompt, answer][: kept + 1] + [{"role": "user", "content": content}]
+            return random.random()
+    """
+    picture_rows(tmp_path, 1)
+    settings = {"agent": {"python": "play.py:run", "processes": 1}, "rewards": None, "max_steps": 2}
+    settings |= {"max_prompt_length": 100, "max_completion_length": 150, "kv_cache_tokens": 640}
+    job = write_episode_job(tmp_path, tiny("qwen3_vl"), code, max_staleness=1, **settings)
+    cards = StandIn(tmp_path / "cards", *["86:23.6"] * count)
+    for line in cards.train(job).metrics:
+        assert (line["episodes/turns"], line["episodes/branches"]) == (4, 2)
+        assert line["episodes/ended/answer"] == 1
+        assert line["episodes/prefilled_tokens"] > line["episodes/new_tokens"]
+    assert cards.launches_of("NormBackwardKernel") > 0
 
 
 def test_a_run_resumes_and_its_adapter_is_evaluated(tmp_path, tiny):

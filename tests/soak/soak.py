@@ -8,6 +8,7 @@ import itertools
 import json
 import random
 import re
+import shutil
 import signal
 import sys
 import threading
@@ -16,6 +17,7 @@ from collections import Counter
 from pathlib import Path
 
 import grpc
+import pytest
 from cohort.v1.job_service_pb2 import Job
 from soak.hosts import Host, make_network, run
 from support.job_api import Api
@@ -44,15 +46,19 @@ class Soak:
         settings = {"max_steps": STEPS, "save_steps": 3, "save_total_limit": 2}
         # Rounding depends on which samples are decoded together, and so on the workers at hand.
         settings |= {"max_decode_batch": 1, "max_completion_length": 4}
-        self.spec = small_spec(
-            self.disk, model, rewards=[reward], prompts_per_step=PROMPTS, **settings
-        )
+        spec = small_spec(self.disk, model, rewards=[reward], prompts_per_step=PROMPTS, **settings)
+        agent = shutil.copy(Path(__file__).with_name("agent.py"), self.disk)
+        episodes = {"agent": {"python": f"{agent}:run", "processes": 1}, "num_generations": 2}
+        episodes |= {"max_prompt_length": 200, "max_completion_length": 100}
+        # Jobs take these in turn.
+        self.specs = [spec, spec | episodes, spec | {"max_staleness": 2}]
 
         common = ("--device=cpu", "--insecure", f"--heartbeat-timeout={HEARTBEAT}")
         learner = (
             *("learner", *common, f"--listen={LEADER}:7000", "--max-crashes=1000"),
             *(f"--state-dir={self.disk}/state", f"--data-root={self.disk}", f"--model-dir={model}"),
             *(f"--allow-reward={REWARDS}:5000", "--world-size=2", f"--master-addr={LEADER}"),
+            *("--allow-python-rewards", f"--python={sys.executable}"),
         )
         worker = ("rollout", *common, f"--learner={LEADER}:7000")
         self.ranks = [
@@ -92,7 +98,7 @@ class Soak:
             self.jobs = jobs
             if sum(job.state != Job.SUCCEEDED for job in jobs) < waiting:
                 count = len(self.acknowledged)
-                spec = self.spec | {"max_staleness": 2 * (count % 2)}
+                spec = self.specs[count % len(self.specs)]
                 self.acknowledged.append(self.api.SubmitJob(spec=spec, request_id=str(count)).id)
             return sum(job.step for job in jobs)
         except grpc.RpcError as error:
@@ -138,7 +144,7 @@ class Soak:
             host.signal(signal.SIGCONT)
 
     def check_jobs(self):
-        """The first job ran before any fault, so every other on-policy job must equal it."""
+        """The first two jobs ran before any fault, so later ones of their kind must equal them."""
         jobs = {job.id: Run(job.spec.output_dir) for job in self.jobs}
         assert sorted(jobs) == sorted(self.acknowledged)
         for number, job_id in enumerate(self.acknowledged):
@@ -150,11 +156,16 @@ class Soak:
             assert all(sample["reward"] is not None for sample in samples), job_id
             state = json.loads((output.checkpoint(STEPS) / "state.json").read_text())
             assert int(state["updates"]) == STEPS, job_id
-            if number % 2 == 0:
-                pairs = zip(samples, jobs[self.acknowledged[0]].completions(), strict=True)
-                for sample, undisturbed in pairs:
+            if (kind := number % len(self.specs)) < 2:
+                first = jobs[self.acknowledged[kind]]
+                for sample, undisturbed in zip(samples, first.completions(), strict=True):
+                    if "agent" in self.specs[kind]:
+                        # Timing decides which turns are prefilled together, and so their rounding.
+                        assert sample.pop("logprobs") == pytest.approx(
+                            undisturbed.pop("logprobs"), abs=1e-4
+                        )
                     assert sample == undisturbed, (job_id, sample, undisturbed)
-                assert output.adapter_bytes == jobs[self.acknowledged[0]].adapter_bytes, job_id
+                assert output.adapter_bytes == first.adapter_bytes, job_id
         for host in self.hosts:
             assert set(host.exit_codes) <= {1, -signal.SIGKILL}, (host.name, host.exit_codes)
 
@@ -180,7 +191,7 @@ def growth(readings):
 def main(folder, model, faults, seed):
     began, rng = time.monotonic(), random.Random(seed)
     soak = Soak(folder, model)
-    wait_until(lambda: soak.tend(waiting=1) is not None, HANG_SECONDS)
+    wait_until(lambda: soak.tend(2) is not None and len(soak.acknowledged) >= 2, HANG_SECONDS)
     soak.drain()
 
     def deck(hosts):

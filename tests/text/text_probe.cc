@@ -7,6 +7,7 @@
 #include "runtime/base/status.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
+#include "text/tool_calls.h"
 
 namespace cohort {
 namespace {
@@ -19,6 +20,12 @@ absl::StatusOr<Json> Render(const ChatTemplate& chat, Json& request) {
 }
 
 absl::StatusOr<Json> Answer(const char* folder, Json request) {
+  if (request.contains("parse")) {
+    static const CallSyntax syntax = SyntaxOf(ChatTemplate::Load(folder).value());
+    return Json::array(
+        {ParseTurn({request["parse"].get<std::string>(), request["ended"], request["in_thought"]},
+                   syntax, request["tools"])});
+  }
   if (request.contains("template")) {
     ASSIGN_OR_RETURN(const ChatTemplate chat,
                      ChatTemplate::Parse(request["template"].get<std::string>(), Json()));

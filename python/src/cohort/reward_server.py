@@ -9,14 +9,18 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import grpc
 
 from cohort._address import Address
+from cohort._episodes.messages import Setup
+from cohort._episodes.pool import EpisodePool
+from cohort._episodes.service import environment_methods
 from cohort._rewards.messages import Target
 from cohort._rewards.monitor import Monitor, printable
 from cohort._rewards.pool import Pool
-from cohort._rewards.service import RewardService
+from cohort._rewards.service import Service, reward_methods, to_group
 
 __all__ = ["main"]
 
@@ -49,6 +53,8 @@ def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--insecure", action="store_true", help="allow the network without a token")
     # The learner starts the server with this, and reads one line from its standard output.
     add("--announce", action="store_true", help=argparse.SUPPRESS)
+    # With this, `function` is JSON that names a job's tools, environment or agent, and rewards.
+    add("--episodes", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
     try:
         args.listen = Address.parse(args.listen)
@@ -78,6 +84,35 @@ def _find_target(text: str) -> Target:
     return Target(os.path.abspath(source), name, _read(Path(source)))
 
 
+def _find_setup(text: str) -> Setup:
+    named = json.loads(text)
+    return Setup(
+        tools=[_find_target(tool) for tool in named["tools"]],
+        environment=_find_target(named["environment"]) if named["environment"] else None,
+        agent=_find_target(named["agent"]) if named["agent"] else None,
+        rewards={r["name"]: _find_target(r["python"]) for r in named["rewards"]},
+        reward_timeouts={r["name"]: r["timeout_seconds"] for r in named["rewards"]},
+    )
+
+
+def _make_pool(args: argparse.Namespace) -> tuple[Pool | EpisodePool, Monitor, dict[str, Any]]:
+    """Also returns its gRPC methods."""
+    if args.episodes:
+        setup = _find_setup(args.function)
+        monitor = Monitor(
+            "agent" if setup.agent else "environment" if setup.environment else "tool"
+        )
+        episodes = EpisodePool(setup, args.processes, args.timeout_seconds, monitor.record_failure)
+        rewards = reward_methods(
+            lambda asked: episodes.score(asked.reward, asked.group, to_group(asked)), monitor
+        )
+        return episodes, monitor, rewards | environment_methods(episodes)
+    target = _find_target(args.function)
+    monitor = Monitor(f"reward {target.name}")
+    pool = Pool(target, args.processes, args.timeout_seconds, monitor.record_failure)
+    return pool, monitor, reward_methods(lambda asked: pool.score(to_group(asked)), monitor)
+
+
 def _bind(server: grpc.aio.Server, args: argparse.Namespace, pem: bytes) -> int:
     try:
         if args.tls_cert is None and not pem:
@@ -97,11 +132,9 @@ async def _serve(args: argparse.Namespace) -> None:
     pem = os.environ.pop(_TLS_VARIABLE, "").encode()
     if not (token or args.insecure or args.listen.is_loopback):
         raise _StartError(f"anyone could call {args.listen}. Set {_TOKEN_VARIABLE} or --insecure.")
-    target = _find_target(args.function)
-    monitor = Monitor(target.name)
-    pool = Pool(target, args.processes, args.timeout_seconds, monitor.record_failure)
+    pool, monitor, methods = _make_pool(args)
     server = grpc.aio.server(
-        handlers=[RewardService(pool, monitor, token)],
+        handlers=[Service(methods, lambda: pool.size > 0, token)],
         options=[("grpc.max_receive_message_length", _MAX_REQUEST_BYTES), ("grpc.so_reuseport", 0)],
     )
     task = asyncio.current_task()
@@ -111,7 +144,8 @@ async def _serve(args: argparse.Namespace) -> None:
     try:
         if failure := await pool.start():
             print(printable(failure.traceback), end="", file=sys.stderr)
-            raise _StartError(f"cannot load {args.function}: {failure.summary}")
+            what = "" if args.episodes else f"{args.function}: "
+            raise _StartError(f"cannot load {what}{failure.summary}")
         port = _bind(server, args, pem)
         await server.start()
         line = f"listening on {args.listen._replace(port=port)}"

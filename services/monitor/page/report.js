@@ -184,6 +184,10 @@ function curves({ steps, evaluations, method }) {
     row("small",
       chart("Flat groups", of({ flat: "frac_reward_zero_std", unscored: "frac_unscored" })),
       chart("Completion length", of({ mean: "completions/mean_length", longest: "completions/max_length" })),
+      chart("Episodes", of({ turns: "episodes/turns", calls: "tools/call_frequency" })),
+      chart("Why episodes ended", matching(steps, /^episodes\/ended\/(.+)$/)),
+      chart("Failed tool calls", of({ share: "tools/failure_frequency" })),
+      chart("Seconds in tools", of({ "an episode": "tools/seconds" })),
       chart("Entropy", of({ nats: "entropy" })),
       chart("Gradient norm", of({ "before clipping": "grad_norm" })),
       chart("Log-prob gap", of({ "learner against sampler": "logprob_gap" })),
@@ -195,6 +199,12 @@ function curves({ steps, evaluations, method }) {
         .map(([name, series]) => chart(name.replace("/metrics/", ": "), [["mean", series]]))),
   ];
 }
+
+// An episode turn by turn, or else the one completion.
+const completion = ({ text, turns, ended }) => !ended ? el("pre", {}, text)
+  : el("div", { class: "episode" },
+    turns.map((turn) => el("div", {}, el("span", { class: "soft" }, turn.role), el("pre", {}, turn.text))),
+    el("p", { class: "soft" }, `ended by ${ended.replace("_", " ")}`));
 
 function examples(job) {
   if (!job.examples.length) {
@@ -210,10 +220,10 @@ function examples(job) {
     return node;
   };
   const best = shown.completions.slice().sort((a, b) => b.advantage - a.advantage);
-  const lines = best.map(({ reward, advantage, text }) => [
+  const lines = best.map(({ reward, advantage, ...sample }) => [
     reward == null ? "unscored" : number(reward),
     el("span", { class: advantage > 0 ? "up" : advantage < 0 ? "down" : "" }, advantage > 0 && "+", number(advantage)),
-    el("pre", {}, text),
+    completion(sample),
   ]);
   const firstColumn = hasRewards(job) ? 0 : 2;
   return fill(card(`Completions of row ${shown.row}`, el("div", {}, job.examples.map(button)),
@@ -224,8 +234,8 @@ function examples(job) {
 function worstHeldOut({ worst_held_out: worst }) {
   if (!worst.length) return false;
   const lines = worst.map(({ row, prompt, completions }) => {
-    const { reward, text } = completions.reduce((a, b) => ((b.reward ?? Infinity) < (a.reward ?? Infinity) ? b : a));
-    return [row, reward == null ? "unscored" : number(reward), el("pre", {}, prompt), el("pre", {}, text)];
+    const { reward, ...sample } = completions.reduce((a, b) => ((b.reward ?? Infinity) < (a.reward ?? Infinity) ? b : a));
+    return [row, reward == null ? "unscored" : number(reward), el("pre", {}, prompt), completion(sample)];
   });
   const title = `Worst held-out rows at step ${worst[0].step}`;
   return fill(card(title, table(["Row", "Reward", "Prompt", "Completion"], lines)), { id: "worst" }, []);

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <random>
+#include <set>
 
 #include "tests/support/testing.h"
 
@@ -71,6 +72,114 @@ TEST(Scheduler, UnderPressureEverySampleEndsWithItsCacheIntact) {
   }
   EXPECT_GT(preemptions, 100);
   EXPECT_GT(looked_ahead, 100);
+}
+
+// Episodes of three turns, whose tools take a random time, and whose history sometimes changes.
+class Episodes {
+ public:
+  static constexpr int kPage = 4, kPrefix = 6, kGroups = 4, kSamples = 3;
+
+  Episodes(int pages, std::mt19937& random)
+      : scheduler_({pages, kPage, /*max_rows=*/12, 16, /*most_steps=*/4}), random_(random) {
+    for (int id = 0; id < kGroups; ++id) scheduler_.AddEpisodes(id, kPrefix, kSamples);
+  }
+
+  void Run() {
+    for (int tick = 0; !scheduler_.empty() && !testing::Test::HasFailure(); ++tick) {
+      ASSERT_LT(tick, 5000);
+      for (int index = 0; index < std::ssize(episodes_); ++index) ReturnFromTool(index);
+      const Scheduler::Step step = scheduler_.Plan();
+      ASSERT_EQ(step.rows.empty(), !scheduler_.has_work());
+      for (const Scheduler::Prefill& prefill : step.prefills) Prefill(prefill);
+      for (const Scheduler::Row& row : step.rows) Decode(row, step.steps);
+    }
+    EXPECT_EQ(scheduler_.cache_use(), 0);
+  }
+
+  int prefilled_twice() const { return prefilled_twice_; }
+
+ private:
+  struct Episode {
+    std::vector<int> tokens;  // No two are equal.
+    int turns = 0;
+    int wait = 0;  // Ticks until its tool returns. Negative if it waits for none.
+    int end = 0;
+  };
+
+  Episode& Of(const Scheduler::Group& group, int sample) {
+    return episodes_[group.id * kSamples + sample];
+  }
+  int& Slot(const std::vector<int32_t>& pages, int row) {
+    return cache_[pages.at(row / kPage) * kPage + row % kPage];
+  }
+  int Draw(int below) { return static_cast<int>(random_() % below); }
+
+  void ReturnFromTool(int index) {
+    Episode& episode = episodes_[index];
+    if (episode.wait-- != 0) return;
+    if (episode.turns++ == 3) {
+      scheduler_.Finish(index / kSamples, index % kSamples);
+      return;
+    }
+    auto length = static_cast<int>(episode.tokens.size());
+    const int unchanged = Draw(4) == 0 ? Draw(length + 1) : length;
+    length = unchanged + Draw(6);
+    episode.tokens.resize(unchanged);
+    while (std::ssize(episode.tokens) < length) episode.tokens.push_back(++last_token_);
+    episode.end = length + 1 + Draw(6);
+    scheduler_.Resume(index / kSamples, index % kSamples, length, unchanged, episode.end + 1);
+  }
+
+  void Prefill(const Scheduler::Prefill& prefill) {
+    const Scheduler::Group& group = *prefill.group;
+    for (int row = 0; prefill.cache_prefix && row < kPrefix; ++row)
+      Slot(group.prefix_pages, row) = -static_cast<int>(group.id);
+    for (const int index : prefill.resumed) {
+      const Scheduler::Sample& sample = group.samples[index];
+      for (int row = sample.cached; row < sample.generated; ++row) {
+        const int token = Slot(sample.pages, row) = Of(group, index).tokens.at(row);
+        prefilled_twice_ += !computed_.insert(token).second;
+      }
+    }
+  }
+
+  void Decode(const Scheduler::Row& row, int steps) {
+    const Scheduler::Sample& sample = row.group->samples[row.sample];
+    Episode& episode = Of(*row.group, row.sample);
+    for (int i = 0; i < kPrefix; ++i)
+      ASSERT_EQ(Slot(row.group->prefix_pages, i), -static_cast<int>(row.group->id));
+    for (int i = 0; i < sample.generated; ++i) ASSERT_EQ(Slot(sample.pages, i), episode.tokens[i]);
+    for (int step = 0; step < steps; ++step) {
+      Slot(sample.pages, sample.generated) = episode.tokens.emplace_back(++last_token_);
+      computed_.insert(last_token_);
+      const bool ends = std::ssize(episode.tokens) == episode.end;
+      scheduler_.Advance(row, ends);
+      if (!ends) continue;
+      episode.wait = Draw(10);
+      return;
+    }
+  }
+
+  Scheduler scheduler_;
+  std::mt19937& random_;
+  std::vector<Episode> episodes_ = std::vector<Episode>(size_t{kGroups} * kSamples);
+  std::map<int, int> cache_;
+  std::set<int> computed_;
+  int last_token_ = 0;
+  int prefilled_twice_ = 0;
+};
+
+TEST(Scheduler, AnEpisodeKeepsItsCacheBetweenTurnsUnlessPagesAreShort) {
+  std::mt19937 random(1);
+  int under_pressure = 0;
+  for (int trial = 0; trial < 200; ++trial) {
+    Episodes roomy(/*pages=*/200, random), tight(/*pages=*/11 + trial % 30, random);
+    roomy.Run();
+    tight.Run();
+    ASSERT_EQ(roomy.prefilled_twice(), 0);
+    under_pressure += tight.prefilled_twice() > 0;
+  }
+  EXPECT_GT(under_pressure, 100);
 }
 
 TEST(Scheduler, APromptIsPrefilledOnceAndLongPromptsDoNotStallDecoding) {

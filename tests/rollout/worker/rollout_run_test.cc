@@ -19,7 +19,9 @@ class RolloutRunTest : public testing::Test {
       absl::MutexLock lock(&mutex_);
       groups_.push_back(std::move(group));
     };
-    run_ = RolloutRun::Start(TinyModel(), spec,
+    v1::StartRollout start;
+    *start.mutable_spec() = spec;
+    run_ = RolloutRun::Start(TinyModel(), start,
                              {.decode_rows = 8, .cache_pages = 100, .prefill_tokens = 100},
                              {deliver, [](const absl::Status& status) { ADD_FAILURE() << status; }})
                .value();

@@ -64,7 +64,8 @@ TEST_F(AdmissionTest, NoPathOfAJobLeavesTheDataRoot) {
           "eval {path: '" + way + "/*'}", "lora {init_from: '" + way + "'}",
           "teacher {model: '" + way + "/a/b'}", "teacher {adapter: '" + way + "'}",
           "chat_template: '" + way + "/rows.jsonl'", "output_dir: '" + way + "/out'",
-          "rewards {python: '" + way + "/r.py:f'}"}) {
+          "rewards {python: '" + way + "/r.py:f'}", "tools: '" + way + "/r.py:f'",
+          "environment {python: '" + way + "/r.py:f'}", "agent {python: '" + way + "/r.py:f'}"}) {
       EXPECT_THAT(Admit(change), IsDenied("leads outside")) << change;
     }
   }
@@ -118,6 +119,17 @@ TEST_F(AdmissionTest, RewardsMustBeOnTheOperatorsList) {
         "grpc: 'scores.test:5000'", "python: 'rewards.py:f'", "python: 'package.module:f'"}) {
     EXPECT_THAT(Admit(absl::StrCat("rewards {", reward, "}")), IsDenied("rewards[1]")) << reward;
   }
+}
+
+TEST_F(AdmissionTest, ToolsEnvironmentsAndAgentsFollowTheRulesOfRewards) {
+  options_.rewards = {"localhost:7100"};
+  EXPECT_OK(Admit("environment {grpc: '127.0.0.1:7100'}"));
+  EXPECT_THAT(Admit("environment {grpc: '127.0.0.1:7101'}"), IsDenied("environment"));
+  EXPECT_THAT(Admit("environment {grpc: '127.0.0.1:7100' token_env: 'HF_TOKEN'}"),
+              IsDenied("COHORT_REWARD_TOKEN"));
+  EXPECT_THAT(Admit("tools: 'module:f'"), IsDenied("tools"));
+  EXPECT_THAT(Admit("environment {python: 'module:f'}"), IsDenied("environment"));
+  EXPECT_THAT(Admit("agent {python: 'module:f'}"), IsDenied("agent"));
 }
 
 TEST_F(AdmissionTest, RefusesAHugeJobAndSettingsOfALaterVersion) {

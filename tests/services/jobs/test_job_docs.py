@@ -31,7 +31,8 @@ def dataclass_fields(package, file, name):
 def test_the_manual_has_every_setting_with_its_true_default(service):
     manual = (ROOT / "docs/job-file.md").read_text()
     documented = dict(re.findall(r"^\| `([\w.]+)` \|([^|]*)\|", manual, re.MULTILINE))
-    assert sorted(documented) == sorted(setting_names())
+    only_on_the_wire = {"environment.token", "environment.tls_certificate"}
+    assert sorted(documented) == sorted(set(setting_names()) - only_on_the_wire)
     job = service.job_file(max_steps=None, eval={"path": "train.jsonl"})
     completed = json.loads(service.run("validate", job, "--json").stdout)
     literals = {name: text.strip(" `") for name, text in documented.items() if "`" in text}

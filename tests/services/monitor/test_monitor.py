@@ -129,6 +129,8 @@ def test_chromium_draws_the_page_and_shows_markup_as_text(monitor, tmp_path, liv
     for step in (1, 2, 3):
         monitor.step(step)
     completions = [{"text": MARKUP, "reward": 0.75}, {"text": "plain"}]
+    turns = [{"role": "assistant", "text": "look()"}, {"role": "tool", "text": MARKUP}]
+    completions.append({"turns": turns, "ended": "turn_limit"})
     monitor.tell("event", {"example": {"step": 3, "prompt": MARKUP, "completions": completions}})
     monitor.tell("event", {"warning": MARKUP})
     monitor.tell("end")
@@ -139,7 +141,15 @@ def test_chromium_draws_the_page_and_shows_markup_as_text(monitor, tmp_path, liv
     page = Page(address, tmp_path / "profile")
 
     assert "Cohort · step 3" in page.texts  # The title, which the markup would change.
-    assert page.texts.count(MARKUP) == 4
+    assert page.texts.count(MARKUP) == 5
+    at = page.texts.index("look()")
+    assert page.texts[at - 1 : at + 4] == [
+        "assistant",
+        "look()",
+        "tool",
+        MARKUP,
+        "ended by turn limit",
+    ]
     assert {"0.75", "unscored", "succeeded", "50%"} <= set(page.texts)
     assert ("next-job" in page.texts) == live
     tags = [tag for tag, _ in page.elements]

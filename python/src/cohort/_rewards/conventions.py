@@ -38,7 +38,7 @@ def _as_float(value: Any) -> float | None:
         return None
 
 
-def _as_score(value: Any) -> float | Failure | None:
+def as_score(value: Any) -> float | Failure | None:
     if value is None:
         return None
     score = _as_float(value)
@@ -55,7 +55,7 @@ def _log_metric(scores: Scores, name: str, value: Any) -> None:
         scores.metrics.setdefault(str(name), []).append(number)
 
 
-def _open_images(files: list[bytes]) -> list[Any]:
+def open_images(files: list[bytes]) -> list[Any]:
     try:
         from PIL import Image, ImageOps
     except ImportError:
@@ -86,19 +86,20 @@ class RewardFunction:
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         # One loop for the life of the process, since async clients bind to the first that they see.
         self._loop = asyncio.new_event_loop()
+        self._environments: list[Any] | None = None  # Of the call under way.
         if "solution_str" in self._names:
             self._call = self._call_verl
         elif "solution_strs" in self._names:
             self._call = self._call_verl_batch
-        elif self._takes_any or self._names & {"completions", "completion_ids"}:
+        elif self._takes_any or self._names & {"completions", "completion_ids", "environments"}:
             self._call = self._call_trl
         else:
             raise ConventionError(
                 "the function must take completions, as in TRL, or solution_str, as in verl"
             )
 
-    def describe(self) -> Loaded:
-        given, truth = _TRL_KEYWORDS, ""
+    def describe(self, has_environments: bool = False) -> Loaded:
+        given, truth = _TRL_KEYWORDS | ({"environments"} if has_environments else set()), ""
         if self._call == self._call_verl:
             given, truth = _VERL_KEYWORDS, "ground_truth"
         elif self._call == self._call_verl_batch:
@@ -116,7 +117,7 @@ class RewardFunction:
             if name in self._names or name not in ("prompt", "messages"):
                 columns.setdefault(name, value)
         if group.images:
-            images = _open_images(group.images)
+            images = open_images(group.images)
             columns |= {"images": images, "image": images[0]}
         # A spreadsheet's "Answer" also goes by the name that the function knows.
         spelling = {name.lower(): name for name in self._names}
@@ -124,8 +125,9 @@ class RewardFunction:
             columns.setdefault(spelling.get(name.lower(), name.lower()), value)
         return columns
 
-    def __call__(self, group: Group) -> Scores:
+    def __call__(self, group: Group, environments: list[Any] | None = None) -> Scores:
         scores = Scores([])
+        self._environments = environments
         results = self._call(group, self._columns(group), scores)
         if isinstance(results, str | Mapping) or not isinstance(results, Iterable):
             raise ConventionError(f"the function gave a {type(results).__name__}, not a list")
@@ -134,7 +136,7 @@ class RewardFunction:
                 for name in result.keys() - {"score"}:
                     _log_metric(scores, name, result[name])
                 result = result["score"]
-            scores.values.append(_as_score(result))
+            scores.values.append(as_score(result))
         if len(scores.values) != len(group.completions):
             raise ConventionError("the function did not give one score for each completion")
         return scores
@@ -144,7 +146,10 @@ class RewardFunction:
         arguments: dict[str, Any] = {"truncated": [c.truncated for c in group.completions]}
         arguments |= {name: [value] * count for name, value in columns.items()}
         texts = [c.text for c in group.completions]
-        if group.messages_json:
+        if any(c.messages_json for c in group.completions):
+            arguments["prompts"] = [json.loads(c.prompt_messages_json) for c in group.completions]
+            arguments["completions"] = [json.loads(c.messages_json) for c in group.completions]
+        elif group.messages_json:
             arguments["prompts"] = [json.loads(group.messages_json) for _ in texts]
             arguments["completions"] = [[{"role": "assistant", "content": t}] for t in texts]
         else:
@@ -154,6 +159,8 @@ class RewardFunction:
         arguments["trainer_state"] = TrainerState(group.step, group.max_steps)
         arguments["log_metric"] = lambda name, value: _log_metric(scores, name, value)
         arguments["log_extra"] = lambda column, values: None
+        if self._environments is not None:
+            arguments["environments"] = self._environments
         return self._invoke([arguments])[0]
 
     def _call_verl(self, group: Group, columns: dict[str, Any], scores: Scores) -> Any:

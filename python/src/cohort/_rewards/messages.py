@@ -2,6 +2,7 @@
 
 import pickle
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 HEADER = struct.Struct("!Q")
@@ -14,7 +15,7 @@ def frame(message: object) -> bytes:
 
 @dataclass(frozen=True)
 class Target:
-    """A reward function."""
+    """A function or a class of the user's."""
 
     source: str  # A file's absolute path, or a module's name.
     name: str
@@ -27,6 +28,10 @@ class Completion:
     text: str
     token_ids: list[int]
     truncated: bool
+    # Of an episode.
+    messages_json: str = ""
+    prompt_messages_json: str = ""
+    sample: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,3 +67,16 @@ class Failure:
 class Scores:
     values: list[float | Failure | None]  # None is "does not apply".
     metrics: dict[str, list[float]] = field(default_factory=dict)
+
+    @staticmethod
+    def joined(parts: Iterable["Scores | Failure"]) -> "Scores":
+        """A Failure stands for one completion."""
+        scores = Scores([])
+        for part in parts:
+            if isinstance(part, Failure):
+                scores.values.append(part)
+                continue
+            scores.values.extend(part.values)
+            for name, values in part.metrics.items():
+                scores.metrics.setdefault(name, []).extend(values)
+        return scores

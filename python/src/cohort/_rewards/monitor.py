@@ -59,7 +59,7 @@ class Monitor:
         if failure.summary in self._seen or len(self._seen) >= _MAX_REPORTS:
             return
         self._seen.add(failure.summary)
-        heading = f"The reward {self._name} failed: {failure.summary}. Repeats are not shown."
+        heading = f"The {self._name} failed: {failure.summary}. Repeats are not shown."
         print(printable(f"{heading}\n{failure.traceback}".rstrip()), file=sys.stderr, flush=True)
 
     def record_request(self, scores: Scores, seconds: float) -> None:

@@ -51,15 +51,26 @@ class Measures(_message.Message):
 
 class Example(_message.Message):
     __slots__ = ("step", "row", "prompt", "completions")
+    class Turn(_message.Message):
+        __slots__ = ("role", "text")
+        ROLE_FIELD_NUMBER: _ClassVar[int]
+        TEXT_FIELD_NUMBER: _ClassVar[int]
+        role: str
+        text: str
+        def __init__(self, role: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
     class Completion(_message.Message):
-        __slots__ = ("text", "reward", "advantage")
+        __slots__ = ("text", "reward", "advantage", "turns", "ended")
         TEXT_FIELD_NUMBER: _ClassVar[int]
         REWARD_FIELD_NUMBER: _ClassVar[int]
         ADVANTAGE_FIELD_NUMBER: _ClassVar[int]
+        TURNS_FIELD_NUMBER: _ClassVar[int]
+        ENDED_FIELD_NUMBER: _ClassVar[int]
         text: str
         reward: float
         advantage: float
-        def __init__(self, text: _Optional[str] = ..., reward: _Optional[float] = ..., advantage: _Optional[float] = ...) -> None: ...
+        turns: _containers.RepeatedCompositeFieldContainer[Example.Turn]
+        ended: str
+        def __init__(self, text: _Optional[str] = ..., reward: _Optional[float] = ..., advantage: _Optional[float] = ..., turns: _Optional[_Iterable[_Union[Example.Turn, _Mapping]]] = ..., ended: _Optional[str] = ...) -> None: ...
     STEP_FIELD_NUMBER: _ClassVar[int]
     ROW_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]

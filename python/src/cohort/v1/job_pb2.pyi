@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class JobSpec(_message.Message):
-    __slots__ = ("model", "model_revision", "dtype", "dataset", "eval", "rewards", "lora", "output_dir", "seed", "run_name", "allow_changes", "method", "teacher", "max_steps", "num_train_epochs", "prompts_per_step", "num_generations", "shuffle_dataset", "max_staleness", "max_prompt_length", "chat_template_kwargs", "min_pixels", "max_pixels", "chat_template", "chat_template_text", "max_completion_length", "temperature", "top_p", "top_k", "stop_strings", "loss_type", "beta", "epsilon", "epsilon_high", "delta", "importance_sampling_level", "ratio_baseline", "importance_cap", "num_iterations", "scale_rewards", "mask_truncated_completions", "dynamic_sampling", "dynamic_sampling_rounds", "sapo_temperature_pos", "sapo_temperature_neg", "assistant_only_loss", "learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "micro_batch_tokens", "gradient_checkpointing", "kv_cache_tokens", "max_decode_batch", "save_steps", "save_total_limit", "load_best_model_at_end", "log_completions", "metric_for_best_model", "benchmark")
+    __slots__ = ("model", "model_revision", "dtype", "dataset", "eval", "rewards", "lora", "output_dir", "seed", "run_name", "allow_changes", "method", "teacher", "max_steps", "num_train_epochs", "prompts_per_step", "num_generations", "shuffle_dataset", "max_staleness", "max_prompt_length", "chat_template_kwargs", "min_pixels", "max_pixels", "chat_template", "chat_template_text", "max_completion_length", "temperature", "top_p", "top_k", "stop_strings", "tools", "environment", "agent", "max_tool_calling_iterations", "tool_schemas", "loss_type", "beta", "epsilon", "epsilon_high", "delta", "importance_sampling_level", "ratio_baseline", "importance_cap", "num_iterations", "scale_rewards", "mask_truncated_completions", "dynamic_sampling", "dynamic_sampling_rounds", "sapo_temperature_pos", "sapo_temperature_neg", "assistant_only_loss", "learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "micro_batch_tokens", "gradient_checkpointing", "kv_cache_tokens", "max_decode_batch", "save_steps", "save_total_limit", "load_best_model_at_end", "log_completions", "metric_for_best_model", "benchmark")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODEL_REVISION_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,11 @@ class JobSpec(_message.Message):
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     STOP_STRINGS_FIELD_NUMBER: _ClassVar[int]
+    TOOLS_FIELD_NUMBER: _ClassVar[int]
+    ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
+    AGENT_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOOL_CALLING_ITERATIONS_FIELD_NUMBER: _ClassVar[int]
+    TOOL_SCHEMAS_FIELD_NUMBER: _ClassVar[int]
     LOSS_TYPE_FIELD_NUMBER: _ClassVar[int]
     BETA_FIELD_NUMBER: _ClassVar[int]
     EPSILON_FIELD_NUMBER: _ClassVar[int]
@@ -104,6 +109,11 @@ class JobSpec(_message.Message):
     top_p: float
     top_k: int
     stop_strings: _containers.RepeatedScalarFieldContainer[str]
+    tools: _containers.RepeatedScalarFieldContainer[str]
+    environment: EnvironmentSpec
+    agent: AgentSpec
+    max_tool_calling_iterations: int
+    tool_schemas: str
     loss_type: str
     beta: float
     epsilon: float
@@ -139,7 +149,7 @@ class JobSpec(_message.Message):
     log_completions: bool
     metric_for_best_model: str
     benchmark: BenchmarkSpec
-    def __init__(self, model: _Optional[str] = ..., model_revision: _Optional[str] = ..., dtype: _Optional[str] = ..., dataset: _Optional[_Union[DatasetSpec, _Mapping]] = ..., eval: _Optional[_Union[EvalSpec, _Mapping]] = ..., rewards: _Optional[_Iterable[_Union[RewardSpec, _Mapping]]] = ..., lora: _Optional[_Union[LoraSpec, _Mapping]] = ..., output_dir: _Optional[str] = ..., seed: _Optional[int] = ..., run_name: _Optional[str] = ..., allow_changes: _Optional[_Iterable[str]] = ..., method: _Optional[str] = ..., teacher: _Optional[_Union[TeacherSpec, _Mapping]] = ..., max_steps: _Optional[int] = ..., num_train_epochs: _Optional[float] = ..., prompts_per_step: _Optional[int] = ..., num_generations: _Optional[int] = ..., shuffle_dataset: _Optional[bool] = ..., max_staleness: _Optional[int] = ..., max_prompt_length: _Optional[int] = ..., chat_template_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., min_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., chat_template: _Optional[str] = ..., chat_template_text: _Optional[str] = ..., max_completion_length: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., stop_strings: _Optional[_Iterable[str]] = ..., loss_type: _Optional[str] = ..., beta: _Optional[float] = ..., epsilon: _Optional[float] = ..., epsilon_high: _Optional[float] = ..., delta: _Optional[float] = ..., importance_sampling_level: _Optional[str] = ..., ratio_baseline: _Optional[str] = ..., importance_cap: _Optional[float] = ..., num_iterations: _Optional[int] = ..., scale_rewards: _Optional[str] = ..., mask_truncated_completions: _Optional[bool] = ..., dynamic_sampling: _Optional[bool] = ..., dynamic_sampling_rounds: _Optional[int] = ..., sapo_temperature_pos: _Optional[float] = ..., sapo_temperature_neg: _Optional[float] = ..., assistant_only_loss: _Optional[bool] = ..., learning_rate: _Optional[float] = ..., lr_scheduler_type: _Optional[str] = ..., warmup_steps: _Optional[int] = ..., warmup_ratio: _Optional[float] = ..., weight_decay: _Optional[float] = ..., max_grad_norm: _Optional[float] = ..., adam_beta1: _Optional[float] = ..., adam_beta2: _Optional[float] = ..., adam_epsilon: _Optional[float] = ..., micro_batch_tokens: _Optional[int] = ..., gradient_checkpointing: _Optional[bool] = ..., kv_cache_tokens: _Optional[int] = ..., max_decode_batch: _Optional[int] = ..., save_steps: _Optional[int] = ..., save_total_limit: _Optional[int] = ..., load_best_model_at_end: _Optional[bool] = ..., log_completions: _Optional[bool] = ..., metric_for_best_model: _Optional[str] = ..., benchmark: _Optional[_Union[BenchmarkSpec, _Mapping]] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., model_revision: _Optional[str] = ..., dtype: _Optional[str] = ..., dataset: _Optional[_Union[DatasetSpec, _Mapping]] = ..., eval: _Optional[_Union[EvalSpec, _Mapping]] = ..., rewards: _Optional[_Iterable[_Union[RewardSpec, _Mapping]]] = ..., lora: _Optional[_Union[LoraSpec, _Mapping]] = ..., output_dir: _Optional[str] = ..., seed: _Optional[int] = ..., run_name: _Optional[str] = ..., allow_changes: _Optional[_Iterable[str]] = ..., method: _Optional[str] = ..., teacher: _Optional[_Union[TeacherSpec, _Mapping]] = ..., max_steps: _Optional[int] = ..., num_train_epochs: _Optional[float] = ..., prompts_per_step: _Optional[int] = ..., num_generations: _Optional[int] = ..., shuffle_dataset: _Optional[bool] = ..., max_staleness: _Optional[int] = ..., max_prompt_length: _Optional[int] = ..., chat_template_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., min_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., chat_template: _Optional[str] = ..., chat_template_text: _Optional[str] = ..., max_completion_length: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., stop_strings: _Optional[_Iterable[str]] = ..., tools: _Optional[_Iterable[str]] = ..., environment: _Optional[_Union[EnvironmentSpec, _Mapping]] = ..., agent: _Optional[_Union[AgentSpec, _Mapping]] = ..., max_tool_calling_iterations: _Optional[int] = ..., tool_schemas: _Optional[str] = ..., loss_type: _Optional[str] = ..., beta: _Optional[float] = ..., epsilon: _Optional[float] = ..., epsilon_high: _Optional[float] = ..., delta: _Optional[float] = ..., importance_sampling_level: _Optional[str] = ..., ratio_baseline: _Optional[str] = ..., importance_cap: _Optional[float] = ..., num_iterations: _Optional[int] = ..., scale_rewards: _Optional[str] = ..., mask_truncated_completions: _Optional[bool] = ..., dynamic_sampling: _Optional[bool] = ..., dynamic_sampling_rounds: _Optional[int] = ..., sapo_temperature_pos: _Optional[float] = ..., sapo_temperature_neg: _Optional[float] = ..., assistant_only_loss: _Optional[bool] = ..., learning_rate: _Optional[float] = ..., lr_scheduler_type: _Optional[str] = ..., warmup_steps: _Optional[int] = ..., warmup_ratio: _Optional[float] = ..., weight_decay: _Optional[float] = ..., max_grad_norm: _Optional[float] = ..., adam_beta1: _Optional[float] = ..., adam_beta2: _Optional[float] = ..., adam_epsilon: _Optional[float] = ..., micro_batch_tokens: _Optional[int] = ..., gradient_checkpointing: _Optional[bool] = ..., kv_cache_tokens: _Optional[int] = ..., max_decode_batch: _Optional[int] = ..., save_steps: _Optional[int] = ..., save_total_limit: _Optional[int] = ..., load_best_model_at_end: _Optional[bool] = ..., log_completions: _Optional[bool] = ..., metric_for_best_model: _Optional[str] = ..., benchmark: _Optional[_Union[BenchmarkSpec, _Mapping]] = ...) -> None: ...
 
 class DatasetSpec(_message.Message):
     __slots__ = ("path", "prompt_column", "system_prompt", "on_bad_row", "split", "completion_column")
@@ -169,6 +179,36 @@ class TeacherSpec(_message.Message):
     coefficient: float
     def __init__(self, model: _Optional[str] = ..., model_revision: _Optional[str] = ..., adapter: _Optional[str] = ..., coefficient: _Optional[float] = ...) -> None: ...
 
+class EnvironmentSpec(_message.Message):
+    __slots__ = ("python", "grpc", "timeout_seconds", "processes", "tls", "token_env", "token", "tls_certificate")
+    PYTHON_FIELD_NUMBER: _ClassVar[int]
+    GRPC_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    TLS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_ENV_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    TLS_CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    python: str
+    grpc: str
+    timeout_seconds: float
+    processes: int
+    tls: bool
+    token_env: str
+    token: str
+    tls_certificate: str
+    def __init__(self, python: _Optional[str] = ..., grpc: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., processes: _Optional[int] = ..., tls: _Optional[bool] = ..., token_env: _Optional[str] = ..., token: _Optional[str] = ..., tls_certificate: _Optional[str] = ...) -> None: ...
+
+class AgentSpec(_message.Message):
+    __slots__ = ("python", "timeout_seconds", "processes")
+    PYTHON_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    python: str
+    timeout_seconds: float
+    processes: int
+    def __init__(self, python: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., processes: _Optional[int] = ...) -> None: ...
+
 class EvalSpec(_message.Message):
     __slots__ = ("path", "split", "every_steps", "max_rows", "num_generations", "temperature", "top_p", "top_k", "max_completion_length", "pass_at_k", "pass_threshold")
     PATH_FIELD_NUMBER: _ClassVar[int]
@@ -196,11 +236,12 @@ class EvalSpec(_message.Message):
     def __init__(self, path: _Optional[_Iterable[str]] = ..., split: _Optional[str] = ..., every_steps: _Optional[int] = ..., max_rows: _Optional[int] = ..., num_generations: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., max_completion_length: _Optional[int] = ..., pass_at_k: _Optional[_Iterable[int]] = ..., pass_threshold: _Optional[float] = ...) -> None: ...
 
 class RewardSpec(_message.Message):
-    __slots__ = ("builtin", "python", "grpc", "http", "name", "weight", "column", "pattern", "soft_punish_cache", "timeout_seconds", "max_retries", "max_concurrency", "processes", "send_images", "tls", "token_env", "token", "tls_certificate")
+    __slots__ = ("builtin", "python", "grpc", "http", "episode", "name", "weight", "column", "pattern", "soft_punish_cache", "timeout_seconds", "max_retries", "max_concurrency", "processes", "send_images", "tls", "token_env", "token", "tls_certificate")
     BUILTIN_FIELD_NUMBER: _ClassVar[int]
     PYTHON_FIELD_NUMBER: _ClassVar[int]
     GRPC_FIELD_NUMBER: _ClassVar[int]
     HTTP_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     COLUMN_FIELD_NUMBER: _ClassVar[int]
@@ -219,6 +260,7 @@ class RewardSpec(_message.Message):
     python: str
     grpc: str
     http: str
+    episode: bool
     name: str
     weight: float
     column: str
@@ -233,7 +275,7 @@ class RewardSpec(_message.Message):
     token_env: str
     token: str
     tls_certificate: str
-    def __init__(self, builtin: _Optional[str] = ..., python: _Optional[str] = ..., grpc: _Optional[str] = ..., http: _Optional[str] = ..., name: _Optional[str] = ..., weight: _Optional[float] = ..., column: _Optional[str] = ..., pattern: _Optional[str] = ..., soft_punish_cache: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., max_retries: _Optional[int] = ..., max_concurrency: _Optional[int] = ..., processes: _Optional[int] = ..., send_images: _Optional[bool] = ..., tls: _Optional[bool] = ..., token_env: _Optional[str] = ..., token: _Optional[str] = ..., tls_certificate: _Optional[str] = ...) -> None: ...
+    def __init__(self, builtin: _Optional[str] = ..., python: _Optional[str] = ..., grpc: _Optional[str] = ..., http: _Optional[str] = ..., episode: _Optional[bool] = ..., name: _Optional[str] = ..., weight: _Optional[float] = ..., column: _Optional[str] = ..., pattern: _Optional[str] = ..., soft_punish_cache: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., max_retries: _Optional[int] = ..., max_concurrency: _Optional[int] = ..., processes: _Optional[int] = ..., send_images: _Optional[bool] = ..., tls: _Optional[bool] = ..., token_env: _Optional[str] = ..., token: _Optional[str] = ..., tls_certificate: _Optional[str] = ...) -> None: ...
 
 class LoraSpec(_message.Message):
     __slots__ = ("r", "lora_alpha", "lora_dropout", "target_modules", "use_rslora", "init_from")

@@ -13,7 +13,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x63ohort/v1/reward.proto\x12\tcohort.v1\"\xb0\x02\n\x0cScoreRequest\x12\x0e\n\x06reward\x18\x01 \x01(\t\x12\x0b\n\x03row\x18\x02 \x01(\x03\x12\x0e\n\x06prompt\x18\x03 \x01(\t\x12\x15\n\rmessages_json\x18\x04 \x01(\t\x12\x14\n\x0c\x63olumns_json\x18\x05 \x01(\t\x12\x37\n\x0b\x63ompletions\x18\x06 \x03(\x0b\x32\".cohort.v1.ScoreRequest.Completion\x12\x0e\n\x06images\x18\x07 \x03(\x0c\x12\x0c\n\x04step\x18\x08 \x01(\x05\x12\x11\n\tmax_steps\x18\t \x01(\x05\x12\x1a\n\x12prompt_column_json\x18\n \x01(\t\x1a@\n\nCompletion\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x11\n\ttruncated\x18\x03 \x01(\x08\"\xdd\x01\n\rScoreResponse\x12.\n\x06scores\x18\x01 \x03(\x0b\x32\x1e.cohort.v1.ScoreResponse.Score\x12\x36\n\x07metrics\x18\x02 \x03(\x0b\x32%.cohort.v1.ScoreResponse.MetricsEntry\x1a\x34\n\x05Score\x12\x12\n\x05value\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05\x65rror\x18\x02 \x01(\tB\x08\n\x06_value\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x32K\n\rRewardService\x12:\n\x05Score\x12\x17.cohort.v1.ScoreRequest\x1a\x18.cohort.v1.ScoreResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x63ohort/v1/reward.proto\x12\tcohort.v1\"\x85\x03\n\x0cScoreRequest\x12\x0e\n\x06reward\x18\x01 \x01(\t\x12\x0b\n\x03row\x18\x02 \x01(\x03\x12\x0e\n\x06prompt\x18\x03 \x01(\t\x12\x15\n\rmessages_json\x18\x04 \x01(\t\x12\x14\n\x0c\x63olumns_json\x18\x05 \x01(\t\x12\x37\n\x0b\x63ompletions\x18\x06 \x03(\x0b\x32\".cohort.v1.ScoreRequest.Completion\x12\x0e\n\x06images\x18\x07 \x03(\x0c\x12\x0c\n\x04step\x18\x08 \x01(\x05\x12\x11\n\tmax_steps\x18\t \x01(\x05\x12\x1a\n\x12prompt_column_json\x18\n \x01(\t\x12\r\n\x05group\x18\x0b \x01(\x06\x1a\x85\x01\n\nCompletion\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x11\n\ttruncated\x18\x03 \x01(\x08\x12\x15\n\rmessages_json\x18\x04 \x01(\t\x12\x1c\n\x14prompt_messages_json\x18\x05 \x01(\t\x12\x0e\n\x06sample\x18\x06 \x01(\x05\"\xdd\x01\n\rScoreResponse\x12.\n\x06scores\x18\x01 \x03(\x0b\x32\x1e.cohort.v1.ScoreResponse.Score\x12\x36\n\x07metrics\x18\x02 \x03(\x0b\x32%.cohort.v1.ScoreResponse.MetricsEntry\x1a\x34\n\x05Score\x12\x12\n\x05value\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05\x65rror\x18\x02 \x01(\tB\x08\n\x06_value\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x32K\n\rRewardService\x12:\n\x05Score\x12\x17.cohort.v1.ScoreRequest\x1a\x18.cohort.v1.ScoreResponseb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'cohort.v1.reward_pb2', globals())
@@ -23,15 +23,15 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _SCORERESPONSE_METRICSENTRY._options = None
   _SCORERESPONSE_METRICSENTRY._serialized_options = b'8\001'
   _SCOREREQUEST._serialized_start=38
-  _SCOREREQUEST._serialized_end=342
-  _SCOREREQUEST_COMPLETION._serialized_start=278
-  _SCOREREQUEST_COMPLETION._serialized_end=342
-  _SCORERESPONSE._serialized_start=345
-  _SCORERESPONSE._serialized_end=566
-  _SCORERESPONSE_SCORE._serialized_start=466
-  _SCORERESPONSE_SCORE._serialized_end=518
-  _SCORERESPONSE_METRICSENTRY._serialized_start=520
-  _SCORERESPONSE_METRICSENTRY._serialized_end=566
-  _REWARDSERVICE._serialized_start=568
-  _REWARDSERVICE._serialized_end=643
+  _SCOREREQUEST._serialized_end=427
+  _SCOREREQUEST_COMPLETION._serialized_start=294
+  _SCOREREQUEST_COMPLETION._serialized_end=427
+  _SCORERESPONSE._serialized_start=430
+  _SCORERESPONSE._serialized_end=651
+  _SCORERESPONSE_SCORE._serialized_start=551
+  _SCORERESPONSE_SCORE._serialized_end=603
+  _SCORERESPONSE_METRICSENTRY._serialized_start=605
+  _SCORERESPONSE_METRICSENTRY._serialized_end=651
+  _REWARDSERVICE._serialized_start=653
+  _REWARDSERVICE._serialized_end=728
 # @@protoc_insertion_point(module_scope)

@@ -7,16 +7,22 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ScoreRequest(_message.Message):
-    __slots__ = ("reward", "row", "prompt", "messages_json", "columns_json", "completions", "images", "step", "max_steps", "prompt_column_json")
+    __slots__ = ("reward", "row", "prompt", "messages_json", "columns_json", "completions", "images", "step", "max_steps", "prompt_column_json", "group")
     class Completion(_message.Message):
-        __slots__ = ("text", "token_ids", "truncated")
+        __slots__ = ("text", "token_ids", "truncated", "messages_json", "prompt_messages_json", "sample")
         TEXT_FIELD_NUMBER: _ClassVar[int]
         TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
         TRUNCATED_FIELD_NUMBER: _ClassVar[int]
+        MESSAGES_JSON_FIELD_NUMBER: _ClassVar[int]
+        PROMPT_MESSAGES_JSON_FIELD_NUMBER: _ClassVar[int]
+        SAMPLE_FIELD_NUMBER: _ClassVar[int]
         text: str
         token_ids: _containers.RepeatedScalarFieldContainer[int]
         truncated: bool
-        def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., truncated: _Optional[bool] = ...) -> None: ...
+        messages_json: str
+        prompt_messages_json: str
+        sample: int
+        def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., truncated: _Optional[bool] = ..., messages_json: _Optional[str] = ..., prompt_messages_json: _Optional[str] = ..., sample: _Optional[int] = ...) -> None: ...
     REWARD_FIELD_NUMBER: _ClassVar[int]
     ROW_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +33,7 @@ class ScoreRequest(_message.Message):
     STEP_FIELD_NUMBER: _ClassVar[int]
     MAX_STEPS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_COLUMN_JSON_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
     reward: str
     row: int
     prompt: str
@@ -37,7 +44,8 @@ class ScoreRequest(_message.Message):
     step: int
     max_steps: int
     prompt_column_json: str
-    def __init__(self, reward: _Optional[str] = ..., row: _Optional[int] = ..., prompt: _Optional[str] = ..., messages_json: _Optional[str] = ..., columns_json: _Optional[str] = ..., completions: _Optional[_Iterable[_Union[ScoreRequest.Completion, _Mapping]]] = ..., images: _Optional[_Iterable[bytes]] = ..., step: _Optional[int] = ..., max_steps: _Optional[int] = ..., prompt_column_json: _Optional[str] = ...) -> None: ...
+    group: int
+    def __init__(self, reward: _Optional[str] = ..., row: _Optional[int] = ..., prompt: _Optional[str] = ..., messages_json: _Optional[str] = ..., columns_json: _Optional[str] = ..., completions: _Optional[_Iterable[_Union[ScoreRequest.Completion, _Mapping]]] = ..., images: _Optional[_Iterable[bytes]] = ..., step: _Optional[int] = ..., max_steps: _Optional[int] = ..., prompt_column_json: _Optional[str] = ..., group: _Optional[int] = ...) -> None: ...
 
 class ScoreResponse(_message.Message):
     __slots__ = ("scores", "metrics")

@@ -1,0 +1,1 @@
+"""Serves a job's tools, environment or agent to its rollout workers."""

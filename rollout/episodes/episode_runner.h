@@ -1,0 +1,39 @@
+#pragma once
+
+#include <list>
+
+#include "absl/synchronization/mutex.h"
+#include "rewards/scorer.h"
+#include "rollout/episodes/episode_context.h"
+
+namespace cohort {
+
+// Plays and scores a run's groups of episodes. Each episode has a thread, so one that waits for a
+// tool holds up no other. Thread-safe.
+class EpisodeRunner {
+ public:
+  using Done = std::function<void(absl::StatusOr<v1::Group>)>;
+
+  // `model` and `scorer` must outlive the runner, and `post` must work until it is gone.
+  static absl::StatusOr<std::unique_ptr<EpisodeRunner>> Create(const Model& model,
+                                                               const v1::StartRollout& start,
+                                                               Scorer& scorer, PostToEngine post,
+                                                               Done done);
+  // Gives up the groups under way.
+  ~EpisodeRunner();
+
+  // Returns at once. `done` is called on another thread.
+  void Play(v1::Assignment assignment);
+
+ private:
+  EpisodeRunner(std::unique_ptr<EpisodeContext> context, Scorer& scorer, Done done)
+      : context_(std::move(context)), scorer_(scorer), done_(std::move(done)) {}
+
+  const std::unique_ptr<EpisodeContext> context_;
+  Scorer& scorer_;
+  const Done done_;
+  absl::Mutex mutex_;
+  std::list<std::future<void>> groups_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace cohort
