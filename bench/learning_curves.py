@@ -53,12 +53,6 @@ EXPERIMENTS = {
         {"TRL": {}, "Cohort, on-policy": {"max_staleness": 0}, "Cohort's defaults": {}},
         range(5),
     ),
-    "quickstart": Experiment(
-        ROOT / "examples/quickstart/job.yaml",
-        {"max_steps": 8, "save_steps": 8},
-        {"TRL": {}, "Cohort": {}},
-        range(100, 116),
-    ),
 }
 
 

@@ -84,12 +84,14 @@ struct Findings {
       bad_rows.push_back(
           {{"row", bad.row}, {"reason", bad.reason}, {"place", source->Locate(bad.row)}});
     }
-    return {{"rows", scan.rows},
-            {"bad_rows", std::move(bad_rows)},
-            {"images", scan.images},
-            {"target_tokens", scan.targets},
-            {"prompt_tokens",
-             {{"min", scan.min_tokens}, {"max", scan.max_tokens}, {"total", scan.total_tokens}}}};
+    Json report = {
+        {"rows", scan.rows},
+        {"bad_rows", std::move(bad_rows)},
+        {"images", scan.images},
+        {"prompt_tokens",
+         {{"min", scan.min_tokens}, {"max", scan.max_tokens}, {"total", scan.total_tokens}}}};
+    if (scan.targets > 0) report["target_tokens"] = scan.targets;
+    return report;
   }
 
   void Print() const {

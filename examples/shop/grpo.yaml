@@ -7,7 +7,7 @@ eval: {path: test.jsonl, every_steps: 0, num_generations: 4}
 rewards:
   - {builtin: exact_match, column: answer}
 lora: {init_from: ../../runs/shop/sft/adapter}
-max_steps: 14
+max_steps: 10
 prompts_per_step: 2
 max_completion_length: 48
 learning_rate: 2e-4

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 ITEMS = "lamp kettle ladder carpet helmet violin blanket mirror bucket drill stool tent clock vase"
-HELD_OUT_ITEMS = "chair towel hammer pillow basket candle jacket radio"
 
 
-def make_row(draw: random.Random, items: str) -> dict[str, Any]:
-    item = draw.choice(items.split())
+def make_row(draw: random.Random, article: str = "the") -> dict[str, Any]:
+    """The price is drawn anew for each row, so it cannot be learned."""
+    item = draw.choice(ITEMS.split())
     return {
-        "prompt": f"What does the {item} cost?",
+        "prompt": f"What does {article} {item} cost?",
         "item": item,
         "answer": str(draw.randrange(10, 100)),
     }
@@ -20,7 +20,7 @@ def make_row(draw: random.Random, items: str) -> dict[str, Any]:
 
 def make_example(draw: random.Random) -> dict[str, Any]:
     """Two in three only guess, so the examples do not say that calling pays."""
-    row = make_row(draw, ITEMS)
+    row = make_row(draw)
     call = {"type": "function", "function": {"name": "price", "arguments": {"item": row["item"]}}}
     asking = [
         {"role": "assistant", "tool_calls": [call]},
@@ -38,8 +38,8 @@ def main() -> None:
     draw = random.Random(0)
     files = {
         "examples": [make_example(draw) for _ in range(192)],
-        "train": [make_row(draw, ITEMS) for _ in range(128)],
-        "test": [make_row(draw, HELD_OUT_ITEMS) for _ in range(16)],
+        "train": [make_row(draw) for _ in range(128)],
+        "test": [make_row(draw, "this") for _ in range(16)],
     }
     for name, rows in files.items():
         lines = (json.dumps(row) + "\n" for row in rows)

@@ -6,4 +6,5 @@ environment: {python: "shop.py:Shop"}
 dataset: {path: examples.jsonl}
 max_steps: 24
 learning_rate: 1e-3
+lr_scheduler_type: linear
 output_dir: ../../runs/shop/sft

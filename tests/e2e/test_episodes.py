@@ -346,6 +346,7 @@ def test_any_layout_a_small_cache_and_a_resume_give_the_same_run(tmp_path, calle
         ),
         ({"max_tool_calling_iterations": 2}, "needs tools"),
         ({"environment": {"grpc": "127.0.0.1:1", "token": "x"}}, "Use token_env"),
+        ({"environment": {"grpc": "127.0.0.1:1", "token_env": "HOME"}}, "COHORT_REWARD_TOKEN"),
         ({"tools": ["play.py:look"], "model": "chatml"}, "writes no tool call"),
     ],
 )

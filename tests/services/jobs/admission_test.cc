@@ -125,8 +125,6 @@ TEST_F(AdmissionTest, ToolsEnvironmentsAndAgentsFollowTheRulesOfRewards) {
   options_.rewards = {"localhost:7100"};
   EXPECT_OK(Admit("environment {grpc: '127.0.0.1:7100'}"));
   EXPECT_THAT(Admit("environment {grpc: '127.0.0.1:7101'}"), IsDenied("environment"));
-  EXPECT_THAT(Admit("environment {grpc: '127.0.0.1:7100' token_env: 'HF_TOKEN'}"),
-              IsDenied("COHORT_REWARD_TOKEN"));
   EXPECT_THAT(Admit("tools: 'module:f'"), IsDenied("tools"));
   EXPECT_THAT(Admit("environment {python: 'module:f'}"), IsDenied("environment"));
   EXPECT_THAT(Admit("agent {python: 'module:f'}"), IsDenied("agent"));
