@@ -174,6 +174,18 @@ at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt, f
   return call.ops().Dropout(x, keys, salt, probability);
 }
 
+void Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) {
+  const Call call(__func__, out, 2);
+  const int64_t rows = out.size(0), columns = out.size(1), per_byte = matrix.has_nibbles() ? 2 : 1;
+  TORCH_CHECK(matrix.group > 0 && columns % per_byte == 0,
+              "Dequantize needs whole bytes and groups");
+  call.Check("table", matrix.table, {per_byte == 2 ? 16 : 256}, at::kFloat);
+  call.Check("codes", matrix.codes, {rows, columns / per_byte}, at::kByte);
+  call.Check("scales", matrix.scales, {rows, (columns + matrix.group - 1) / matrix.group},
+             at::kFloat);
+  call.ops().Dequantize(matrix, out);
+}
+
 Samples Sample(const at::Tensor& logits, const at::Tensor& keys, const SamplingOptions& options) {
   const Call call(__func__, logits, 2);
   call.Check("logits", logits, logits.sizes(), at::kFloat);

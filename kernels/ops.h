@@ -6,6 +6,7 @@
 #include "kernels/layer_ops.h"
 #include "kernels/logits.h"
 #include "kernels/packed_attention.h"
+#include "kernels/quantized.h"
 
 namespace cohort::kernels {
 
@@ -33,6 +34,7 @@ class Ops {
                                              Activation activation, Margins margins = {}) const;
   virtual at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt,
                              float probability) const;
+  virtual void Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) const;
 
   virtual Samples Sample(const at::Tensor& logits, const at::Tensor& keys,
                          const SamplingOptions& options) const;

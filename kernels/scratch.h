@@ -33,6 +33,9 @@ constexpr int64_t MostCudnnWorkspaceBytes(int64_t tokens, int64_t width) {
 // The twin of packed attention holds the scores of this many queries at a time.
 inline constexpr int kTwinBlockQueries = 256;
 
+// Plain ATen quantises and dequantises this many values at a time, in at most 32 bytes for each.
+inline constexpr int64_t kQuantizedChunkValues = 1 << 21;
+
 // Decode attention on tensor cores cuts a prompt's cache, and a sample's, into at most so many
 // parts.
 inline constexpr int kMostDecodeSplits = 16;

@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
 
 #include <algorithm>
@@ -65,6 +66,19 @@ class Trial {
 
   Results Dropouts() {
     return {ops_.Dropout(Random({kTokens, shapes_.hidden}), Counting(kTokens, 1), 7, 0.25)};
+  }
+
+  Results Dequantization() {
+    constexpr int kRows = 3, kGroup = 64;
+    const int columns = shapes_.hidden;
+    Results results;
+    for (const int bits : {4, 8}) {
+      const at::Tensor codes = at::randint(256, {kRows, columns * bits / 8}, generator_, at::kByte);
+      const at::Tensor scales = Floats({kRows, (columns + kGroup - 1) / kGroup});
+      const QuantizedMatrix matrix = {codes.to(device_), scales, Floats({1 << bits}), kGroup};
+      ops_.Dequantize(matrix, results.emplace_back(Random({kRows, columns})));
+    }
+    return results;
   }
 
   Results GradientProduct() {
@@ -187,6 +201,7 @@ std::vector<Case> CasesFor(const KernelShapes& shapes) {
           {"tower_rotary", &Trial::TowerRotation, rounded, shapes.tower_head_dim > 0},
           {"gated_activation", &Trial::Gates, rounded},
           {"dropout", &Trial::Dropouts, rounded, shapes.learns && shapes.dropout},
+          {"dequantize", &Trial::Dequantization, rounded, shapes.quantized},
           {"gradient_product", &Trial::GradientProduct, kFloatTolerance, shapes.learns},
           {"sample", &Trial::Sampling, kFloatTolerance, shapes.generates},
           {"log_probs", &Trial::LogProbs, std::max(product, long_sum), shapes.learns},

@@ -27,6 +27,7 @@ struct KernelShapes {
   float logit_softcap = 0;
   bool windowed = false;
   bool dropout = true;
+  bool quantized = true;
   bool learns = true;
   bool generates = true;
 };

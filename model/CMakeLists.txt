@@ -1,1 +1,1 @@
-cohort_library(model USES kernels text PRIVATE absl::cord OpenSSL::Crypto PkgConfig::curl)
+cohort_library(model USES kernels text PRIVATE absl::cord OpenSSL::Crypto PkgConfig::curl PkgConfig::re2)

@@ -84,6 +84,7 @@ versus_trl() { "$python" "$root/bench/versus_trl.py" --cohort "$build/cohort" "$
 check_steps() {
   local workload status=0
   for workload in math forms ragged forms-sft; do versus_trl "$workload" --without-trl || status=1; done
+  "$build/cohort" bench forms --set load_in_4bit=true --device cuda:0 --warmup 1 --steps 2 || status=1
   return "$status"
 }
 

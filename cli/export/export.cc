@@ -73,7 +73,9 @@ void SetDtype(Json& config, const std::string& dtype) {
 // The file that makes the folder loadable is written last, here and in WriteAdapter.
 absl::StatusOr<std::string> WriteMerged(const TrainedAdapter& adapter, const ModelConfig& model,
                                         const fs::path& base, ExportOptions options) {
-  bool widened = false;
+  // No narrower type holds the values of quantised weights exactly.
+  bool widened = options.dtype == "auto" && model.quantization;
+  if (widened) options.dtype = "float32";
   if (options.dtype == "auto") {
     ASSIGN_OR_RETURN(const double error, RoundingError(adapter.folder, model, base, options));
     widened = error > kMostRoundingError;
@@ -87,6 +89,7 @@ absl::StatusOr<std::string> WriteMerged(const TrainedAdapter& adapter, const Mod
   }
   RETURN_IF_ERROR(WriteMergedWeights(adapter.folder, model, base, options));
   ASSIGN_OR_RETURN(Json config, ReadJsonFile(base / "config.json"));
+  config.erase("quantization_config");
   if (options.dtype != "auto") SetDtype(config, options.dtype);
   RETURN_IF_ERROR(WriteJson(options.destination / "config.json", config));
   return MergedInstructions(fs::canonical(options.destination), model, widened);
@@ -135,8 +138,10 @@ absl::StatusOr<std::string> Export(const ExportOptions& options) {
   }
   ASSIGN_OR_RETURN(TrainedAdapter adapter, FindTrainedAdapter(options.run));
   ASSIGN_OR_RETURN(const fs::path base, FindBase(adapter.record, options));
-  ASSIGN_OR_RETURN(const ModelConfig model, LoadModelConfig(base));
-  LogInfo("exporting ", adapter.folder.string(), ", an adapter for ", adapter.record.model());
+  ASSIGN_OR_RETURN(const ModelConfig published, LoadModelConfig(base));
+  const ModelConfig model = AsLoaded(published, adapter.record.load_in_4bit());
+  LogInfo("exporting ", adapter.folder.string(), ", an adapter for ", adapter.record.model(),
+          model.quantization && !published.quantization ? " in NF4" : "");
   if (!options.allow_other_base) RETURN_IF_ERROR(CheckBase(adapter, base, options.cancelled));
 
   RETURN_IF_ERROR(CreateFolders(destination));

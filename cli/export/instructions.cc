@@ -52,6 +52,14 @@ std::string AdapterInstructions(const fs::path& exported, const v1::AdapterRecor
     absl::StrAppend(&serve, " --revision ", ShellWord(adapter.model_revision()));
     absl::StrAppend(&base, ", revision=", PythonString(adapter.model_revision()));
   }
+  std::string imports = "  from peft import PeftModel\n";
+  if (model.quantization && model.quantization->on_load) {
+    serve += " --quantization bitsandbytes";
+    imports += "  from transformers import BitsAndBytesConfig\n";
+    base += R"(, quantization_config=BitsAndBytesConfig(
+      load_in_4bit=True, bnb_4bit_quant_type="nf4",
+      llm_int8_skip_modules=["lm_head", "model.visual", "model.vision_tower"]))";
+  }
   absl::StrAppend(&serve, " --enable-lora --max-lora-rank ", ServedRank(rank), " --lora-modules ",
                   ShellWord("cohort=" + exported.string()));
   // vLLM reads the base's chat template and image settings, not those beside the adapter.
@@ -64,8 +72,7 @@ std::string AdapterInstructions(const fs::path& exported, const v1::AdapterRecor
     absl::StrAppend(&serve, " --mm-processor-kwargs ", ShellWord(DumpJson(pixels)));
   }
   const std::string folder = PythonString(exported);
-  return absl::StrCat(absl::Substitute(kLayout, serve, "  from peft import PeftModel\n",
-                                       ModelClass(model), folder, base),
+  return absl::StrCat(absl::Substitute(kLayout, serve, imports, ModelClass(model), folder, base),
                       "\n  model = PeftModel.from_pretrained(model, ", folder, ")");
 }
 

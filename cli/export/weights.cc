@@ -2,8 +2,9 @@
 
 #include <cmath>
 
+#include "absl/strings/str_format.h"
 #include "model/lora/peft.h"
-#include "model/weights/weight_source.h"
+#include "model/weights/quantized.h"
 #include "runtime/base/json.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
@@ -27,8 +28,13 @@ double SquaredNorm(const at::Tensor& tensor) { return tensor.square().sum().item
 
 class Merger {
  public:
-  Merger(const Adapter& adapter, const ModelConfig& model, const std::string& dtype)
-      : adapter_(adapter), model_(model) {
+  Merger(const Adapter& adapter, const ModelConfig& model, const std::string& dtype,
+         WeightSource base)
+      : adapter_(adapter), model_(model), base_(std::move(base)) {
+    for (const LinearSite& site : LinearSites(model)) {
+      for (const LinearSite::Module& module : site.modules)
+        linear_.insert(model.module_prefix + site.parent + module.name + ".weight");
+    }
     if (dtype != "auto") dtype_ = dtype == "float32" ? at::kFloat : at::kBFloat16;
     for (const AdapterLayout::Module& module : adapter.layout.modules()) {
       pending_[module.name + ".weight"] = &module;
@@ -40,15 +46,14 @@ class Merger {
     return squared_update_ > 0 ? std::sqrt(squared_error_ / squared_update_) : 0;
   }
 
-  absl::StatusOr<at::Tensor> Read(const SafetensorsFile& file, const std::string& name) {
+  absl::StatusOr<at::Tensor> Read(const std::string& name) {
     const auto adapted = pending_.extract(ModuleName(name));
-    if (adapted.empty()) {
-      ASSIGN_OR_RETURN(const at::Tensor stored, file.Read(name));
-      return stored.to(dtype_.value_or(stored.scalar_type()));
-    }
+    ASSIGN_OR_RETURN(const at::Tensor stored, BaseValues(name));
+    if (adapted.empty()) return stored.to(dtype_.value_or(stored.scalar_type()));
     const AdapterLayout::Module& module = *adapted.mapped();
     const AdapterLayout& layout = adapter_.layout;
-    ASSIGN_OR_RETURN(const at::Tensor stored, file.Read(name, {module.outputs, module.inputs}));
+    if (stored.sizes().vec() != std::vector<int64_t>{module.outputs, module.inputs})
+      return InputError("the tensor ", name, " does not have the shape that the config implies");
     const at::Tensor update = layout.B(adapter_.flat, module)
                                   .mm(layout.A(adapter_.flat, module))
                                   .mul_(layout.config().Scale());
@@ -72,6 +77,18 @@ class Merger {
   }
 
  private:
+  // As training saw them.
+  absl::StatusOr<at::Tensor> BaseValues(const std::string& name) {
+    if (IsQuantized(base_, name)) {
+      ASSIGN_OR_RETURN(const kernels::QuantizedMatrix matrix, ReadQuantized(base_, name, {}));
+      return Dequantized(matrix, at::kFloat);
+    }
+    ASSIGN_OR_RETURN(at::Tensor stored, base_.GetStored(name));
+    const bool on_load = model_.quantization && model_.quantization->on_load;
+    if (!on_load || !linear_.contains(ModuleName(name))) return stored;
+    return Dequantized(QuantizeNf4(stored, at::kCPU), at::kFloat);
+  }
+
   std::string ModuleName(const std::string& tensor) const {
     return tensor.starts_with(model_.tensor_prefix)
                ? model_.module_prefix + tensor.substr(model_.tensor_prefix.size())
@@ -80,6 +97,8 @@ class Merger {
 
   const Adapter& adapter_;
   const ModelConfig& model_;
+  WeightSource base_;
+  std::set<std::string> linear_;
   std::optional<at::ScalarType> dtype_;
   std::map<std::string, const AdapterLayout::Module*> pending_;
   double squared_update_ = 0;
@@ -99,12 +118,13 @@ absl::StatusOr<double> RoundingError(const fs::path& adapter, const ModelConfig&
                                      const fs::path& base, const ExportOptions& options) {
   ASSIGN_OR_RETURN(const Adapter read, ReadAdapter(adapter, model));
   ASSIGN_OR_RETURN(const std::vector<fs::path> shards, WeightFiles(base));
-  Merger merger(read, model, options.dtype);
+  ASSIGN_OR_RETURN(WeightSource weights, WeightSource::Open(base, {}));
+  Merger merger(read, model, options.dtype, std::move(weights));
   for (const fs::path& shard : shards) {
     ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::Open(shard));
     for (const auto& [name, entry] : file.header()) {
       if (options.cancelled()) return absl::CancelledError("the export was stopped");
-      if (merger.Adapts(name)) RETURN_IF_ERROR(merger.Read(file, name).status());
+      if (merger.Adapts(name)) RETURN_IF_ERROR(merger.Read(name).status());
     }
   }
   return merger.error();
@@ -114,22 +134,35 @@ absl::Status WriteMergedWeights(const fs::path& adapter, const ModelConfig& mode
                                 const fs::path& base, const ExportOptions& options) {
   ASSIGN_OR_RETURN(const Adapter read, ReadAdapter(adapter, model));
   ASSIGN_OR_RETURN(const std::vector<fs::path> shards, WeightFiles(base));
-  Merger merger(read, model, options.dtype);
+  ASSIGN_OR_RETURN(WeightSource weights, WeightSource::Open(base, {}));
+  Merger merger(read, model, options.dtype, std::move(weights));
   std::map<std::string, std::string> shard_of;
-  size_t bytes = 0;
+  size_t bytes = 0, written = 0;
+  int files = 0;
+  std::map<std::string, at::Tensor> tensors;
+  const auto write = [&](const fs::path& shard) {
+    const std::string name = model.quantization ? absl::StrFormat("model-%05d.safetensors", ++files)
+                                                : shard.filename().string();
+    for (const auto& [tensor, values] : tensors) shard_of[tensor] = name;
+    written = bytes;
+    return WriteSafetensors(options.destination / name, std::exchange(tensors, {}));
+  };
+  // A quantised shard would grow up to eightfold, so it is written in parts.
+  constexpr size_t kPartBytes = size_t{2} << 30;
   for (const fs::path& shard : shards) {
     ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::Open(shard));
-    std::map<std::string, at::Tensor> tensors;
-    for (const auto& [name, entry] : file.header()) {
+    for (const auto& [stored, entry] : file.header()) {
       if (options.cancelled()) return absl::CancelledError("the export was stopped");
-      ASSIGN_OR_RETURN(tensors[name], merger.Read(file, name));
-      shard_of[name] = shard.filename();
-      bytes += tensors[name].nbytes();
+      const std::optional<std::string> name = PlainName(stored);
+      if (!name) continue;
+      if (model.quantization && bytes - written > kPartBytes) RETURN_IF_ERROR(write(shard));
+      ASSIGN_OR_RETURN(tensors[*name], merger.Read(*name));
+      bytes += tensors[*name].nbytes();
     }
-    RETURN_IF_ERROR(WriteSafetensors(options.destination / shard.filename(), tensors));
+    RETURN_IF_ERROR(write(shard));
   }
   RETURN_IF_ERROR(merger.Finish(base));
-  if (shards.front().filename() == "model.safetensors") return absl::OkStatus();
+  if (IsFile(options.destination / "model.safetensors")) return absl::OkStatus();
   const Json index = {{"metadata", {{"total_size", bytes}}}, {"weight_map", shard_of}};
   return WriteFileAtomically(options.destination / "model.safetensors.index.json",
                              DumpJson(index, 2) + "\n");

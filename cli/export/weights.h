@@ -18,7 +18,8 @@ absl::StatusOr<double> RoundingError(const fs::path& adapter, const ModelConfig&
                                      const fs::path& base, const ExportOptions& options);
 
 // Writes the base's weight files with scale * B A added to each adapted matrix. Holds one shard in
-// memory at a time. Warns if rounding to their type loses much of the update.
+// memory at a time. A quantised model is written with the values of its codes. Warns if rounding to
+// their type loses much of the update.
 absl::Status WriteMergedWeights(const fs::path& adapter, const ModelConfig& model,
                                 const fs::path& base, const ExportOptions& options);
 

@@ -94,6 +94,7 @@ absl::StatusOr<JobDevice::Loaded> JobDevice::Load(const v1::StartLearning& start
                              .device = device,
                              .dtype = spec.dtype() == "bfloat16" ? at::kBFloat16 : at::kFloat,
                              .random_weights = spec.benchmark().random_weights(),
+                             .load_in_4bit = spec.load_in_4bit(),
                              .room = plan.room};
   models_.KeepOnly(request);
   ReleaseCachedMemory(device);
@@ -111,9 +112,9 @@ absl::StatusOr<JobDevice::Loaded> JobDevice::Load(const v1::StartLearning& start
   std::shared_ptr<const Model> teachers_model;
   if (teacher.model) {
     ASSIGN_OR_RETURN(const ModelFolder teachers, find(spec.teacher(), !request.random_weights));
-    ASSIGN_OR_RETURN(
-        teachers_model,
-        Model::Load({teachers.path, device, request.dtype, request.random_weights}, cancelled));
+    ASSIGN_OR_RETURN(teachers_model, Model::Load({teachers.path, device, request.dtype,
+                                                  request.random_weights, request.load_in_4bit},
+                                                 cancelled));
   }
   // cuBLAS takes a thread's workspace at its first product. Later, that would split the block that
   // the KV cache comes back to in each turn.

@@ -29,6 +29,7 @@ kernels::KernelShapes ShapesOf(const ModelConfig& model, const v1::JobSpec& job,
                                .logit_softcap = model.logit_softcap,
                                .windowed = std::ranges::any_of(model.layers, &LayerConfig::window),
                                .dropout = job.lora().lora_dropout() > 0,
+                               .quantized = model.quantization || job.load_in_4bit(),
                                .learns = process.learns,
                                .generates = process.generates};
   if (model.vision) shapes.tower_head_dim = model.vision->head_dim();

@@ -52,7 +52,8 @@ constexpr Hint kTrlHints[] = {
     {"bf16 fp16 bf16_full_eval fp16_full_eval tf32 torch_dtype model_init_kwargs "
      "cast_lm_head_to_fp32",
      "Use dtype: bfloat16 or float32."},
-    {"load_in_4bit load_in_8bit", "Quantised weights are not supported. Use dtype: bfloat16."},
+    {"load_in_8bit quantization_config bnb_4bit_* use_bnb_nested_quant",
+     "Use load_in_4bit: true, which is NF4, or a quantised checkpoint."},
     {"trust_remote_code", "Cohort never runs a model's code. Remove it."},
     {"router_aux_loss_coef", "Mixture-of-experts models are not supported. Remove it."},
     {"disable_dropout", "Use lora.lora_dropout, which is 0 by default."},
@@ -154,7 +155,8 @@ constexpr Hint kValueHints[] = {
 
 // Also matched against path=value. PEFT's may stand under lora or, as TRL's scripts have them, not.
 constexpr Hint kTrueOfTrl[] = {
-    {"fp16=false fp16_full_eval=false load_in_[48]bit=false trust_remote_code=false use_peft=true "
+    {"fp16=false fp16_full_eval=false load_in_8bit=false bnb_4bit_quant_type=nf4 "
+     "trust_remote_code=false use_peft=true "
      "use_vllm=false push_to_hub=false report_to=none remove_unused_columns=false "
      "sync_ref_model=false torch_compile=false do_train=true overwrite_output_dir=false "
      "optim=adamw_torch optim=adamw_torch_fused average_tokens_across_devices=true logging_steps=1 "

@@ -17,7 +17,7 @@ constexpr double kFloat = 4;
 
 Footprint::Footprint(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,
                      const ProcessKind& process, const TeacherShape& teacher)
-    : model_(model),
+    : model_(AsLoaded(model, job.load_in_4bit())),
       job_(job),
       rows_(rows),
       process_(process),
@@ -32,7 +32,7 @@ Footprint::Footprint(const ModelConfig& model, const v1::JobSpec& job, const v1:
           Generates(job) ? std::max(job.max_completion_length(), job.eval().max_completion_length())
                          : 0),
       twins_(process.twins || (!process.gpu && value_ == 2)) {
-  if (GetTuning().fold_lora) {
+  if (GetTuning().fold_lora && !model_.quantization) {
     const bool learner = process.learns && lora_.dropout == 0;
     room_ =
         AdapterRoom::For(model, lora_, learner, process.generates && !(learner && takes_turns()));
@@ -49,14 +49,21 @@ Footprint::Footprint(const ModelConfig& model, const v1::JobSpec& job, const v1:
 }
 
 double Footprint::Weights() const {
-  double layers = 0;
+  double layers = 0, matrices = 0;
   for (const PartShape& part : parts_) {
     layers += part.other_weights + 2 * hidden_;
-    for (const LinearSite& site : part.sites) layers += 1.0 * site.inputs * site.outputs();
+    for (const LinearSite& site : part.sites) {
+      for (const LinearSite::Module& module : site.modules) {
+        const double each = model_.quantization ? model_.quantization->BytesPerWeight(
+                                                      site.parent + module.name, site.inputs)
+                                                : 0;
+        matrices += (each > 0 ? each : value_) * site.inputs * module.outputs;
+      }
+    }
   }
   const double tables = (model_.tied_embeddings ? 1 : 2) * hidden_ * model_.vocab_size;
   const double tower = model_.vision ? model_.vision->Weights() : 0;
-  return value_ * (layers + tables + tower) + (teacher_ ? teacher_->Weights() : 0);
+  return matrices + value_ * (layers + tables + tower) + (teacher_ ? teacher_->Weights() : 0);
 }
 
 double Footprint::Resident() const {
@@ -102,6 +109,17 @@ double Footprint::BatchInputs() const {
   // The features are held once for each image, and once joined.
   return kIndexesAndLossTerms + 2.0 * model_.ropes.size() * model_.head_dim * kFloat +
          (rows_.largest_image() > 0 ? 2 * ImageFeatures(1) : 0);
+}
+
+double Footprint::Dequantized() const {
+  if (!model_.quantization) return 0;
+  double most = 0;
+  for (const PartShape& part : parts_) {
+    for (const LinearSite& site : part.sites)
+      most = std::max(most, 1.0 * site.inputs * site.outputs());
+  }
+  // The second term is for the twin, and for quantising while the model loads.
+  return most * value_ + 32 * std::min<double>(most, kernels::kQuantizedChunkValues);
 }
 
 double Footprint::TwinTemporaries() const {
@@ -160,7 +178,7 @@ double Footprint::Learning(double tokens, bool recompute) const {
   }
   const double layer =
       tokens * ((recompute ? LayerActivations() : 0) + 3 * hidden_ * value_ + TwinTemporaries()) +
-      backward;
+      backward + Dequantized();
   const double held = tokens * (layers_ * kept + 3 * hidden_ * value_ + BatchInputs());
   const double packing = Tower() + tokens * BatchInputs();
   const double teaching = teacher_ ? teacher_->Scoring(tokens) + tokens * BatchInputs() : 0;
@@ -184,7 +202,7 @@ double Footprint::Prefill(double tokens) const {
   const double gathered = value_ * (2 * queries_ + 4 * keys_);
   const double layer =
       tokens * (LayerActivations() + 4 * hidden_ * value_ + gathered + TwinTemporaries()) +
-      Attention(tokens, /*training=*/false);
+      Attention(tokens, /*training=*/false) + Dequantized();
   return tokens * BatchInputs() + std::max(layer, Tower());
 }
 
@@ -194,7 +212,7 @@ double Footprint::DecodeStep(double rows) const {
   const double parts =
       process_.gpu ? 2 * kernels::kMostDecodeSplits * (queries_ + model_.num_heads) * kFloat : 0;
   const double layer = LayerActivations() + 4 * hidden_ * value_ + parts + TwinTemporaries();
-  return rows * (logits + layer) + (twins_ ? Attention(1, /*training=*/false) : 0);
+  return rows * (logits + layer) + Dequantized() + (twins_ ? Attention(1, /*training=*/false) : 0);
 }
 
 double Footprint::GraphInputs(double rows) const {

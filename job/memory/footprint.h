@@ -65,6 +65,8 @@ class Footprint {
   double Kept(const PartShape& part) const;
   double LayerActivations() const;
   double BatchInputs() const;
+  // The values of one quantised matrix, while a product reads them.
+  double Dequantized() const;
   double TwinTemporaries() const;
 
   double Attention(double tokens, bool training) const;

@@ -226,7 +226,10 @@ std::string MemoryPlanner::Remedy(int64_t bytes) const {
     job.mutable_lora()->set_r(1);
     rows.Clear();
   });
+  const bool fits_in_4_bits =
+      fits_with([](Job& job, v1::RowSizes&) { job.set_load_in_4bit(true); });
   if (!weights_fit) {
+    if (fits_in_4_bits) return "Set load_in_4bit: true, or use a smaller model";
     if (teacher_.model && process_.learns)
       return "A learner holds the teacher too, so use a smaller teacher or a smaller model";
     return process_.gpu ? "Each GPU holds the whole model, so use a smaller model or a larger card"
@@ -238,7 +241,8 @@ std::string MemoryPlanner::Remedy(int64_t bytes) const {
                       Generates(job_) ? "max_completion_length, " : "",
                       rows_.largest_image() > 0 ? "max_pixels, " : "",
                       "lora.r or max_prompt_length, which allows ",
-                      WithCommas(rows_.longest_prompt()), " tokens here");
+                      WithCommas(rows_.longest_prompt()), " tokens here",
+                      fits_in_4_bits ? ", or set load_in_4bit: true" : "");
 }
 
 absl::StatusOr<MemoryPlan> MemoryPlanner::Fit(int64_t bytes) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/cuda/decode_attention.cuh"
+#include "kernels/cuda/dequantize.cuh"
 #include "kernels/cuda/elementwise.cuh"
 #include "kernels/cuda/log_probs.cuh"
 #include "kernels/cuda/norm.cuh"

@@ -87,6 +87,15 @@ struct DropoutCall {
   void* out;
 };
 
+// `width` and `group` are multiples of 8, and `codes` and `out` are aligned.
+struct DequantizeCall {
+  bool is_bf16, has_nibbles;
+  int rows, width, group;
+  const uint32_t* codes;
+  const float *scales, *table;
+  void* out;
+};
+
 struct Logits {
   int rows, vocabulary;
   float inverse_temperature, softcap;
@@ -190,9 +199,9 @@ struct SumCopiesCall {
   void* sums;
 };
 
-using KernelCall =
-    std::variant<NormCall, NormBackwardCall, RotaryCall, GateCall, DropoutCall, SampleCall,
-                 LogProbsCall, DecodeCall, PackedCall, PackedBackwardCall, SumCopiesCall>;
+using KernelCall = std::variant<NormCall, NormBackwardCall, RotaryCall, GateCall, DropoutCall,
+                                DequantizeCall, SampleCall, LogProbsCall, DecodeCall, PackedCall,
+                                PackedBackwardCall, SumCopiesCall>;
 
 // Queues the call on a stream of the current device. Throws if CUDA refuses it.
 void LaunchOnGpu(const KernelCall& call, Stream stream);

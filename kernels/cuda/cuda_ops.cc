@@ -178,6 +178,21 @@ at::Tensor CudaOps::Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_
   return out;
 }
 
+void CudaOps::Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) const {
+  const cuda::DequantizeCall call = {.is_bf16 = !IsFloat32(out),
+                                     .has_nibbles = matrix.has_nibbles(),
+                                     .rows = Size(out, 0),
+                                     .width = Size(out, 1),
+                                     .group = matrix.group,
+                                     .codes = Data<uint32_t>(matrix.codes),
+                                     .scales = Data(matrix.scales),
+                                     .table = Data(matrix.table),
+                                     .out = out.data_ptr()};
+  if ((call.width | call.group) % 8 != 0 || !cuda::AreAligned(call.codes, call.out))
+    return Ops::Dequantize(matrix, out);
+  Launch(call, out.device());
+}
+
 Samples CudaOps::Sample(const at::Tensor& logits, const at::Tensor& keys,
                         const SamplingOptions& options) const {
   Samples samples = {.tokens = EmptyLike(keys), .logprobs = logits.new_empty(keys.sizes())};

@@ -25,6 +25,7 @@ class CudaOps : public Ops {
                                      Activation activation, Margins margins) const override;
   at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt,
                      float probability) const override;
+  void Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) const override;
 
   Samples Sample(const at::Tensor& logits, const at::Tensor& keys,
                  const SamplingOptions& options) const override;

@@ -33,18 +33,19 @@ absl::Status AdoptSettings(const v1::LoraSpec& stored, v1::LoraSpec& lora) {
   return absl::OkStatus();
 }
 
-template <typename Limits>
-void AdoptPixelLimits(const Limits& from, v1::JobSpec& spec) {
+template <typename Earlier>
+void AdoptInputs(const Earlier& from, v1::JobSpec& spec) {
+  if (from.load_in_4bit() && !spec.has_load_in_4bit()) spec.set_load_in_4bit(true);
   if (from.has_min_pixels() && !spec.has_min_pixels()) spec.set_min_pixels(from.min_pixels());
   if (from.has_max_pixels() && !spec.has_max_pixels()) spec.set_max_pixels(from.max_pixels());
 }
 
-// The job goes on with its adapter's shape, pixel limits and chat template.
+// The job goes on with its adapter's shape, quantisation, pixel limits and chat template.
 absl::Status ResolveInitFrom(ResolvedJob& job, const v1::JobSpec* before) {
   v1::JobSpec& spec = job.spec;
   // A checkpoint holds all that it needs of that adapter, whose folder may be gone.
   if (before != nullptr && before->lora().has_init_from()) {
-    AdoptPixelLimits(*before, spec);
+    AdoptInputs(*before, spec);
     if (before->has_chat_template_text() && !spec.has_chat_template_text())
       spec.set_chat_template_text(before->chat_template_text());
     return AdoptSettings(before->lora(), *spec.mutable_lora());
@@ -54,7 +55,7 @@ absl::Status ResolveInitFrom(ResolvedJob& job, const v1::JobSpec* before) {
   RETURN_IF_ERROR(AdoptSettings(ToLoraSpec(*stored), *spec.mutable_lora()));
   ASSIGN_OR_RETURN(const auto record, ReadAdapterRecord(spec.lora().init_from()));
   if (!record) return absl::OkStatus();
-  AdoptPixelLimits(*record, spec);
+  AdoptInputs(*record, spec);
   if (record->has_chat_template() && !spec.has_chat_template_text())
     spec.set_chat_template_text(record->chat_template());
   if (record->has_model_fingerprint()) job.init_from_fingerprint = record->model_fingerprint();

@@ -18,6 +18,7 @@ v1::AdapterRecord RecordOf(const v1::CheckpointState& state, int step) {
   if (job.has_min_pixels()) record.set_min_pixels(job.min_pixels());
   if (job.has_max_pixels()) record.set_max_pixels(job.max_pixels());
   if (job.has_chat_template_text()) record.set_chat_template(job.chat_template_text());
+  record.set_load_in_4bit(job.load_in_4bit());
   record.set_step(step);
   record.set_last_step(state.step());
   record.set_warning(WarningOnAdapter(state, step));

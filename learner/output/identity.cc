@@ -175,6 +175,7 @@ bool SameHeldOutMeasure(const v1::CheckpointState& before, const v1::CheckpointS
                                         "method",
                                         "teacher",
                                         "assistant_only_loss",
+                                        "load_in_4bit",
                                         "tools",
                                         "environment",
                                         "agent",

@@ -131,12 +131,8 @@ ModelConfig Parse(const Fields& top) {
   ModelConfig config;
   config.model_type = top.Get<std::string>("model_type");
   const Family& family = FindFamily(config.model_type);
-  if (top.Has("quantization_config")) {
-    const Fields quantization(top.Get<Json>("quantization_config"));
-    throw ConfigError("the checkpoint is quantised (",
-                      quantization.Get<std::string>("quant_method", "unknown method"),
-                      "). Use its bfloat16, float16 or float32 original");
-  }
+  if (top.Has("quantization_config"))
+    config.quantization = Quantization::Parse(top.Get<Json>("quantization_config"));
   Json merged = Json::parse(family.defaults);
   merged.update(Fields(top.Get<Json>("text_config", top.json())).json());
   const Fields text(std::move(merged));

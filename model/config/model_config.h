@@ -3,10 +3,12 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "model/config/quantization.h"
 #include "model/config/vision_family.h"
 #include "runtime/base/json_fwd.h"
 
@@ -55,7 +57,8 @@ struct ModelConfig {
   bool output_bias = false;
   bool mlp_bias = false;
   bool qk_norm = false;
-  bool output_norms = false;  // The outputs of attention and MLP are normalised too.
+  bool output_norms = false;                 // The outputs of attention and MLP are normalised too.
+  std::optional<Quantization> quantization;  // Of the layers' linear modules.
 
   // What stands before "layers.0" in a checkpoint's tensor names and in PEFT's module names.
   std::string tensor_prefix = "model.";
@@ -65,6 +68,12 @@ struct ModelConfig {
   std::vector<int32_t> end_token_ids;
   std::shared_ptr<const VisionFamily> vision;  // Null for a text model.
 };
+
+// A checkpoint that is quantised already stays as it is.
+inline ModelConfig AsLoaded(ModelConfig config, bool load_in_4bit) {
+  if (load_in_4bit && !config.quantization) config.quantization = Quantization();
+  return config;
+}
 
 // Takes config.json as transformers 4 or 5 writes it.
 absl::StatusOr<ModelConfig> ParseModelConfig(const Json& config);

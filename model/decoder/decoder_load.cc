@@ -30,8 +30,7 @@ absl::Status Decoder::LoadBlock(int layer, bool is_mixer, WeightSource& weights)
   Part::Source source = {config_, layer, weights};
   for (const LinearSite& site : ShapeOf(config_, layer, type).sites) {
     const int index = static_cast<int>(matrices_.size());
-    ASSIGN_OR_RETURN(Linear linear,
-                     Linear::Load(config_.tensor_prefix, index, site, room_, weights));
+    ASSIGN_OR_RETURN(Linear linear, Linear::Load(config_, index, site, room_, weights));
     matrices_.push_back(linear.with_room());
     source.linears.push_back(std::move(linear));
   }

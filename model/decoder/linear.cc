@@ -1,7 +1,6 @@
 #include "model/decoder/linear.h"
 
 #include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/mm.h>
 
@@ -32,27 +31,16 @@ bool Folds(const LoraPass& lora) { return lora.weights != nullptr && !lora.dropo
 
 }  // namespace
 
-absl::StatusOr<Linear> Linear::Load(const std::string& prefix, int index, const LinearSite& site,
+absl::StatusOr<Linear> Linear::Load(const ModelConfig& config, int index, const LinearSite& site,
                                     const AdapterRoom& room, WeightSource& weights) {
-  const at::Tensor matrix = at::empty(
-      {site.outputs() + room.Below(index), room.Before(index) + site.inputs + room.After(index)},
-      weights.options());
-  Linear linear(index,
-                matrix.narrow(0, 0, site.outputs()).narrow(1, room.Before(index), site.inputs));
-  linear.with_room_ = matrix;
+  ASSIGN_OR_RETURN(BaseMatrix matrix, BaseMatrix::Load(config, index, site, room, weights));
+  if (!site.bias) return Linear(index, std::move(matrix));
   std::vector<at::Tensor> biases;
-  int64_t first_row = 0;
   for (const LinearSite::Module& module : site.modules) {
-    const std::string name = prefix + site.parent + module.name;
-    ASSIGN_OR_RETURN(const at::Tensor part,
-                     weights.Get(name + ".weight", {module.outputs, site.inputs}));
-    linear.weight_.narrow(0, first_row, module.outputs).copy_(part);
-    first_row += module.outputs;
-    if (!site.bias) continue;
-    ASSIGN_OR_RETURN(biases.emplace_back(), weights.Get(name + ".bias", {module.outputs}));
+    const std::string name = config.tensor_prefix + site.parent + module.name + ".bias";
+    ASSIGN_OR_RETURN(biases.emplace_back(), weights.Get(name, {module.outputs}));
   }
-  if (site.bias) linear.bias_ = at::cat(biases);
-  return linear;
+  return Linear(index, std::move(matrix), at::cat(biases));
 }
 
 kernels::Margins Linear::InputMargins(const LoraPass& lora) const {
@@ -68,7 +56,7 @@ kernels::Margins Linear::GradientMargins(const LoraPass& lora) const {
 at::Tensor Linear::Forward(const at::Tensor& x, const LoraPass& lora, Saved& saved,
                            bool result) const {
   if (lora.weights == nullptr || !lora.weights->factors(site_).a.defined()) {
-    return result ? at::linear(x, weight_, bias_) : at::Tensor();
+    return result ? at::linear(x, weight_.Values(), bias_) : at::Tensor();
   }
   const AdapterWeights::Factors& factors = lora.weights->factors(site_);
   saved.input = x;
@@ -85,7 +73,7 @@ at::Tensor Linear::Forward(const at::Tensor& x, const LoraPass& lora, Saved& sav
   if (!result) return {};
   // The small term goes first, so that the large product adds it in float32 before rounding. Added
   // to a rounded bfloat16 output, or to the bias, a small update would vanish.
-  const at::Tensor output = saved.low_rank.mm(factors.b.t()).addmm_(x, weight_.t());
+  const at::Tensor output = saved.low_rank.mm(factors.b.t()).addmm_(x, weight_.Values().t());
   return bias_.defined() ? output.add_(bias_) : output;
 }
 
@@ -93,7 +81,7 @@ at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const 
                             const at::Tensor& gradient, bool result) const {
   const AdapterLayout& layout = lora.weights->layout();
   const auto modules = layout.modules(site_);
-  if (modules.empty()) return result ? grad.mm(weight_) : at::Tensor();
+  if (modules.empty()) return result ? grad.mm(weight_.Values()) : at::Tensor();
   const AdapterWeights::Factors& factors = lora.weights->factors(site_);
   const int64_t rank = layout.config().rank;
   for (int64_t i = 0; i < std::ssize(modules); ++i) {
@@ -105,9 +93,9 @@ at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const 
 
   if (factors.widens_backward && Folds(lora)) {
     const at::Tensor both = grad.mm(factors.forward.matrix.t());
-    const at::Tensor grad_low_rank = both.narrow(1, weight_.size(1), factors.a.size(0));
+    const at::Tensor grad_low_rank = both.narrow(1, saved.input.size(1), factors.a.size(0));
     kernels::AddMatmulFloat(layout.StackedA(gradient, modules), grad_low_rank.t(), saved.input);
-    return both.narrow(1, 0, weight_.size(1)).addmm_(grad_low_rank, factors.a);
+    return both.narrow(1, 0, saved.input.size(1)).addmm_(grad_low_rank, factors.a);
   }
   at::Tensor grad_low_rank;
   const at::Tensor both = Extend(grad, factors.backward, grad_low_rank);
@@ -117,7 +105,7 @@ at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const 
     kernels::AddMatmulFloat(layout.StackedA(gradient, modules), grad_low_rank.t(), saved.input);
     if (!result) return {};
     return both.defined() ? both.mm(factors.backward.matrix)
-                          : grad_low_rank.mm(factors.a).addmm_(grad, weight_);
+                          : grad_low_rank.mm(factors.a).addmm_(grad, weight_.Values());
   }
   at::Tensor grad_input;
   for (int64_t i = 0; i < std::ssize(modules); ++i) {
@@ -128,7 +116,7 @@ at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const 
     const at::Tensor through = Drop(part.mm(factors.a.narrow(0, i * rank, rank)), lora, modules[i]);
     grad_input = i == 0 ? through : grad_input.add_(through);
   }
-  return result ? grad_input.addmm_(grad, weight_) : at::Tensor();
+  return result ? grad_input.addmm_(grad, weight_.Values()) : at::Tensor();
 }
 
 }  // namespace cohort

@@ -3,7 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "model/decoder/adapter_weights.h"
-#include "model/weights/weight_source.h"
+#include "model/decoder/base_matrix.h"
 
 namespace cohort {
 
@@ -13,8 +13,7 @@ struct LoraPass {
   at::Tensor dropout_keys;                  // [tokens] int64. Undefined for no dropout.
 };
 
-// The frozen product of one LinearSite, with the adapter's low-rank product beside it. How the base
-// weights are stored is its own affair.
+// The frozen product of one LinearSite, with the adapter's low-rank product beside it.
 class Linear {
  public:
   // What Backward needs from Forward.
@@ -23,15 +22,14 @@ class Linear {
     at::Tensor low_rank;  // [tokens, at least modules * rank]
   };
 
-  // `prefix` stands before the site's parent in the checkpoint's names.
-  static absl::StatusOr<Linear> Load(const std::string& prefix, int index, const LinearSite& site,
+  static absl::StatusOr<Linear> Load(const ModelConfig& config, int index, const LinearSite& site,
                                      const AdapterRoom& room, WeightSource& weights);
-  // weight: [outputs, inputs]. bias: [outputs], or undefined.
-  Linear(int site, at::Tensor weight, at::Tensor bias = {})
+  // bias: [outputs], or undefined.
+  Linear(int site, BaseMatrix weight, at::Tensor bias = {})
       : site_(site), weight_(std::move(weight)), bias_(std::move(bias)) {}
 
   // The weights with the room around them, for an AdapterSlot.
-  const at::Tensor& with_room() const { return with_room_; }
+  const at::Tensor& with_room() const { return weight_.with_room(); }
 
   // An input, or a gradient, that has these margins takes one large product and no second pass.
   kernels::Margins InputMargins(const LoraPass& lora) const;
@@ -48,7 +46,8 @@ class Linear {
 
  private:
   int site_;
-  at::Tensor weight_, bias_, with_room_;
+  BaseMatrix weight_;
+  at::Tensor bias_;
 };
 
 }  // namespace cohort

@@ -58,7 +58,8 @@ absl::StatusOr<uint64_t> ReadFingerprint(const fs::path& folder, std::function<b
   weights.set_cancelled(std::move(cancelled));
   ASSIGN_OR_RETURN(const std::optional<std::string> head, OwnHead(config, weights));
   for (const std::string& name : weights.Unread()) {
-    if (name == head || !MayGoUnread(config, name)) RETURN_IF_ERROR(weights.Count(name));
+    if (name == head || !MayGoUnread(config, name))
+      RETURN_IF_ERROR(weights.GetStored(name).status());
   }
   return FingerprintOf(weights, folder);
 }

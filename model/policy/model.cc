@@ -42,7 +42,9 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Load(const ModelRequest& req
   auto model = std::make_shared<Model>();
   model->folder = request.folder;
   model->options = at::device(request.device).dtype(request.dtype);
-  ASSIGN_OR_RETURN(model->config, LoadModelConfig(request.folder));
+  ASSIGN_OR_RETURN(const ModelConfig published, LoadModelConfig(request.folder));
+  model->config = AsLoaded(published, request.load_in_4bit);
+  if (request.random_weights && published.quantization) model->config.quantization = Quantization();
   ASSIGN_OR_RETURN(model->tokenizer, Tokenizer::Load(request.folder));
   if (const auto end = model->tokenizer->eos_id()) model->config.end_token_ids.push_back(*end);
   if (const at::Tensor banned = BannedIds(model->config, *model->tokenizer);

@@ -17,6 +17,7 @@ struct ModelRequest {
   at::Device device = at::kCPU;
   at::ScalarType dtype = at::kFloat;
   bool random_weights = false;
+  bool load_in_4bit = false;
   AdapterRoom room;
 
   bool operator==(const ModelRequest&) const = default;

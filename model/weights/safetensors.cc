@@ -22,7 +22,8 @@ struct StoredType {
   at::ScalarType type;
 };
 constexpr StoredType kTypes[] = {
-    {"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf}, {"BF16", at::kBFloat16}};
+    {"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf}, {"BF16", at::kBFloat16},
+    {"I64", at::kLong},   {"I32", at::kInt},   {"U8", at::kByte},  {"F8_E4M3", at::kFloat8_e4m3fn}};
 
 }  // namespace
 
@@ -53,7 +54,7 @@ absl::StatusOr<at::Tensor> SafetensorsFile::Read(const std::string& name) const 
   const auto* const stored = std::ranges::find(kTypes, entry.dtype, &StoredType::name);
   if (stored == std::end(kTypes)) {
     return InputError(path().string(), ": tensor ", name, " has the type ", entry.dtype,
-                      ". Quantised checkpoints are not supported; use the original.");
+                      ", which is not supported");
   }
   at::Tensor tensor = at::empty(entry.shape, stored->type);
   RETURN_IF_ERROR(file_.ReadAt(data_begin_ + entry.begin,
@@ -69,7 +70,10 @@ absl::StatusOr<at::Tensor> SafetensorsFile::Read(const std::string& name,
                       absl::StrJoin(found->second.shape, ", "), "], but the config implies [",
                       absl::StrJoin(shape, ", "), "]");
   }
-  return Read(name);
+  ASSIGN_OR_RETURN(at::Tensor tensor, Read(name));
+  if (tensor.is_floating_point() && tensor.element_size() > 1) return tensor;
+  return InputError(path().string(), ": tensor ", name, " has the type ", found->second.dtype,
+                    ", but is in no quantised format that Cohort reads");
 }
 
 absl::Status WriteSafetensors(const fs::path& path,

@@ -10,7 +10,7 @@
 
 namespace cohort {
 
-// Reads floating-point tensors one at a time, so that memory holds only those in use.
+// Reads tensors one at a time, so that memory holds only those in use.
 class SafetensorsFile {
  public:
   static absl::StatusOr<SafetensorsFile> Open(const fs::path& path);
@@ -20,7 +20,7 @@ class SafetensorsFile {
 
   // A CPU tensor of the stored type.
   absl::StatusOr<at::Tensor> Read(const std::string& name) const;
-  // Also checks the shape.
+  // Also checks the shape, and that it holds plain floating-point values.
   absl::StatusOr<at::Tensor> Read(const std::string& name, at::IntArrayRef shape) const;
 
  private:

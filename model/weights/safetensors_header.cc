@@ -11,8 +11,11 @@ absl::Status CheckEntry(const TensorEntry& entry, int64_t data_bytes) {
   if (entry.end > data_bytes) {
     return InputError("it ends after the file does, so the file is incomplete. Fetch it again");
   }
-  int64_t bytes = entry.dtype == "F64" ? 8 : entry.dtype == "F32" ? 4 : 2;
-  if (bytes == 2 && entry.dtype != "F16" && entry.dtype != "BF16") return absl::OkStatus();
+  const std::map<std::string, int64_t> sizes = {{"F64", 8}, {"I64", 8},    {"F32", 4},
+                                                {"I32", 4}, {"F16", 2},    {"BF16", 2},
+                                                {"U8", 1},  {"F8_E4M3", 1}};
+  if (!sizes.contains(entry.dtype)) return absl::OkStatus();
+  int64_t bytes = sizes.at(entry.dtype);
   for (const int64_t size : entry.shape) {
     if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) {
       return InputError("its shape is invalid");

@@ -19,7 +19,7 @@ struct TensorEntry {
 using SafetensorsHeader = std::map<std::string, TensorEntry>;
 
 // Parses the JSON that follows a file's first eight bytes. Every entry lies within `data_bytes`.
-// Where the type is F64, F32, F16 or BF16, its bytes also match its shape.
+// Where the type is one that Cohort reads, its bytes also match its shape.
 absl::StatusOr<SafetensorsHeader> ParseSafetensorsHeader(absl::string_view json,
                                                          int64_t data_bytes);
 

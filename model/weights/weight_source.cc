@@ -5,6 +5,7 @@
 
 #include <set>
 
+#include "model/weights/quantized.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
@@ -63,21 +64,36 @@ at::Tensor WeightSource::Draw(const std::string& name, at::IntArrayRef shape) co
   return tensor.normal_(0, 0.02, generator);
 }
 
-absl::StatusOr<at::Tensor> WeightSource::Get(const std::string& name, at::IntArrayRef shape) {
+absl::StatusOr<const SafetensorsFile*> WeightSource::Find(const std::string& name) const {
   if (cancelled_ && cancelled_()) return absl::CancelledError("stopped while loading the model");
-  if (files_.empty()) return Draw(name, shape);
   const SafetensorsFile* const file = FileOf(name);
-  if (file == nullptr) return InputError(folder_.string(), " lacks the tensor ", name);
-  ASSIGN_OR_RETURN(const at::Tensor stored, file->Read(name, shape));
+  if (file == nullptr && !files_.empty())
+    return InputError(folder_.string(), " lacks the tensor ", name);
+  return file;
+}
+
+absl::StatusOr<at::Tensor> WeightSource::GetPlain(const std::string& name, at::IntArrayRef shape) {
+  ASSIGN_OR_RETURN(const SafetensorsFile* const file, Find(name));
+  if (file == nullptr) return Draw(name, shape);
+  ASSIGN_OR_RETURN(at::Tensor stored, file->Read(name, shape));
   Count(name, stored);
+  return stored;
+}
+
+absl::StatusOr<at::Tensor> WeightSource::Get(const std::string& name, at::IntArrayRef shape) {
+  if (IsQuantized(*this, name)) {
+    ASSIGN_OR_RETURN(const kernels::QuantizedMatrix matrix, ReadQuantized(*this, name, shape));
+    return Dequantized(matrix, at::kFloat).to(options_);
+  }
+  ASSIGN_OR_RETURN(const at::Tensor stored, GetPlain(name, shape));
   return stored.to(options_);
 }
 
-absl::Status WeightSource::Count(const std::string& name) {
-  if (cancelled_ && cancelled_()) return absl::CancelledError("stopped while reading the model");
-  ASSIGN_OR_RETURN(const at::Tensor stored, FileOf(name)->Read(name));
+absl::StatusOr<at::Tensor> WeightSource::GetStored(const std::string& name) {
+  ASSIGN_OR_RETURN(const SafetensorsFile* const file, Find(name));
+  ASSIGN_OR_RETURN(at::Tensor stored, file->Read(name));
   Count(name, stored);
-  return absl::OkStatus();
+  return stored;
 }
 
 void WeightSource::Count(const std::string& name, const at::Tensor& stored) {

@@ -22,15 +22,19 @@ class WeightSource {
   static WeightSource Random(at::TensorOptions options) { return {{}, {}, options}; }
 
   bool Has(const std::string& name) const;
+  // Dequantises a matrix that is stored quantised.
   absl::StatusOr<at::Tensor> Get(const std::string& name, at::IntArrayRef shape);
+  // For a tensor that is not quantised: as it is stored, on the CPU. Random ones are on the device.
+  absl::StatusOr<at::Tensor> GetPlain(const std::string& name, at::IntArrayRef shape);
+  // The same with any shape and type, for a tensor that the checkpoint has.
+  absl::StatusOr<at::Tensor> GetStored(const std::string& name);
 
   // Whether the checkpoint has a tensor of this name that differs from the other.
   absl::StatusOr<bool> Differs(const std::string& name, const std::string& other) const;
   // The tensors that have not been handed out.
   std::vector<std::string> Unread() const;
-  // Counts a tensor in the fingerprint, as Get does, without keeping it.
-  absl::Status Count(const std::string& name);
 
+  const fs::path& folder() const { return folder_; }
   const at::TensorOptions& options() const { return options_; }
   // A checksum of all the tensors handed out, as they are stored. Their order does not matter.
   uint64_t fingerprint() const { return fingerprint_; }
@@ -42,6 +46,7 @@ class WeightSource {
       : folder_(std::move(folder)), files_(std::move(files)), options_(options) {}
 
   const SafetensorsFile* FileOf(const std::string& name) const;
+  absl::StatusOr<const SafetensorsFile*> Find(const std::string& name) const;
   void Count(const std::string& name, const at::Tensor& stored);
   at::Tensor Draw(const std::string& name, at::IntArrayRef shape) const;
 

@@ -133,9 +133,9 @@ def test_a_bad_row_far_ahead_fails_the_job_early_unless_it_is_never_read(tmp_pat
 
 def test_a_setting_that_says_what_cohort_does_anyway_is_accepted(tmp_path, tiny):
     lora = {"bias": "none", "task_type": "CAUSAL_LM", "modules_to_save": None}
-    job = write_job(tmp_path, tiny(), lora=lora, fp16=False, load_in_4bit=False, report_to=[])
+    job = write_job(tmp_path, tiny(), lora=lora, fp16=False, load_in_8bit=False, report_to=[])
     cohort("check", job)
-    for setting in ("fp16=true", "load_in_4bit=true", "lora.bias=all", "lora.task_type=SEQ_CLS"):
+    for setting in ("fp16=true", "load_in_8bit=true", "lora.bias=all", "lora.task_type=SEQ_CLS"):
         assert setting.split("=")[0] in cohort("check", job, f"--set={setting}", code=2).stderr
 
 

@@ -3,11 +3,13 @@
 import json
 import math
 import re
+import subprocess
 
 import pytest
 import torch
 from support.answers import CONVERSATIONS, encode, mean_loss
 from support.episodes import policy_gradient, write_episode_job
+from support.paths import COHORT
 from support.reference import (
     KEEP_GRADIENT,
     Policy,
@@ -78,6 +80,13 @@ def test_another_models_scores_match_transformers(tmp_path, tiny, cards):
     student, teacher = Policy(tiny()), Policy(tiny("qwen2"))
     gaps = torch.cat([student.logprobs(s) - teacher.logprobs(s) for s in run.completions()])
     assert run.metrics[0]["teacher_kl"] == pytest.approx(gaps.mean().item(), abs=1e-4)
+
+
+def test_4_bit_weights_have_the_values_that_a_cpu_gives_them(tmp_path, tiny, cards):
+    job = write_job(tmp_path, tiny(), dtype="float32", max_steps=1, load_in_4bit=True, **UNEVEN)
+    run = train(job, *cards.one_process(), "--set=learning_rate=1e-12", device=cards.device)
+    subprocess.run([COHORT, "export", run.folder, tmp_path / "merged", "--merge"], check=True)
+    assert largest_gap(Policy(tmp_path / "merged"), run.completions()) < 1e-4
 
 
 def test_episodes_go_on_from_their_cache_and_match_peft(tmp_path, caller, cards):

@@ -43,17 +43,28 @@ def test_each_family_trains_and_evaluates(tmp_path, tiny, family):
         ({"lora": {"r": 3, "lora_dropout": 0.1}, "beta": 0.1, "num_iterations": 2}, [], ""),
         ({"lora": {"target_modules": ["v_proj"]}, "gradient_checkpointing": True}, [], ""),
         ({"kv_cache_tokens": 256}, [], ""),
+        ({"load_in_4bit": True}, [], ""),
         ({}, [], "lora=separate,attention=own,decode_steps=1"),
         ({}, [], "lora=appended"),
         ({}, ["--kernels", "reference"], ""),
     ],
-    ids=["float32", "dropout", "recompute", "preemption", "other ways", "appended", "twins"],
+    ids=[
+        "float32",
+        "dropout",
+        "recompute",
+        "preemption",
+        "4 bits",
+        "other ways",
+        "appended",
+        "twins",
+    ],
 )
 def test_other_paths_train(tmp_path, tiny, settings, flags, tuning):
     cards = StandIn(tmp_path / "cards", COHORT_TUNING=tuning)
     run = cards.train(write_job(tmp_path, tiny(), **UNEVEN, **settings), *flags)
     assert len(run.metrics) == 2
     assert (cards.launches_of("cohort::kernels") == 0) == ("reference" in flags)
+    assert (cards.launches_of("DequantizeKernel") > 0) == ("load_in_4bit" in settings)
 
 
 @pytest.mark.parametrize("rewards", [None, [{"builtin": "random"}]], ids=["loss", "and rewards"])

@@ -117,7 +117,7 @@ def draw_job(draw, folder, shapes, method):
     if method == "distill":
         larger = shape | {"hidden_size": 2 * shape["hidden_size"], "intermediate_size": 16384}
         settings["teacher"] = {"model": reshaped(model, folder / "teacher", **larger)}
-    return write_job(folder, model, rows, **settings)
+    return write_job(folder, model, rows, load_in_4bit=draw.random() < 0.3, **settings)
 
 
 @pytest.mark.parametrize(
@@ -141,6 +141,7 @@ def test_a_job_that_the_plan_takes_fits_the_card(tmp_path, shapes, seed, method)
     [
         ("forms", "89:23.6", []),
         ("forms", "89:23.6", ["--set=max_staleness=1"]),
+        ("forms", "86:11.6", ["--set=load_in_4bit=true"]),
         ("forms-sft", "89:23.6", []),
         ("math", "86:7.6", ["--set=prompts_per_step=8"]),
     ],

@@ -99,7 +99,9 @@ TEST(CostModel, SaysWhatToChangeWhenAJobDoesNotFit) {
     return CostModel(Large(), job, Rows(256), card).Fits(gpus);
   };
   EXPECT_OK(fits(Job(8, 512), 24, 1));
-  EXPECT_THAT(fits(Job(8, 512), 16, 8), AllOf(IsInputError("15.3 GiB"), IsInputError("smaller")));
+  EXPECT_THAT(fits(Job(8, 512), 16, 8),
+              AllOf(IsInputError("15.3 GiB"), IsInputError("load_in_4bit")));
+  EXPECT_THAT(fits(Job(8, 512), 6, 8), IsInputError("smaller"));
   EXPECT_THAT(fits(Job(8, 32768), 24, 1), IsInputError("max_completion_length"));
   EXPECT_THAT(fits(Job(8, 5800, 1), 24, 1),
               AllOf(IsInputError("two GPUs"), IsInputError("max_staleness to 0")));

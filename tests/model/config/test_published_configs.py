@@ -98,6 +98,15 @@ def test_every_end_id_counts(name, ids):
     [
         ({"model_type": "qwen3_moe"}, "'qwen3_moe' is not supported. These are: llama"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised (awq)"),
+        (
+            {"quantization_config": {"quant_method": "bitsandbytes", "load_in_8bit": True}},
+            "(bitsandbytes int8). Cohort reads",
+        ),
+        (
+            {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}},
+            "(bitsandbytes fp4)",
+        ),
+        ({"quantization_config": {"quant_method": "fp8"}}, "(fp8 with other blocks)"),
         ({"rope_scaling": {"type": "longrope"}}, "'longrope' is not supported"),
         ({"hidden_size": "large"}, "'hidden_size' has the wrong type"),
     ],

@@ -115,7 +115,7 @@ TEST(AdapterRoom, TheNextJobsAdapterFindsNothingOfTheLast) {
 TEST(Linear, ASmallChangeReachesTheOutputAndNeverTheBaseWeights) {
   AdapterWeights adapter(kConfig, {.rank = 1, .alpha = 1, .targets = {"down_proj"}}, at::kBFloat16);
   const at::Tensor weight = at::full({32, 48}, 0.02, at::kBFloat16);
-  const Linear linear(kDown, weight);
+  const Linear linear(kDown, BaseMatrix(weight));
   const at::Tensor base = weight.clone();
   ASSERT_TRUE(base.add(2e-5).equal(base));
   const at::Tensor flat = at::zeros({adapter.layout().size()});
@@ -143,7 +143,8 @@ TEST(Linear, ALargeBiasDoesNotRoundTheAdaptersTermAway) {
     AdapterSlot slot = {.room = room};
     if (folded) slot.matrices.assign(8, matrix);
     AdapterWeights adapter(kConfig, lora, at::kBFloat16, slot);
-    const Linear linear(4 + kDown, matrix.narrow(1, 0, 48), at::full({32}, 12, at::kBFloat16));
+    const Linear linear(4 + kDown, BaseMatrix(matrix.narrow(1, 0, 48)),
+                        at::full({32}, 12, at::kBFloat16));
     const at::Tensor flat = at::zeros({adapter.layout().size()});
     const at::Tensor x = Normal({4000, 48}, 2).to(at::kBFloat16);
     x.select(1, 0).fill_(1);
