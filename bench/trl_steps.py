@@ -101,9 +101,13 @@ def shared_settings(args: argparse.Namespace, scratch: Path, step_size: int) -> 
     }
 
 
-def lora_of(job: dict[str, Any]) -> peft.LoraConfig:
+def lora_of(job: dict[str, Any], model: Any) -> peft.LoraConfig:
+    """On every linear module of the decoder's layers, as Cohort has it by default."""
+    modules = model.get_decoder().layers.named_modules()
+    names = {name.split(".")[-1] for name, module in modules if isinstance(module, torch.nn.Linear)}
+    lora = job["lora"]
     return peft.LoraConfig(
-        **{k: job["lora"][k] for k in ("r", "lora_alpha", "target_modules")}, task_type="CAUSAL_LM"
+        r=lora["r"], lora_alpha=lora["lora_alpha"], target_modules=names, task_type="CAUSAL_LM"
     )
 
 
@@ -120,7 +124,7 @@ def time_sft(args: argparse.Namespace, job: dict[str, Any], scratch: Path) -> di
         config,
         train_dataset=dataset,
         processing_class=processor,
-        peft_config=lora_of(job),
+        peft_config=lora_of(job, model),
         callbacks=[clock],
     ).train()
     seconds = statistics.median([b - a for a, b in itertools.pairwise(clock.marks)][args.warmup :])
@@ -145,7 +149,12 @@ def time_grpo(args: argparse.Namespace, job: dict[str, Any], scratch: Path) -> d
         **SAMPLERS[args.sampler],
     )
     trainer = TimedTrainer(
-        model, random_reward, config, dataset, processing_class=processor, peft_config=lora_of(job)
+        model,
+        random_reward,
+        config,
+        dataset,
+        processing_class=processor,
+        peft_config=lora_of(job, model),
     )
     trainer.marks = []
     trainer.train()

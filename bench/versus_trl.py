@@ -18,6 +18,9 @@ HERE = Path(__file__).resolve().parent
 # Completions, or under sft rows, in one of TRL's micro-batches.
 MICRO_BATCHES = {
     "small": [8, 32],
+    "qwen3.5-small": [8, 32],
+    "qwen3.5": [4, 8],
+    "mixture": [2],
     "math": [8, 16, 32],
     "forms": [2, 4, 8],
     "ragged": [],

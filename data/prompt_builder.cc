@@ -1,6 +1,7 @@
 #include "data/prompt_builder.h"
 
 #include <algorithm>
+#include <array>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -94,6 +95,13 @@ absl::StatusOr<PromptBuilder> PromptBuilder::Create(const v1::JobSpec& spec,
     if (!builder.tokenizer_->Has(id)) continue;
     builder.reserved_tokens_.push_back(builder.tokenizer_->Decode({&id, 1}, false));
   }
+  const auto& [image, video, markers] = config.vision->ids();
+  const std::array whole = {markers[0], image, markers[1]};
+  if (config.vision->is_gemma() &&
+      std::ranges::all_of(whole, [&](int32_t id) { return builder.tokenizer_->Has(id); })) {
+    builder.image_text_ = {builder.tokenizer_->Decode({whole.data(), 1}, false),
+                           "\n\n" + builder.tokenizer_->Decode(whole, false) + "\n\n"};
+  }
   return builder;
 }
 
@@ -145,8 +153,9 @@ absl::StatusOr<RenderChat> PromptBuilder::Renderer(const Example& example, const
 
 absl::StatusOr<std::vector<int32_t>> PromptBuilder::Encode(const std::string& text,
                                                            const std::string& divider) const {
+  const std::string whole = divider.empty() ? text : absl::StrReplaceAll(text, {image_text_});
   // A template writes the begin token itself. Text may have one typed in, beside the tokenizer's.
-  ASSIGN_OR_RETURN(std::vector<int32_t> ids, tokenizer_->Encode(text, divider.empty(), divider));
+  ASSIGN_OR_RETURN(std::vector<int32_t> ids, tokenizer_->Encode(whole, divider.empty(), divider));
   if (ids.size() >= 2 && ids[0] == tokenizer_->bos_id() && ids[1] == ids[0]) ids.erase(ids.begin());
   if (ids.empty()) return InputError("the prompt is empty");
   if (const int32_t largest = std::ranges::max(ids); largest >= vocab_size_) {
@@ -183,6 +192,7 @@ absl::Status PromptBuilder::AddImages(const Example& example, const std::vector<
       ASSIGN_OR_RETURN(const ImageSize fitted, vision_->Fit(upright, pixel_limits_));
       image.set_width(fitted.width);
       image.set_height(fitted.height);
+      image.set_bilinear(vision_->is_gemma());
       return absl::OkStatus();
     };
     if (const absl::Status status = add(); !status.ok()) return WithContext(status, name);

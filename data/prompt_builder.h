@@ -86,6 +86,8 @@ class PromptBuilder {
   std::shared_ptr<const VisionFamily> vision_;
   PixelLimits pixel_limits_;
   std::vector<std::string> reserved_tokens_;  // The placeholders for images and videos.
+  // What a template writes for an image, and what the processor makes of that. Empty if it stays.
+  std::pair<std::string, std::string> image_text_;
   std::vector<int32_t> end_ids_;
   bool answers_only_ = true;
   PathPolicy policy_;

@@ -42,6 +42,11 @@ inline bool LearnsFromFlatGroups(const v1::JobSpec& job) {
   return job.beta() > 0 || job.has_teacher();
 }
 
+// Whether, with a mixture of experts, the learners take the experts that the sampler chose.
+inline bool ReplaysRouting(const v1::JobSpec& job) {
+  return MethodOf(job).samples && (job.routing_replay() || !job.has_routing_replay());
+}
+
 // Whether the learners compute a loss on the held-out rows.
 inline bool HasHeldOutLoss(const v1::JobSpec& job) {
   return !MethodOf(job).samples || job.has_teacher();

@@ -18,12 +18,13 @@ std::atomic<Backend> chosen_backend = Backend::kFused;
 // Checks an op's tensors against its first one, whose device and type the others share.
 class Call {
  public:
-  Call(const char* op, const at::Tensor& first, int dims) : op_(op), first_(first) {
+  Call(const char* op, const at::Tensor& first, int dims, bool rows_may_lie_apart = false)
+      : op_(op), first_(first) {
     TORCH_CHECK(first.defined() && first.dim() == dims, op, " needs an input with ", dims,
                 " dimensions");
     TORCH_CHECK(first.scalar_type() == at::kFloat || first.scalar_type() == at::kBFloat16, op,
                 " takes float32 or bfloat16, not ", first.scalar_type());
-    Check("the input", first, first.sizes());
+    rows_may_lie_apart ? CheckRows("the input", first) : Check("the input", first, first.sizes());
   }
 
   void Check(const char* name, const at::Tensor& tensor, at::IntArrayRef sizes,
@@ -66,6 +67,14 @@ class Call {
   void CheckCache(const KvPages& cache, int64_t kv_heads, int64_t head_dim) const {
     Check("the cached keys", cache.keys, {cache.keys.size(0), kv_heads, kPageTokens, head_dim});
     Check("the cached values", cache.values, cache.keys.sizes());
+  }
+
+  void CheckQuantized(const QuantizedMatrix& matrix, int64_t rows, int64_t columns) const {
+    const int64_t per_byte = matrix.has_nibbles() ? 2 : 1;
+    TORCH_CHECK(matrix.group > 0 && columns % per_byte == 0, op_, " needs whole bytes and groups");
+    Check("table", matrix.table, {per_byte == 2 ? 16 : 256}, at::kFloat);
+    Check("codes", matrix.codes, {rows, columns / per_byte}, at::kByte);
+    Check("scales", matrix.scales, {rows, (columns + matrix.group - 1) / matrix.group}, at::kFloat);
   }
 
   void CheckPacked(const Qkv& qkv, const PackedPlan& plan) const {
@@ -176,14 +185,48 @@ at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt, f
 
 void Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) {
   const Call call(__func__, out, 2);
-  const int64_t rows = out.size(0), columns = out.size(1), per_byte = matrix.has_nibbles() ? 2 : 1;
-  TORCH_CHECK(matrix.group > 0 && columns % per_byte == 0,
-              "Dequantize needs whole bytes and groups");
-  call.Check("table", matrix.table, {per_byte == 2 ? 16 : 256}, at::kFloat);
-  call.Check("codes", matrix.codes, {rows, columns / per_byte}, at::kByte);
-  call.Check("scales", matrix.scales, {rows, (columns + matrix.group - 1) / matrix.group},
-             at::kFloat);
+  call.CheckQuantized(matrix, out.size(0), out.size(1));
   call.ops().Dequantize(matrix, out);
+}
+
+void AddQuantizedProduct(const at::Tensor& x, const QuantizedMatrix& matrix,
+                         const at::Tensor& sum) {
+  const Call call(__func__, x, 2, /*rows_may_lie_apart=*/true);
+  call.CheckQuantized(matrix, matrix.rows(), x.size(1));
+  call.CheckKind("sum", sum, {x.size(0), matrix.rows()}, x.scalar_type());
+  TORCH_CHECK(sum.stride(1) == 1, "AddQuantizedProduct: each row of sum must be contiguous");
+  call.ops().AddQuantizedProduct(x, matrix, sum);
+}
+
+at::Tensor ExpertProduct(const at::Tensor& x, const Experts& experts, const at::Tensor& ends,
+                         ExpertPass pass) {
+  const Call call(__func__, x, 2);
+  const int64_t rows = experts.count * experts.outputs(), inputs = experts.inputs();
+  call.Check("x", x, {x.size(0), pass == ExpertPass::kBackward ? experts.outputs() : inputs});
+  call.Check("ends", ends, {experts.count}, at::kInt);
+  if (experts.is_quantized()) call.CheckQuantized(experts.quantized, rows, inputs);
+  call.CheckIfGiven("the experts", experts.values, {rows, inputs});
+  return call.ops().ExpertProduct(x, experts, ends, pass);
+}
+
+at::Tensor DeltaNetStep(const at::Tensor& joined, const DeltaNetWeights& weights,
+                        const DeltaStates& states, const at::Tensor& sources,
+                        const at::Tensor& targets, Margins margins) {
+  const Call call(__func__, joined, 2);
+  const int64_t rows = joined.size(0), slots = states.matrices.size(0), heads = weights.value_heads;
+  TORCH_CHECK(heads % weights.key_heads == 0, "key_heads must divide value_heads");
+  call.Check("joined", joined, {rows, weights.columns()});
+  call.Check("convolution", weights.convolution, {weights.history() + 1, weights.channels()},
+             at::kFloat);
+  call.Check("rate", weights.rate, {heads}, at::kFloat);
+  call.Check("bias", weights.bias, {heads}, at::kFloat);
+  call.Check("norm", weights.norm, {weights.value_dim}, at::kFloat);
+  call.Check("matrices", states.matrices, {slots, heads, weights.key_dim, weights.value_dim},
+             at::kFloat);
+  call.Check("tails", states.tails, {slots, weights.history(), weights.channels()}, at::kFloat);
+  call.Check("sources", sources, {rows}, at::kInt);
+  call.Check("targets", targets, {rows}, at::kInt);
+  return call.ops().DeltaNetStep(joined, weights, states, sources, targets, margins);
 }
 
 Samples Sample(const at::Tensor& logits, const at::Tensor& keys, const SamplingOptions& options) {
@@ -233,7 +276,9 @@ AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
                                 const AttentionOptions& options) {
   const Call call(__func__, qkv.q, 3);
   call.CheckPacked(qkv, plan);
-  return call.ops().PackedAttention(qkv, plan, options);
+  AttentionOutput output = call.ops().PackedAttention(qkv, plan, options);
+  AttendWithinSpans(qkv, plan, options, output.out);
+  return output;
 }
 
 Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
@@ -244,7 +289,11 @@ Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
   call.Check("grad_out", grad_out, qkv.q.sizes());
   call.Check("out", output.out, qkv.q.sizes());
   call.Check("lse", output.lse, {qkv.q.size(1), plan.tokens}, at::kFloat);
-  return call.ops().PackedAttentionBackward(grad_out, qkv, output, plan, options);
+  const at::Tensor causal = plan.spans.empty() ? grad_out : grad_out.clone();
+  for (const Span& span : plan.spans) causal.narrow(0, span.begin, span.length).zero_();
+  Qkv grad = call.ops().PackedAttentionBackward(causal, qkv, output, plan, options);
+  AttendWithinSpansBackward(grad_out, qkv, plan, options, grad);
+  return grad;
 }
 
 }  // namespace cohort::kernels

@@ -3,6 +3,8 @@
 #include <ATen/core/Tensor.h>
 
 #include "kernels/decode_attention.h"
+#include "kernels/delta_net.h"
+#include "kernels/experts.h"
 #include "kernels/layer_ops.h"
 #include "kernels/logits.h"
 #include "kernels/packed_attention.h"
@@ -35,6 +37,13 @@ class Ops {
   virtual at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt,
                              float probability) const;
   virtual void Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) const;
+  virtual void AddQuantizedProduct(const at::Tensor& x, const QuantizedMatrix& matrix,
+                                   const at::Tensor& sum) const;
+  virtual at::Tensor ExpertProduct(const at::Tensor& x, const Experts& experts,
+                                   const at::Tensor& ends, ExpertPass pass) const;
+  virtual at::Tensor DeltaNetStep(const at::Tensor& joined, const DeltaNetWeights& weights,
+                                  const DeltaStates& states, const at::Tensor& sources,
+                                  const at::Tensor& targets, Margins margins = {}) const;
 
   virtual Samples Sample(const at::Tensor& logits, const at::Tensor& keys,
                          const SamplingOptions& options) const;

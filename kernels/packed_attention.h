@@ -27,11 +27,18 @@ struct Segment {
   int prefix_length = 0;
 };
 
+// Rows within one segment that also see each other ahead, as those of Gemma's images do.
+struct Span {
+  int begin = 0;
+  int length = 0;
+};
+
 // Made on the host once per batch, and used by every layer on one thread. cuDNN takes seconds to
 // compile for a new size of batch, which only training repays.
 struct PackedPlan;
 std::shared_ptr<const PackedPlan> PlanPackedAttention(std::span<const Segment> segments,
-                                                      at::Device device, bool training = true);
+                                                      at::Device device, bool training = true,
+                                                      std::span<const Span> spans = {});
 
 struct AttentionOutput {
   at::Tensor out;  // [tokens, heads, head_dim]

@@ -105,7 +105,8 @@ const at::Tensor& PackedPlan::CudnnOffsets(int heads, int kv_heads, int head_dim
 }
 
 std::shared_ptr<const PackedPlan> PlanPackedAttention(std::span<const Segment> segments,
-                                                      at::Device device, bool training) {
+                                                      at::Device device, bool training,
+                                                      std::span<const Span> spans) {
   auto plan = std::make_shared<PackedPlan>();
   Segment prefix;
   for (const Segment& segment : segments) {
@@ -118,6 +119,7 @@ std::shared_ptr<const PackedPlan> PlanPackedAttention(std::span<const Segment> s
     plan->tokens += segment.length;
   }
   plan->segments.assign(segments.begin(), segments.end());
+  plan->spans.assign(spans.begin(), spans.end());
   PlanTiles(plan->segments, device, plan->tables);
   PlanCopies(*plan, device, training, plan->tables);
   return plan;

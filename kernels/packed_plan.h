@@ -28,9 +28,17 @@ struct PackedPlan {
   const at::Tensor& CudnnOffsets(int heads, int kv_heads, int head_dim) const;
 
   std::vector<Segment> segments;
+  std::vector<Span> spans;
   int tokens = 0;
   PackedTables tables;
   mutable std::map<std::array<int, 3>, at::Tensor> cudnn_offsets;
 };
+
+// The kernels are causal, so plain ATen writes the spans' rows of `out` again, and adds their share
+// to `grad`.
+void AttendWithinSpans(const Qkv& qkv, const PackedPlan& plan, const AttentionOptions& options,
+                       const at::Tensor& out);
+void AttendWithinSpansBackward(const at::Tensor& grad_out, const Qkv& qkv, const PackedPlan& plan,
+                               const AttentionOptions& options, const Qkv& grad);
 
 }  // namespace cohort::kernels

@@ -15,6 +15,9 @@ struct QuantizedMatrix {
   QuantizedMatrix To(at::Device device) const {
     return {codes.to(device), scales.to(device), table.to(device), group};
   }
+  QuantizedMatrix Rows(int64_t begin, int64_t end) const {
+    return {codes.slice(0, begin, end), scales.slice(0, begin, end), table, group};
+  }
 
   at::Tensor codes;   // uint8: a code in each byte, or two with the first in the high nibble.
   at::Tensor scales;  // [rows, columns / group rounded up] float32.
@@ -24,5 +27,9 @@ struct QuantizedMatrix {
 
 // Writes the values to out: [rows, columns], float32 or bfloat16. A CUDA graph can capture it.
 void Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out);
+
+// Adds x @ matrix' to `sum` before rounding, with the values that Dequantize gives. It is for few
+// rows, which may lie apart: the matrix is never written out whole. A CUDA graph can capture it.
+void AddQuantizedProduct(const at::Tensor& x, const QuantizedMatrix& matrix, const at::Tensor& sum);
 
 }  // namespace cohort::kernels

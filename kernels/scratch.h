@@ -36,6 +36,14 @@ inline constexpr int kTwinBlockQueries = 256;
 // Plain ATen quantises and dequantises this many values at a time, in at most 32 bytes for each.
 inline constexpr int64_t kQuantizedChunkValues = 1 << 21;
 
+// DeltaNet works on a slab of chunks at a time. A slab takes at least kLeastDeltaSteps chunks of
+// each sequence in it, unless that ends, and the backward pass needs the states between slabs.
+inline constexpr int kDeltaChunk = 64;
+constexpr int DeltaSlabChunks(bool gpu) { return gpu ? 32 : 8; }
+inline constexpr int kLeastDeltaSteps = 4;
+inline constexpr int kMostDeltaHistory = 8;
+inline constexpr float kDeltaKeyEpsilon = 1e-6;
+
 // Decode attention on tensor cores cuts a prompt's cache, and a sample's, into at most so many
 // parts.
 inline constexpr int kMostDecodeSplits = 16;

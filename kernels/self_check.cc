@@ -4,6 +4,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
+#include <ATen/ops/tensor.h>
 
 #include <algorithm>
 #include <cmath>
@@ -21,7 +22,8 @@ constexpr double kBf16Tolerance = 0x1p-7;
 constexpr double kTensorCoreTolerance = 0x1p-6;
 
 constexpr int kTokens = 5;
-constexpr int kWindow = 30;  // Short enough to matter at these lengths.
+constexpr int kProductRows = 37, kProductOutputs = 40;  // Over one tile of each.
+constexpr int kWindow = 30;                             // Short enough to matter at these lengths.
 constexpr Margins kMargins = {64, 64};
 
 using Results = std::vector<at::Tensor>;
@@ -69,16 +71,63 @@ class Trial {
   }
 
   Results Dequantization() {
-    constexpr int kRows = 3, kGroup = 64;
-    const int columns = shapes_.hidden;
     Results results;
     for (const int bits : {4, 8}) {
-      const at::Tensor codes = at::randint(256, {kRows, columns * bits / 8}, generator_, at::kByte);
-      const at::Tensor scales = Floats({kRows, (columns + kGroup - 1) / kGroup});
-      const QuantizedMatrix matrix = {codes.to(device_), scales, Floats({1 << bits}), kGroup};
-      ops_.Dequantize(matrix, results.emplace_back(Random({kRows, columns})));
+      const QuantizedMatrix matrix = RandomQuantized(3, shapes_.hidden, bits);
+      ops_.Dequantize(matrix, results.emplace_back(Random({3, shapes_.hidden})));
     }
     return results;
+  }
+
+  Results QuantizedProducts() {
+    const at::Tensor x = Random({kProductRows, shapes_.hidden});
+    Results results;
+    for (const int bits : {4, 8}) {
+      const at::Tensor sum = CopyWithMargins(Random({kProductRows, kProductOutputs}), kMargins);
+      ops_.AddQuantizedProduct(x, RandomQuantized(kProductOutputs, shapes_.hidden, bits), sum);
+      results.push_back(sum);
+    }
+    return results;
+  }
+
+  Results ExpertProducts() {
+    const at::Tensor ends = at::tensor({2, 2, kProductRows}, at::kInt).to(device_);
+    const int rows = 3 * kProductOutputs, inputs = shapes_.expert_inner;
+    std::vector<Experts> formats = {{3, Random({rows, inputs})}};
+    for (const int bits : {4, 8}) {
+      if (shapes_.quantized) formats.push_back({3, {}, RandomQuantized(rows, inputs, bits)});
+    }
+    Results results;
+    for (const Experts& experts : formats) {
+      for (const ExpertPass pass :
+           {ExpertPass::kDecode, ExpertPass::kForward, ExpertPass::kBackward}) {
+        const int width = pass == ExpertPass::kBackward ? kProductOutputs : inputs;
+        results.push_back(ops_.ExpertProduct(Random({kProductRows, width}), experts, ends, pass));
+      }
+    }
+    return results;
+  }
+
+  // The rows start from a shared state, from their own and from none. The last is padding.
+  Results DeltaStep() {
+    const DeltaNetWeights weights = RandomDeltaNet();
+    const DeltaStates states = {Floats({5, 2, weights.key_dim, weights.value_dim}),
+                                Floats({5, weights.history(), weights.channels()})};
+    const at::Tensor slots =
+        at::tensor({1, 3, 0, 0, 2, 3, 4, 0}, at::kInt).to(device_).view({2, 4});
+    return {ops_.DeltaNetStep(Random({4, weights.columns()}), weights, states, slots[0], slots[1],
+                              kMargins),
+            states.matrices, states.tails};
+  }
+
+  Results DeltaChunks() {
+    const DeltaNetWeights weights = RandomDeltaNet();
+    const DeltaRun runs[] = {{0, 70, 0, 1}, {70, 2, 1}, {72, 9, 1}};
+    const auto plan = PlanDeltaNet(runs, weights.history(), device_);
+    const at::Tensor joined = Random({81, weights.columns()});
+    DeltaTape tape;
+    const at::Tensor out = DeltaNet(joined, weights, *plan, nullptr, &tape, kMargins);
+    return {out, DeltaNetBackward(Random(out.sizes()), joined, weights, *plan, tape, kMargins)};
   }
 
   Results GradientProduct() {
@@ -166,6 +215,22 @@ class Trial {
     return {0.7, shapes_.logit_softcap, Counting(shapes_.vocabulary, 1).remainder(7).eq(3)};
   }
 
+  QuantizedMatrix RandomQuantized(int rows, int columns, int bits) {
+    constexpr int kGroup = 64;
+    const at::Tensor codes = at::randint(256, {rows, columns * bits / 8}, generator_, at::kByte);
+    return {codes.to(device_), Floats({rows, (columns + kGroup - 1) / kGroup}), Floats({1 << bits}),
+            kGroup};
+  }
+
+  DeltaNetWeights RandomDeltaNet() {
+    DeltaNetWeights weights = {1, 2, shapes_.delta_key_dim, shapes_.delta_value_dim, 1e-6};
+    weights.convolution = Floats({4, weights.channels()});
+    weights.rate = Floats({2}).abs().div(20);
+    weights.bias = Floats({2});
+    weights.norm = Floats({weights.value_dim});
+    return weights;
+  }
+
   Norm RandomNorm(int width) { return {Random({width}), 1e-6, shapes_.norm_offset}; }
   at::Tensor Floats(at::IntArrayRef sizes) { return at::randn(sizes, generator_).to(device_); }
   at::Tensor Random(at::IntArrayRef sizes) { return Floats(sizes).to(type_); }
@@ -202,6 +267,10 @@ std::vector<Case> CasesFor(const KernelShapes& shapes) {
           {"gated_activation", &Trial::Gates, rounded},
           {"dropout", &Trial::Dropouts, rounded, shapes.learns && shapes.dropout},
           {"dequantize", &Trial::Dequantization, rounded, shapes.quantized},
+          {"quantized_product", &Trial::QuantizedProducts, rounded, shapes.quantized},
+          {"expert_product", &Trial::ExpertProducts, rounded, shapes.expert_inner > 0},
+          {"delta_step", &Trial::DeltaStep, rounded, shapes.generates && shapes.delta_key_dim > 0},
+          {"delta_chunks", &Trial::DeltaChunks, rounded, shapes.delta_key_dim > 0},
           {"gradient_product", &Trial::GradientProduct, kFloatTolerance, shapes.learns},
           {"sample", &Trial::Sampling, kFloatTolerance, shapes.generates},
           {"log_probs", &Trial::LogProbs, std::max(product, long_sum), shapes.learns},
@@ -245,9 +314,11 @@ std::vector<KernelCheck> CheckKernels(c10::Device device, const KernelShapes& sh
 
 std::vector<KernelCheck> CheckKernels(c10::Device device, const Ops* ops) {
   const std::pair<const char*, KernelShapes> variants[] = {
-      {"", {.tower_head_dim = 72}},
-      {"_float32", {.bfloat16 = false}},
-      {"_window", {.head_dim = 64, .qk_norm = false, .windowed = true}},
+      {"",
+       {.tower_head_dim = 72, .delta_key_dim = 128, .delta_value_dim = 128, .expert_inner = 320}},
+      {"_float32",
+       {.bfloat16 = false, .delta_key_dim = 24, .delta_value_dim = 40, .expert_inner = 24}},
+      {"_window", {.hidden = 320, .head_dim = 64, .qk_norm = false, .windowed = true}},
       {"_softcap",
        {.head_dim = 256,
         .gelu = true,

@@ -20,6 +20,10 @@ struct KernelShapes {
   int head_dim = 128;
   int group_size = 3;
   int tower_head_dim = 0;  // 0 without a vision tower.
+  // Of a DeltaNet head's keys and values. 0 without one.
+  int delta_key_dim = 0;
+  int delta_value_dim = 0;
+  int expert_inner = 0;  // 0 without experts.
   bool gelu = false;
   bool qk_norm = true;
   float norm_offset = 0;

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Usage: tools/gpu_checks.sh [--out FOLDER] [--python PATH] [--seconds N] [CHECK...]
 # Runs the checks that need a GPU, after `make build-tests` or from a bundle's share/cohort. Without
-# names all run, the most telling first: kernels, jobs, sanitizer, steps, ways, ops, trl and doctor.
-# Each leaves a log in FOLDER (runs/gpu-checks), is stopped after N seconds (1800), and does not hold
-# up the next if it fails. `jobs`, `steps` and `trl` need a Python with requirements/test.txt.
-# The exit code is 0 only if every check ran and passed.
+# names all run, the most telling first: kernels, jobs, sanitizer, steps, ways, ops, trl, doctor and
+# episodes. Each leaves a log in FOLDER (runs/gpu-checks), is stopped after N seconds (1800), and
+# does not hold up the next if it fails. `jobs`, `steps`, `trl` and `episodes` need a Python with
+# requirements/test.txt. The exit code is 0 only if every check ran and passed.
 # shellcheck disable=SC2317 # The checks are called by name.
 set -uo pipefail
 root=$(realpath "$(dirname "$0")/..")
@@ -13,7 +13,7 @@ out=runs/gpu-checks
 python=$root/.deps/venv/bin/python
 [[ -x $python ]] || python=python3
 seconds=1800
-all=(kernels jobs sanitizer steps ways ops trl doctor)
+all=(kernels jobs sanitizer steps ways ops trl doctor episodes)
 chosen=()
 
 refuse() {
@@ -83,19 +83,31 @@ versus_trl() { "$python" "$root/bench/versus_trl.py" --cohort "$build/cohort" "$
 # Each workload against its floor, from ceilings that are measured in the same run.
 check_steps() {
   local workload status=0
-  for workload in math forms ragged forms-sft; do versus_trl "$workload" --without-trl || status=1; done
+  for workload in math forms ragged forms-sft qwen3.5 mixture; do
+    versus_trl "$workload" --without-trl || status=1
+  done
   "$build/cohort" bench forms --set load_in_4bit=true --device cuda:0 --warmup 1 --steps 2 || status=1
   return "$status"
 }
 
 # The default way, twice for its noise, and then each other way that COHORT_TUNING offers.
+time_way() {
+  printf '%-8s %-16s ' "$2" "${1:-default}"
+  COHORT_TUNING=$1 "$build/cohort" bench "${@:2}" --device cuda:0 --warmup 1 --steps 2 \
+    --json 2>>"$out/ways.errors" || { echo FAILED && false; }
+}
+
 check_ways() {
-  local workload way status=0
+  local workload way prompts status=0
   for workload in math forms; do
     for way in '' '' lora=separate lora=appended attention=flash attention=own decode_steps={1,16}; do
-      printf '%-6s %-16s ' "$workload" "${way:-default}"
-      COHORT_TUNING=$way "$build/cohort" bench "$workload" --device cuda:0 --warmup 1 --steps 2 \
-        --json 2>>"$out/ways.errors" || { echo FAILED && status=1; }
+      time_way "$way" "$workload" || status=1
+    done
+  done
+  for way in '' experts=separate; do time_way "$way" mixture || status=1; done
+  for prompts in 8 32; do
+    for way in quantized={never,wide}; do
+      time_way "$way" math --set load_in_4bit=true --set prompts_per_step=$prompts || status=1
     done
   done
   return "$status"
@@ -112,6 +124,9 @@ check_ops() {
   return "$status"
 }
 
+# It downloads SmolLM2.
+check_episodes() { "$python" "$root/bench/episodes.py" --cohort "$build/cohort" -- --device cuda:0; }
+
 check_trl() {
   local workload status=0
   for workload in math forms forms-sft; do versus_trl "$workload" --steps 1 || status=1; done
@@ -125,7 +140,7 @@ out=$(realpath "$out")
 echo "$gpus" | tee "$out/gpus.txt"
 
 export root build out python
-export -f kernel_tests versus_trl "${all[@]/#/check_}"
+export -f kernel_tests versus_trl time_way "${all[@]/#/check_}"
 failed=0
 for check in "${chosen[@]}"; do
   SECONDS=0

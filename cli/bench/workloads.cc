@@ -39,6 +39,26 @@ constexpr const char* kQwen3Vl = R"({
     "temporal_patch_size": 2, "spatial_merge_size": 2, "num_position_embeddings": 2304,
     "out_hidden_size": 4096, "deepstack_visual_indexes": [8, 16, 24]}})";
 
+constexpr const char* kQwen35 = R"({
+  "model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 4096,
+  "intermediate_size": 12288, "num_hidden_layers": 32, "num_attention_heads": 16,
+  "num_key_value_heads": 4, "linear_num_value_heads": 32, "max_position_embeddings": 262144,
+  "rope_parameters": {"rope_type": "default", "rope_theta": 10000000}, "eos_token_id": 0})";
+
+// Eight of the 0.8B model's layers, with SmolLM2's size of vocabulary.
+constexpr const char* kSmallQwen35 = R"({
+  "model_type": "qwen3_5_text", "vocab_size": 49152, "hidden_size": 1024,
+  "intermediate_size": 3584, "num_hidden_layers": 8, "num_attention_heads": 8,
+  "num_key_value_heads": 2, "linear_num_value_heads": 16, "max_position_embeddings": 262144,
+  "rope_parameters": {"rope_type": "default", "rope_theta": 10000000},
+  "tie_word_embeddings": true, "eos_token_id": 0})";
+
+constexpr const char* kQwen3Mixture = R"({
+  "model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48,
+  "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128,
+  "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": true,
+  "max_position_embeddings": 40960, "rope_theta": 1000000, "eos_token_id": 0})";
+
 constexpr const char* kImageProcessor = R"({
   "image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen3VLProcessor",
   "size": {"shortest_edge": 65536, "longest_edge": 16777216}, "patch_size": 16,
@@ -75,6 +95,9 @@ std::vector<Workload> Workloads() {
           {"ragged", kQwen3, 151936, 32, 256, {64, 128, 160, 224, 320, 448, 704, 2048}, false, 2},
           {"forms", kQwen3Vl, 151936, 8, 1024, std::vector(8, 128), true},
           {"small", kSmolLm2, 49152, 4, 96, std::vector(8, 32)},
+          {"qwen3.5", kQwen35, 248320, 16, 256, std::vector(8, 512)},
+          {"qwen3.5-small", kSmallQwen35, 49152, 4, 96, std::vector(8, 32)},
+          {"mixture", kQwen3Mixture, 151936, 16, 256, std::vector(8, 512)},
           {"sft", kSmolLm2, 49152, 8, 96, {8, 16, 24, 32, 48, 64, 96, 224}, false, 0, true},
           {"forms-sft", kQwen3Vl, 151936, 16, 1024, {64, 128}, true, 0, true}};
 }

@@ -38,11 +38,6 @@ absl::StatusOr<int> StartFromAdapter(const EvalFlags& flags, v1::JobSpec& spec,
       !record.model_revision().empty()) {
     spec.set_model_revision(record.model_revision());
   }
-  if (record.load_in_4bit() && !spec.has_load_in_4bit()) spec.set_load_in_4bit(true);
-  if (record.has_min_pixels() && !spec.has_min_pixels()) spec.set_min_pixels(record.min_pixels());
-  if (record.has_max_pixels() && !spec.has_max_pixels()) spec.set_max_pixels(record.max_pixels());
-  if (record.has_chat_template() && !spec.has_chat_template())
-    spec.set_chat_template_text(record.chat_template());
   if (!record.warning().empty()) LogWarning(record.warning());
   if (!flags.allow_other_base && !spec.benchmark().random_weights()) {
     ASSIGN_OR_RETURN(const ModelFolder base,

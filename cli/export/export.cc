@@ -152,7 +152,8 @@ absl::StatusOr<std::string> Export(const ExportOptions& options) {
     if (!existed) fs::remove(destination, ignored);
   };
   RETURN_IF_ERROR(CopyCompanions(adapter.record, base, destination));
-  if (model.vision) RETURN_IF_ERROR(WritePixelLimits(adapter, destination));
+  if (model.vision && !model.vision->is_gemma())
+    RETURN_IF_ERROR(WritePixelLimits(adapter, destination));
   absl::StatusOr<std::string> instructions = options.merge
                                                  ? WriteMerged(adapter, model, base, options)
                                                  : WriteAdapter(adapter, model, destination);

@@ -68,7 +68,7 @@ std::string AdapterInstructions(const fs::path& exported, const v1::AdapterRecor
   Json pixels = Json::object();
   if (adapter.has_min_pixels()) pixels["min_pixels"] = adapter.min_pixels();
   if (adapter.has_max_pixels()) pixels["max_pixels"] = adapter.max_pixels();
-  if (model.vision && !pixels.empty()) {
+  if (model.vision && !model.vision->is_gemma() && !pixels.empty()) {
     absl::StrAppend(&serve, " --mm-processor-kwargs ", ShellWord(DumpJson(pixels)));
   }
   const std::string folder = PythonString(exported);

@@ -2,7 +2,9 @@
 
 #include <cmath>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "model/lora/base_weights.h"
 #include "model/lora/peft.h"
 #include "model/weights/quantized.h"
 #include "runtime/base/json.h"
@@ -33,7 +35,7 @@ class Merger {
       : adapter_(adapter), model_(model), base_(std::move(base)) {
     for (const LinearSite& site : LinearSites(model)) {
       for (const LinearSite::Module& module : site.modules)
-        linear_.insert(model.module_prefix + site.parent + module.name + ".weight");
+        linear_.insert(ModuleName(model, site, module) + ".weight");
     }
     if (dtype != "auto") dtype_ = dtype == "float32" ? at::kFloat : at::kBFloat16;
     for (const AdapterLayout::Module& module : adapter.layout.modules()) {
@@ -41,13 +43,13 @@ class Merger {
     }
   }
 
-  bool Adapts(const std::string& name) const { return pending_.contains(ModuleName(name)); }
+  bool Adapts(const std::string& name) const { return pending_.contains(InPeft(name)); }
   double error() const {
     return squared_update_ > 0 ? std::sqrt(squared_error_ / squared_update_) : 0;
   }
 
   absl::StatusOr<at::Tensor> Read(const std::string& name) {
-    const auto adapted = pending_.extract(ModuleName(name));
+    const auto adapted = pending_.extract(InPeft(name));
     ASSIGN_OR_RETURN(const at::Tensor stored, BaseValues(name));
     if (adapted.empty()) return stored.to(dtype_.value_or(stored.scalar_type()));
     const AdapterLayout::Module& module = *adapted.mapped();
@@ -85,15 +87,13 @@ class Merger {
     }
     ASSIGN_OR_RETURN(at::Tensor stored, base_.GetStored(name));
     const bool on_load = model_.quantization && model_.quantization->on_load;
-    if (!on_load || !linear_.contains(ModuleName(name))) return stored;
-    return Dequantized(QuantizeNf4(stored, at::kCPU), at::kFloat);
+    if (!on_load || stored.dim() < 2) return stored;
+    if (!linear_.contains(InPeft(name)) && !absl::StrContains(name, ".experts.")) return stored;
+    return Dequantized(QuantizeNf4(stored.flatten(0, -2), at::kCPU), at::kFloat)
+        .view(stored.sizes());
   }
 
-  std::string ModuleName(const std::string& tensor) const {
-    return tensor.starts_with(model_.tensor_prefix)
-               ? model_.module_prefix + tensor.substr(model_.tensor_prefix.size())
-               : tensor;
-  }
+  std::string InPeft(const std::string& tensor) const { return PeftName(model_, base_, tensor); }
 
   const Adapter& adapter_;
   const ModelConfig& model_;

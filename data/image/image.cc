@@ -1,6 +1,7 @@
 #include "data/image/image.h"
 
 #include <ATen/ops/_upsample_bicubic2d_aa.h>
+#include <ATen/ops/_upsample_bilinear2d_aa.h>
 #include <ATen/ops/from_blob.h>
 
 #include <algorithm>
@@ -149,11 +150,13 @@ absl::StatusOr<RgbImage> DecodeImage(absl::string_view file) {
   return TurnUpright(std::move(stored), open.header.orientation);
 }
 
-RgbImage ResizeBicubic(RgbImage image, ImageSize size) {
+RgbImage Resize(RgbImage image, ImageSize size, bool bilinear) {
   if (size == ImageSize{image.width, image.height}) return image;
   const at::Tensor batch = AsTensor(image).unsqueeze(0).permute({0, 3, 1, 2});
   const at::Tensor resized =
-      at::_upsample_bicubic2d_aa(batch, {size.height, size.width}, /*align_corners=*/false);
+      bilinear
+          ? at::_upsample_bilinear2d_aa(batch, {size.height, size.width}, /*align_corners=*/false)
+          : at::_upsample_bicubic2d_aa(batch, {size.height, size.width}, /*align_corners=*/false);
   return ToImage(resized.squeeze(0).permute({1, 2, 0}));
 }
 
@@ -163,7 +166,7 @@ absl::StatusOr<RgbImage> LoadPromptImage(const v1::PromptImage& image) {
     return InputError("an image cannot be resized to ", size.width, "x", size.height);
   }
   ASSIGN_OR_RETURN(RgbImage upright, DecodeImage(image.data()));
-  return ResizeBicubic(std::move(upright), size);
+  return Resize(std::move(upright), size, image.bilinear());
 }
 
 }  // namespace cohort

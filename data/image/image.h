@@ -39,6 +39,6 @@ absl::StatusOr<RgbImage> LoadPromptImage(const v1::PromptImage& image);
 absl::StatusOr<std::string> EncodePng(const RgbImage& image);
 
 // Antialiased, by the op that torchvision and so transformers' processor use.
-RgbImage ResizeBicubic(RgbImage image, ImageSize size);
+RgbImage Resize(RgbImage image, ImageSize size, bool bilinear = false);
 
 }  // namespace cohort

@@ -6,7 +6,8 @@
 
 namespace cohort {
 
-absl::StatusOr<ModelPrompt> ToModelPrompt(const v1::Prompt& prompt, const ModelConfig& config) {
+absl::StatusOr<ModelPrompt> ToModelPrompt(const v1::Prompt& prompt, const Model& model) {
+  const ModelConfig& config = model.config;
   const std::string row = absl::StrCat("row ", prompt.row());
   ModelPrompt result{.tokens = {prompt.token_ids().begin(), prompt.token_ids().end()}};
   if (result.tokens.empty()) return InputError(row, ": the prompt is empty");
@@ -18,6 +19,9 @@ absl::StatusOr<ModelPrompt> ToModelPrompt(const v1::Prompt& prompt, const ModelC
   int64_t free_from = 0;
   for (const v1::PromptImage& image : prompt.images()) {
     if (!config.vision) return InputError(row, ": the model takes no images");
+    if (model.images == nullptr)
+      return InputError(row, " has an image, but ", model.folder.string(),
+                        " lacks the vision tower's weights");
     const int64_t end =
         image.first_token() + config.vision->Tokens({image.width(), image.height()});
     if (image.first_token() < free_from || end > result.prefix_length()) {

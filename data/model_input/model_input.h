@@ -7,6 +7,6 @@
 namespace cohort {
 
 // Decodes and resizes the images. Uses no device, so it can run ahead on any thread.
-absl::StatusOr<ModelPrompt> ToModelPrompt(const v1::Prompt& prompt, const ModelConfig& config);
+absl::StatusOr<ModelPrompt> ToModelPrompt(const v1::Prompt& prompt, const Model& model);
 
 }  // namespace cohort

@@ -11,6 +11,7 @@
 #include "model/hub/hub.h"
 #include "runtime/base/host.h"
 #include "runtime/base/status.h"
+#include "runtime/base/strings.h"
 #include "runtime/device/device.h"
 
 namespace cohort {
@@ -89,6 +90,11 @@ absl::StatusOr<JobDevice::Loaded> JobDevice::Load(const v1::StartLearning& start
   const MemoryPlanner planner(config, spec, start.rows(), kind_, teacher, start.trains());
   const int64_t budget = Budget(planner.footprint().Weights());
   ASSIGN_OR_RETURN(const MemoryPlan plan, planner.Fit(budget));
+  if (const int64_t free = ReadHostLimits().available_memory_bytes; plan.host_bytes > free) {
+    return InputError("the longest sample fits on the GPU only with ", HumanBytes(plan.host_bytes),
+                      " of its activations in the host's memory, where ", HumanBytes(free),
+                      " is free. Lower max_completion_length or max_prompt_length.");
+  }
 
   const ModelRequest request{.folder = folder.path,
                              .device = device,

@@ -1,6 +1,7 @@
 #include "job/device/kernel_check.h"
 
 #include <algorithm>
+#include <set>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -12,16 +13,19 @@
 namespace cohort {
 namespace {
 
-kernels::KernelShapes ShapesOf(const ModelConfig& model, const v1::JobSpec& job,
+kernels::KernelShapes ShapesOf(const ModelConfig& model, int layer, const v1::JobSpec& job,
                                const ProcessKind& process) {
   kernels::KernelShapes shapes{.bfloat16 = job.dtype() == "bfloat16",
                                .hidden = model.hidden_size,
-                               .inner = model.intermediate_size,
+                               .inner = std::max(model.intermediate_size, model.mixture.inner),
                                .vocabulary = model.vocab_size,
                                .heads = model.num_heads,
-                               .kv_heads = model.num_kv_heads,
-                               .head_dim = model.head_dim,
+                               .kv_heads = model.KvHeads(layer),
+                               .head_dim = model.HeadDim(layer),
                                .group_size = job.num_generations(),
+                               .delta_key_dim = model.delta_net.key_dim,
+                               .delta_value_dim = model.delta_net.value_dim,
+                               .expert_inner = model.mixture.inner,
                                .gelu = model.gelu,
                                .qk_norm = model.qk_norm,
                                .norm_offset = model.norm_offset,
@@ -32,7 +36,8 @@ kernels::KernelShapes ShapesOf(const ModelConfig& model, const v1::JobSpec& job,
                                .quantized = model.quantization || job.load_in_4bit(),
                                .learns = process.learns,
                                .generates = process.generates};
-  if (model.vision) shapes.tower_head_dim = model.vision->head_dim();
+  if (model.vision && !model.vision->is_gemma())
+    shapes.tower_head_dim = model.vision->tower().head_dim();
   return shapes;
 }
 
@@ -42,7 +47,14 @@ absl::Status CheckJobKernels(c10::Device gpu, const ModelConfig& model, const v1
                              const ProcessKind& process) {
   if (EnvironmentVariable({"COHORT_SKIP_KERNEL_CHECK"}) == "1") return absl::OkStatus();
   std::vector<std::string> failures;
-  for (const kernels::KernelCheck& check : CheckKernels(gpu, ShapesOf(model, job, process))) {
+  std::vector<kernels::KernelCheck> checks;
+  std::set<std::pair<int, int>> heads;
+  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+    if (!heads.emplace(model.HeadDim(layer), model.KvHeads(layer)).second) continue;
+    std::ranges::move(CheckKernels(gpu, ShapesOf(model, layer, job, process)),
+                      std::back_inserter(checks));
+  }
+  for (const kernels::KernelCheck& check : checks) {
     if (check.passed()) continue;
     failures.push_back(
         check.error.empty()

@@ -55,7 +55,7 @@ constexpr Hint kTrlHints[] = {
     {"load_in_8bit quantization_config bnb_4bit_* use_bnb_nested_quant",
      "Use load_in_4bit: true, which is NF4, or a quantised checkpoint."},
     {"trust_remote_code", "Cohort never runs a model's code. Remove it."},
-    {"router_aux_loss_coef", "Mixture-of-experts models are not supported. Remove it."},
+    {"router_aux_loss_coef", "Routers are frozen, so there is no load to balance. Remove it."},
     {"disable_dropout", "Use lora.lora_dropout, which is 0 by default."},
     {"vllm_importance_sampling_* off_policy_mask_threshold",
      "Use ratio_baseline and importance_cap to correct for the sampler, and max_staleness to "
@@ -132,6 +132,9 @@ constexpr Hint kPeftHints[] = {
      "Cohort works that out itself. Remove it."},
     {"exclude_modules layers_to_transform layers_pattern target_parameters layer_replication",
      "Use lora.target_modules, which applies to every layer."},
+    {"finetune_vision_layers finetune_language_layers finetune_attention_modules "
+     "finetune_mlp_modules",
+     "Use lora.target_modules. With all-linear it also has the vision tower."},
     {"rank_pattern alpha_pattern", "Use lora.r and lora.lora_alpha, which apply to every module."},
     {"bias lora_bias modules_to_save trainable_token_indices ensure_weight_tying",
      "Only the two LoRA matrices of each module are trained. Remove it."},

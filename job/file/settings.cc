@@ -77,8 +77,6 @@ constexpr const char* kEvalDefaults =
     "every_steps: 50 max_rows: 0 num_generations: 1 pass_threshold: 1";
 constexpr const char* kNewLoraDefaults = "r: 16 lora_alpha: 32 use_rslora: false";
 
-constexpr const char* kModules = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj";
-
 constexpr double kNoLimit = std::numeric_limits<double>::infinity();
 constexpr int kMaxCompletionsPerStep = 1 << 20;
 
@@ -128,17 +126,11 @@ void FillFrom(Message defaults, Message& message) {
   message = std::move(defaults);
 }
 
-// Puts the modules in the decoder's order, so that equal choices compare equal on resuming.
+// One string may list several. Only the model can tell which exist.
 void NormalizeModules(v1::LoraSpec& lora) {
-  const std::vector<std::string> known = Words(kModules);
-  std::vector<std::string> given = absl::StrSplit(absl::StrJoin(lora.target_modules(), ","),
-                                                  absl::ByAnyChar(", "), absl::SkipEmpty());
-  const bool all = std::erase(given, "all-linear") > 0 || (given.empty() && !lora.has_init_from());
-  lora.clear_target_modules();
-  for (const std::string& name : known) {
-    if (std::erase(given, name) > 0 || all) lora.add_target_modules(name);
-  }
-  for (const std::string& unknown : given) lora.add_target_modules(unknown);
+  const std::vector<std::string> given = absl::StrSplit(absl::StrJoin(lora.target_modules(), ","),
+                                                        absl::ByAnyChar(", "), absl::SkipEmpty());
+  lora.mutable_target_modules()->Assign(given.begin(), given.end());
 }
 
 void FillEvalDefaults(v1::JobSpec& job) {
@@ -205,9 +197,6 @@ absl::Status CheckChoices(const v1::JobSpec& job) {
       CheckChoice("importance_sampling_level", job.importance_sampling_level(), "token sequence"));
   RETURN_IF_ERROR(CheckChoice("ratio_baseline", job.ratio_baseline(), "sampler learner"));
   RETURN_IF_ERROR(CheckChoice("scale_rewards", job.scale_rewards(), "group batch none"));
-  for (const std::string& module : job.lora().target_modules()) {
-    RETURN_IF_ERROR(CheckChoice("lora.target_modules", module, kModules));
-  }
   return CheckChoice("lr_scheduler_type", job.lr_scheduler_type(), "constant linear cosine");
 }
 

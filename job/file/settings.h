@@ -6,7 +6,7 @@
 // The defaults and the rules of a job's settings, apart from its rewards.
 namespace cohort {
 
-// Also rewrites the spellings that TRL and PEFT accept, such as target_modules: all-linear.
+// Also rewrites the spellings that TRL and PEFT accept, such as target_modules: 'q_proj,v_proj'.
 void FillDefaults(v1::JobSpec& job);
 
 // For a job with its defaults filled in. An error starts with the path of the setting.

@@ -39,7 +39,10 @@ std::string ModelTextChange(const v1::ModelText& before, const v1::ModelText& no
            "tokenizer's)";
   }
   if (before.chat_template() != now.chat_template()) return "chat template";
-  return before.image_settings() != now.image_settings() ? "image processor's settings" : "";
+  // There are none where the model was read without its tower.
+  return before.image_settings() != 0 && before.image_settings() != now.image_settings()
+             ? "image processor's settings"
+             : "";
 }
 
 absl::StatusOr<std::string> BaseChange(const v1::AdapterRecord& record, const fs::path& folder,

@@ -26,40 +26,52 @@ Footprint::Footprint(const ModelConfig& model, const v1::JobSpec& job, const v1:
       parts_(PartShapes(model)),
       layers_(model.layers.size()),
       hidden_(model.hidden_size),
-      queries_(model.num_heads * model.head_dim),
-      keys_(model.num_kv_heads * model.head_dim),
       longest_completion_(
           Generates(job) ? std::max(job.max_completion_length(), job.eval().max_completion_length())
                          : 0),
       twins_(process.twins || (!process.gpu && value_ == 2)) {
+  for (const PartShape& part : parts_) {
+    state_ = std::max(state_, kFloat * part.state);
+    if (part.pair_flops == 0) continue;
+    const int dim = model.HeadDim(part.layer);
+    queries_ = std::max<double>(queries_, model.num_heads * dim);
+    keys_ = std::max<double>(keys_, model.KvHeads(part.layer) * dim);
+    on_tensor_cores_ &= kernels::FitsTensorCores(dim);
+  }
   if (GetTuning().fold_lora && !model_.quantization) {
     const bool learner = process.learns && lora_.dropout == 0;
     room_ =
         AdapterRoom::For(model, lora_, learner, process.generates && !(learner && takes_turns()));
   }
-  for (const LinearSite& site : LinearSites(model)) adapter_ += lora_.Values(site);
+  for (const LinearSite& site : AdaptableSites(model)) adapter_ += lora_.Values(site);
   if (!process.learns) return;
   if (teacher.model) teacher_ = std::make_shared<Footprint>(*teacher.model, job, rows, process);
   if (!teacher.adapter) return;
-  for (const LinearSite& site : LinearSites(teacher.model.value_or(model))) {
+  for (const LinearSite& site : AdaptableSites(teacher.model.value_or(model))) {
     teacher_adapter_bytes_ +=
         value_ * teacher.adapter->Ranks(site) * (site.inputs + site.outputs()) +
         kFloat * static_cast<double>(teacher.adapter->Values(site));
   }
 }
 
+double Footprint::BytesPerWeight(const LinearSite& site, const LinearSite::Module& module) const {
+  if (!model_.quantization) return value_;
+  const double each = model_.quantization->BytesPerWeight(site.parent + module.name, site.inputs);
+  return each > 0 ? each : value_;
+}
+
 double Footprint::Weights() const {
   double layers = 0, matrices = 0;
+  const auto add = [&](const std::vector<LinearSite>& sites, double copies) {
+    for (const LinearSite& site : sites) {
+      for (const LinearSite::Module& module : site.modules)
+        matrices += copies * BytesPerWeight(site, module) * site.inputs * module.outputs;
+    }
+  };
   for (const PartShape& part : parts_) {
     layers += part.other_weights + 2 * hidden_;
-    for (const LinearSite& site : part.sites) {
-      for (const LinearSite::Module& module : site.modules) {
-        const double each = model_.quantization ? model_.quantization->BytesPerWeight(
-                                                      site.parent + module.name, site.inputs)
-                                                : 0;
-        matrices += (each > 0 ? each : value_) * site.inputs * module.outputs;
-      }
-    }
+    add(part.sites, 1);
+    add(part.expert, model_.mixture.experts);
   }
   const double tables = (model_.tied_embeddings ? 1 : 2) * hidden_ * model_.vocab_size;
   const double tower = model_.vision ? model_.vision->Weights() : 0;
@@ -80,6 +92,11 @@ double Footprint::Resident() const {
     if (room_.sampler) factors += room_.Width(index) * inputs;
     factors += separate * lora_.Ranks(sites[index]) * (inputs + outputs);
   }
+  for (const LinearSite& site :
+       model_.vision ? model_.vision->Sites() : std::vector<LinearSite>()) {
+    factors += 1.0 * (has_reference + process_.learns + process_.generates) * lora_.Ranks(site) *
+               (site.inputs + site.outputs());
+  }
   // The adapter, its gradient and two moments. A step of several iterations keeps the state before.
   const int flat = process_.learns ? 4 + has_reference + (job_.num_iterations() > 1 ? 3 : 0) : 0;
   return Weights() + teacher_adapter_bytes_ + value_ * factors +
@@ -94,32 +111,58 @@ double Footprint::ImageFeatures(double tokens) const {
 double Footprint::Kept(const PartShape& part) const {
   double values = hidden_ * (model_.output_norms ? 3 : 2) + part.kept;
   for (const LinearSite& site : part.sites) values += lora_.Ranks(site) + AdapterRoom::kAlignment;
-  return values * value_ + (part.pair_flops > 0 ? model_.num_heads * kFloat : 0);
+  return values * value_ + (part.pair_flops > 0 ? model_.num_heads * kFloat : 0) +
+         kFloat * part.state / (kernels::kLeastDeltaSteps * kernels::kDeltaChunk);
 }
 
 double Footprint::LayerActivations() const {
-  double most = 0;
-  for (size_t i = 0; i < parts_.size(); i += 2)
-    most = std::max(most, Kept(parts_[i]) + Kept(parts_[i + 1]));
-  return most;
+  std::vector<double> layers(model_.layers.size());
+  for (const PartShape& part : parts_) layers[part.layer] += Kept(part);
+  return std::ranges::max(layers);
+}
+
+double Footprint::LayerForward() const {
+  return LayerActivations() + value_ * std::ranges::max(parts_, {}, &PartShape::forward).forward;
+}
+
+double Footprint::DeltaScratch(bool training) const {
+  if (!model_.is_recurrent()) return 0;
+  const DeltaNetConfig& delta = model_.delta_net;
+  const double chunks = kernels::DeltaSlabChunks(process_.gpu);
+  const double row =
+      delta.value_heads * std::max({delta.key_dim, delta.value_dim, kernels::kDeltaChunk});
+  return chunks *
+         (kFloat * kernels::kDeltaChunk * row * (training ? 38 : 22) + state_ * (training ? 4 : 2));
+}
+
+double Footprint::PromptStates(double tokens) const {
+  // Some of a group's samples may join a micro-batch apart from the others.
+  return state_ *
+         (std::min(tokens / 2, MethodOf(job_).samples ? 2.0 * job_.prompts_per_step() : 0) + 1);
 }
 
 double Footprint::BatchInputs() const {
   constexpr double kIndexesAndLossTerms = 512;
+  // Where layers share them: two layers' keys and values, and their gradients.
+  const bool shares = model_.layers.back().kv_layer.has_value();
   // The features are held once for each image, and once joined.
-  return kIndexesAndLossTerms + 2.0 * model_.ropes.size() * model_.head_dim * kFloat +
-         (rows_.largest_image() > 0 ? 2 * ImageFeatures(1) : 0);
+  return kIndexesAndLossTerms + 2.0 * model_.ropes.size() * queries_ / model_.num_heads * kFloat +
+         (rows_.largest_image() > 0 ? 2 * ImageFeatures(1) : 0) + model_.RoutingBytes() +
+         (shares ? 4 * keys_ * (value_ + kFloat) : 0) +
+         (model_.layer_input_size > 0 ? hidden_ * value_ : 0);
 }
 
 double Footprint::Dequantized() const {
   if (!model_.quantization) return 0;
   double most = 0;
   for (const PartShape& part : parts_) {
-    for (const LinearSite& site : part.sites)
-      most = std::max(most, 1.0 * site.inputs * site.outputs());
+    for (const auto* sites : {&part.sites, &part.expert}) {
+      for (const LinearSite& site : *sites) most = std::max(most, site.weights());
+    }
   }
   // The second term is for the twin, and for quantising while the model loads.
-  return most * value_ + 32 * std::min<double>(most, kernels::kQuantizedChunkValues);
+  const double largest = model_.mixture.experts > 0 ? kernels::kQuantizedChunkValues : most;
+  return most * value_ + 32 * std::min<double>(largest, kernels::kQuantizedChunkValues);
 }
 
 double Footprint::TwinTemporaries() const {
@@ -129,12 +172,20 @@ double Footprint::TwinTemporaries() const {
 }
 
 double Footprint::Attention(double tokens, bool training) const {
-  if (!process_.gpu || twins_ || value_ == 4 || !kernels::FitsTensorCores(model_.head_dim)) {
-    // A block of scores against the longest sequence, whose keys are repeated for each head.
-    const double longest = rows_.longest_prompt() + longest_completion_;
-    const double scores = kernels::kTwinBlockQueries * model_.num_heads;
-    return kFloat * ((training ? 6 : 4) * longest * (scores + queries_) + tokens * 2 * keys_);
-  }
+  // A block of scores against the longest sequence, whose keys are repeated for each head.
+  const double longest = rows_.longest_prompt() + longest_completion_;
+  const bool has_spans = rows_.largest_image() > 0 && model_.vision && model_.vision->is_gemma();
+  const double block = std::max(kernels::kTwinBlockQueries, has_spans ? rows_.largest_image() : 0);
+  const double twin =
+      kFloat *
+      ((training ? 6 : 4) * longest * (block * model_.num_heads + queries_) + tokens * 2 * keys_);
+  const double spans = has_spans ? twin + tokens * queries_ * value_ : 0;
+  if (!process_.gpu || twins_ || value_ == 4 || !kernels::FitsTensorCores(model_.head_dim))
+    return std::max(twin, spans);
+  return std::max(TensorCoreAttention(tokens, training) + spans, on_tensor_cores_ ? 0 : twin);
+}
+
+double Footprint::TensorCoreAttention(double tokens, bool training) const {
   const auto count = static_cast<int64_t>(tokens);
   const double flash_keys = kernels::kMostFlashKeysPerToken * tokens;
   if (!training) return flash_keys * 2 * keys_ * value_;
@@ -157,7 +208,8 @@ double Footprint::Loss(double tokens) const {
 }
 
 double Footprint::Scoring(double tokens) const {
-  return std::max(Prefill(tokens), tokens * (BatchInputs() + 3 * hidden_ * value_) + Loss(tokens));
+  return std::max(Prefill(tokens) + PromptStates(tokens),
+                  tokens * (BatchInputs() + 3 * hidden_ * value_) + Loss(tokens));
 }
 
 double Footprint::Tower() const {
@@ -166,21 +218,36 @@ double Footprint::Tower() const {
          2 * ImageFeatures(rows_.largest_image());
 }
 
-double Footprint::Learning(double tokens, bool recompute) const {
-  const double kept = recompute ? hidden_ * value_ : LayerActivations();
-  // The backward pass works through one part at a time. Dropout copies a product's input twice.
-  double backward = 0;
+double Footprint::Backward(const PartShape& part, double tokens) const {
+  // Dropout copies a product's input twice.
+  const double dropout =
+      lora_.dropout > 0 && !part.sites.empty() ? 2 * part.sites.back().inputs : 0;
+  const double besides = part.pair_flops > 0 ? Attention(tokens, /*training=*/true)
+                         : part.state > 0 ? DeltaScratch(/*training=*/true) + PromptStates(tokens)
+                                          : tokens * value_ * dropout;
+  return tokens * value_ * std::max(part.backward, part.forward) + besides;
+}
+
+double Footprint::Learning(double tokens, Activations activations) const {
+  // The backward pass works through one part at a time, and has freed what the later ones kept.
+  const bool recompute = activations != Activations::kKept;
+  double kept = 0, all_kept = 0, working = 0;
   for (const PartShape& part : parts_) {
-    const double besides = part.pair_flops > 0 ? Attention(tokens, /*training=*/true)
-                           : lora_.dropout > 0 ? tokens * value_ * 2 * part.sites.back().inputs
-                                               : 0;
-    backward = std::max(backward, tokens * value_ * part.backward + besides);
+    const double own = tokens * Kept(part) + (part.state > 0 ? PromptStates(tokens) : 0);
+    const bool is_mixer = part.type == model_.layers[part.layer].mixer;
+    kept = (is_mixer ? 0 : kept) + own;
+    all_kept += own;
+    working = std::max(working, (recompute ? kept : 0) + Backward(part, tokens));
   }
   const double layer =
-      tokens * ((recompute ? LayerActivations() : 0) + 3 * hidden_ * value_ + TwinTemporaries()) +
-      backward + Dequantized();
-  const double held = tokens * (layers_ * kept + 3 * hidden_ * value_ + BatchInputs());
-  const double packing = Tower() + tokens * BatchInputs();
+      working + tokens * (3 * hidden_ * value_ + TwinTemporaries()) + Dequantized();
+  const double inputs = activations == Activations::kRecomputed ? Offloaded(tokens) : 0;
+  const double held =
+      (recompute ? inputs : all_kept) + tokens * (3 * hidden_ * value_ + BatchInputs());
+  double packing = Tower() + tokens * BatchInputs();
+  if (lora_.TargetsTower() && model_.vision)
+    packing +=
+        model_.vision->BackwardBytes(rows_.largest_image(), value_) + tokens * hidden_ * value_;
   const double teaching = teacher_ ? teacher_->Scoring(tokens) + tokens * BatchInputs() : 0;
   // The step's log-probs under the first policy, the reference and the teacher.
   const double baselines =
@@ -197,12 +264,19 @@ double Footprint::CachePages(double pages) const {
   return (pages + 1) * kernels::kPageTokens * cached * value_;
 }
 
+double Footprint::States(double slots) const {
+  double values = 0;
+  for (const PartShape& part : parts_) values += part.state;
+  return (slots + 1) * values * kFloat;
+}
+
 double Footprint::Prefill(double tokens) const {
   // After a preemption, queries, keys and values are gathered once more.
   const double gathered = value_ * (2 * queries_ + 4 * keys_);
   const double layer =
-      tokens * (LayerActivations() + 4 * hidden_ * value_ + gathered + TwinTemporaries()) +
-      Attention(tokens, /*training=*/false) + Dequantized();
+      tokens * (LayerForward() + 4 * hidden_ * value_ + gathered + TwinTemporaries()) +
+      std::max(Attention(tokens, /*training=*/false), DeltaScratch(/*training=*/false)) +
+      Dequantized();
   return tokens * BatchInputs() + std::max(layer, Tower());
 }
 
@@ -211,8 +285,10 @@ double Footprint::DecodeStep(double rows) const {
   const double logits = model_.vocab_size * kFloat * (process_.twins ? 20 : 1);
   const double parts =
       process_.gpu ? 2 * kernels::kMostDecodeSplits * (queries_ + model_.num_heads) * kFloat : 0;
-  const double layer = LayerActivations() + 4 * hidden_ * value_ + parts + TwinTemporaries();
-  return rows * (logits + layer) + Dequantized() + (twins_ ? Attention(1, /*training=*/false) : 0);
+  const double layer =
+      LayerForward() + 4 * hidden_ * value_ + parts + TwinTemporaries() + 2 * model_.RoutingBytes();
+  return rows * (logits + layer) + Dequantized() +
+         (twins_ ? Attention(1, /*training=*/false) + 3 * state_ : 0);
 }
 
 double Footprint::GraphInputs(double rows) const {
@@ -220,7 +296,7 @@ double Footprint::GraphInputs(double rows) const {
   const int pages = PaddedPages(PagesFor(rows_.longest_prompt())) +
                     (HasEpisodes(job_) ? PaddedPages(PagesFor(rows_.longest_prompt() + completion))
                                        : PagesFor(completion));
-  return kMostDecodeGraphs * rows * (80 + 4 * pages);
+  return kMostDecodeGraphs * rows * (88 + 4 * pages + model_.RoutingBytes());
 }
 
 }  // namespace cohort

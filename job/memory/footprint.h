@@ -43,6 +43,8 @@ class Footprint {
 
   // As published, without the room for adapters. With a teacher's own.
   double Weights() const;
+  // Of one weight of a module, as it is held.
+  double BytesPerWeight(const LinearSite& site, const LinearSite::Module& module) const;
   // What stays for the whole job: the weights with their room, the adapters and the optimizer.
   double Resident() const;
 
@@ -50,9 +52,13 @@ class Footprint {
   double ImageFeatures(double tokens) const;
 
   // One micro-batch, or the optimizer's step after it.
-  double Learning(double tokens, bool recompute) const;
+  enum class Activations { kKept, kRecomputed, kOffloaded };
+  double Learning(double tokens, Activations activations) const;
+  // What a micro-batch that is offloaded keeps on the host.
+  double Offloaded(double tokens) const { return tokens * layers_ * hidden_ * value_; }
 
   double CachePages(double pages) const;
+  double States(double slots) const;
   double Prefill(double tokens) const;
   double DecodeStep(double rows) const;
   // The inputs of all captured graphs.
@@ -64,12 +70,19 @@ class Footprint {
   // For each token: what one part keeps for the backward pass, and the most that a layer does.
   double Kept(const PartShape& part) const;
   double LayerActivations() const;
+  // The same as the second, with what a part needs only while it runs.
+  double LayerForward() const;
+  double Backward(const PartShape& part, double tokens) const;
+  // DeltaNet's temporaries, and the states after the prompts in one of its layers.
+  double DeltaScratch(bool training) const;
+  double PromptStates(double tokens) const;
   double BatchInputs() const;
   // The values of one quantised matrix, while a product reads them.
   double Dequantized() const;
   double TwinTemporaries() const;
 
   double Attention(double tokens, bool training) const;
+  double TensorCoreAttention(double tokens, bool training) const;
   double Loss(double tokens) const;
   // A teacher's pass over a micro-batch.
   double Scoring(double tokens) const;
@@ -83,7 +96,10 @@ class Footprint {
   double value_;  // The bytes of one weight or activation.
   LoraConfig lora_;
   std::vector<PartShape> parts_;
-  double layers_, hidden_, queries_, keys_;
+  double layers_, hidden_;
+  double queries_ = 0, keys_ = 0;  // In the layer that has the most.
+  double state_ = 0;               // The bytes of one in one layer.
+  bool on_tensor_cores_ = true;    // Whether all layers' heads are.
   double longest_completion_;
   int64_t adapter_ = 0;
   bool twins_;                                // Whether the row-wise ops run as their twins.

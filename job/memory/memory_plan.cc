@@ -97,10 +97,10 @@ MemoryPlanner::MemoryPlanner(const ModelConfig& model, const v1::JobSpec& job,
 MemoryPlan MemoryPlanner::Least() const {
   MemoryPlan plan{.room = footprint_.room(), .takes_turns = footprint_.takes_turns()};
   if (trains_) {
+    plan.offloads = process_.gpu;
     plan.micro_batch_tokens = std::max(job_.micro_batch_tokens(), 1);
     if (job_.has_gradient_checkpointing() && !job_.gradient_checkpointing()) {
-      plan.most_kept_tokens =
-          std::max(longest_sample_, std::min(plan.micro_batch_tokens, step_tokens_));
+      plan.most_kept_tokens = LargestMicroBatch(plan);
     }
   }
   if (process_.generates) {
@@ -113,6 +113,17 @@ MemoryPlan MemoryPlanner::Least() const {
   return plan;
 }
 
+// One for each row, and one for each of their groups' prompts.
+int64_t MemoryPlanner::StateSlots(const MemoryPlan& plan) const {
+  if (!model_.is_recurrent() || !process_.generates) return 0;
+  const int64_t samples = std::max(MethodOf(job_).samples ? job_.num_generations() : 1, 1);
+  return plan.decode_rows + (plan.decode_rows + samples - 1) / samples;
+}
+
+int64_t MemoryPlanner::LargestMicroBatch(const MemoryPlan& plan) const {
+  return std::max(longest_sample_, std::min(plan.micro_batch_tokens, step_tokens_));
+}
+
 double MemoryPlanner::GraphBytes(const MemoryPlan& plan) const {
   if (!process_.generates || !process_.gpu || process_.twins) return 0;
   const int rows = PaddedRows(static_cast<int>(plan.decode_rows));
@@ -122,11 +133,12 @@ double MemoryPlanner::GraphBytes(const MemoryPlan& plan) const {
 double MemoryPlanner::TensorBytes(const MemoryPlan& plan) const {
   double learning = 0;
   if (trains_) {
-    const int64_t largest =
-        std::max(longest_sample_, std::min(plan.micro_batch_tokens, step_tokens_));
-    learning = footprint_.Learning(plan.most_kept_tokens, /*recompute=*/false);
+    using enum Footprint::Activations;
+    const int64_t largest = LargestMicroBatch(plan);
+    learning = footprint_.Learning(plan.most_kept_tokens, kKept);
     if (largest > plan.most_kept_tokens) {
-      learning = std::max(learning, footprint_.Learning(largest, /*recompute=*/true));
+      learning = std::max(learning,
+                          footprint_.Learning(largest, plan.offloads ? kOffloaded : kRecomputed));
     }
     learning *= kWithGaps;
   }
@@ -136,8 +148,8 @@ double MemoryPlanner::TensorBytes(const MemoryPlan& plan) const {
     const double prefill =
         footprint_.Prefill(plan.prefill_tokens + rows_.longest_prompt() + longest_completion_);
     const double decode = footprint_.DecodeStep(PaddedRows(static_cast<int>(plan.decode_rows)));
-    generating = footprint_.CachePages(plan.cache_pages) + footprint_.ArrivingAdapters() +
-                 kWithGaps * std::max(prefill, decode);
+    generating = footprint_.CachePages(plan.cache_pages) + footprint_.States(StateSlots(plan)) +
+                 footprint_.ArrivingAdapters() + kWithGaps * std::max(prefill, decode);
   }
   return footprint_.Resident() + (process_.gpu ? kAllocatorBytes : 0) + GraphBytes(plan) +
          kWithGaps * plan.image_feature_bytes +
@@ -264,6 +276,9 @@ absl::StatusOr<MemoryPlan> MemoryPlanner::Fit(int64_t bytes) const {
   }
 
   const auto budget = static_cast<double>(bytes - BytesBesideTensors(process_));
+  // Offloading is the last resort.
+  plan.offloads = false;
+  plan.offloads = TensorBytes(plan) > budget && process_.gpu;
   const double features = footprint_.ImageFeatures(rows_.most_image_tokens());
   const int64_t prompts = process_.generates ? groups_ : job_.prompts_per_step();
   Grow(plan, &MemoryPlan::image_feature_bytes, static_cast<int64_t>(features) * prompts, budget,
@@ -273,7 +288,9 @@ absl::StatusOr<MemoryPlan> MemoryPlanner::Fit(int64_t bytes) const {
     int64_t rows = std::max(groups_ * job_.num_generations(),
                             job_.has_eval() ? kRowsForEvaluation : int64_t{1});
     rows = std::min<int64_t>(rows, process_.gpu ? PlentyOfTokens(process_) : kPlentyOfCpuRows);
-    if (job_.max_decode_batch() == 0) Grow(plan, &MemoryPlan::decode_rows, rows, budget, 0.2);
+    // A recurrent model's rows hold most of what its cache has.
+    const double share = !model_.is_recurrent() ? 0.2 : trains_ && !plan.takes_turns ? 0.4 : 0.7;
+    if (job_.max_decode_batch() == 0) Grow(plan, &MemoryPlan::decode_rows, rows, budget, share);
     Grow(plan, &MemoryPlan::prefill_tokens, process_.gpu ? 8192 : 2048, budget, 0.1);
   }
   const int64_t pages = UsefulPages(plan.decode_rows);
@@ -281,6 +298,9 @@ absl::StatusOr<MemoryPlan> MemoryPlanner::Fit(int64_t bytes) const {
   if (sizes_cache) Grow(plan, &MemoryPlan::cache_pages, pages, budget, 0.5);
   if (trains_) GrowMicroBatch(plan, budget);
   if (sizes_cache) Grow(plan, &MemoryPlan::cache_pages, pages, budget, 1);
+  plan.state_slots = StateSlots(plan);
+  if (plan.offloads)
+    plan.host_bytes = static_cast<int64_t>(footprint_.Offloaded(LargestMicroBatch(plan)));
   plan.graph_bytes = static_cast<int64_t>(GraphBytes(plan));
   plan.tensor_bytes = static_cast<int64_t>(TensorBytes(plan));
   return plan;

@@ -23,12 +23,15 @@ struct MemoryPlan {
   bool takes_turns = false;
 
   int64_t micro_batch_tokens = 0;
-  int64_t most_kept_tokens = 0;  // A larger micro-batch recomputes its activations.
+  int64_t most_kept_tokens = 0;  // A larger micro-batch recomputes its activations,
+  bool offloads = false;         // and with this keeps the layers' inputs in the host's memory.
+  int64_t host_bytes = 0;        // For those.
 
   int64_t decode_rows = 0;
   int64_t cache_pages = 0;
   int64_t prefill_tokens = 0;
   int64_t graph_bytes = 0;
+  int64_t state_slots = 0;  // For a recurrent model.
 
   int64_t tensor_bytes = 0;  // The most that all of it takes at once.
 };
@@ -52,6 +55,8 @@ class MemoryPlanner {
  private:
   MemoryPlan Least() const;
   double TensorBytes(const MemoryPlan& plan) const;
+  int64_t StateSlots(const MemoryPlan& plan) const;
+  int64_t LargestMicroBatch(const MemoryPlan& plan) const;
   double GraphBytes(const MemoryPlan& plan) const;
   // Raises one size toward `wanted`, for at most `share` of the bytes that `budget` has left.
   void Grow(MemoryPlan& plan, int64_t MemoryPlan::* size, int64_t wanted, double budget,

@@ -7,9 +7,11 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "job/lora_options.h"
 #include "job/methods.h"
 #include "kernels/scratch.h"
 #include "runtime/base/status.h"
+#include "runtime/base/tuning.h"
 
 namespace cohort {
 namespace {
@@ -31,9 +33,15 @@ double FlopsPerCycle(const v1::GpuReading& gpu) {
 
 double Square(double x) { return x * x; }
 
+// Those that one token is multiplied by. DeltaNet reads, corrects and writes its state.
 double BodyWeights(const ModelConfig& model) {
   double weights = 0;
-  for (const LinearSite& site : LinearSites(model)) weights += 1.0 * site.inputs * site.outputs();
+  for (const PartShape& part : PartShapes(model)) {
+    for (const LinearSite& site : part.sites) weights += site.weights();
+    for (const LinearSite& site : part.expert) weights += model.mixture.chosen * site.weights();
+    weights +=
+        3 * part.state + (part.expert.empty() ? 0 : model.mixture.experts * model.hidden_size);
+  }
   return weights;
 }
 
@@ -89,12 +97,26 @@ CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1:
     teacher_body_ = BodyWeights(scorer);
     teacher_head_ = 1.0 * scorer.hidden_size * scorer.vocab_size;
   }
+  const Footprint footprint = Planner(true, true).footprint();
   for (const PartShape& part : PartShapes(model)) {
+    for (const auto* sites : {&part.sites, &part.expert}) {
+      for (const LinearSite& site : *sites) {
+        for (const LinearSite::Module& module : site.modules) {
+          const double each = footprint.BytesPerWeight(site, module),
+                       count = 1.0 * site.inputs * module.outputs;
+          if (sites == &part.expert) expert_bytes_ += each * count * model.mixture.experts;
+          if (sites == &part.sites) dense_bytes_ += each * count;
+          if (sites == &part.sites && each < value_bytes_)
+            dequantized_bytes_ += value_bytes_ * count;
+        }
+      }
+    }
+    state_bytes_ += 4 * part.state;
     pair_flops_ += part.pair_flops;
     token_cache_bytes_ += part.cached * value_bytes_;
     kept_values_ += 2 * model.hidden_size + part.kept;
   }
-  adapter_ = static_cast<double>(Planner(true, true).footprint().adapter_values());
+  adapter_ = static_cast<double>(footprint.adapter_values());
   learner_ = Planner(true, false).Fit(card_.memory_bytes).value_or(MemoryPlan());
   worker_ = Planner(false, true).Fit(card_.memory_bytes).value_or(MemoryPlan());
   both_ = Planner(true, true).Fit(card_.memory_bytes).value_or(MemoryPlan());
@@ -136,6 +158,16 @@ absl::Status CostModel::Fits(int gpus) const {
   return InputError(together.message(), " It would also fit on two GPUs.");
 }
 
+double CostModel::DecodeBytes(double rows) const {
+  // If the rows choose evenly.
+  const MixtureConfig& mixture = model_.mixture;
+  const double used = 1 - std::pow(1 - 1.0 * mixture.chosen / std::max(mixture.experts, 1), rows);
+  // For many rows, a quantised matrix is written out and read again.
+  const bool dequantizes = efficiency_.count_small_ops && rows > GetTuning().quantized_rows;
+  return head_ * value_bytes_ + dense_bytes_ + used * expert_bytes_ +
+         (dequantizes ? 2 * dequantized_bytes_ : 0);
+}
+
 double CostModel::RolloutSeconds(double groups, bool shared) const {
   const double prompt = lengths_.prompt, flops = card_.flops * efficiency_.matmul;
   const double bandwidth = card_.bandwidth * efficiency_.streaming;
@@ -150,10 +182,14 @@ double CostModel::RolloutSeconds(double groups, bool shared) const {
                 groups * job_.num_generations() / std::max<int64_t>(memory.decode_rows, 1)});
   const double decode_steps =
       turns * (efficiency_.batch_stays_full ? tokens_ / job_.num_generations() : longest_);
-  const double weights = std::max(decode_steps * (body_ + head_) * value_bytes_ / bandwidth,
-                                  2 * (body_ + head_) * groups * tokens_ / flops);
+  const double weights =
+      std::max(decode_steps * DecodeBytes(groups * tokens_ / decode_steps) / bandwidth,
+               2 * (body_ + head_) * groups * tokens_ / flops);
   // A group reads its prompt's keys once for all its samples.
-  const double cache = groups * (prompt * longest_ + own_pairs_) * token_cache_bytes_ / bandwidth;
+  const double cache =
+      groups *
+      ((prompt * longest_ + own_pairs_) * token_cache_bytes_ + tokens_ * 2 * state_bytes_) /
+      bandwidth;
   const double launches = decode_steps * model_.layers.size() * efficiency_.decode_layer_seconds;
   return groups * prefill + weights + cache + launches;
 }
@@ -176,7 +212,8 @@ double CostModel::LearnSeconds(int ranks, bool shared) const {
 
   const double dense =
       2 * body_ * tokens * passes + 2 * head_ * completion * (2 * iterations + reference) +
-      2 * (teacher_body_ * tokens + teacher_head_ * completion) + prompts * VisionFlops();
+      2 * (teacher_body_ * tokens + teacher_head_ * completion) +
+      prompts * VisionFlops() * (ToLoraConfig(job_.lora()).TargetsTower() ? 4 * iterations : 1);
   const double pairs = prompts * Square(prompt) / 2 + completion * prompt + groups * own_pairs_;
   const double attention = pair_flops_ * pairs * (kAttentionPasses * iterations + extra);
   double seconds = dense / (card_.flops * efficiency_.matmul) +
@@ -185,6 +222,9 @@ double CostModel::LearnSeconds(int ranks, bool shared) const {
   if (efficiency_.count_small_ops) {
     // Each value is written once and read once in a pass.
     seconds += passes * tokens * kept_values_ * 2 * value_bytes_ / card_.bandwidth;
+    const double micro_batches =
+        tokens / std::max<double>(std::min<double>(memory.micro_batch_tokens, tokens), 1);
+    seconds += passes * micro_batches * (dequantized_bytes_ + expert_bytes_) / card_.bandwidth;
     seconds += 2 * adapter_ * tokens * (passes + iterations) / card_.flops;
   }
   return std::max(seconds, layers * efficiency_.learn_layer_seconds * passes / 2);

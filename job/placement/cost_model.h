@@ -97,6 +97,8 @@ class CostModel {
  private:
   double VisionFlops() const;
   MemoryPlanner Planner(bool learns, bool generates) const;
+  // The weights that one decode step moves.
+  double DecodeBytes(double rows) const;
   // The time from the first prefill to the last token, for this many groups on one worker.
   double RolloutSeconds(double groups, bool shared) const;
   double LearnSeconds(int ranks, bool shared) const;
@@ -116,7 +118,8 @@ class CostModel {
   // Numbers of parameters.
   double body_ = 0, head_ = 0, adapter_ = 0, teacher_body_ = 0, teacher_head_ = 0;
   double pair_flops_ = 0;  // One query against one key, in every layer.
-  double token_cache_bytes_ = 0;
+  double dense_bytes_ = 0, expert_bytes_ = 0, dequantized_bytes_ = 0;
+  double token_cache_bytes_ = 0, state_bytes_ = 0;
   double kept_values_ = 0;  // What the layers keep of one token for the backward pass.
   // Of one group: its completions' tokens, their pairs with each other, and the longest.
   double tokens_ = 0, own_pairs_ = 0, longest_ = 0;

@@ -133,6 +133,39 @@ COHORT_VECTORIZED void GateBackward(const float* grad, const float* gate_up, boo
   }
 }
 
+COHORT_VECTORIZED void ConvolveWithSilu(const float* earlier, const float* x, const float* weights,
+                                        int history, int n, float* out) {
+  std::fill_n(out, n, 0.f);
+  for (int row = 0; row <= history; ++row, weights += n, earlier += n) {
+    const float* const input = row < history ? earlier : x;
+#pragma omp simd
+    for (int i = 0; i < n; ++i) out[i] += input[i] * weights[i];
+  }
+#pragma omp simd
+  for (int i = 0; i < n; ++i) out[i] /= 1 + Exp(-out[i]);
+}
+
+COHORT_VECTORIZED void DeltaStep(const DeltaToken& token, const float* state, int keys, int values,
+                                 float* next, float* out) {
+  float* const error = token.v;
+  const float decay = token.decay;
+  for (int row = 0; row < keys; ++row) {
+    const float key = token.k[row] * decay;
+#pragma omp simd
+    for (int i = 0; i < values; ++i) error[i] -= key * state[row * values + i];
+  }
+  std::fill_n(out, values, 0.f);
+  for (int row = 0; row < keys; ++row, state += values, next += values) {
+    const float key = token.k[row] * token.beta, query = token.q[row];
+#pragma omp simd
+    for (int i = 0; i < values; ++i) {
+      const float value = state[i] * decay + key * error[i];
+      next[i] = value;
+      out[i] += query * value;
+    }
+  }
+}
+
 COHORT_VECTORIZED void Drop(const float* x, uint64_t key, uint32_t threshold, float factor, int n,
                             float* out) {
   static_assert(std::endian::native == std::endian::little && kDropoutBits == 16);

@@ -24,6 +24,19 @@ void Rotate(const float* x, const float* cos, const float* sin, float direction,
 void Gate(const float* gate_up, bool is_gelu, int n, float* out);
 void GateBackward(const float* grad, const float* gate_up, bool is_gelu, int n, float* out);
 
+// `earlier` has `history` rows, and `weights` one more, for x.
+void ConvolveWithSilu(const float* earlier, const float* x, const float* weights, int history,
+                      int n, float* out);
+
+struct DeltaToken {
+  const float *q, *k;
+  float* v;  // Overwritten.
+  float decay, beta;
+};
+// The gated delta rule on a state of [keys, values]. `next` may be `state`.
+void DeltaStep(const DeltaToken& token, const float* state, int keys, int values, float* next,
+               float* out);
+
 void Drop(const float* x, uint64_t key, uint32_t threshold, float factor, int n, float* out);
 
 // x becomes cap * tanh(x / cap), and `slope`, if given, its derivative.

@@ -1,11 +1,13 @@
 #pragma once
 
 #include "kernels/cuda/decode_attention.cuh"
+#include "kernels/cuda/delta_step.cuh"
 #include "kernels/cuda/dequantize.cuh"
 #include "kernels/cuda/elementwise.cuh"
 #include "kernels/cuda/log_probs.cuh"
 #include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/packed_attention.cuh"
+#include "kernels/cuda/product.cuh"
 #include "kernels/cuda/rotary.cuh"
 #include "kernels/cuda/sample.cuh"
 

@@ -96,6 +96,38 @@ struct DequantizeCall {
   void* out;
 };
 
+// Each row of x times the transposed matrix of its expert. Without `ends` there is one matrix, and
+// the product is added to `out`.
+struct ProductCall {
+  // Whether the kernel on tensor cores takes it.
+  bool FitsTensorCores() const {
+    return is_bf16 && width % 64 == 0 && group % 16 == 0 && x_stride % 8 == 0 &&
+           AreAligned(x, weights);
+  }
+
+  bool is_bf16;
+  int bits;  // Of a code. 0 for weights that are not quantised.
+  int rows, outputs, width, group, experts;
+  const int* ends;
+  const void *x, *weights;
+  const float *scales, *table;
+  void* out;
+  int x_stride, out_stride;
+};
+
+struct DeltaStepCall {
+  bool is_bf16;
+  int rows, key_heads, value_heads, key_dim, value_dim, history, channels, columns;
+  float epsilon;
+  const void* joined;
+  const float *convolution, *rate, *bias, *norm;
+  const int *sources, *targets;
+  float *matrices, *tails;
+  float* mixed;  // Scratch, [rows, channels].
+  void* out;
+  int out_stride;
+};
+
 struct Logits {
   int rows, vocabulary;
   float inverse_temperature, softcap;
@@ -199,9 +231,10 @@ struct SumCopiesCall {
   void* sums;
 };
 
-using KernelCall = std::variant<NormCall, NormBackwardCall, RotaryCall, GateCall, DropoutCall,
-                                DequantizeCall, SampleCall, LogProbsCall, DecodeCall, PackedCall,
-                                PackedBackwardCall, SumCopiesCall>;
+using KernelCall =
+    std::variant<NormCall, NormBackwardCall, RotaryCall, GateCall, DropoutCall, DequantizeCall,
+                 ProductCall, DeltaStepCall, SampleCall, LogProbsCall, DecodeCall, PackedCall,
+                 PackedBackwardCall, SumCopiesCall>;
 
 // Queues the call on a stream of the current device. Throws if CUDA refuses it.
 void LaunchOnGpu(const KernelCall& call, Stream stream);

@@ -193,6 +193,37 @@ void CudaOps::Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) c
   Launch(call, out.device());
 }
 
+at::Tensor CudaOps::DeltaNetStep(const at::Tensor& joined, const DeltaNetWeights& weights,
+                                 const DeltaStates& states, const at::Tensor& sources,
+                                 const at::Tensor& targets, Margins margins) const {
+  const at::Tensor mixed = joined.new_empty({joined.size(0), weights.channels()}, at::kFloat);
+  at::Tensor out = EmptyRows(joined, joined.size(0), weights.values(), margins);
+  Launch(cuda::DeltaStepCall{.is_bf16 = !IsFloat32(joined),
+                             .rows = Size(joined, 0),
+                             .key_heads = weights.key_heads,
+                             .value_heads = weights.value_heads,
+                             .key_dim = weights.key_dim,
+                             .value_dim = weights.value_dim,
+                             .history = weights.history(),
+                             .channels = weights.channels(),
+                             .columns = weights.columns(),
+                             .epsilon = weights.epsilon,
+                             .joined = joined.data_ptr(),
+                             .convolution = Data(weights.convolution),
+                             .rate = Data(weights.rate),
+                             .bias = Data(weights.bias),
+                             .norm = Data(weights.norm),
+                             .sources = Data<int>(sources),
+                             .targets = Data<int>(targets),
+                             .matrices = Data(states.matrices),
+                             .tails = Data(states.tails),
+                             .mixed = Data(mixed),
+                             .out = out.data_ptr(),
+                             .out_stride = Stride(out)},
+         joined.device());
+  return out;
+}
+
 Samples CudaOps::Sample(const at::Tensor& logits, const at::Tensor& keys,
                         const SamplingOptions& options) const {
   Samples samples = {.tokens = EmptyLike(keys), .logprobs = logits.new_empty(keys.sizes())};

@@ -26,6 +26,13 @@ class CudaOps : public Ops {
   at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt,
                      float probability) const override;
   void Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) const override;
+  void AddQuantizedProduct(const at::Tensor& x, const QuantizedMatrix& matrix,
+                           const at::Tensor& sum) const override;
+  at::Tensor ExpertProduct(const at::Tensor& x, const Experts& experts, const at::Tensor& ends,
+                           ExpertPass pass) const override;
+  at::Tensor DeltaNetStep(const at::Tensor& joined, const DeltaNetWeights& weights,
+                          const DeltaStates& states, const at::Tensor& sources,
+                          const at::Tensor& targets, Margins margins) const override;
 
   Samples Sample(const at::Tensor& logits, const at::Tensor& keys,
                  const SamplingOptions& options) const override;

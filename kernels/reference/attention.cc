@@ -23,10 +23,10 @@ at::Tensor Scores(const at::Tensor& q, const at::Tensor& k, const AttentionOptio
 }
 
 // The queries are the last of the keys.
-at::Tensor Masked(const at::Tensor& scores, const AttentionOptions& options) {
+at::Tensor Masked(const at::Tensor& scores, const AttentionOptions& options, bool causal = true) {
   const at::Tensor keys = at::arange(scores.size(-1), scores.options().dtype(at::kLong));
   const at::Tensor distance = keys.slice(0, -scores.size(-2)).unsqueeze(1).sub(keys);
-  const at::Tensor hidden = distance.lt(0);
+  const at::Tensor hidden = distance.lt(causal ? 0 : -scores.size(-2));
   if (options.window > 0) hidden.logical_or_(distance.ge(options.window));
   return scores.masked_fill(hidden, -INFINITY);
 }
@@ -34,6 +34,7 @@ at::Tensor Masked(const at::Tensor& scores, const AttentionOptions& options) {
 struct QueryBlock {
   Segment segment;
   int begin, end;  // Its queries' rows.
+  bool causal = true;
 
   at::Tensor Queries(const at::Tensor& all) const { return all.slice(0, begin, end); }
   at::Tensor Prefix(const at::Tensor& all) const {
@@ -57,6 +58,46 @@ std::vector<QueryBlock> Blocks(const PackedPlan& plan) {
     }
   }
   return blocks;
+}
+
+std::vector<QueryBlock> SpanBlocks(const PackedPlan& plan) {
+  std::vector<QueryBlock> blocks;
+  for (const auto [begin, length] : plan.spans) {
+    const auto after = std::ranges::upper_bound(plan.segments, begin, {}, &Segment::begin);
+    blocks.push_back({after[-1], begin, begin + length, /*causal=*/false});
+  }
+  return blocks;
+}
+
+// Writes the block's rows of `out`, and returns their masked scores.
+at::Tensor Attend(const QueryBlock& block, const Qkv& qkv, const AttentionOptions& options,
+                  const at::Tensor& out) {
+  const int64_t kv_heads = qkv.k.size(1);
+  const at::Tensor q = ByHead(block.Queries(qkv.q), kv_heads);
+  const at::Tensor k = ByHead(block.Keys(qkv.k), kv_heads);
+  const at::Tensor v = ByHead(block.Keys(qkv.v), kv_heads);
+  at::Tensor scores = Masked(Scores(q, k, options), options, block.causal);
+  block.Queries(out).copy_(ByToken(scores.softmax(-1).matmul(v)));
+  return scores;
+}
+
+// Writes the block's rows of grad.q, and adds to grad.k and grad.v.
+void AttendBackward(const QueryBlock& block, const at::Tensor& grad_out, const Qkv& qkv,
+                    const AttentionOptions& options, const Qkv& grad) {
+  const int64_t kv_heads = qkv.k.size(1);
+  const at::Tensor q = ByHead(block.Queries(qkv.q), kv_heads);
+  const at::Tensor k = ByHead(block.Keys(qkv.k), kv_heads);
+  const at::Tensor v = ByHead(block.Keys(qkv.v), kv_heads);
+  const at::Tensor upstream = ByHead(block.Queries(grad_out), kv_heads);
+  const at::Tensor scores = Scores(q, k, options);
+  const at::Tensor weights = Masked(scores, options, block.causal).softmax(-1);
+  const at::Tensor grad_scores = upstream.matmul(v.mT());
+  grad_scores.sub_(grad_scores.mul(weights).sum(-1, /*keepdim=*/true));
+  grad_scores.mul_(weights).mul_(options.scale);
+  if (options.softcap > 0) grad_scores.mul_(scores.div(options.softcap).square_().neg_().add_(1));
+  block.Queries(grad.q).copy_(ByToken(grad_scores.matmul(k)));
+  block.AddToKeys(grad.k, grad_scores.mT().matmul(q).sum(1).transpose(0, 1));
+  block.AddToKeys(grad.v, weights.mT().matmul(upstream).sum(1).transpose(0, 1));
 }
 
 // The first `length` tokens of the listed pages, as [length, kv_heads, head_dim].
@@ -95,15 +136,10 @@ at::Tensor Ops::DecodeAttention(const at::Tensor& q, const KvPages& cache,
 
 AttentionOutput Ops::PackedAttention(const Qkv& qkv, const PackedPlan& plan,
                                      const AttentionOptions& options) const {
-  const int64_t kv_heads = qkv.k.size(1);
   AttentionOutput result = {.out = qkv.q.new_empty(qkv.q.sizes()),
                             .lse = qkv.q.new_empty({qkv.q.size(1), plan.tokens}, at::kFloat)};
   for (const QueryBlock& block : Blocks(plan)) {
-    const at::Tensor q = ByHead(block.Queries(qkv.q), kv_heads);
-    const at::Tensor k = ByHead(block.Keys(qkv.k), kv_heads);
-    const at::Tensor v = ByHead(block.Keys(qkv.v), kv_heads);
-    const at::Tensor scores = Masked(Scores(q, k, options), options);
-    block.Queries(result.out).copy_(ByToken(scores.softmax(-1).matmul(v)));
+    const at::Tensor scores = Attend(block, qkv, options, result.out);
     block.Queries(result.lse.t()).copy_(ByToken(scores.logsumexp(-1)));
   }
   return result;
@@ -112,25 +148,21 @@ AttentionOutput Ops::PackedAttention(const Qkv& qkv, const PackedPlan& plan,
 Qkv Ops::PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
                                  const AttentionOutput& /*output*/, const PackedPlan& plan,
                                  const AttentionOptions& options) const {
-  const int64_t kv_heads = qkv.k.size(1);
   const Qkv grad = {qkv.q.new_empty(qkv.q.sizes()), qkv.k.new_zeros(qkv.k.sizes(), at::kFloat),
                     qkv.v.new_zeros(qkv.v.sizes(), at::kFloat)};
-  for (const QueryBlock& block : Blocks(plan)) {
-    const at::Tensor q = ByHead(block.Queries(qkv.q), kv_heads);
-    const at::Tensor k = ByHead(block.Keys(qkv.k), kv_heads);
-    const at::Tensor v = ByHead(block.Keys(qkv.v), kv_heads);
-    const at::Tensor upstream = ByHead(block.Queries(grad_out), kv_heads);
-    const at::Tensor scores = Scores(q, k, options);
-    const at::Tensor weights = Masked(scores, options).softmax(-1);
-    const at::Tensor grad_scores = upstream.matmul(v.mT());
-    grad_scores.sub_(grad_scores.mul(weights).sum(-1, /*keepdim=*/true));
-    grad_scores.mul_(weights).mul_(options.scale);
-    if (options.softcap > 0) grad_scores.mul_(scores.div(options.softcap).square_().neg_().add_(1));
-    block.Queries(grad.q).copy_(ByToken(grad_scores.matmul(k)));
-    block.AddToKeys(grad.k, grad_scores.mT().matmul(q).sum(1).transpose(0, 1));
-    block.AddToKeys(grad.v, weights.mT().matmul(upstream).sum(1).transpose(0, 1));
-  }
+  for (const QueryBlock& block : Blocks(plan)) AttendBackward(block, grad_out, qkv, options, grad);
   return {grad.q, grad.k.to(qkv.k.scalar_type()), grad.v.to(qkv.v.scalar_type())};
+}
+
+void AttendWithinSpans(const Qkv& qkv, const PackedPlan& plan, const AttentionOptions& options,
+                       const at::Tensor& out) {
+  for (const QueryBlock& block : SpanBlocks(plan)) Attend(block, qkv, options, out);
+}
+
+void AttendWithinSpansBackward(const at::Tensor& grad_out, const Qkv& qkv, const PackedPlan& plan,
+                               const AttentionOptions& options, const Qkv& grad) {
+  for (const QueryBlock& block : SpanBlocks(plan))
+    AttendBackward(block, grad_out, qkv, options, grad);
 }
 
 }  // namespace cohort::kernels

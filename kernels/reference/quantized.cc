@@ -1,3 +1,4 @@
+#include <ATen/ops/mm.h>
 #include <ATen/ops/stack.h>
 
 #include "kernels/ops.h"
@@ -15,6 +16,40 @@ void Ops::Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) const
     const at::Tensor scales = part(matrix.scales).repeat_interleave(matrix.group, 1);
     part(out).copy_(values.view({-1, out.size(1)}).mul_(scales.narrow(1, 0, out.size(1))));
   }
+}
+
+void Ops::AddQuantizedProduct(const at::Tensor& x, const QuantizedMatrix& matrix,
+                              const at::Tensor& sum) const {
+  const int64_t rows = std::max<int64_t>(kQuantizedChunkValues / x.size(1), 1);
+  for (int64_t begin = 0; begin < matrix.rows(); begin += rows) {
+    const QuantizedMatrix part = matrix.Rows(begin, begin + rows);
+    const at::Tensor values = x.new_empty({part.rows(), part.columns()});
+    Dequantize(part, values);
+    sum.slice(1, begin, begin + rows).addmm_(x, values.t());
+  }
+}
+
+at::Tensor Ops::ExpertProduct(const at::Tensor& x, const Experts& experts, const at::Tensor& ends,
+                              ExpertPass pass) const {
+  const bool backward = pass == ExpertPass::kBackward;
+  const int64_t outputs = experts.outputs();
+  const at::Tensor on_host = ends.cpu();
+  at::Tensor out = x.new_empty({x.size(0), backward ? experts.inputs() : outputs});
+  int64_t begin = 0;
+  for (int64_t expert = 0; expert < experts.count; ++expert) {
+    const int64_t end =
+        expert + 1 < experts.count ? on_host.const_data_ptr<int>()[expert] : x.size(0);
+    if (end == begin) continue;
+    const at::Tensor values = experts.is_quantized()
+                                  ? x.new_empty({outputs, experts.inputs()})
+                                  : experts.values.narrow(0, expert * outputs, outputs);
+    if (experts.is_quantized())
+      Dequantize(experts.quantized.Rows(expert * outputs, (expert + 1) * outputs), values);
+    at::Tensor part = out.slice(0, begin, end);
+    at::mm_out(part, x.slice(0, begin, end), backward ? values : values.t());
+    begin = end;
+  }
+  return out;
 }
 
 }  // namespace cohort::kernels

@@ -110,6 +110,7 @@ void AddTokens(const v1::Sample& source, const Piece& piece, v1::TrainingSample&
   sample.mutable_logprobs()->Add(first, first + count);
   *sample.mutable_token_ids() =
       piece.branch != nullptr ? piece.branch->path().token_ids() : source.token_ids();
+  sample.set_routing(piece.branch != nullptr ? piece.branch->routing() : source.routing());
   if (piece.branch == nullptr) return;
   *sample.mutable_targets() = piece.branch->targets();
   *sample.mutable_images() = piece.branch->path().images();
@@ -151,6 +152,7 @@ Batch PlanSamples(const v1::JobSpec& spec, std::span<const Rollout> rollouts, in
   const auto add_prompt = [&](int group, v1::TrainingPrompt& prompt) {
     const v1::Prompt& source = SharedPrompt(rollouts[group]);
     prompt.set_serial(rollouts[group].serial);
+    prompt.set_routing(rollouts[group].group.routing());
     prompt.mutable_prompt()->set_row(rollouts[group].assignment->prompt().row());
     *prompt.mutable_prompt()->mutable_token_ids() = source.token_ids();
     *prompt.mutable_prompt()->mutable_images() = source.images();

@@ -36,11 +36,17 @@ void Follow(const LocalRank& local, const std::string& leader, const ClientAcces
   std::atomic<bool> interrupted = false;
   ThreadPool executor(1);
   absl::Time leave_at = absl::InfiniteFuture();
+  v1::ComputeGradient parts;
   for (v1::RankCommand command; stream.Read(&command);) {
     if (command.has_exit()) end(command.exit().empty() ? absl::OkStatus() : Fault(command.exit()));
     if (stop_requested()) leave_at = std::min(leave_at, absl::Now() + absl::Seconds(15));
     if (absl::Now() > leave_at) end(Fault("stopped by a signal"));
     if (command.kind_case() == v1::RankCommand::KIND_NOT_SET) continue;
+    if (command.has_compute_part()) {
+      parts.MergeFrom(command.compute_part());
+      continue;
+    }
+    if (command.has_compute()) command.mutable_compute()->MergeFrom(std::exchange(parts, {}));
     interrupted = command.has_interrupt();
     if (command.has_interrupt()) continue;
     executor.Run([&, command = std::move(command)]() mutable {

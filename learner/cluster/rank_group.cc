@@ -9,6 +9,26 @@
 #include "runtime/rpc/failure.h"
 
 namespace cohort {
+namespace {
+
+// Images and routing can make a rank's share larger than a message may be, so its prompts and
+// micro-batches go ahead, one at a time.
+void SendParts(v1::ComputeGradient& work, const std::function<void(v1::RankCommand)>& send) {
+  for (v1::TrainingPrompt& prompt : *work.mutable_prompts()) {
+    v1::RankCommand part;
+    *part.mutable_compute_part()->add_prompts() = std::move(prompt);
+    send(std::move(part));
+  }
+  for (v1::MicroBatch& batch : *work.mutable_micro_batches()) {
+    v1::RankCommand part;
+    *part.mutable_compute_part()->add_micro_batches() = std::move(batch);
+    send(std::move(part));
+  }
+  work.clear_prompts();
+  work.clear_micro_batches();
+}
+
+}  // namespace
 
 RankGroup::RankGroup(LocalRank local, int size, const Deadlines& deadlines)
     : local_(std::move(local)), size_(size), deadlines_(deadlines), ranks_(size) {
@@ -97,6 +117,7 @@ void RankGroup::Break(absl::string_view cause) {
 
 void RankGroup::Send(int rank, v1::RankCommand command) {
   ++ranks_[rank].unanswered;
+  if (rank > 0 && command.has_compute()) SendParts(*command.mutable_compute(), ranks_[rank].send);
   if (rank > 0) return ranks_[rank].send(std::move(command));
   interrupted_ = !health_.ok();
   executor_.Run([this, command = std::move(command)]() mutable {

@@ -3,29 +3,50 @@
 #include <algorithm>
 
 #include "job/lora_options.h"
+#include "job/methods.h"
 #include "learner/leader/teacher.h"
 #include "learner/output/adapter_record.h"
 #include "model/hub/hub.h"
 #include "model/lora/peft.h"
 #include "runtime/base/status.h"
+#include "runtime/base/strings.h"
+#include "runtime/rpc/transport.h"
 #include "text/chat_template.h"
 
 namespace cohort {
 namespace {
 
-absl::Status AdoptSettings(const v1::LoraSpec& stored, v1::LoraSpec& lora) {
+absl::Status Differs(const char* setting, const v1::LoraSpec& lora) {
+  return InputError("lora.", setting, " differs from that of the adapter in ", lora.init_from(),
+                    ". Remove it, and the adapter's applies.");
+}
+
+// Names each module. An earlier adapter that covers the decoder settles whether all-linear has the
+// tower too.
+absl::Status NameModules(const ModelConfig& model, const v1::LoraSpec* earlier,
+                         v1::LoraSpec& lora) {
+  ASSIGN_OR_RETURN(auto names, ResolveTargets(ToLoraConfig(lora).targets, model));
+  if (earlier != nullptr && std::ranges::count(lora.target_modules(), "all-linear") > 0) {
+    const std::vector<std::string> had = ToLoraConfig(*earlier).targets;
+    if (had == *ResolveTargets({}, model)) names = had;
+  }
+  lora.mutable_target_modules()->Assign(names.begin(), names.end());
+  return absl::OkStatus();
+}
+
+absl::Status AdoptSettings(const v1::LoraSpec& stored, const ModelConfig& model,
+                           v1::LoraSpec& lora) {
+  if (!lora.target_modules().empty()) {
+    RETURN_IF_ERROR(NameModules(model, &stored, lora));
+    if (!std::ranges::equal(lora.target_modules(), stored.target_modules()))
+      return Differs("target_modules", lora);
+  }
   const char* const conflict =
       lora.has_r() && lora.r() != stored.r()                              ? "r"
       : lora.has_lora_alpha() && lora.lora_alpha() != stored.lora_alpha() ? "lora_alpha"
       : lora.has_use_rslora() && lora.use_rslora() != stored.use_rslora() ? "use_rslora"
-      : !lora.target_modules().empty() &&
-              !std::ranges::equal(lora.target_modules(), stored.target_modules())
-          ? "target_modules"
-          : nullptr;
-  if (conflict != nullptr) {
-    return InputError("lora.", conflict, " differs from that of the adapter in ", lora.init_from(),
-                      ". Remove it, and the adapter's applies.");
-  }
+                                                                          : nullptr;
+  if (conflict != nullptr) return Differs(conflict, lora);
   lora.set_r(stored.r());
   lora.set_lora_alpha(stored.lora_alpha());
   lora.set_use_rslora(stored.use_rslora());
@@ -48,11 +69,11 @@ absl::Status ResolveInitFrom(ResolvedJob& job, const v1::JobSpec* before) {
     AdoptInputs(*before, spec);
     if (before->has_chat_template_text() && !spec.has_chat_template_text())
       spec.set_chat_template_text(before->chat_template_text());
-    return AdoptSettings(before->lora(), *spec.mutable_lora());
+    return AdoptSettings(before->lora(), job.config, *spec.mutable_lora());
   }
   const absl::StatusOr<LoraConfig> stored = InspectPeftAdapter(spec.lora().init_from(), job.config);
   RETURN_IF_ERROR(WithContext(stored.status(), "lora.init_from"));
-  RETURN_IF_ERROR(AdoptSettings(ToLoraSpec(*stored), *spec.mutable_lora()));
+  RETURN_IF_ERROR(AdoptSettings(ToLoraSpec(*stored), job.config, *spec.mutable_lora()));
   ASSIGN_OR_RETURN(const auto record, ReadAdapterRecord(spec.lora().init_from()));
   if (!record) return absl::OkStatus();
   AdoptInputs(*record, spec);
@@ -60,6 +81,21 @@ absl::Status ResolveInitFrom(ResolvedJob& job, const v1::JobSpec* before) {
     spec.set_chat_template_text(record->chat_template());
   if (record->has_model_fingerprint()) job.init_from_fingerprint = record->model_fingerprint();
   return absl::OkStatus();
+}
+
+// A group reaches the leader in one message.
+absl::Status CheckRoutingFits(const ResolvedJob& job) {
+  const v1::JobSpec& spec = job.spec;
+  const int64_t tokens =
+      std::max(int64_t{spec.num_generations()} * spec.max_completion_length(),
+               int64_t{spec.eval().num_generations()} * spec.eval().max_completion_length());
+  const int64_t most = kMaxMessageBytes / 4 * 3 / std::max(job.config.RoutingBytes(), 1);
+  if (!ReplaysRouting(spec) || job.config.mixture.experts == 0 || tokens <= most)
+    return absl::OkStatus();
+  return InputError(
+      "a group may have ", WithCommas(tokens), " tokens, but routing can be replayed for ",
+      WithCommas(most),
+      ". Lower num_generations or max_completion_length, or set routing_replay: false.");
 }
 
 }  // namespace
@@ -82,7 +118,11 @@ absl::StatusOr<ResolvedJob> ResolveJob(v1::JobSpec spec, const v1::JobSpec* befo
   ResolvedJob job = {.spec = std::move(spec)};
   ASSIGN_OR_RETURN(job.model_folder, PinModel(job.spec, before, cancelled));
   ASSIGN_OR_RETURN(job.config, LoadModelConfig(job.model_folder));
-  if (job.spec.lora().has_init_from()) RETURN_IF_ERROR(ResolveInitFrom(job, before));
+  RETURN_IF_ERROR(
+      job.spec.lora().has_init_from()
+          ? ResolveInitFrom(job, before)
+          : NameModules(job.config, before ? &before->lora() : nullptr, *job.spec.mutable_lora()));
+  RETURN_IF_ERROR(CheckRoutingFits(job));
   RETURN_IF_ERROR(ResolveTeacher(job, before, cancelled));
   return job;
 }

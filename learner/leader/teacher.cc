@@ -13,7 +13,9 @@ namespace cohort {
 namespace {
 
 bool SeeImagesAlike(const ModelConfig& a, const ModelConfig& b) {
-  if (!a.vision || !b.vision) return !a.vision && !b.vision;
+  // Gemma 3's sizes without a tower have the same tokens as those with one.
+  if (!a.vision) return !b.vision || b.vision->is_gemma();
+  if (!b.vision) return false;
   constexpr ImageSize kAny = {896, 896};
   return a.vision->ids().image == b.vision->ids().image &&
          a.vision->Tokens(kAny) == b.vision->Tokens(kAny);

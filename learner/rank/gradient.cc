@@ -22,7 +22,7 @@ GradientPass::GradientPass(const Context& context, v1::ComputeGradient work)
     for (const v1::MicroBatch::Part& part : work_.micro_batches(index).parts()) {
       if (std::exchange(last_use_[part.prompt()], index) >= 0) continue;
       decoding_[part.prompt()] = image_decoders_.Run([this, prompt = part.prompt()] {
-        return ToModelPrompt(work_.prompts(prompt).prompt(), context_.model.config);
+        return ToModelPrompt(work_.prompts(prompt).prompt(), context_.model);
       });
     }
   }
@@ -37,7 +37,7 @@ absl::Status GradientPass::AwaitPrompts(const v1::MicroBatch& batch) {
         v1::Prompt path;
         *path.mutable_token_ids() = sample.token_ids();
         *path.mutable_images() = sample.images();
-        return ToModelPrompt(path, context_.model.config);
+        return ToModelPrompt(path, context_.model);
       });
     }
   }
@@ -109,18 +109,20 @@ GradientPass::Targets GradientPass::TargetsOf(const v1::MicroBatch& batch, int i
   return targets;
 }
 
-DecoderInput GradientPass::Pack(const Model& model, const v1::MicroBatch& batch,
+DecoderInput GradientPass::Pack(RowPacker& packer, bool is_policy, const v1::MicroBatch& batch,
                                 const Targets& targets,
                                 const std::function<bool()>& interrupted) const {
-  RowPacker packer(model);
   for (const v1::MicroBatch::Part& part : batch.parts()) {
     packer.AddPrefix(prompts_[part.prompt()]);
-    for (const v1::TrainingSample& sample : part.samples())
+    if (is_policy) packer.AddRouting(work_.prompts(part.prompt()).routing());
+    for (const v1::TrainingSample& sample : part.samples()) {
       packer.AddSample({sample.token_ids().data(), static_cast<size_t>(sample.token_ids_size())},
                        sample.images().empty() ? std::span<const ModelPrompt::Image>()
                                                : branches_.at(&sample).images);
+      if (is_policy) packer.AddRouting(sample.routing());
+    }
   }
-  DecoderInput input = packer.Finish(/*training=*/&model == &context_.model);
+  DecoderInput input = packer.Finish(/*training=*/is_policy);
   input.output_rows = targets.rows;
   input.interrupted = interrupted;
   return input;
@@ -144,22 +146,22 @@ at::Tensor GradientPass::Compute(int index, Targets targets, const at::Tensor& g
   const Model& model = context_.model;
   const v1::MicroBatch& batch = work_.micro_batches(index);
   Baselines& baselines = baselines_[index];
-  const auto frozen = [&](const Model& base, DecoderInput input, const AdapterWeights* adapter) {
-    input.lora = {adapter};
+  // Each other pass goes first, so that its input is gone before the policy's is made.
+  const auto frozen = [&](const Model& base, const AdapterWeights* adapter) {
+    RowPacker packer(base, adapter);
+    const DecoderInput input = Pack(packer, /*is_policy=*/false, batch, targets, interrupted);
     return LogProbs(base, input, targets, nullptr).logprobs;
   };
-  const Model* const teacher = baselines.teacher.defined() ? nullptr : context_.teacher;
-  // Another model goes first, so that its input is gone before the policy's is made.
-  if (teacher != nullptr && teacher != &model)
-    baselines.teacher =
-        frozen(*teacher, Pack(*teacher, batch, targets, interrupted), context_.teacher_adapter);
-  DecoderInput input = Pack(model, batch, targets, interrupted);
-  if (teacher == &model) baselines.teacher = frozen(model, input, context_.teacher_adapter);
+  if (context_.teacher != nullptr && !baselines.teacher.defined())
+    baselines.teacher = frozen(*context_.teacher, context_.teacher_adapter);
   if (context_.spec.beta() > 0 && !baselines.reference.defined())
-    baselines.reference = frozen(model, input, context_.reference);
+    baselines.reference = frozen(model, context_.reference);
 
-  input.lora = {&context_.policy, targets.dropout_keys};
-  Decoder::Tape tape{.recompute = input.tokens.numel() > context_.most_kept_tokens};
+  RowPacker packer(model, &context_.policy);
+  DecoderInput input = Pack(packer, /*is_policy=*/true, batch, targets, interrupted);
+  input.lora.dropout_keys = targets.dropout_keys;
+  const bool recompute = input.tokens.numel() > context_.most_kept_tokens;
+  Decoder::Tape tape{.recompute = recompute, .offload = recompute && context_.offloads};
   const kernels::TokenLogProbs policy =
       LogProbs(model, input, targets, targets.has_gradient ? &tape : nullptr);
   if (interrupted()) return {};
@@ -173,7 +175,9 @@ at::Tensor GradientPass::Compute(int index, Targets targets, const at::Tensor& g
   const TokenLoss loss = ComputeLoss(context_.spec, terms);
   if (targets.has_gradient) {
     policy.grad_hidden.mul_(loss.gradient.to(at::kFloat).unsqueeze(1));
-    model.decoder.Backward(input, std::move(tape), policy.grad_hidden, gradient);
+    const std::vector<at::Tensor> grad_features =
+        model.decoder.Backward(input, std::move(tape), policy.grad_hidden, gradient);
+    packer.TowerBackward(grad_features, gradient);
   }
   return at::stack({loss.loss, loss.kl, policy.entropy.to(at::kDouble), loss.gap, loss.gap.exp(),
                     loss.clipped_low, loss.clipped_high, loss.teacher_kl})

@@ -20,7 +20,8 @@ class GradientPass {
     const v1::JobSpec& spec;
     const AdapterWeights& policy;
     const AdapterWeights* reference;  // Null for the base model.
-    int64_t most_kept_tokens;         // A larger micro-batch recomputes its activations.
+    int64_t most_kept_tokens;         // A larger micro-batch recomputes its activations,
+    bool offloads;                    // and with this keeps the layers' inputs on the host.
     const Model* teacher = nullptr;   // Null without one. It may be `model`.
     const AdapterWeights* teacher_adapter = nullptr;
   };
@@ -47,8 +48,9 @@ class GradientPass {
 
   absl::Status AwaitPrompts(const v1::MicroBatch& batch);
   Targets TargetsOf(const v1::MicroBatch& batch, int iteration) const;
-  DecoderInput Pack(const Model& model, const v1::MicroBatch& batch, const Targets& targets,
-                    const std::function<bool()>& interrupted) const;
+  // Only the policy's pass replays routing and may have a gradient.
+  DecoderInput Pack(RowPacker& packer, bool is_policy, const v1::MicroBatch& batch,
+                    const Targets& targets, const std::function<bool()>& interrupted) const;
   kernels::TokenLogProbs LogProbs(const Model& model, const DecoderInput& input,
                                   const Targets& targets, Decoder::Tape* tape) const;
   // Returns the fields of LossSums that follow `tokens`, in their order, unless interrupted.

@@ -16,7 +16,7 @@ constexpr const char* kOptimizerFile = "optimizer.safetensors";
 Trainer::Trainer(const JobDevice::Loaded& loaded, const v1::StartLearning& start)
     : model_(loaded.model),
       spec_(start.spec()),
-      most_kept_tokens_(loaded.plan.most_kept_tokens),
+      plan_(loaded.plan),
       policy_(model_->decoder.NewAdapter(ToLoraConfig(spec_.lora()), Decoder::Role::kLearner)) {
   const auto zeros = [&] {
     return at::zeros({policy_.layout().size()}, model_->options.dtype(at::kFloat));
@@ -89,7 +89,8 @@ absl::StatusOr<v1::LossSums> Trainer::ComputeGradient(v1::ComputeGradient work,
                                            spec_,
                                            policy_,
                                            reference_ ? &*reference_ : nullptr,
-                                           most_kept_tokens_,
+                                           plan_.most_kept_tokens,
+                                           plan_.offloads,
                                            teacher_.get(),
                                            teacher_adapter_ ? &*teacher_adapter_ : nullptr};
     pass_ = std::make_unique<GradientPass>(context, std::move(work));

@@ -36,7 +36,7 @@ class Trainer {
  private:
   const std::shared_ptr<const Model> model_;
   const v1::JobSpec spec_;
-  const int64_t most_kept_tokens_;
+  const MemoryPlan plan_;
   AdapterWeights policy_;
   TrainingState state_;
   at::Tensor gradient_;

@@ -14,14 +14,20 @@ struct LoraConfig {
   double alpha = 0;
   double dropout = 0;
   bool rank_stabilised = false;
-  std::vector<std::string> targets;  // Names such as "q_proj". Empty means all.
+  std::vector<std::string> targets;  // As LinearSite::Target. Empty means all of the decoder.
 
   double Scale() const;
-  bool Targets(const std::string& name) const;
+  bool Targets(const LinearSite& site, const LinearSite::Module& module) const;
+  bool TargetsTower() const;
   // Sums over a site's targeted modules: of their ranks, and of the values of their A and B.
   int Ranks(const LinearSite& site) const;
   int64_t Values(const LinearSite& site) const;
 };
+
+// Each module's name once, in the model's order, for a job's lora.target_modules. That may also
+// name a group of modules, or all-linear.
+absl::StatusOr<std::vector<std::string>> ResolveTargets(const std::vector<std::string>& given,
+                                                        const ModelConfig& model);
 
 // Reads adapter_config.json, and refuses the PEFT features that change the maths. `targets` is left
 // empty: PEFT may give it as a pattern, so the tensors are the better witness.

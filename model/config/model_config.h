@@ -16,24 +16,63 @@ namespace cohort {
 
 // A rotary embedding, with any scaling already applied.
 struct RopeConfig {
-  std::vector<float> frequencies;  // [head_dim / 2]
+  std::vector<float>
+      frequencies;  // For the first values of a head, which has twice as many or more.
   // Which of a position's axes (time, height, width) turns each frequency. All 0 for text models.
   std::vector<int64_t> axes;
   float amplitude = 1;  // Multiplies cos and sin.
 };
 
 // What a layer is made of. layer_shape.cc has each one's sizes, and model/decoder its code.
-enum class PartType { kAttention, kMlp };
+enum class PartType { kAttention, kDeltaNet, kMlp, kMixture, kMlpAndMixture, kLayerInput };
 
 struct LayerConfig {
   int window = 0;  // A query sees keys with query - key < window. 0 is unlimited.
   int rope = 0;    // An index into ModelConfig::ropes.
   PartType mixer = PartType::kAttention;
   PartType feed_forward = PartType::kMlp;
+  // These differ from layer to layer in Gemma 4. A size of 0 is the model's.
+  int head_dim = 0;
+  int kv_heads = 0;
+  int intermediate_size = 0;
+  std::optional<int> kv_layer;  // An earlier layer, whose keys and values this one reads.
+  bool values_from_keys = false;
+};
+
+struct DeltaNetConfig {
+  int key_heads = 0;  // 0 in a model without DeltaNet.
+  int value_heads = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+  int history = 0;  // The convolution's width less one.
+
+  int channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
+};
+
+struct MixtureConfig {
+  int experts = 0;  // 0 in a model without any.
+  int chosen = 0;   // For each token.
+  int inner = 0;
+  int shared_inner = 0;      // Of an expert that every token takes. 0 for none.
+  bool renormalize = false;  // The chosen experts' weights add up to 1.
+
+  int index_bytes() const { return experts > 256 ? 2 : 1; }
 };
 
 // Everything that tells one supported model from another.
 struct ModelConfig {
+  int HeadDim(int layer) const {
+    return layers[layer].head_dim > 0 ? layers[layer].head_dim : head_dim;
+  }
+  int KvHeads(int layer) const {
+    return layers[layer].kv_heads > 0 ? layers[layer].kv_heads : num_kv_heads;
+  }
+  bool is_recurrent() const { return delta_net.key_heads > 0; }
+  // Of the experts that all layers chose for one token.
+  int RoutingBytes() const {
+    return static_cast<int>(layers.size()) * mixture.chosen * mixture.index_bytes();
+  }
+
   std::string model_type;
   int vocab_size = 0;
   int hidden_size = 0;
@@ -57,12 +96,21 @@ struct ModelConfig {
   bool output_bias = false;
   bool mlp_bias = false;
   bool qk_norm = false;
-  bool output_norms = false;                 // The outputs of attention and MLP are normalised too.
+  bool output_norms = false;    // The outputs of attention and MLP are normalised too.
+  bool value_norm = false;      // Without a weight.
+  bool attention_gate = false;  // q_proj also gives a sigmoid gate on attention's output.
+  bool layer_scalars = false;   // Each layer ends by scaling the residual stream.
+  int layer_input_size = 0;     // Of an embedding for each layer. 0 for none.
+  DeltaNetConfig delta_net;
+  MixtureConfig mixture;
   std::optional<Quantization> quantization;  // Of the layers' linear modules.
 
   // What stands before "layers.0" in a checkpoint's tensor names and in PEFT's module names.
   std::string tensor_prefix = "model.";
   std::string module_prefix = "model.";
+  // A checkpoint need not have the tensors whose names hold one of these, and its fingerprint
+  // leaves them out.
+  std::vector<std::string> optional_tensors;
 
   // Any of these ends a completion.
   std::vector<int32_t> end_token_ids;

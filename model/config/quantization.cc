@@ -64,9 +64,15 @@ bool Covers(const std::string& entry, const std::string& module) {
 }  // namespace
 
 Quantization Quantization::Parse(const Json& config) {
-  const Fields fields(config);
+  const Fields fields(Fields(config).Get<Json>("quantization_config"));
   const auto method = fields.Get<std::string>("quant_method", "unknown method");
-  if (method == "bitsandbytes") return Bitsandbytes(fields);
+  if (method == "bitsandbytes") {
+    Quantization result = Bitsandbytes(fields);
+    // Since then a layer's experts are one tensor, and bitsandbytes leaves that as it is.
+    if (Fields(config).Get<std::string>("transformers_version", "").starts_with("5."))
+      result.skipped.emplace_back("experts");
+    return result;
+  }
   if (method == "fp8") return Fp8(fields);
   if (method == "compressed-tensors") return CompressedTensors(fields);
   throw Unsupported(method);

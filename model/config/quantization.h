@@ -13,7 +13,7 @@ inline constexpr int kFp8Block = 128;
 // What the memory plan knows of quantised weights. The loader goes by the tensors that exist. The
 // defaults are those of `load_in_4bit`.
 struct Quantization {
-  // Takes config.json's quantization_config. Throws ConfigError for a format that is not read.
+  // Takes all of config.json. Throws ConfigError for a format that is not read.
   static Quantization Parse(const Json& config);
 
   // Of each weight of a module, such as "layers.0.mlp.up_proj". 0 if it is not quantised.

@@ -5,8 +5,8 @@
 
 namespace cohort {
 
-// The rotary embedding of the full or the sliding layers, from either spelling of `text`. Needs the
-// head size in `config`, and raises its context length where YaRN extends it. Throws ConfigError.
-RopeConfig ParseRope(const Fields& text, bool sliding, ModelConfig& config);
+// The rotary embedding of the full or the sliding layers, from either spelling of `text`. Raises
+// the context length in `config` where YaRN extends it. Throws ConfigError.
+RopeConfig ParseRope(const Fields& text, bool sliding, int head_dim, ModelConfig& config);
 
 }  // namespace cohort

@@ -49,19 +49,21 @@ AdapterWeights::Factors FactorsInSlot(const AdapterSlot& slot, int index, const 
 AdapterWeights::AdapterWeights(const ModelConfig& model, const LoraConfig& lora,
                                at::TensorOptions options, AdapterSlot slot)
     : layout_(model, lora), lease_(std::move(slot.lease)) {
-  const std::vector<LinearSite> sites = LinearSites(model);
+  const std::vector<LinearSite> sites = AdaptableSites(model);
   for (int index = 0; index < std::ssize(sites); ++index) {
     const LinearSite& site = sites[index];
     const int ranks = lora.Ranks(site);
     Factors& factors = factors_.emplace_back();
     if (ranks == 0) continue;
-    if (!slot.matrices.empty()) {
+    const bool in_slot = index < std::ssize(slot.matrices);
+    if (in_slot) {
       factors = FactorsInSlot(slot, index, site, ranks);
     } else {
       factors.a = at::zeros({ranks, site.inputs}, options);
       factors.b = at::zeros({site.outputs(), ranks}, options);
     }
-    if (slot.follows) continue;
+    if (in_slot && slot.follows) continue;
+    own_sites_.push_back(index);
     const auto modules = layout_.modules(index);
     for (int64_t i = 0; i < std::ssize(modules); ++i) {
       blocks_.push_back(factors.b.narrow(0, modules[i].first_output, modules[i].outputs)
@@ -73,13 +75,12 @@ AdapterWeights::AdapterWeights(const ModelConfig& model, const LoraConfig& lora,
 void AdapterWeights::Load(const at::Tensor& flat) {
   if (blocks_.empty()) return;
   const at::Tensor source = flat.to(blocks_.front().device());
-  for (int index = 0; index < std::ssize(factors_); ++index) {
-    const auto modules = layout_.modules(index);
-    if (!modules.empty()) factors_[index].a.copy_(layout_.StackedA(source, modules));
-  }
   const at::Tensor scale = at::zeros({}, at::kFloat).fill_(layout_.config().Scale());
-  for (size_t i = 0; i < blocks_.size(); ++i) {
-    at::mul_out(blocks_[i], layout_.B(source, layout_.modules()[i]), scale);
+  auto block = blocks_.begin();
+  for (const int site : own_sites_) {
+    factors_[site].a.copy_(layout_.StackedA(source, layout_.modules(site)));
+    for (const AdapterLayout::Module& module : layout_.modules(site))
+      at::mul_out(*block++, layout_.B(source, module), scale);
   }
 }
 

@@ -44,7 +44,7 @@ class AdapterWeights {
   AdapterWeights(const ModelConfig& model, const LoraConfig& lora, at::TensorOptions options,
                  AdapterSlot slot = {});
 
-  // Copies in place, so that captured CUDA graphs see the new weights. Does nothing in a slot that
+  // Copies in place, so that captured CUDA graphs see the new weights. Leaves a slot alone that
   // follows another adapter.
   void Load(const at::Tensor& flat);
 
@@ -55,7 +55,8 @@ class AdapterWeights {
   AdapterLayout layout_;
   std::shared_ptr<void> lease_;
   std::vector<Factors> factors_;
-  std::vector<at::Tensor> blocks_;  // For each module, its block of a `b`.
+  std::vector<int> own_sites_;      // Those that Load writes.
+  std::vector<at::Tensor> blocks_;  // For each of their modules, its block of a `b`.
 };
 
 }  // namespace cohort

@@ -1,26 +1,12 @@
 #include "model/decoder/base_matrix.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/linear.h>
 
-#include "model/weights/quantized.h"
 #include "runtime/base/status.h"
+#include "runtime/base/tuning.h"
 
 namespace cohort {
-
-absl::StatusOr<BaseMatrix::Module> BaseMatrix::LoadModule(const std::string& name,
-                                                          at::IntArrayRef shape, bool quantize,
-                                                          WeightSource& weights) {
-  const at::Device device = weights.options().device();
-  if (IsQuantized(weights, name)) {
-    ASSIGN_OR_RETURN(const kernels::QuantizedMatrix matrix, ReadQuantized(weights, name, shape));
-    return matrix.To(device);
-  }
-  ASSIGN_OR_RETURN(const at::Tensor plain, weights.GetPlain(name, shape));
-  if (!quantize) return plain.to(weights.options());
-  if (shape[1] % 2 != 0)
-    return InputError("load_in_4bit needs an even width, unlike that of ", name);
-  return QuantizeNf4(plain, device);
-}
 
 absl::StatusOr<BaseMatrix> BaseMatrix::Load(const ModelConfig& config, int index,
                                             const LinearSite& site, const AdapterRoom& room,
@@ -32,8 +18,9 @@ absl::StatusOr<BaseMatrix> BaseMatrix::Load(const ModelConfig& config, int index
     COHORT_CHECK(room.Width(index) == 0);
     BaseMatrix matrix(at::empty({0, site.inputs}, weights.options()));
     for (const LinearSite::Module& module : site.modules) {
-      ASSIGN_OR_RETURN(Module loaded, LoadModule(name_of(module), {module.outputs, site.inputs},
-                                                 config.quantization->on_load, weights));
+      ASSIGN_OR_RETURN(Matrix loaded,
+                       LoadMatrix(weights, name_of(module), {module.outputs, site.inputs},
+                                  config.quantization->on_load));
       matrix.modules_.emplace_back(module.outputs, std::move(loaded));
     }
     return matrix;
@@ -53,11 +40,34 @@ absl::StatusOr<BaseMatrix> BaseMatrix::Load(const ModelConfig& config, int index
   return matrix;
 }
 
+at::Tensor BaseMatrix::Product(const at::Tensor& x, at::Tensor sum, const at::Tensor& bias) const {
+  if (modules_.empty() || x.size(0) > GetTuning().quantized_rows) {
+    if (!sum.defined()) return at::linear(x, Values(), bias);
+    sum.addmm_(x, Values().t());
+  } else {
+    if (!sum.defined()) sum = x.new_zeros({x.size(0), rows()});
+    int64_t first = 0;
+    for (const auto& [outputs, module] : modules_) {
+      const at::Tensor part = sum.narrow(1, std::exchange(first, first + outputs), outputs);
+      if (const auto* const plain = std::get_if<at::Tensor>(&module)) {
+        part.addmm_(x, plain->t());
+      } else {
+        kernels::AddQuantizedProduct(x, std::get<kernels::QuantizedMatrix>(module), part);
+      }
+    }
+  }
+  return bias.defined() ? sum.add_(bias) : sum;
+}
+
+int64_t BaseMatrix::rows() const {
+  int64_t rows = values_.size(0);
+  for (const auto& [outputs, module] : modules_) rows += outputs;
+  return rows;
+}
+
 at::Tensor BaseMatrix::Values() const {
   if (modules_.empty()) return values_;
-  int64_t rows = 0;
-  for (const auto& [outputs, module] : modules_) rows += outputs;
-  at::Tensor values = values_.new_empty({rows, values_.size(1)});
+  at::Tensor values = values_.new_empty({rows(), values_.size(1)});
   int64_t first_row = 0;
   for (const auto& [outputs, module] : modules_) {
     const at::Tensor part = values.narrow(0, first_row, outputs);

@@ -2,12 +2,10 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <variant>
 #include <vector>
 
-#include "kernels/quantized.h"
 #include "model/config/adapter_room.h"
-#include "model/weights/weight_source.h"
+#include "model/weights/matrices.h"
 
 namespace cohort {
 
@@ -22,18 +20,18 @@ class BaseMatrix {
 
   // In the activations' type. Quantised weights are written to new memory in each call.
   at::Tensor Values() const;
+  // x @ Values()'. It is added to `sum` before it is rounded, and `bias` after. Either may be
+  // undefined.
+  at::Tensor Product(const at::Tensor& x, at::Tensor sum, const at::Tensor& bias) const;
   const at::Tensor& with_room() const { return with_room_; }
 
  private:
-  // A checkpoint may leave some of a site's modules unquantised.
-  using Module = std::variant<at::Tensor, kernels::QuantizedMatrix>;
-
-  static absl::StatusOr<Module> LoadModule(const std::string& name, at::IntArrayRef shape,
-                                           bool quantize, WeightSource& weights);
+  int64_t rows() const;
 
   at::Tensor values_;  // Without rows if `modules_` holds them.
   at::Tensor with_room_;
-  std::vector<std::pair<int, Module>> modules_;  // Each with its outputs.
+  // Each with its outputs. A checkpoint may leave some of them unquantised.
+  std::vector<std::pair<int, Matrix>> modules_;
 };
 
 }  // namespace cohort

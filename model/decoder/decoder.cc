@@ -1,33 +1,61 @@
 #include "model/decoder/decoder.h"
 
-namespace cohort {
+#include <ATen/ops/empty.h>
 
-Decoder::Rotaries Decoder::RotariesOf(const at::Tensor& positions) const {
-  Rotaries rotaries;
-  for (size_t i = 0; i < ropes_.size(); ++i) {
+namespace cohort {
+namespace {
+
+// Pinned memory comes in powers of two, so a large tensor goes in pieces of one.
+constexpr int64_t kOffloadPieceBytes = 16 << 20;
+
+std::vector<at::Tensor> PiecesOf(const at::Tensor& x) {
+  return x.view(-1).split(kOffloadPieceBytes / x.element_size());
+}
+
+std::vector<at::Tensor> Offload(const at::Tensor& x) {
+  std::vector<at::Tensor> pieces = PiecesOf(x);
+  const auto host = at::dtype(x.scalar_type()).pinned_memory(x.is_cuda());
+  for (at::Tensor& piece : pieces)
+    piece = at::empty(piece.sizes(), host).copy_(piece, /*non_blocking=*/true);
+  return pieces;
+}
+
+at::Tensor Restore(const std::vector<at::Tensor>& pieces, at::Tensor x) {
+  auto next = pieces.begin();
+  for (const at::Tensor& piece : PiecesOf(x)) piece.copy_(*next++, /*non_blocking=*/true);
+  return x;
+}
+
+bool TrainsTower(const DecoderInput& input) {
+  return input.image_rows.defined() && input.lora.weights->layout().config().TargetsTower();
+}
+
+}  // namespace
+
+std::map<int, kernels::Rotary> Decoder::RotariesOf(const at::Tensor& positions) const {
+  std::map<int, kernels::Rotary> rotaries;
+  for (const auto& [index, rope] : ropes_) {
     const at::Tensor turns =
-        positions.size(1) == 1 ? positions : positions.index_select(1, ropes_[i].axes);
-    const at::Tensor angles = turns.mul(ropes_[i].frequencies);
-    const kernels::Rotary& rotary = rotaries.emplace_back(angles.cos(), angles.sin());
-    if (const float amplitude = config_.ropes[i].amplitude; amplitude != 1) {
-      rotary.cos.mul_(amplitude);
-      rotary.sin.mul_(amplitude);
-    }
+        positions.size(1) == 1 ? positions : positions.index_select(1, rope.axes);
+    const at::Tensor angles = turns.mul(rope.frequencies);
+    const kernels::Rotary& rotary = rotaries[index] = {angles.cos(), angles.sin()};
+    if (!rope.amplitudes.defined()) continue;
+    rotary.cos.mul_(rope.amplitudes);
+    rotary.sin.mul_(rope.amplitudes);
   }
   return rotaries;
 }
 
-PartPass Decoder::PassOf(int block, const DecoderInput& input, const Rotaries& rotaries,
+PartPass Decoder::PassOf(int block, const DecoderInput& input, PassState& state,
                          PartPass::Until until) const {
-  PartPass pass = {input,     rotaries[config_.layers[block / 2].rope], until, {}, input.lora,
-                   input.lora};
+  PartPass pass = {input, state, until, {}, {}, input.lora, input.lora};
   // From the last mixer's result on, only the output rows are needed.
-  const int last_mixer = static_cast<int>(blocks_.size()) - 2;
+  const int last_mixer = static_cast<int>(blocks_.size()) - blocks_per_layer();
   if (block < last_mixer || !input.output_rows.defined()) return pass;
   if (input.lora.dropout_keys.defined()) {
     pass.output_lora.dropout_keys = input.lora.dropout_keys.index_select(0, input.output_rows);
   }
-  if (block == last_mixer) pass.output_rows = input.output_rows;
+  (block == last_mixer ? pass.output_rows : pass.input_rows) = input.output_rows;
   if (block > last_mixer) pass.lora = pass.output_lora;
   return pass;
 }
@@ -35,8 +63,13 @@ PartPass Decoder::PassOf(int block, const DecoderInput& input, const Rotaries& r
 Decoder::Stream Decoder::BlockForward(int index, const Stream& stream, const PartPass& pass,
                                       Activations& saved) const {
   const Block& block = blocks_[index];
-  const kernels::NormOutput input = kernels::AddRmsNorm(
-      stream.update, stream.sum, block.norm, block.part->first().InputMargins(pass.lora));
+  kernels::NormOutput input;
+  if (block.norm.weight.defined()) {
+    input = kernels::AddRmsNorm(stream.update, stream.sum, block.norm,
+                                block.part->InputMargins(pass.lora));
+  } else {
+    input.normed = input.sum = stream.update.add(stream.sum);
+  }
   saved.input = input.sum;
   at::Tensor output = block.part->Forward(input.normed, pass, saved.part);
   if (!output.defined()) return {};
@@ -48,8 +81,7 @@ Decoder::Stream Decoder::BlockForward(int index, const Stream& stream, const Par
 }
 
 kernels::Margins Decoder::ResidualMargins(int block, const LoraPass& lora) const {
-  return config_.output_norms ? kernels::Margins()
-                              : blocks_[block].part->last().GradientMargins(lora);
+  return config_.output_norms ? kernels::Margins() : blocks_[block].part->GradientMargins(lora);
 }
 
 at::Tensor Decoder::BlockBackward(int index, const at::Tensor& grad, const PartPass& pass,
@@ -58,41 +90,52 @@ at::Tensor Decoder::BlockBackward(int index, const at::Tensor& grad, const PartP
   at::Tensor flow = grad;
   if (config_.output_norms) {
     flow = kernels::AddRmsNormBackward(grad, {}, saved.output, block.output_norm,
-                                       block.part->last().GradientMargins(pass.output_lora));
+                                       block.part->GradientMargins(pass.output_lora));
   }
-  // The embeddings are frozen, so the first block's input needs no gradient.
-  flow = block.part->Backward(flow, pass, saved.part, gradient, /*result=*/index > 0);
-  if (index == 0) return {};
-  return kernels::AddRmsNormBackward(flow, pass.Widen(grad), saved.input, block.norm,
-                                     ResidualMargins(index - 1, pass.input.lora));
+  // The embeddings are frozen, so only a tower needs the gradient of the first block's input.
+  const bool result = index > 0 || TrainsTower(pass.input);
+  flow = block.part->Backward(flow, pass, saved.part, gradient, result);
+  if (!result) return {};
+  if (!block.norm.weight.defined()) return flow.add(grad);
+  return kernels::AddRmsNormBackward(
+      flow, pass.Widen(grad), saved.input, block.norm,
+      index > 0 ? ResidualMargins(index - 1, pass.input.lora) : kernels::Margins());
+}
+
+std::optional<int> Decoder::FeatureAfter(int layer, const DecoderInput& input) const {
+  const bool has_all_rows = layer + 1 < std::ssize(config_.layers) || !input.output_rows.defined();
+  if (!has_all_rows || layer + 1 >= std::ssize(input.image_features)) return std::nullopt;
+  return layer + 1;
 }
 
 Decoder::Stream Decoder::RunLayers(const DecoderInput& input, PartPass::Until until,
                                    Tape* tape) const {
-  const Rotaries rotaries = RotariesOf(input.positions);
+  PassState state = {.rotaries = RotariesOf(input.positions)};
   const std::vector<at::Tensor>& features = input.image_features;
   Stream stream{.update = embeddings_.index_select(0, input.tokens)};
   if (embedding_scale_ != 1) stream.update.mul_(embedding_scale_);
   if (!features.empty()) stream.update.index_copy_(0, input.image_rows, features.front());
+  if (config_.layer_input_size > 0) state.embeddings = stream.update;
 
-  const int layers = static_cast<int>(config_.layers.size());
-  for (int layer = 0; layer < layers && !input.interrupted(); ++layer) {
-    const bool is_last = layer + 1 == layers;
-    for (const int block : {2 * layer, 2 * layer + 1}) {
+  for (int layer = 0; layer < std::ssize(config_.layers) && !input.interrupted(); ++layer) {
+    const auto own = layer == last_cached_layer_ ? until : PartPass::Until::kOutput;
+    for (int part = 0; part < blocks_per_layer(); ++part) {
+      const int block = layer * blocks_per_layer() + part;
       Activations saved;
-      const PartPass pass =
-          PassOf(block, input, rotaries, is_last ? until : PartPass::Until::kOutput);
-      stream = BlockForward(block, stream, pass, saved);
-      if (pass.until == PartPass::Until::kCache) return {};
+      stream = BlockForward(block, stream, PassOf(block, input, state, own), saved);
+      if (own == PartPass::Until::kCache) return {};
       if (tape == nullptr) continue;
-      if (tape->recompute) saved = {.input = block == 2 * layer ? saved.input : at::Tensor()};
+      const bool is_input = part == 0 && tape->recompute;
+      if (is_input && tape->offload) tape->offloaded.push_back(Offload(saved.input));
+      if (tape->recompute)
+        saved = {.input = is_input && !tape->offload ? saved.input : at::Tensor()};
       tape->blocks.push_back(std::move(saved));
     }
-    const bool has_all_rows = !is_last || !input.output_rows.defined();
-    if (has_all_rows && layer + 1 < std::ssize(features)) {
-      stream.update.index_add_(0, input.image_rows, features[layer + 1]);
-    }
+    if (config_.layer_scalars) stream = {stream.update.add(stream.sum).mul_(layer_scalars_[layer])};
+    if (const auto feature = FeatureAfter(layer, input))
+      stream.update.index_add_(0, input.image_rows, features[*feature]);
   }
+  if (tape != nullptr) tape->state = std::move(state);
   return stream;
 }
 
@@ -107,28 +150,43 @@ at::Tensor Decoder::Forward(const DecoderInput& input, Tape* tape) const {
   return last.normed;
 }
 
-void Decoder::Backward(const DecoderInput& input, Tape tape, const at::Tensor& grad_hidden,
-                       const at::Tensor& gradient) const {
-  const Rotaries rotaries = RotariesOf(input.positions);
-  const int blocks = static_cast<int>(blocks_.size());
+void Decoder::Recompute(int layer, const DecoderInput& input, Tape& tape) const {
+  const int first = layer * blocks_per_layer(), last = first + blocks_per_layer() - 1;
+  Stream stream = {.update = tape.blocks[first].input};
+  if (tape.offload) {
+    stream.update = Restore(tape.offloaded[layer],
+                            embeddings_.new_empty({input.tokens.size(0), config_.hidden_size}));
+  }
+  for (int block = first; block <= last; ++block) {
+    // A norm of the output needs that output again.
+    const auto until = block < last || config_.output_norms ? PartPass::Until::kOutput
+                                                            : PartPass::Until::kActivations;
+    stream =
+        BlockForward(block, stream, PassOf(block, input, tape.state, until), tape.blocks[block]);
+  }
+}
+
+std::vector<at::Tensor> Decoder::Backward(const DecoderInput& input, Tape tape,
+                                          const at::Tensor& grad_hidden,
+                                          const at::Tensor& gradient) const {
+  int block = static_cast<int>(blocks_.size()) - 1;
   at::Tensor grad = kernels::AddRmsNormBackward(grad_hidden, {}, tape.last_sum, last_norm_,
-                                                ResidualMargins(blocks - 1, input.lora));
-  // A norm of the output needs that output again.
-  const auto again =
-      config_.output_norms ? PartPass::Until::kOutput : PartPass::Until::kActivations;
-  for (int mixer = blocks - 2; mixer >= 0 && !input.interrupted(); mixer -= 2) {
-    const std::array passes = {PassOf(mixer, input, rotaries, PartPass::Until::kOutput),
-                               PassOf(mixer + 1, input, rotaries, again)};
-    if (tape.recompute) {
-      Stream stream = {.update = tape.blocks[mixer].input};
-      for (const int i : {0, 1})
-        stream = BlockForward(mixer + i, stream, passes[i], tape.blocks[mixer + i]);
-    }
-    for (const int i : {1, 0}) {
-      grad = BlockBackward(mixer + i, grad, passes[i], tape.blocks.back(), gradient);
+                                                ResidualMargins(block, input.lora));
+  std::vector<at::Tensor> grad_features(TrainsTower(input) ? input.image_features.size() : 0);
+  for (int layer = static_cast<int>(config_.layers.size()) - 1; layer >= 0; --layer) {
+    if (input.interrupted()) return {};
+    if (const auto feature = FeatureAfter(layer, input); feature && TrainsTower(input))
+      grad_features[*feature] = grad.index_select(0, input.image_rows);
+    if (config_.layer_scalars) grad.mul_(layer_scalars_[layer]);
+    if (tape.recompute) Recompute(layer, input, tape);
+    for (; block >= layer * blocks_per_layer(); --block) {
+      const PartPass pass = PassOf(block, input, tape.state, PartPass::Until::kOutput);
+      grad = BlockBackward(block, grad, pass, tape.blocks.back(), gradient);
       tape.blocks.pop_back();
     }
   }
+  if (TrainsTower(input)) grad_features[0] = grad.index_select(0, input.image_rows);
+  return grad_features;
 }
 
 }  // namespace cohort

@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "model/decoder/part.h"
@@ -27,7 +28,10 @@ class Decoder {
   // What Backward needs from Forward.
   struct Tape {
     bool recompute = false;  // Keep only each layer's input, and run the layer again later.
+    bool offload = false;    // And keep those inputs in the host's memory.
     std::vector<Activations> blocks;
+    std::vector<std::vector<at::Tensor>> offloaded;  // By layer, in pieces.
+    PassState state;
     at::Tensor last_sum;
   };
 
@@ -42,19 +46,20 @@ class Decoder {
   // The hidden states after the last norm: [output rows, hidden].
   at::Tensor Forward(const DecoderInput& input, Tape* tape = nullptr) const;
 
-  // Only stores the rows' keys and values in the cache.
+  // Only stores what later tokens need of the rows in the cache.
   void Prefill(const DecoderInput& input) const;
 
-  // Adds the gradient of the adapter's weights to the flat buffer `gradient`.
-  void Backward(const DecoderInput& input, Tape tape, const at::Tensor& grad_hidden,
-                const at::Tensor& gradient) const;
+  // Adds the gradient of the adapter's weights to the flat buffer `gradient`. If the adapter covers
+  // the tower, returns those of the image features, which are undefined where they are 0.
+  std::vector<at::Tensor> Backward(const DecoderInput& input, Tape tape,
+                                   const at::Tensor& grad_hidden, const at::Tensor& gradient) const;
 
   const at::Tensor& output_weight() const { return output_weight_; }  // [vocabulary, hidden]
 
  private:
   // A part, whose result is added to the residual stream.
   struct Block {
-    kernels::Norm norm;
+    kernels::Norm norm;  // Without a weight, the part reads the stream itself.
     std::unique_ptr<const Part> part;
     kernels::Norm output_norm;  // Only with config.output_norms.
   };
@@ -65,18 +70,22 @@ class Decoder {
   };
 
   struct RopeTable {
-    at::Tensor frequencies, axes;
+    at::Tensor frequencies, axes;  // [head_dim / 2]
+    at::Tensor amplitudes;         // Undefined if all are 1.
   };
 
-  using Rotaries = std::vector<kernels::Rotary>;
-
-  absl::Status LoadBlock(int layer, bool is_mixer, WeightSource& weights);
-  Rotaries RotariesOf(const at::Tensor& positions) const;
-  PartPass PassOf(int block, const DecoderInput& input, const Rotaries& rotaries,
+  absl::Status LoadBlock(const PartShape& shape, WeightSource& weights,
+                         std::map<std::string, at::Tensor>& shared);
+  int blocks_per_layer() const { return static_cast<int>(blocks_.size() / config_.layers.size()); }
+  std::map<int, kernels::Rotary> RotariesOf(const at::Tensor& positions) const;
+  PartPass PassOf(int block, const DecoderInput& input, PassState& state,
                   PartPass::Until until) const;
   Stream BlockForward(int block, const Stream& stream, const PartPass& pass,
                       Activations& saved) const;
   Stream RunLayers(const DecoderInput& input, PartPass::Until until, Tape* tape) const;
+  void Recompute(int layer, const DecoderInput& input, Tape& tape) const;
+  // The image feature that is added after a layer, if there is one.
+  std::optional<int> FeatureAfter(int layer, const DecoderInput& input) const;
   // For the residual stream's gradient after this block.
   kernels::Margins ResidualMargins(int block, const LoraPass& lora) const;
   at::Tensor BlockBackward(int block, const at::Tensor& grad, const PartPass& pass,
@@ -90,8 +99,10 @@ class Decoder {
   std::shared_ptr<Taken> taken_ = std::make_shared<Taken>();
   at::Tensor embeddings_;
   double embedding_scale_ = 1;
-  std::vector<RopeTable> ropes_;
-  std::vector<Block> blocks_;  // Each layer's mixer, and then its feed-forward part.
+  std::map<int, RopeTable> ropes_;  // Those of ModelConfig::ropes that a layer uses.
+  std::vector<Block> blocks_;       // As PartShapes.
+  std::vector<double> layer_scalars_;
+  int last_cached_layer_ = 0;
   kernels::Norm last_norm_;
   at::Tensor output_weight_;
 };

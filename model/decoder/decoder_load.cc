@@ -1,5 +1,6 @@
 // Maps a checkpoint's tensor names onto the decoder.
 
+#include <ATen/ops/ones.h>
 #include <ATen/ops/tensor.h>
 
 #include "model/decoder/decoder.h"
@@ -10,7 +11,8 @@ namespace cohort {
 namespace {
 
 // By PartType.
-constexpr std::array kLoaders = {LoadAttention, LoadMlp};
+constexpr std::array kLoaders = {LoadAttention, LoadDeltaNet,      LoadMlp,
+                                 LoadMixture,   LoadMlpAndMixture, LoadLayerInput};
 
 absl::StatusOr<kernels::Norm> LoadNorm(const ModelConfig& config, const std::string& name,
                                        int width, WeightSource& weights) {
@@ -25,25 +27,48 @@ absl::StatusOr<kernels::Norm> Part::Source::LoadNorm(const std::string& name, in
   return cohort::LoadNorm(config, absl::StrCat("layers.", layer, ".", name), width, weights);
 }
 
-absl::Status Decoder::LoadBlock(int layer, bool is_mixer, WeightSource& weights) {
-  const PartType type = is_mixer ? config_.layers[layer].mixer : config_.layers[layer].feed_forward;
-  Part::Source source = {config_, layer, weights};
-  for (const LinearSite& site : ShapeOf(config_, layer, type).sites) {
+absl::StatusOr<at::Tensor> Part::Source::LoadShared(const std::string& name,
+                                                    at::IntArrayRef sizes) const {
+  if (!shared.contains(name)) {
+    ASSIGN_OR_RETURN(shared[name], weights.Get(config.tensor_prefix + name, sizes));
+  }
+  return shared[name];
+}
+
+std::string Part::Source::Name(const std::string& rest) const {
+  return absl::StrCat(config.tensor_prefix, "layers.", layer, ".", rest);
+}
+
+absl::Status Decoder::LoadBlock(const PartShape& shape, WeightSource& weights,
+                                std::map<std::string, at::Tensor>& shared) {
+  Part::Source source = {config_, shape, shape.layer, weights, shared};
+  for (const LinearSite& site : shape.sites) {
     const int index = static_cast<int>(matrices_.size());
     ASSIGN_OR_RETURN(Linear linear, Linear::Load(config_, index, site, room_, weights));
     matrices_.push_back(linear.with_room());
     source.linears.push_back(std::move(linear));
   }
+  if (shape.cached > 0 || shape.state > 0) last_cached_layer_ = shape.layer;
   Block& block = blocks_.emplace_back();
-  ASSIGN_OR_RETURN(block.part, kLoaders[static_cast<int>(type)](source));
+  ASSIGN_OR_RETURN(block.part, kLoaders[static_cast<int>(shape.type)](source));
+  const int width = config_.hidden_size;
+  if (shape.type == PartType::kLayerInput) {
+    ASSIGN_OR_RETURN(block.output_norm, source.LoadNorm("post_per_layer_input_norm", width));
+    return absl::OkStatus();
+  }
+  const bool is_mixer = shape.type == config_.layers[shape.layer].mixer;
   // "post_attention" names another norm where there are four.
   const char* const second =
       config_.output_norms ? "pre_feedforward_layernorm" : "post_attention_layernorm";
-  ASSIGN_OR_RETURN(block.norm,
-                   source.LoadNorm(is_mixer ? "input_layernorm" : second, config_.hidden_size));
+  if (shape.type == PartType::kMlpAndMixture) {
+    // Its branches have norms of their own, which differ only in their weights.
+    block.norm = {at::ones({width}, weights.options()), config_.norm_epsilon};
+  } else {
+    ASSIGN_OR_RETURN(block.norm, source.LoadNorm(is_mixer ? "input_layernorm" : second, width));
+  }
   if (!config_.output_norms) return absl::OkStatus();
   const char* const after = is_mixer ? "post_attention_layernorm" : "post_feedforward_layernorm";
-  ASSIGN_OR_RETURN(block.output_norm, source.LoadNorm(after, config_.hidden_size));
+  ASSIGN_OR_RETURN(block.output_norm, source.LoadNorm(after, width));
   return absl::OkStatus();
 }
 
@@ -64,15 +89,27 @@ absl::StatusOr<Decoder> Decoder::Load(const ModelConfig& published, const Adapte
   // Gemma was trained with this factor rounded to the type of its weights.
   decoder.embedding_scale_ =
       at::tensor(config.embedding_scale).to(weights.options().dtype()).item<double>();
-  for (int index = 0; index < std::ssize(config.layers); ++index) {
-    for (const bool is_mixer : {true, false})
-      RETURN_IF_ERROR(decoder.LoadBlock(index, is_mixer, weights));
-  }
+  std::map<std::string, at::Tensor> shared;
+  for (const PartShape& shape : PartShapes(config))
+    RETURN_IF_ERROR(decoder.LoadBlock(shape, weights, shared));
   ASSIGN_OR_RETURN(decoder.last_norm_, LoadNorm(config, "norm", config.hidden_size, weights));
   const at::Device device = weights.options().device();
-  for (const RopeConfig& rope : config.ropes) {
-    decoder.ropes_.push_back(
-        {at::tensor(rope.frequencies).to(device), at::tensor(rope.axes).to(device)});
+  for (int layer = 0; layer < std::ssize(config.layers); ++layer) {
+    if (config.layer_scalars) {
+      const std::string name =
+          absl::StrCat(config.tensor_prefix, "layers.", layer, ".layer_scalar");
+      ASSIGN_OR_RETURN(const at::Tensor scalar, weights.GetPlain(name, {1}));
+      decoder.layer_scalars_.push_back(scalar.item<double>());
+    }
+    // The pairs that do not turn get an angle of 0 and an amplitude of 1.
+    RopeConfig rope = config.ropes[config.layers[layer].rope];
+    std::vector<float> amplitudes(rope.frequencies.size(), rope.amplitude);
+    amplitudes.resize(config.HeadDim(layer) / 2, 1);
+    rope.frequencies.resize(amplitudes.size());
+    rope.axes.resize(amplitudes.size());
+    decoder.ropes_[config.layers[layer].rope] = {
+        at::tensor(rope.frequencies).to(device), at::tensor(rope.axes).to(device),
+        rope.amplitude != 1 ? at::tensor(amplitudes).to(device) : at::Tensor()};
   }
   return decoder;
 }

@@ -56,7 +56,7 @@ kernels::Margins Linear::GradientMargins(const LoraPass& lora) const {
 at::Tensor Linear::Forward(const at::Tensor& x, const LoraPass& lora, Saved& saved,
                            bool result) const {
   if (lora.weights == nullptr || !lora.weights->factors(site_).a.defined()) {
-    return result ? at::linear(x, weight_.Values(), bias_) : at::Tensor();
+    return result ? weight_.Product(x, {}, bias_) : at::Tensor();
   }
   const AdapterWeights::Factors& factors = lora.weights->factors(site_);
   saved.input = x;
@@ -73,8 +73,7 @@ at::Tensor Linear::Forward(const at::Tensor& x, const LoraPass& lora, Saved& sav
   if (!result) return {};
   // The small term goes first, so that the large product adds it in float32 before rounding. Added
   // to a rounded bfloat16 output, or to the bias, a small update would vanish.
-  const at::Tensor output = saved.low_rank.mm(factors.b.t()).addmm_(x, weight_.Values().t());
-  return bias_.defined() ? output.add_(bias_) : output;
+  return weight_.Product(x, saved.low_rank.mm(factors.b.t()), bias_);
 }
 
 at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const Saved& saved,

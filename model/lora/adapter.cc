@@ -12,12 +12,12 @@ namespace cohort {
 
 AdapterLayout::AdapterLayout(const ModelConfig& model, const LoraConfig& lora) : config_(lora) {
   uint64_t id = 0;
-  for (const LinearSite& site : LinearSites(model)) {
+  for (const LinearSite& site : AdaptableSites(model)) {
     starts_.push_back(modules_.size());
     int column = 0;
     for (const LinearSite::Module& module : site.modules) {
-      if (lora.Targets(module.name)) {
-        modules_.push_back({.name = model.module_prefix + site.parent + module.name,
+      if (lora.Targets(site, module)) {
+        modules_.push_back({.name = ModuleName(model, site, module),
                             .id = id,
                             .inputs = site.inputs,
                             .outputs = module.outputs,

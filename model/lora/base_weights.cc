@@ -1,5 +1,7 @@
 #include "model/lora/base_weights.h"
 
+#include <algorithm>
+
 #include "absl/strings/match.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/status.h"
@@ -7,12 +9,15 @@
 namespace cohort {
 namespace {
 
+bool IsOptional(const ModelConfig& config, const std::string& name) {
+  return std::ranges::any_of(config.optional_tensors,
+                             [&](const auto& part) { return absl::StrContains(name, part); });
+}
+
 // The head is here because OwnHead decides about it.
 bool MayGoUnread(const ModelConfig& config, const std::string& name) {
-  const bool tower =
-      absl::StrContains(name, "vision_tower.") || absl::StrContains(name, "multi_modal_projector.");
   return name.ends_with("rotary_emb.inv_freq") || name.ends_with("lm_head.weight") ||
-         (tower && config.model_type == "gemma3");
+         IsOptional(config, name);
 }
 
 }  // namespace
@@ -20,6 +25,26 @@ bool MayGoUnread(const ModelConfig& config, const std::string& name) {
 std::string TensorPrefix(const ModelConfig& config, const WeightSource& weights) {
   return weights.Has(config.module_prefix + "norm.weight") ? config.module_prefix
                                                            : config.tensor_prefix;
+}
+
+std::string StoredName(const ModelConfig& config, const WeightSource& weights,
+                       const std::string& name) {
+  for (const auto& [stored, own] : config.vision->Spellings()) {
+    if (name.starts_with(own) && weights.HasAnyUnder(stored))
+      return stored + name.substr(own.size());
+  }
+  return name;
+}
+
+std::string PeftName(const ModelConfig& config, const WeightSource& weights,
+                     const std::string& stored) {
+  std::vector<std::pair<std::string, std::string>> spellings;
+  if (config.vision) spellings = config.vision->Spellings();
+  spellings.emplace_back(TensorPrefix(config, weights), config.module_prefix);
+  for (const auto& [start, own] : spellings) {
+    if (stored.starts_with(start)) return own + stored.substr(start.size());
+  }
+  return stored;
 }
 
 absl::StatusOr<std::optional<std::string>> OwnHead(const ModelConfig& config,
@@ -43,8 +68,11 @@ absl::Status CheckAllRead(const ModelConfig& config, const WeightSource& weights
   return absl::OkStatus();
 }
 
-absl::StatusOr<uint64_t> FingerprintOf(const WeightSource& weights, const fs::path& folder) {
-  uint64_t fingerprint = weights.fingerprint();
+absl::StatusOr<uint64_t> FingerprintOf(const ModelConfig& config, const WeightSource& weights,
+                                       const fs::path& folder) {
+  uint64_t fingerprint = 0;
+  for (const auto& [name, checksum] : weights.checksums())
+    fingerprint += IsOptional(config, name) ? 0 : checksum;
   for (const char* name : {"config.json", "tokenizer.json"}) {
     ASSIGN_OR_RETURN(const std::string text, ReadFile(folder / name));
     fingerprint += Checksum(text);
@@ -61,7 +89,7 @@ absl::StatusOr<uint64_t> ReadFingerprint(const fs::path& folder, std::function<b
     if (name == head || !MayGoUnread(config, name))
       RETURN_IF_ERROR(weights.GetStored(name).status());
   }
-  return FingerprintOf(weights, folder);
+  return FingerprintOf(config, weights, folder);
 }
 
 }  // namespace cohort

@@ -31,11 +31,13 @@ absl::StatusOr<at::Tensor> ReadFactors(const AdapterLayout& layout, const Safete
 absl::StatusOr<LoraConfig> InspectPeftAdapter(const fs::path& folder, const ModelConfig& model) {
   ASSIGN_OR_RETURN(LoraConfig config, ReadPeftConfig(folder));
   ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::Open(folder / kPeftWeightsFile));
-  for (const std::string& name : ModuleNames(model)) {
-    const std::string ending = absl::StrCat(".", name, ".lora_A.weight");
-    const auto matches = [&](const auto& entry) { return entry.first.ends_with(ending); };
-    if (std::ranges::any_of(file.header(), matches)) config.targets.push_back(name);
+  for (const LinearSite& site : AdaptableSites(model)) {
+    for (const LinearSite::Module& module : site.modules) {
+      const std::string name = kPeftPrefix + ModuleName(model, site, module) + ".lora_A.weight";
+      if (file.header().contains(name)) config.targets.push_back(site.Target(module));
+    }
   }
+  ASSIGN_OR_RETURN(config.targets, ResolveTargets(config.targets, model));
   return config;
 }
 
@@ -45,7 +47,7 @@ absl::StatusOr<at::Tensor> ReadPeftAdapter(const fs::path& folder, const Adapter
   for (const auto& [name, entry] : file.header()) {
     if (known.contains(name)) continue;
     return InputError(file.path().string(), ": the tensor ", name,
-                      " matches no linear layer of the model's decoder blocks");
+                      " matches no linear layer that Cohort adapts in this model");
   }
   ASSIGN_OR_RETURN(at::Tensor flat, ReadFactors(layout, file, kPeftPrefix));
   if (!flat.isfinite().all().item<bool>()) {

@@ -48,7 +48,10 @@ void ImageEncoder::Keep(std::shared_ptr<const Entry> entry) {
   for (; bytes_ > capacity_; entries_.pop_front()) bytes_ -= entries_.front()->bytes();
 }
 
-std::vector<at::Tensor> ImageEncoder::Encode(uint64_t key, const ImageView& image) {
+std::vector<at::Tensor> ImageEncoder::Encode(uint64_t key, const ImageView& image,
+                                             const AdapterWeights* adapter) {
+  if (adapter != nullptr && adapter->layout().config().TargetsTower())
+    return tower_->Encode(image, adapter);
   if (const std::shared_ptr<const Entry> kept = Find(key)) {
     if (!kept->computed) return kept->features;
     const c10::Stream stream = CurrentStream(kept->features.front().device());

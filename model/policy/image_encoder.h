@@ -9,8 +9,9 @@
 
 namespace cohort {
 
-// The tower, and its results for the latest images. The tower is frozen, so they serve the learner
-// after the sampler, a prompt that was preempted, and a step's later iterations. Thread-safe.
+// The tower, and its results for the latest images. Unless an adapter covers it, they serve the
+// learner after the sampler, a prompt that was preempted, and a step's later iterations.
+// Thread-safe.
 class ImageEncoder {
  public:
   explicit ImageEncoder(std::unique_ptr<VisionTower> tower);
@@ -19,9 +20,12 @@ class ImageEncoder {
   // Forgets all results, and keeps at most this many bytes of them from now on.
   void Reset(int64_t capacity);
 
-  // The tower's features, ready on the calling
-  // thread's stream. Images with one key have the same pixels.
-  std::vector<at::Tensor> Encode(uint64_t key, const ImageView& image);
+  // The tower's features, ready on the calling thread's stream. Images with one key have the same
+  // pixels. `adapter` may be null.
+  std::vector<at::Tensor> Encode(uint64_t key, const ImageView& image,
+                                 const AdapterWeights* adapter);
+
+  const VisionTower& tower() const { return *tower_; }
 
  private:
   struct Entry;

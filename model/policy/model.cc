@@ -57,12 +57,15 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Load(const ModelRequest& req
                                              : WeightSource::Open(request.folder, model->options));
   weights.set_cancelled(std::move(cancelled));
   ASSIGN_OR_RETURN(model->decoder, Decoder::Load(model->config, request.room, weights));
-  if (model->config.vision) {
+  // Gemma 3's text is also published without the tower, under the same config.
+  if (model->config.vision &&
+      (request.random_weights || !model->config.vision->is_gemma() ||
+       weights.HasAnyUnder(StoredName(model->config, weights, "model.vision_tower.")))) {
     ASSIGN_OR_RETURN(auto tower, VisionTower::Load(model->config, request.folder, weights));
     model->images = std::make_unique<ImageEncoder>(std::move(tower));
   }
   RETURN_IF_ERROR(CheckAllRead(model->config, weights, request.folder));
-  ASSIGN_OR_RETURN(model->fingerprint, FingerprintOf(weights, request.folder));
+  ASSIGN_OR_RETURN(model->fingerprint, FingerprintOf(model->config, weights, request.folder));
   return model;
 }
 

@@ -66,27 +66,34 @@ void RowPacker::AddSegment(kernels::Segment segment, int cached) {
 }
 
 void RowPacker::AddImage(const ModelPrompt::Image& image, int first_row) {
+  TORCH_CHECK(model_.images != nullptr, model_.folder.string(), " has no vision tower");
+  images_.push_back({image.rgb.data(), image.width, image.height});
   const std::vector<at::Tensor> features =
-      model_.images->Encode(image.key, {image.rgb.data(), image.width, image.height});
-  for (int64_t i = 0; i < features.front().size(0); ++i) image_rows_.push_back(first_row + i);
+      model_.images->Encode(image.key, images_.back(), adapter_);
+  const auto tokens = static_cast<int>(features.front().size(0));
+  for (int i = 0; i < tokens; ++i) image_rows_.push_back(first_row + i);
+  if (model_.config.vision->is_gemma())
+    spans_.push_back({static_cast<int>(packed_rows_[first_row]), tokens});
   features_.resize(features.size());
   for (size_t i = 0; i < features.size(); ++i) features_[i].push_back(features[i]);
 }
 
-void RowPacker::BeginPrefix(const ModelPrompt& prompt) {
+void RowPacker::BeginPrefix(const ModelPrompt& prompt, int state) {
   prefix_ = {.begin = packed_size_, .length = prompt.prefix_length()};
+  prefix_state_ = state;
   last_token_ = prompt.tokens.back();
   last_position_ = LastPosition(model_.config, prompt);
 }
 
-void RowPacker::AddCachedPrefix(const ModelPrompt& prompt) {
-  BeginPrefix(prompt);
+void RowPacker::AddCachedPrefix(const ModelPrompt& prompt, int state) {
+  BeginPrefix(prompt, state);
   AddSegment(prefix_, /*cached=*/prefix_.length);
 }
 
-void RowPacker::AddPrefix(const ModelPrompt& prompt) {
-  BeginPrefix(prompt);
+void RowPacker::AddPrefix(const ModelPrompt& prompt, int state) {
+  BeginPrefix(prompt, state);
   AddSegment(prefix_, /*cached=*/0);
+  if (prefix_.length > 0) runs_.push_back({rows(), prefix_.length, 0, state});
   const int first_row = rows();
   tokens_.insert(tokens_.end(), prompt.tokens.begin(), prompt.tokens.end() - 1);
   AddPositions(model_.config, prompt.images, prefix_.length, 0, positions_);
@@ -95,10 +102,14 @@ void RowPacker::AddPrefix(const ModelPrompt& prompt) {
 }
 
 void RowPacker::AddSample(std::span<const int32_t> completion,
-                          std::span<const ModelPrompt::Image> images, int cached) {
+                          std::span<const ModelPrompt::Image> images, int cached, int state) {
   const auto length = static_cast<int>(completion.size());
   if (length == 0) return;
   AddSegment({packed_size_, length, prefix_.begin, prefix_.length}, cached);
+  if (model_.config.is_recurrent()) {
+    if (prefix_state_ == 0 && prefix_.length > 0) runs_.back().target = prefix_state_ = ++states_;
+    runs_.push_back({rows(), length - cached, cached > 0 ? state : prefix_state_, state});
+  }
   // Row 0 holds the prompt's last token, and row i + 1 the completion's token i.
   const int row_zero = rows() - cached;
   for (int row = cached; row < length; ++row)
@@ -111,17 +122,44 @@ void RowPacker::AddSample(std::span<const int32_t> completion,
   }
 }
 
-DecoderInput RowPacker::Finish(bool training) const {
+at::Tensor RowPacker::UploadRouting() const {
+  const ModelConfig& config = model_.config;
+  TORCH_CHECK(std::ssize(routing_) == int64_t{rows()} * config.RoutingBytes(),
+              "the samples' routing does not fit their tokens");
+  const std::span bytes(reinterpret_cast<const uint8_t*>(routing_.data()), routing_.size());
+  return UploadAs(bytes, model_.device())
+      .view(RoutingType(config))
+      .view({rows(), -1, config.mixture.chosen})
+      .clamp_(0, config.mixture.experts - 1);
+}
+
+DecoderInput RowPacker::Finish(bool training) {
   const at::Device device = model_.device();
   DecoderInput input{.tokens = Upload(tokens_, device),
                      .positions = Upload(positions_, device).view({-1, 3}),
-                     .packed = kernels::PlanPackedAttention(segments_, device, training)};
+                     .packed = kernels::PlanPackedAttention(segments_, device, training, spans_),
+                     .lora = {adapter_}};
   if (packed_size_ > rows()) input.packed_rows = Upload(packed_rows_, device);
+  if (model_.config.is_recurrent())
+    input.runs = kernels::PlanDeltaNet(runs_, model_.config.delta_net.history, device);
+  if (!routing_.empty()) input.given_routing = UploadRouting();
   if (!image_rows_.empty()) input.image_rows = Upload(image_rows_, device);
-  for (const std::vector<at::Tensor>& parts : features_) {
+  for (const std::vector<at::Tensor>& parts : std::exchange(features_, {}))
     input.image_features.push_back(at::cat(parts));
-  }
   return input;
+}
+
+void RowPacker::TowerBackward(const std::vector<at::Tensor>& grad_features,
+                              const at::Tensor& gradient) const {
+  if (grad_features.empty()) return;
+  int64_t first = 0;
+  for (const ImageView& image : images_) {
+    const int64_t tokens = model_.config.vision->Tokens({image.width, image.height});
+    std::vector<at::Tensor> own = grad_features;
+    for (at::Tensor& grad : own) grad = grad.defined() ? grad.narrow(0, first, tokens) : grad;
+    model_.images->tower().Backward(image, *adapter_, own, gradient);
+    first += tokens;
+  }
 }
 
 }  // namespace cohort

@@ -34,33 +34,52 @@ int64_t PositionInCompletion(const ModelConfig& config, int64_t last_position,
 // Lays prompts and their samples end to end, without padding and with each prompt once.
 class RowPacker {
  public:
-  explicit RowPacker(const Model& model) : model_(model) {}
+  // The images, which must outlive the packer, are encoded under `adapter`. That may be null.
+  RowPacker(const Model& model, const AdapterWeights* adapter) : model_(model), adapter_(adapter) {}
+
+  // A `state` is a slot of the cache for DeltaNet, which keeps that of the last row. Without a
+  // cache it is 0.
 
   // Adds prompt.prefix_length() rows.
-  void AddPrefix(const ModelPrompt& prompt);
+  void AddPrefix(const ModelPrompt& prompt, int state = 0);
   // Adds no rows, as the cache holds this prefix. The input then needs `packed_slots`.
-  void AddCachedPrefix(const ModelPrompt& prompt);
+  void AddCachedPrefix(const ModelPrompt& prompt, int state);
   // Adds the rows that predict `completion` after the last prefix, one for each of its tokens.
   // `images` lie among its tokens. The cache holds the first `cached` rows, which are left out.
   void AddSample(std::span<const int32_t> completion,
-                 std::span<const ModelPrompt::Image> images = {}, int cached = 0);
+                 std::span<const ModelPrompt::Image> images = {}, int cached = 0, int state = 0);
+  // The experts that the next rows must take, as a Sample has them. All rows need them, or none.
+  void AddRouting(std::string_view routing) { routing_ += routing; }
 
   int rows() const { return static_cast<int>(tokens_.size()); }
-  DecoderInput Finish(bool training) const;
+  // Once only.
+  DecoderInput Finish(bool training);
+
+  // Takes what Decoder::Backward returned, and adds the tower's part to `gradient`.
+  void TowerBackward(const std::vector<at::Tensor>& grad_features,
+                     const at::Tensor& gradient) const;
 
  private:
-  void BeginPrefix(const ModelPrompt& prompt);
+  void BeginPrefix(const ModelPrompt& prompt, int state);
   void AddSegment(kernels::Segment segment, int cached);
   void AddImage(const ModelPrompt::Image& image, int first_row);
+  at::Tensor UploadRouting() const;
 
   const Model& model_;
+  const AdapterWeights* const adapter_;
   std::vector<int64_t> tokens_, positions_, image_rows_;
   // Attention's rows include those of cached prefixes. These are the places of the others.
   int packed_size_ = 0;
   std::vector<int64_t> packed_rows_;
+  std::vector<ImageView> images_;
   std::vector<std::vector<at::Tensor>> features_;
   std::vector<kernels::Segment> segments_;
+  std::vector<kernels::Span> spans_;
+  std::vector<kernels::DeltaRun> runs_;
+  std::string routing_;
   kernels::Segment prefix_;
+  int prefix_state_ = 0;
+  int states_ = 0;  // The slots given out, without a cache.
   int32_t last_token_ = 0;
   int64_t last_position_ = 0;
 };

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
 #include <set>
 
 #include "model/weights/quantized.h"
@@ -56,6 +57,13 @@ const SafetensorsFile* WeightSource::FileOf(const std::string& name) const {
 
 bool WeightSource::Has(const std::string& name) const { return FileOf(name) != nullptr; }
 
+bool WeightSource::HasAnyUnder(const std::string& prefix) const {
+  return std::ranges::any_of(files_, [&](const SafetensorsFile& file) {
+    const auto next = file.header().lower_bound(prefix);
+    return next != file.header().end() && next->first.starts_with(prefix);
+  });
+}
+
 at::Tensor WeightSource::Draw(const std::string& name, at::IntArrayRef shape) const {
   at::Tensor tensor = at::empty(shape, options_);
   if (shape.size() == 1) return tensor.fill_(name.ends_with("weight") ? 1 : 0);
@@ -97,8 +105,7 @@ absl::StatusOr<at::Tensor> WeightSource::GetStored(const std::string& name) {
 }
 
 void WeightSource::Count(const std::string& name, const at::Tensor& stored) {
-  fingerprint_ += Checksum(stored.const_data_ptr(), stored.nbytes(), Checksum(name));
-  read_.insert(name);
+  checksums_[name] = Checksum(stored.const_data_ptr(), stored.nbytes(), Checksum(name));
 }
 
 absl::StatusOr<bool> WeightSource::Differs(const std::string& name,
@@ -113,7 +120,7 @@ std::vector<std::string> WeightSource::Unread() const {
   std::vector<std::string> names;
   for (const SafetensorsFile& file : files_) {
     for (const auto& [name, entry] : file.header()) {
-      if (!read_.contains(name)) names.push_back(name);
+      if (!checksums_.contains(name)) names.push_back(name);
     }
   }
   return names;

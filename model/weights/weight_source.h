@@ -3,7 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
-#include <set>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -22,6 +22,7 @@ class WeightSource {
   static WeightSource Random(at::TensorOptions options) { return {{}, {}, options}; }
 
   bool Has(const std::string& name) const;
+  bool HasAnyUnder(const std::string& prefix) const;
   // Dequantises a matrix that is stored quantised.
   absl::StatusOr<at::Tensor> Get(const std::string& name, at::IntArrayRef shape);
   // For a tensor that is not quantised: as it is stored, on the CPU. Random ones are on the device.
@@ -36,8 +37,8 @@ class WeightSource {
 
   const fs::path& folder() const { return folder_; }
   const at::TensorOptions& options() const { return options_; }
-  // A checksum of all the tensors handed out, as they are stored. Their order does not matter.
-  uint64_t fingerprint() const { return fingerprint_; }
+  // Of each tensor that was handed out, as it is stored.
+  const std::map<std::string, uint64_t>& checksums() const { return checksums_; }
   // Once this returns true, Get fails with kCancelled.
   void set_cancelled(std::function<bool()> cancelled) { cancelled_ = std::move(cancelled); }
 
@@ -54,8 +55,7 @@ class WeightSource {
   std::vector<SafetensorsFile> files_;  // Empty for random weights.
   at::TensorOptions options_;
   std::function<bool()> cancelled_;
-  uint64_t fingerprint_ = 0;
-  std::set<std::string> read_;
+  std::map<std::string, uint64_t> checksums_;
 };
 
 }  // namespace cohort

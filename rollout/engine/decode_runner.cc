@@ -19,7 +19,7 @@ namespace cohort {
 // All of a step's inputs lie in one buffer, so that one copy takes them to the device.
 struct DecodeRunner::Inputs {
   static int64_t Bytes(const Shape& shape) {
-    return shape.rows * (4 * 8 + int64_t{4} * (6 + shape.prefix_pages + shape.own_pages)) / 8 * 8 +
+    return shape.rows * (4 * 8 + int64_t{4} * (8 + shape.prefix_pages + shape.own_pages)) / 8 * 8 +
            16;
   }
 
@@ -36,6 +36,7 @@ struct DecodeRunner::Inputs {
     slots = next(at::kLong, {rows});
     keys = next(at::kLong, {rows});
     sampling = next(at::kFloat, {rows, 3});
+    states = next(at::kInt, {2, rows});
     layout = {.group_starts = next(at::kInt, {rows + 1}),
               .prompt_lengths = next(at::kInt, {rows}),
               .prompt_pages = next(at::kInt, {rows, shape.prefix_pages}),
@@ -57,6 +58,7 @@ struct DecodeRunner::Inputs {
     auto* const prefix_pages = layout.prompt_pages.data_ptr<int32_t>();
     auto* const own_lengths = layout.own_lengths.data_ptr<int32_t>();
     auto* const own_pages = layout.own_pages.data_ptr<int32_t>();
+    auto* const row_states = states.data_ptr<int32_t>();
     int64_t groups = 0;
     for (int64_t i = 0; i < std::ssize(rows); ++i) {
       const Row& row = rows[i];
@@ -69,6 +71,8 @@ struct DecodeRunner::Inputs {
       row_sampling[i] = {static_cast<float>(row.sampling->temperature()),
                          static_cast<float>(row.sampling->top_k()),
                          static_cast<float>(row.sampling->top_p())};
+      row_states[i] = row.generated + ahead == 0 ? row.prefix_state : row.state;
+      row_states[states.size(1) + i] = row.state;
       own_lengths[i] = index + 1;
       std::ranges::copy(row.own_pages, own_pages + i * layout.own_pages.size(1));
       if (!row.starts_group) continue;
@@ -82,13 +86,14 @@ struct DecodeRunner::Inputs {
 
   at::Tensor buffer;
   at::Tensor tokens, positions, slots, keys, sampling;
+  at::Tensor states;  // Their sources, and their targets.
   kernels::DecodeLayout layout;
 };
 
 struct DecodeRunner::Step {
   Shape shape;
   Inputs inputs;
-  kernels::Samples replayed;  // Where the graph writes.
+  Result replayed;  // Where the graph writes.
   std::unique_ptr<at::cuda::CUDAGraph> graph;
 };
 
@@ -132,16 +137,21 @@ DecodeRunner::Step& DecodeRunner::StepFor(std::span<const Row> rows) {
   return *(steps_[shape] = std::make_unique<Step>(shape, Inputs(buffer, shape)));
 }
 
-kernels::Samples DecodeRunner::Compute(const Step& step) const {
+DecodeRunner::Result DecodeRunner::Compute(const Step& step) const {
+  const at::Tensor routing = ZeroRouting(model_.config, step.shape.rows, model_.options);
   const at::Tensor hidden = model_.decoder.Forward({.tokens = step.inputs.tokens,
                                                     .positions = step.inputs.positions,
                                                     .decode = &step.inputs.layout,
                                                     .cache = cache_.layers(),
                                                     .slots = step.inputs.slots,
+                                                    .state_sources = step.inputs.states[0],
+                                                    .state_targets = step.inputs.states[1],
+                                                    .routing = routing,
                                                     .lora = {&adapter_}});
   const at::Tensor logits = kernels::MatmulFloat(hidden, model_.decoder.output_weight().t());
-  return kernels::Sample(logits, step.inputs.keys,
-                         {step.inputs.sampling, model_.config.logit_softcap, model_.banned});
+  const auto [tokens, logprobs] = kernels::Sample(
+      logits, step.inputs.keys, {step.inputs.sampling, model_.config.logit_softcap, model_.banned});
+  return {tokens, logprobs, routing};
 }
 
 void DecodeRunner::Capture(Step& step) {
@@ -164,34 +174,38 @@ void DecodeRunner::Capture(Step& step) {
   step.graph = std::move(graph);
 }
 
-kernels::Samples DecodeRunner::Launch(Step& step) {
+DecodeRunner::Result DecodeRunner::Launch(Step& step) {
   if (step.graph) {
     step.graph->replay();
     return step.replayed;
   }
   // A shape's first step runs plainly, which lets cuBLAS set itself up.
-  kernels::Samples sampled = Compute(step);
+  Result sampled = Compute(step);
   if (use_graphs_) Capture(step);
   return sampled;
 }
 
-kernels::Samples DecodeRunner::Run(std::span<const Row> rows, int steps) {
+DecodeRunner::Result DecodeRunner::Run(std::span<const Row> rows, int steps) {
   Step& step = StepFor(rows);
   Inputs& inputs = step.inputs;
   const at::TensorOptions host = at::TensorOptions().pinned_memory(model_.device().is_cuda());
   const at::Tensor staged = at::zeros({steps, inputs.buffer.numel()}, host.dtype(at::kByte));
-  kernels::Samples result = {at::empty({steps, step.shape.rows}, host.dtype(at::kLong)),
-                             at::empty({steps, step.shape.rows}, host.dtype(at::kFloat))};
+  Result result = {at::empty({steps, step.shape.rows}, host.dtype(at::kLong)),
+                   at::empty({steps, step.shape.rows}, host.dtype(at::kFloat)),
+                   ZeroRouting(model_.config, int64_t{steps} * step.shape.rows, host)};
+  if (result.routing.defined()) result.routing = result.routing.unflatten(0, {steps, -1});
   for (int ahead = 0; ahead < steps; ++ahead) {
     Inputs(staged[ahead], step.shape).Fill(rows, ahead);
     const int64_t on_device = ahead == 0 ? 0 : static_cast<int64_t>(inputs.tokens.nbytes());
     inputs.buffer.slice(0, on_device)
         .copy_(staged[ahead].slice(0, on_device), /*non_blocking=*/true);
-    const kernels::Samples sampled = Launch(step);
+    const Result sampled = Launch(step);
     // The -1 of a broken row must not be looked up before the host has seen it.
     if (ahead + 1 < steps) at::clamp_min_out(inputs.tokens, sampled.tokens, 0);
     result.tokens[ahead].copy_(sampled.tokens, /*non_blocking=*/true);
     result.logprobs[ahead].copy_(sampled.logprobs, /*non_blocking=*/true);
+    if (sampled.routing.defined())
+      result.routing[ahead].copy_(sampled.routing, /*non_blocking=*/true);
   }
   Synchronize(model_.device());
   return result;

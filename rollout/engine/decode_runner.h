@@ -27,6 +27,12 @@ class DecodeRunner {
     bool starts_group = false;
     int prefix_length = 0;
     std::span<const int32_t> prefix_pages, own_pages;
+    int prefix_state = 0, state = 0;
+  };
+
+  struct Result {
+    at::Tensor tokens, logprobs;
+    at::Tensor routing;  // Only for a mixture of experts.
   };
 
   // The arguments must outlive the runner. A capture takes up to `graph_bytes`. `pad` is for tests
@@ -37,7 +43,7 @@ class DecodeRunner {
 
   // Waits for the device once. The result is on the CPU, as [steps, at least as many rows as were
   // given]. What a row gets after its last token means nothing.
-  kernels::Samples Run(std::span<const Row> rows, int steps);
+  Result Run(std::span<const Row> rows, int steps);
 
   // Graphs hold the cache's address, so this must follow a change of it.
   void ForgetGraphs();
@@ -52,8 +58,8 @@ class DecodeRunner {
   struct GraphPool;
 
   Step& StepFor(std::span<const Row> rows);
-  kernels::Samples Compute(const Step& step) const;
-  kernels::Samples Launch(Step& step);
+  Result Compute(const Step& step) const;
+  Result Launch(Step& step);
   void Capture(Step& step);
 
   const Model& model_;

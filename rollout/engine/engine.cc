@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "job/lora_options.h"
+#include "job/methods.h"
 #include "runtime/base/random.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
@@ -22,6 +23,7 @@ Engine::Engine(std::shared_ptr<const Model> model, const v1::JobSpec& spec, cons
                bool as_on_gpu)
     : model_(std::move(model)),
       has_init_from_(spec.lora().has_init_from()),
+      routing_bytes_(ReplaysRouting(spec) ? model_->config.RoutingBytes() : 0),
       stop_strings_(spec.stop_strings().begin(), spec.stop_strings().end()),
       forced_lengths_(spec.benchmark().completion_lengths().begin(),
                       spec.benchmark().completion_lengths().end()),
@@ -29,13 +31,14 @@ Engine::Engine(std::shared_ptr<const Model> model, const v1::JobSpec& spec, cons
           ToLoraConfig(spec.lora()),
           plan.takes_turns ? Decoder::Role::kSamplerInTurn : Decoder::Role::kSampler)),
       takes_turns_(plan.takes_turns),
-      cache_(*model_, static_cast<int>(plan.cache_pages)),
+      cache_(*model_, static_cast<int>(plan.cache_pages), static_cast<int>(plan.state_slots)),
       scheduler_(
           {.pages = static_cast<int>(plan.cache_pages),
            .page_tokens = kernels::kPageTokens,
            .max_rows = static_cast<int>(plan.decode_rows),
            .prefill_tokens = static_cast<int>(plan.prefill_tokens),
-           .most_steps = as_on_gpu || model_->device().is_cuda() ? GetTuning().decode_steps : 1}),
+           .most_steps = as_on_gpu || model_->device().is_cuda() ? GetTuning().decode_steps : 1,
+           .states = static_cast<int>(plan.state_slots)}),
       runner_(*model_, adapter_, cache_, plan.graph_bytes, as_on_gpu) {}
 
 void Engine::SetAdapter(const at::Tensor& flat, int version) {
@@ -97,6 +100,8 @@ absl::Status Engine::Continue(Turn turn) {
       PositionInCompletion(model_->config, active.last_position, own.path.images, length - 1);
   // A row holds the token before the one that it predicts, so one more row than tokens is as it
   // was.
+  own.routing.resize(
+      std::min(own.routing.size(), std::min(turn.kept + 1, length) * routing_bytes_));
   scheduler_.Resume(turn.id, turn.sample, length, turn.kept + 1, length + turn.max_tokens);
   own.turn = std::move(turn);
   return absl::OkStatus();
@@ -108,22 +113,31 @@ void Engine::Close(uint64_t id, int sample) {
 }
 
 void Engine::Prefill(const std::vector<Scheduler::Prefill>& prefills) {
-  RowPacker packer(*model_);
+  RowPacker packer(*model_, &adapter_);
   std::vector<int64_t> slots;
+  // Rows whose routing is not known yet.
+  std::vector<std::tuple<std::string*, size_t, size_t>> unrouted;
+  const auto note_rows = [&](std::string& routing, int rows) {
+    const size_t missing = rows * routing_bytes_ - routing.size();
+    if (missing > 0)
+      unrouted.emplace_back(&routing, packer.rows() * routing_bytes_ - missing, missing);
+  };
   for (const auto& [group, cache_prefix, resumed] : prefills) {
     Active& active = active_.at(group->id);
     active.prefilled_tokens -= packer.rows();
     if (cache_prefix) {
-      packer.AddPrefix(active.request.prompt);
+      packer.AddPrefix(active.request.prompt, group->prefix_state);
+      note_rows(active.routing, group->prefix_length);
       active.prefix_version = version_;
     } else {
-      packer.AddCachedPrefix(active.request.prompt);
+      packer.AddCachedPrefix(active.request.prompt, group->prefix_state);
     }
     for (int i = 0; i < group->prefix_length; ++i) slots.push_back(SlotOf(group->prefix_pages, i));
     for (const int index : resumed) {
       const Scheduler::Sample& sample = group->samples[index];
       const ModelPrompt& path = active.samples[index].path;
-      packer.AddSample(path.tokens, path.images, sample.cached);
+      packer.AddSample(path.tokens, path.images, sample.cached, sample.state_slot);
+      note_rows(active.samples[index].routing, sample.generated);
       for (int i = 0; i < sample.generated; ++i) slots.push_back(SlotOf(sample.pages, i));
     }
     active.prefilled_tokens += packer.rows();
@@ -135,9 +149,14 @@ void Engine::Prefill(const std::vector<Scheduler::Prefill>& prefills) {
     input.packed_slots = input.slots;
     input.slots = input.packed_slots.index_select(0, input.packed_rows);
   }
-  input.lora.weights = &adapter_;
+  if (!unrouted.empty())
+    input.routing = ZeroRouting(model_->config, packer.rows(), model_->options);
   model_->decoder.Prefill(input);
   prefilled_tokens_ += packer.rows();
+  if (unrouted.empty()) return;
+  const at::Tensor routed = input.routing.cpu();
+  for (const auto& [routing, first, bytes] : unrouted)
+    routing->append(static_cast<const char*>(routed.data_ptr()) + first, bytes);
 }
 
 bool Engine::Stops(const Own& own, int index) const {
@@ -175,7 +194,9 @@ std::vector<DecodeRunner::Row> Engine::DescribeRows(const std::vector<Scheduler:
          .starts_group = group != previous,
          .prefix_length = group->prefix_length,
          .prefix_pages = group->prefix_pages,
-         .own_pages = sample.pages});
+         .own_pages = sample.pages,
+         .prefix_state = group->prefix_state,
+         .state = sample.state_slot});
     previous = group;
   }
   return described;
@@ -194,6 +215,7 @@ bool Engine::Append(Active& active, int index, int32_t token, float logprob) con
   const bool stops = Stops(own, index);
   sample.set_truncated(!stops && sample.token_ids_size() == own.turn.max_tokens);
   if (!stops && !sample.truncated()) return false;
+  sample.set_routing(own.turn.done ? active.routing + own.routing : std::move(own.routing));
   if (own.turn.done) {
     own.answer.prefilled_tokens = std::exchange(active.prefilled_tokens, 0);
     own.turn.done(std::exchange(own.answer, {}));
@@ -208,7 +230,7 @@ absl::StatusOr<std::vector<v1::Group>> Engine::Step() {
   if (cache_.Acquire()) runner_.ForgetGraphs();
   if (!plan.prefills.empty()) Prefill(plan.prefills);
 
-  const kernels::Samples sampled = runner_.Run(DescribeRows(plan.rows), plan.steps);
+  const DecodeRunner::Result sampled = runner_.Run(DescribeRows(plan.rows), plan.steps);
   const auto tokens = sampled.tokens.accessor<int64_t, 2>();
   const auto logprobs = sampled.logprobs.accessor<float, 2>();
   for (int64_t i = 0; i < std::ssize(plan.rows); ++i) {
@@ -223,12 +245,17 @@ absl::StatusOr<std::vector<v1::Group>> Engine::Step() {
                               ? "The adapter in lora.init_from, or the model, is damaged."
                               : "The model's weights are damaged.");
       }
+      if (routing_bytes_ > 0) {
+        active.samples[row.sample].routing.append(
+            static_cast<const char*>(sampled.routing[step][i].data_ptr()), routing_bytes_);
+      }
       finished =
           Append(active, row.sample, static_cast<int32_t>(tokens[step][i]), logprobs[step][i]);
       ++generated_tokens_;
       if (!scheduler_.Advance(row, finished)) continue;
       v1::Group& group = ended.emplace_back();
       group.set_id(active.request.id);
+      group.set_routing(std::move(active.routing));
       for (Own& own : active.samples) *group.add_samples() = std::move(own.answer.sample);
       Forget(group.id());
     }

@@ -28,7 +28,7 @@ class Engine {
 
   // What one turn of an episode drew.
   struct Answer {
-    v1::Sample sample;
+    v1::Sample sample;              // Its routing is that of all rows so far, the prompt's too.
     std::vector<int32_t> versions;  // For each token.
     int64_t prefilled_tokens = 0;   // In its group, since the group's last answer.
   };
@@ -76,6 +76,7 @@ class Engine {
     int64_t first_position = 0;  // Of the row that decodes first in this turn.
     Turn turn;                   // A single-turn sample has only its key and its limit.
     Answer answer;
+    std::string routing;  // Of its rows, as they were first computed.
   };
 
   struct Active {
@@ -83,6 +84,7 @@ class Engine {
     int64_t last_position = 0;
     int prefix_version = INT_MAX;  // Of the adapter that the cached prefix was computed under.
     std::vector<Own> samples;
+    std::string routing;  // Of the prefix.
     int64_t prefilled_tokens = 0;
   };
 
@@ -97,6 +99,7 @@ class Engine {
 
   const std::shared_ptr<const Model> model_;
   const bool has_init_from_;
+  const size_t routing_bytes_;  // For each row. 0 unless the job replays routing.
   const std::vector<std::string> stop_strings_;
   const std::vector<int> forced_lengths_;
   AdapterWeights adapter_;

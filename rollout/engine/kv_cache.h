@@ -7,23 +7,25 @@
 
 namespace cohort {
 
-// Every layer's pages in one block of memory, which can be given up while no sample is under way.
+// Every layer's pages or states in one block of memory, which can be given up while no sample is
+// under way.
 class KvCache {
  public:
-  // `model` must outlive the cache, which has a spare page 0 besides `pages`.
-  KvCache(const Model& model, int pages) : model_(model), pages_(pages) {}
+  // `model` must outlive the cache, which has a spare page 0 and a state 0 besides these.
+  KvCache(const Model& model, int pages, int states)
+      : model_(model), pages_(pages), states_(states) {}
 
   // Takes the memory unless it is held. Returns true if it lies elsewhere than it last did.
   bool Acquire();
   void Release() { layers_.clear(); }
 
-  std::span<const kernels::KvPages> layers() const { return layers_; }
+  std::span<const LayerCache> layers() const { return layers_; }
 
  private:
   const Model& model_;
-  const int pages_;
+  const int pages_, states_;
   const void* address_ = nullptr;
-  std::vector<kernels::KvPages> layers_;
+  std::vector<LayerCache> layers_;
 };
 
 // Where a sequence with these pages caches its token `index`.

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "absl/time/clock.h"
+#include "job/methods.h"
 #include "rewards/spec/episode_spec.h"
 #include "rollout/episodes/messages.h"
 #include "runtime/base/random.h"
@@ -264,9 +265,11 @@ ScoredText Episode::ForRewards() const {
           index_};
 }
 
-v1::Sample Episode::Export(int shared) const {
+v1::Sample Episode::Export(int shared, std::string& shared_routing) const {
   v1::Sample sample = sample_;
-  transcript_.Export(shared, sample);
+  const int routing_bytes =
+      ReplaysRouting(context_.spec) ? context_.model.config.RoutingBytes() : 0;
+  transcript_.Export(shared, routing_bytes, sample, shared_routing);
   v1::Episode& episode = *sample.mutable_episode();
   episode.set_messages_json(ForRewards().messages_json);
   episode.set_new_tokens(sampler_.new_tokens());

@@ -34,7 +34,7 @@ class Episode {
   bool was_stopped() const { return stopped_; }
 
   ScoredText ForRewards() const;
-  v1::Sample Export(int shared) const;
+  v1::Sample Export(int shared, std::string& shared_routing) const;
 
  private:
   absl::StatusOr<v1::PlayResponse> Ask(const v1::PlayRequest& request);

@@ -164,7 +164,8 @@ class GroupPlay {
     v1::Group group;
     group.set_id(assignment_.id());
     *group.mutable_shared() = first == nullptr ? v1::Prompt() : Slice(*first, 0, shared);
-    for (const auto& episode : episodes_) *group.add_samples() = episode->Export(shared);
+    for (const auto& episode : episodes_)
+      *group.add_samples() = episode->Export(shared, *group.mutable_routing());
     for (int reward = 0; reward < context_.spec.rewards_size(); ++reward)
       *group.add_rewards() = OutcomeOf(reward);
     return group;

@@ -95,6 +95,8 @@ void Transcript::Record(Input input, const v1::Sample& drawn, std::span<const in
     input.path.add_token_ids(id);
   }
   branch.logprobs.insert(branch.logprobs.end(), drawn.logprobs().begin(), drawn.logprobs().end());
+  if (drawn.routing().size() > branch.routing.size())
+    branch.routing.append(drawn.routing(), branch.routing.size());
   branch.versions.insert(branch.versions.end(), versions.begin(), versions.end());
   if (!answer.is_null())
     turns_[WithMessage(input.key, answer)] = {last_branch_, input.path.token_ids_size(),
@@ -113,13 +115,20 @@ std::vector<int32_t> Transcript::LastCompletion() const {
   return {input.path.token_ids().begin() + input.prompt_length, input.path.token_ids().end()};
 }
 
-void Transcript::Export(int shared, v1::Sample& sample) const {
+void Transcript::Export(int shared, size_t routing_bytes, v1::Sample& sample,
+                        std::string& shared_routing) const {
   v1::Episode& episode = *sample.mutable_episode();
   for (const Branch& branch : branches_) {
     const v1::Prompt& path = branch.input.path;
     v1::Episode::Branch& exported = *episode.add_branches();
     *exported.mutable_path() = Slice(path, shared, path.token_ids_size());
     exported.set_prompt_length(branch.input.prompt_length - shared);
+    const size_t first = (shared - 1) * routing_bytes;
+    if (shared_routing.empty()) shared_routing = branch.routing.substr(0, first);
+    // Rows after the last target change no loss.
+    std::string routing = branch.routing;
+    routing.resize((path.token_ids_size() - 1) * routing_bytes);
+    exported.set_routing(routing.substr(first));
     for (const int target : branch.targets) {
       exported.add_targets(target - shared);
       sample.add_token_ids(path.token_ids(target));

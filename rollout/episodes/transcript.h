@@ -45,14 +45,17 @@ class Transcript {
   }
   // What follows the prompt in the branch of the last turn.
   std::vector<int32_t> LastCompletion() const;
-  // Fills in the sample's tokens, and its branches from their token `shared` on.
-  void Export(int shared, v1::Sample& sample) const;
+  // Fills in the sample's tokens, and its branches from their token `shared` on. Unless
+  // `routing_bytes` for a row is 0, it gives the routing of the shared rows, if it has them.
+  void Export(int shared, size_t routing_bytes, v1::Sample& sample,
+              std::string& shared_routing) const;
 
  private:
   struct Branch {
     Input input;
     std::vector<int32_t> targets, versions;
     std::vector<float> logprobs;
+    std::string routing;  // Up to the row of its last target.
   };
   // Where an answer ends.
   struct Turn {

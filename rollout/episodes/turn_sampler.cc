@@ -9,7 +9,7 @@ namespace cohort {
 absl::Status TurnSampler::Share(std::span<TurnSampler* const> samplers, const v1::Prompt& prompt) {
   EpisodeContext& context = samplers[0]->context_;
   Engine::Request request = {.id = ++context.last_engine_group, .sampling = samplers[0]->sampling_};
-  ASSIGN_OR_RETURN(request.prompt, ToModelPrompt(prompt, context.model.config));
+  ASSIGN_OR_RETURN(request.prompt, ToModelPrompt(prompt, context.model));
   for (int index = 0; index < std::ssize(samplers); ++index)
     samplers[index]->slots_.push_back({request.id, index, prompt.token_ids_size(), prompt});
   samplers[0]->new_tokens_ += prompt.token_ids_size();
@@ -40,8 +40,8 @@ absl::StatusOr<Engine::Answer> TurnSampler::Sample(const v1::Prompt& input, int 
   Engine::Turn turn = {slot->group, slot->sample, shared - slot->prompt_length, {},
                        max_tokens,  random_key,   std::move(stop_strings)};
   if (shared < input.token_ids_size()) {
-    ASSIGN_OR_RETURN(turn.added, ToModelPrompt(Slice(input, shared, input.token_ids_size()),
-                                               context_.model.config));
+    ASSIGN_OR_RETURN(turn.added,
+                     ToModelPrompt(Slice(input, shared, input.token_ids_size()), context_.model));
   }
   new_tokens_ += input.token_ids_size() - shared;
   auto promise = std::make_shared<std::promise<Engine::Answer>>();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "runtime/base/status.h"
 
@@ -9,6 +10,7 @@ namespace cohort {
 
 Scheduler::Scheduler(const Options& options) : options_(options) {
   for (int page = options.pages; page >= 1; --page) free_.push_back(page);
+  for (int slot = options.states; slot >= 1; --slot) free_states_.push_back(slot);
 }
 
 bool Scheduler::Fits(int prefix_length, int max_tokens) const {
@@ -33,7 +35,10 @@ void Scheduler::Resume(uint64_t id, int index, int length, int unchanged, int li
   Sample& sample = Find(id).samples[index];
   sample.state = State::kWaiting;
   sample.turn_start = sample.generated = length;
-  sample.cached = std::min({sample.cached, unchanged, length});
+  // A state cannot go back to an earlier row.
+  const int kept = std::min({sample.cached, unchanged, length});
+  sample.cached = options_.states > 0 && kept < sample.cached ? 0 : kept;
+  if (sample.cached == 0) Release(sample.pages, sample.state_slot);
   sample.limit = limit;
   for (; std::ssize(sample.pages) > PagesFor(sample.cached); sample.pages.pop_back())
     free_.push_back(sample.pages.back());
@@ -50,7 +55,14 @@ void Scheduler::Take(int count, std::vector<int32_t>& pages) {
   free_.resize(free_.size() - count);
 }
 
-void Scheduler::Release(std::vector<int32_t>& pages) {
+void Scheduler::TakeState(int& state) {
+  if (options_.states == 0 || state != 0) return;
+  state = free_states_.back();
+  free_states_.pop_back();
+}
+
+void Scheduler::Release(std::vector<int32_t>& pages, int& state) {
+  if (state != 0) free_states_.push_back(std::exchange(state, 0));
   free_.insert(free_.end(), pages.rbegin(), pages.rend());
   pages.clear();
 }
@@ -59,7 +71,7 @@ bool Scheduler::EvictIdle(const Sample* spared, const Group* newer) {
   for (auto group = groups_.rbegin(); group != groups_.rend() && &*group != newer; ++group) {
     for (Sample& sample : std::views::reverse(group->samples)) {
       if (sample.state == State::kRunning || sample.pages.empty() || &sample == spared) continue;
-      Release(sample.pages);
+      Release(sample.pages, sample.state_slot);
       sample.cached = 0;
       ++preemptions_;
       return true;
@@ -77,13 +89,13 @@ void Scheduler::EvictNewest(const Group* spared_group, const Sample* spared) {
       if (sample->state != State::kRunning) continue;
       sample->state = State::kWaiting;
       sample->cached = 0;
-      Release(sample->pages);
+      Release(sample->pages, sample->state_slot);
       --running_;
       ++preemptions_;
       return;
     }
     if (!group->prefix_pages.empty() && &*group != spared_group)
-      return Release(group->prefix_pages);
+      return Release(group->prefix_pages, group->prefix_state);
   }
   COHORT_CHECK(!"a group was added that does not fit");
 }
@@ -114,10 +126,14 @@ bool Scheduler::Admit(std::vector<Prefill>& prefills) {
       const int own_pages = PagesFor(sample.generated + 1) - static_cast<int>(sample.pages.size());
       const bool needs_prefill = prefix_pages > 0 || sample.generated > sample.cached;
       if (needs_prefill && budget <= 0) return false;
-      while (running_ == 0 && std::ssize(free_) < prefix_pages + own_pages)
-        EvictNewest(&group, &sample);
+      const int states = options_.states > 0 ? (prefix_pages > 0) + (sample.state_slot == 0) : 0;
       // A spare page for each running sample keeps it from being evicted at once.
-      while (std::ssize(free_) < prefix_pages + own_pages + running_) {
+      const auto lacks_room = [&] {
+        return std::ssize(free_) < prefix_pages + own_pages + running_ ||
+               std::ssize(free_states_) < states;
+      };
+      while (running_ == 0 && lacks_room()) EvictNewest(&group, &sample);
+      while (lacks_room()) {
         if (!EvictIdle(nullptr, /*newer=*/&group)) return true;
       }
 
@@ -131,6 +147,8 @@ bool Scheduler::Admit(std::vector<Prefill>& prefills) {
       }
       Take(prefix_pages, group.prefix_pages);
       Take(own_pages, sample.pages);
+      if (prefix_pages > 0) TakeState(group.prefix_state);
+      TakeState(sample.state_slot);
       sample.state = State::kRunning;
       ++running_;
     }
@@ -142,6 +160,8 @@ bool Scheduler::Admit(std::vector<Prefill>& prefills) {
 int Scheduler::LookAhead(const std::vector<Row>& rows) {
   int steps = 1;
   for (const auto& [group, index] : rows) {
+    // Steps past the end of a turn would spoil the state that the next goes on from.
+    if (group->has_turns && options_.states > 0) return 1;
     // A sample that ends goes on to the plan's last step, so short ones look only a little ahead.
     const Sample& sample = group->samples[index];
     steps = std::max(steps, std::min(1 + (sample.generated - sample.turn_start) / 4,
@@ -184,16 +204,17 @@ bool Scheduler::Advance(const Row& row, bool finished) {
   if (!group.has_turns) return End(group, sample);
   sample.state = State::kPaused;
   // A plan's steps past the limit write over the last row.
-  sample.cached = std::min(sample.generated, sample.limit - 1);
+  sample.cached =
+      options_.states > 0 ? sample.generated : std::min(sample.generated, sample.limit - 1);
   return false;
 }
 
 bool Scheduler::End(Group& group, Sample& sample) {
   sample.state = State::kFinished;
-  Release(sample.pages);
+  Release(sample.pages, sample.state_slot);
   const auto is_finished = [](const Sample& other) { return other.state == State::kFinished; };
   if (!std::ranges::all_of(group.samples, is_finished)) return false;
-  Release(group.prefix_pages);
+  Release(group.prefix_pages, group.prefix_state);
   groups_.erase(std::ranges::find(groups_, group.id, &Group::id));
   return true;
 }

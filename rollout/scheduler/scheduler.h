@@ -10,6 +10,8 @@ namespace cohort {
 // order of arrival. A group's prefix is cached once for all its samples. When the cache is full the
 // newest samples give their pages up, and are prefilled again later with the tokens that they have.
 // A sample of an episode pauses between its turns, and is the first to give its pages up.
+//
+// In a recurrent model, whatever has pages also has a slot for the state after its last row.
 class Scheduler {
  public:
   struct Options {
@@ -18,6 +20,7 @@ class Scheduler {
     int max_rows = 0;
     int prefill_tokens = 0;  // A step starts no further prefill beyond this, so decoding goes on.
     int most_steps = 1;      // How many decode steps one plan may cover.
+    int states = 0;          // Numbered from 1. None unless the model is recurrent.
   };
 
   enum class State { kWaiting, kRunning, kPaused, kFinished };
@@ -29,6 +32,7 @@ class Scheduler {
     int limit = 0;       // The most that `generated` may become.
     int turn_start = 0;  // What `generated` was when it last resumed.
     int cached = 0;      // The rows that its pages held when it last began to run.
+    int state_slot = 0;
   };
 
   struct Group {
@@ -37,6 +41,7 @@ class Scheduler {
     bool has_turns = false;
     std::vector<int32_t> prefix_pages;
     std::vector<Sample> samples;
+    int prefix_state = 0;
   };
 
   // Rows to compute and cache before the step decodes.
@@ -89,7 +94,8 @@ class Scheduler {
     return (tokens + options_.page_tokens - 1) / options_.page_tokens;
   }
   void Take(int count, std::vector<int32_t>& pages);
-  void Release(std::vector<int32_t>& pages);
+  void TakeState(int& state);
+  void Release(std::vector<int32_t>& pages, int& state);
   Group& Find(uint64_t id);
   bool End(Group& group, Sample& sample);
   // Takes the pages of the newest sample that has some and does not run, unless it is `spared`.
@@ -103,7 +109,7 @@ class Scheduler {
 
   const Options options_;
   std::list<Group> groups_;
-  std::vector<int32_t> free_;
+  std::vector<int32_t> free_, free_states_;
   int running_ = 0;
   int active_ = 0;  // Running or waiting.
   int64_t preemptions_ = 0;

@@ -91,8 +91,7 @@ absl::Status RolloutRun::Prepare(v1::Assignments& assignments) {
   }
   std::vector<std::future<absl::StatusOr<ModelPrompt>>> prompts;
   for (const v1::Assignment& group : assignments.groups()) {
-    prompts.push_back(
-        image_decoders_.Run([&] { return ToModelPrompt(group.prompt(), model_->config); }));
+    prompts.push_back(image_decoders_.Run([&] { return ToModelPrompt(group.prompt(), *model_); }));
   }
   for (const auto& prompt : prompts) prompt.wait();
   absl::MutexLock lock(&mutex_);

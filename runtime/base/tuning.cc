@@ -23,6 +23,12 @@ absl::StatusOr<Tuning> Tuning::Parse(absl::string_view text) {
       tuning.fold_lora = false;
     } else if (rest == "lora=appended") {
       tuning.widen_lora_backward = false;
+    } else if (rest == "experts=separate") {
+      tuning.group_experts = false;
+    } else if (rest == "quantized=never") {
+      tuning.quantized_rows = 0;
+    } else if (rest == "quantized=wide") {
+      tuning.quantized_rows = 256;
     } else if (rest == "attention=flash") {
       tuning.attention = Attention::kFlash;
     } else if (rest == "attention=own") {
@@ -30,10 +36,11 @@ absl::StatusOr<Tuning> Tuning::Parse(absl::string_view text) {
     } else if (!absl::ConsumePrefix(&rest, "decode_steps=") ||
                !absl::SimpleAtoi(rest, &tuning.decode_steps) || tuning.decode_steps < 1 ||
                tuning.decode_steps > kMostDecodeSteps) {
-      return InputError("COHORT_TUNING has '", entry,
-                        "'. It takes lora=separate, lora=appended, attention=flash, "
-                        "attention=own and decode_steps=1 to ",
-                        kMostDecodeSteps, ".");
+      return InputError(
+          "COHORT_TUNING has '", entry,
+          "'. It takes lora=separate, lora=appended, attention=flash, "
+          "attention=own, experts=separate, quantized=never, quantized=wide and decode_steps=1 to ",
+          kMostDecodeSteps, ".");
     }
   }
   return tuning;

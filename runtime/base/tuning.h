@@ -15,7 +15,9 @@ struct Tuning {
   bool fold_lora = true;
   bool widen_lora_backward = true;
   Attention attention = Attention::kAuto;
-  int decode_steps = 8;  // The most that a GPU runs before the host reads their tokens.
+  bool group_experts = true;  // On Hopper, one product serves all experts in prefill and training.
+  int quantized_rows = 64;    // The most that are multiplied without dequantising the matrix first.
+  int decode_steps = 8;       // The most that a GPU runs before the host reads their tokens.
 };
 
 // Reads COHORT_TUNING. Call it before any thread starts.

@@ -11,7 +11,7 @@
 #include "data/image/image.h"
 #include "data/prompt_source.h"
 #include "data/readers/dataset.h"
-#include "model/config/qwen3_vl.h"
+#include "model/config/qwen_vl.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
 
@@ -57,7 +57,7 @@ absl::StatusOr<Json> Image(const Json& request) {
   ASSIGN_OR_RETURN(const std::string file, ReadFile(request["path"].get<std::string>()));
   absl::StatusOr<RgbImage> image = DecodeImage(file);
   if (image.ok() && request.contains("resize")) {
-    image = ResizeBicubic(*std::move(image), {request["resize"][0], request["resize"][1]});
+    image = Resize(*std::move(image), {request["resize"][0], request["resize"][1]});
   }
   Json answer = image.ok() ? Save(*image, request["out"]) : Describe(image.status());
   const absl::StatusOr<ImageSize> size = MeasureImage(file);
@@ -68,7 +68,7 @@ absl::StatusOr<Json> Image(const Json& request) {
 }
 
 absl::StatusOr<Json> Fit(const Json& request) {
-  const Qwen3Vl family({.patch_size = 16, .merge_size = 2});
+  const QwenVl family({.patch_size = 16, .merge_size = 2}, {});
   ASSIGN_OR_RETURN(const ImageSize size, family.Fit({request["width"], request["height"]},
                                                     {request["min"], request["max"]}));
   return Json{size.width, size.height};

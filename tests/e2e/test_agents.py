@@ -127,7 +127,8 @@ def test_smolagents_trains(tmp_path):
     assert metrics["logprob_gap"] < 1e-4 < metrics["grad_norm"]
 
 
-def test_an_episode_that_forks_trains_each_token_once_and_counts_once(tmp_path, tiny):
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe", "gemma3_vision"])
+def test_an_episode_that_forks_trains_each_token_once_and_counts_once(tmp_path, tiny, family):
     code = """
     async def run(base_url, api_key, prompt, n):
         first = ask(base_url, api_key, prompt)
@@ -143,7 +144,7 @@ def test_an_episode_that_forks_trains_each_token_once_and_counts_once(tmp_path, 
             ask(base_url, api_key, [system, user(first["content"])])
         return len(first["content"])
     """
-    model = tiny("qwen3_vl")
+    model = tiny(family)
     pictures = [
         Image.effect_mandelbrot((96, 64), (-2, -1, 1, 1), depth).convert("RGB") for depth in (5, 50)
     ]
@@ -171,7 +172,10 @@ def test_an_episode_that_forks_trains_each_token_once_and_counts_once(tmp_path, 
             assert not any(line["completion_mask"][: len(first)])
     processor = transformers.AutoProcessor.from_pretrained(model).image_processor
     pixels = {
-        1 + index: dict(processor([p], return_tensors="pt")) for index, p in enumerate(pictures)
+        1 + index: {
+            n: t for n, t in processor([p], return_tensors="pt").items() if n != "num_crops"
+        }
+        for index, p in enumerate(pictures)
     }
     assert_gradient_matches(run, model, start, lambda line: pixels.get(line["branch"]))
 

@@ -121,7 +121,7 @@ def replay_in_trl(folder, model, code, job):
 
 
 @pytest.mark.filterwarnings("ignore:You are using")
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_vl", "llama3"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_vl", "qwen3_5_text", "llama3"])
 def test_ids_masks_and_messages_are_trls_and_the_gradient_is_pefts(tmp_path, caller, family):
     model, pictures = caller(family), family == "qwen3_vl"
     start = random_adapter(model, tmp_path / "start")

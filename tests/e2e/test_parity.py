@@ -1,15 +1,19 @@
 """Sampler and learner against transformers and PEFT, for every family."""
 
-import json
-
 import huggingface_hub
-import numpy as np
 import pytest
 import torch
 import transformers
 from PIL import Image
+from support.parity import (
+    ROWS,
+    TEMPERATURE,
+    assert_loads_in_peft,
+    assert_step_matches,
+    one_step,
+    picture_rows,
+)
 from support.reference import (
-    KEEP_GRADIENT,
     Policy,
     Step,
     largest_gap,
@@ -18,49 +22,37 @@ from support.reference import (
     saved_adapter,
     saved_gradient,
 )
-from support.tiny_models import TEXT_FAMILIES, tiny_model
+from support.tiny_models import TEXT_FAMILIES, VISION_FAMILIES, tiny_model
 from support.training import ONE_PROCESS, QUESTIONS, train, write_job
-
-TEMPERATURE = 0.7
-# Longer than Gemma's window and than a page of the cache; a chat; and a single token.
-ROWS = [
-    {"prompt": "Read the form and answer with the number alone. " * 4},
-    {"prompt": [{"role": "user", "content": "What is the total on this form?"}]},
-    {"prompt": "A"},
-]
-
-
-def one_step(folder, model, *flags, rows=ROWS, adapter=None, **settings):
-    adapter = random_adapter(model, folder / "start", **(adapter or {}))
-    settings = {
-        "max_steps": 1,
-        "prompts_per_step": len(rows),
-        "temperature": TEMPERATURE,
-        **settings,
-    }
-    job = write_job(folder, model, rows, lora={"init_from": adapter}, **KEEP_GRADIENT, **settings)
-    return train(job, *flags), Policy(model, adapter), json.loads(job.read_text())
-
-
-def assert_step_matches(run, policy, job, pixels=None):
-    samples = run.completions()
-    logprobs = [policy.logprobs(s, TEMPERATURE, pixels and pixels[s["row"]]) for s in samples]
-    for sample, theirs in zip(samples, logprobs, strict=True):
-        assert sample["logprobs"] == pytest.approx(theirs.tolist(), abs=1e-4)
-    (metrics,) = run.metrics
-    assert metrics["logprob_gap"] < 1e-4
-    theirs = policy.gradient(Step(samples, job, logprobs).loss())
-    ours = saved_gradient(run.checkpoint(1))
-    for name in theirs:
-        assert relative_error({name: ours[name]}, {name: theirs[name]}) < 1e-4, name
-    norm = torch.cat([gradient.flatten() for gradient in theirs.values()]).norm().item()
-    assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-4)
 
 
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_log_probs_and_gradient(tmp_path, tiny, family):
     lengths = {"benchmark": {"completion_lengths": [1, 7, 33, 40]}, "max_completion_length": 40}
-    assert_step_matches(*one_step(tmp_path, tiny(family), *ONE_PROCESS, **lengths))
+    run, policy, job = one_step(tmp_path, tiny(family), *ONE_PROCESS, **lengths)
+    assert_step_matches(run, policy, job)
+    assert_loads_in_peft(run, tiny(family))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_delta_net_around_the_convolutions_width_and_the_chunks_length(
+    tmp_path, tiny, checkpointing
+):
+    rows = [{"prompt": "~" * length} for length in (1, 2, 3, 4, 64, 65, 66, 600)]
+    lengths = {"benchmark": {"completion_lengths": [2, 63, 65]}, "max_completion_length": 65}
+    settings = {"rows": rows, "num_generations": 3, "gradient_checkpointing": checkpointing}
+    run, policy, job = one_step(
+        tmp_path, tiny("qwen3_5_text"), "--learners=2", **settings, **lengths
+    )
+    assert {len(sample["prompt_ids"]) for sample in run.completions()} > {1, 2, 3, 64}
+    assert_step_matches(run, policy, job)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4", "gemma4_moe"])
+def test_recomputing_with_the_twins_and_a_small_cache(tmp_path, tiny, family):
+    settings = {"gradient_checkpointing": True, "kv_cache_tokens": 256, "max_decode_batch": 3}
+    flags = (*ONE_PROCESS, "--kernels", "reference")
+    assert_step_matches(*one_step(tmp_path, tiny(family), *flags, **settings))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +68,7 @@ def test_other_paths(tmp_path, tiny, flags, settings):
     assert_step_matches(*one_step(tmp_path, tiny("gemma2"), *ONE_PROCESS, *flags, **settings))
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma3", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["qwen2", "gemma3", "qwen3_vl", "gemma4"])
 def test_bfloat16_stays_close(tmp_path, tiny, family):
     Image.effect_mandelbrot((90, 70), (-2, -1, 1, 1), 50).save(tmp_path / "set.png")
     rows = [*ROWS, {"prompt": "What is it?", "image": "set.png"}] if "vl" in family else ROWS
@@ -101,40 +93,37 @@ def test_bfloat16_stays_close(tmp_path, tiny, family):
         )
 
 
-def test_yarn(tmp_path):
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_moe"])
+def test_bfloat16_is_no_worse_than_in_transformers(tmp_path, tiny, family):
+    """With random weights, a long-lived state or a router's choice magnifies every rounding."""
+    run, policy, job = one_step(tmp_path, tiny(family), *ONE_PROCESS, dtype="bfloat16")
+    samples = run.completions()
+    exact, theirs = (
+        each.gradient(Step(samples, job, [each.logprobs(s, TEMPERATURE) for s in samples]).loss())
+        for each in (policy, Policy(tiny(family), tmp_path / "start", torch.bfloat16))
+    )
+    assert relative_error(saved_gradient(run.checkpoint(1)), exact) < relative_error(theirs, exact)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+def test_yarn(tmp_path, family):
     rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
     rope["original_max_position_embeddings"] = 2048
-    model = tiny_model("qwen3", tmp_path / "model", rope_parameters=rope)
+    model = tiny_model(family, tmp_path / "model", rope_parameters=rope)
     assert_step_matches(*one_step(tmp_path, model, *ONE_PROCESS))
 
 
-@pytest.mark.parametrize("learners", [1, 3])
-def test_images_of_odd_sizes_in_mixed_rows(tmp_path, tiny, learners):
+@pytest.mark.parametrize(
+    ("family", "learners"), [("qwen3_vl", 1), *((f, 3) for f in VISION_FAMILIES)]
+)
+def test_images_of_odd_sizes_in_mixed_rows(tmp_path, tiny, family, learners):
     """Four rows share one instruction, and on three ranks some get images and one only text."""
-    model, random = tiny("qwen3_vl"), np.random.default_rng(0)
-    processor = transformers.AutoProcessor.from_pretrained(model)
     sizes = [[(67, 131)], [(203, 45)], [(67, 131)], [(97, 33), (300, 311)], [], []]
-    rows, pixels, prompts = [], [], []
-    for row, own in enumerate(sizes):
-        images = [Image.fromarray(random.integers(0, 256, (*size, 3), np.uint8)) for size in own]
-        names = [f"{row}-{index}.png" for index in range(len(images))]
-        for image, name in zip(images, names, strict=True):
-            image.save(tmp_path / name)
-        question = {"type": "text", "text": "What is the total? " * (1 if images else 12)}
-        messages = [{"role": "user", "content": [{"type": "image"}] * len(images) + [question]}]
-        rows.append({"prompt": messages, "images": names})
-        text = processor.apply_chat_template(messages, add_generation_prompt=True)
-        inputs = processor(text=[text], images=images or None, return_tensors="pt")
-        prompts.append(inputs["input_ids"][0].tolist())
-        pixels.append({k: inputs[k] for k in ("pixel_values", "image_grid_thw") if k in inputs})
-
-    run, policy, job = one_step(tmp_path, model, "--learners", learners, rows=rows)
+    rows, pixels, prompts = picture_rows(tmp_path, tiny(family), sizes)
+    run, policy, job = one_step(tmp_path, tiny(family), "--learners", learners, rows=rows)
     assert all(sample["prompt_ids"] == prompts[sample["row"]] for sample in run.completions())
     assert_step_matches(run, policy, job, pixels)
-    trained = Policy(model, run.folder / "adapter")
-    sample = run.completions()[0]
-    before, after = (p.logprobs(sample, 1, pixels[sample["row"]]) for p in (policy, trained))
-    assert not torch.allclose(before, after)
+    assert_loads_in_peft(run, tiny(family))
 
 
 def test_every_worker_samples_under_each_new_adapter(tmp_path, tiny):

@@ -32,6 +32,7 @@ FORMATS = {
     "nf4": ("gemma3", {}, quantized.nf4),
     "mixed nf4": ("qwen3", WIDE, functools.partial(quantized.nf4, **MIXED)),
     "nf4 with a tower": ("qwen3_vl", {}, quantized.nf4),
+    "nf4 with DeltaNet": ("qwen3_5", {}, quantized.nf4),
     "fp8": ("qwen3", WIDE, quantized.fp8),
     "int4": ("qwen3", {}, quantized.int4),
 }

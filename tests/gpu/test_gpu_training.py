@@ -9,6 +9,7 @@ import pytest
 import torch
 from support.answers import CONVERSATIONS, encode, mean_loss
 from support.episodes import policy_gradient, write_episode_job
+from support.parity import TEMPERATURE, assert_step_matches, picture_rows
 from support.paths import COHORT
 from support.reference import (
     KEEP_GRADIENT,
@@ -72,6 +73,29 @@ def test_a_supervised_step_matches_transformers(tmp_path, tiny_chat, cards, dtyp
     loss = mean_loss(policy, [encode(tiny_chat(), row["messages"]) for row in CONVERSATIONS])
     assert run.metrics[0]["loss"] == pytest.approx(loss.item(), rel=error)
     assert relative_error(saved_gradient(run.checkpoint(1)), policy.gradient(loss)) < error
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4", "gemma4_moe"])
+def test_delta_net_experts_and_shared_keys_match_transformers(tmp_path, tiny, cards, family):
+    test_a_step_matches_transformers(tmp_path, tiny, cards, family, "float32", "fused", QUESTIONS)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen2_5_vl", "gemma3_vision"])
+def test_an_adapted_tower_matches_peft(tmp_path, tiny, cards, family):
+    rows, pixels, _ = picture_rows(tmp_path, tiny(family), [[(67, 131)], [(97, 33), (150, 111)]])
+    start = random_adapter(tiny(family), tmp_path / "start", target_modules="all-linear")
+    settings = {"dtype": "float32", "max_steps": 1, "temperature": TEMPERATURE, **KEEP_GRADIENT}
+    job = write_job(tmp_path, tiny(family), rows, lora={"init_from": start}, **settings)
+    run = train(job, *cards.one_process(), device=cards.device)
+    assert_step_matches(run, Policy(tiny(family), start), {}, pixels)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_text"])
+@pytest.mark.parametrize("in_4_bits", [False, True])
+def test_decoding_kernels_agree_with_the_learner(tmp_path, tiny, cards, family, in_4_bits):
+    job = write_job(tmp_path, tiny(family), dtype="bfloat16", load_in_4bit=in_4_bits, **UNEVEN)
+    for metrics in train(job, *cards.one_process(), device=cards.device).metrics:
+        assert metrics["logprob_gap_exp"] < 1.05
 
 
 def test_another_models_scores_match_transformers(tmp_path, tiny, cards):

@@ -8,7 +8,7 @@ from PIL import Image
 from support.episodes import write_episode_job
 from support.reference import random_adapter
 from support.stand_in import StandIn
-from support.tiny_models import FAMILIES
+from support.tiny_models import FAMILIES, VISION_FAMILIES
 from support.training import QUESTIONS, write_job, write_sft_job
 
 # Samples end at different times and cross pages of the cache, so the decode graph changes.
@@ -25,7 +25,7 @@ def picture_rows(folder, count):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_trains_and_evaluates(tmp_path, tiny, family):
-    rows = picture_rows(tmp_path, 8) if family == "qwen3_vl" else QUESTIONS
+    rows = picture_rows(tmp_path, 8) if family in VISION_FAMILIES else QUESTIONS
     held_out = {"path": "rows.jsonl", "num_generations": 2, "top_p": 0.9}
     job = write_job(tmp_path, tiny(family), rows, eval=held_out, max_staleness=1, **UNEVEN)
     cards = StandIn(tmp_path / "cards")
@@ -34,6 +34,23 @@ def test_each_family_trains_and_evaluates(tmp_path, tiny, family):
     assert len(run.evaluations) == 2
     assert cards.counts["graph_launches"] > 50
     assert cards.launches_of("NormBackwardKernel") > 0
+    assert (cards.launches_of("DeltaStateKernel") > 0) == ("qwen3_5" in family)
+    assert (cards.launches_of("ProductKernel") > 0) == ("moe" in family)
+
+
+@pytest.mark.parametrize(
+    ("family", "card", "settings"),
+    [
+        ("qwen3_5_moe", "90:79", {}),
+        ("qwen3_5_moe", "89:23.6", {"load_in_4bit": True}),
+        ("qwen2_5_vl", "86:23.6", {"dtype": "float32"}),
+        ("gemma3_vision", "90:79", {}),
+    ],
+)
+def test_a_tower_trains(tmp_path, tiny, family, card, settings):
+    lora = {"target_modules": "all-linear"}
+    job = write_job(tmp_path, tiny(family), picture_rows(tmp_path, 8), lora=lora, **settings)
+    assert len(StandIn(tmp_path / "cards", card).train(job).metrics) == 2
 
 
 @pytest.mark.parametrize(

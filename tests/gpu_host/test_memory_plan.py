@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 import subprocess
 
@@ -9,7 +10,7 @@ import pytest
 from PIL import Image
 from support.paths import COHORT
 from support.stand_in import GIB, StandIn
-from support.training import write_job
+from support.training import write_job, write_sft_job
 
 # The plan sets this aside for the libraries' code, which the stand-in does not load.
 LIBRARY_BYTES = GIB // 2
@@ -71,9 +72,23 @@ def card_of(capability, size):
     return f"{capability}:{math.ceil(size / GIB * 1000) / 1000}"
 
 
-def draw_job(draw, folder, shapes, method):
+EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 768}
+GEMMA4 = {"model_type": "gemma4_text", "vocab_size_per_layer_input": 151936, "num_hidden_layers": 4}
+GEMMA4["layer_types"] = ["sliding_attention", "full_attention"] * 2
+# What sets the newer families apart from the benchmarks' models.
+OTHERS = {
+    "qwen3_5": {"model_type": "qwen3_5_text", "full_attention_interval": 3},
+    "qwen3_moe": {"model_type": "qwen3_moe", **EXPERTS},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", "full_attention_interval": 3, **EXPERTS},
+    "gemma4": {**GEMMA4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4_moe": {**GEMMA4, **EXPERTS, "enable_moe_block": True, "top_k_experts": 4},
+    "tower": {},
+}
+
+
+def draw_job(draw, folder, shapes, method, family):
     """Two steps, of which only the second has the largest row."""
-    vision = draw.random() < 0.3
+    vision = draw.random() < 0.3 if family is None else family == "tower"
     heads, head_dim = draw.choice([(16, 128), (32, 128), (32, 64), (8, 256)])
     shape = {
         "num_hidden_layers": draw.choice([3, 6]),
@@ -86,6 +101,7 @@ def draw_job(draw, folder, shapes, method):
     if not vision and draw.random() < 0.3:
         shape |= {"model_type": "gemma2", "hidden_activation": "gelu_pytorch_tanh"}
         shape |= {"query_pre_attn_scalar": 256, "sliding_window": 512}
+    shape |= OTHERS.get(family, {})
     model = reshaped(shapes["forms" if vision else "math"], folder / "model", **shape)
     prompts = draw.choice([2, 4])
     if vision:
@@ -108,6 +124,8 @@ def draw_job(draw, folder, shapes, method):
         "log_completions": False,
         **random_weights([longest, draw.choice([1, longest // 2, longest])] * draw.choice([1, 4])),
     }
+    if family == "tower":
+        settings["lora"]["target_modules"] = "all-linear"
     if method != "grpo":
         settings |= {"method": method, "eval": {"path": "rows.jsonl", "max_rows": prompts + 1}}
         settings["rewards"] = draw.choice([None, [{"builtin": "random"}]])
@@ -120,12 +138,15 @@ def draw_job(draw, folder, shapes, method):
     return write_job(folder, model, rows, load_in_4bit=draw.random() < 0.3, **settings)
 
 
-@pytest.mark.parametrize(
-    ("seed", "method"), list(enumerate(["grpo"] * 16 + ["sft", "distill"] * 4))
-)
-def test_a_job_that_the_plan_takes_fits_the_card(tmp_path, shapes, seed, method):
+JOBS = [("grpo", None)] * 10 + [("sft", None), ("distill", None)] * 2
+JOBS += [("grpo", family) for family in OTHERS] + [("sft", "qwen3_5_moe"), ("sft", "tower")]
+
+
+# COHORT_PLAN_ROUNDS=5 draws five times as many.
+@pytest.mark.parametrize("seed", range(len(JOBS) * int(os.environ.get("COHORT_PLAN_ROUNDS", 1))))
+def test_a_job_that_the_plan_takes_fits_the_card(tmp_path, shapes, seed):
     draw = random.Random(seed)
-    job = draw_job(draw, tmp_path, shapes, method)
+    job = draw_job(draw, tmp_path, shapes, *JOBS[seed % len(JOBS)])
     capability = draw.choice(["80", "86", "90"])
     need = least_bytes(tmp_path / "check", job, capability)
     size = need["one_gpu"] + draw.choice([0, 0, GIB // 2, 2 * GIB, 8 * GIB])
@@ -151,6 +172,19 @@ def test_the_benchmarks_train_on_small_cards_and_fill_them(tmp_path, workload, c
     result = cards.run("bench", workload, "--warmup=0", "--steps=1", "--json", *changes)
     assert json.loads(result.stdout)["step_s"] > 0
     assert cards.peak_bytes() + LIBRARY_BYTES > 0.85 * float(card.split(":")[1]) * GIB
+
+
+def test_a_sample_that_is_too_long_otherwise_keeps_its_layers_inputs_on_the_host(tmp_path, shapes):
+    model = reshaped(shapes["math"], tmp_path / "model")
+    rows = [{"prompt": text(8000), "completion": text(8)}]
+    job = write_sft_job(tmp_path, model, rows, max_steps=1, benchmark={"random_weights": True})
+    inputs, peaks = 28 * 2048 * 2 * 8000, []
+    least = least_bytes(tmp_path / "check", job)["one_gpu"]
+    for name, size in [("short", least), ("enough", least + 1.2 * inputs)]:
+        cards = StandIn(tmp_path / name, card_of("86", size))
+        cards.train(job, "--set", f"output_dir={tmp_path / name / 'out'}")
+        peaks.append(cards.peak_bytes())
+    assert peaks[1] - peaks[0] > 0.8 * inputs
 
 
 @pytest.fixture

@@ -30,7 +30,10 @@ TEST_P(SelfCheckTest, PassesSoundKernelsAtAModelsSizes) {
                                  .inner = 12288,
                                  .vocabulary = 151936,
                                  .heads = 4,
-                                 .group_size = 8};
+                                 .group_size = 8,
+                                 .delta_key_dim = 128,
+                                 .delta_value_dim = 128,
+                                 .expert_inner = 768};
     for (const KernelCheck& check : CheckKernels(device(), shapes, &ops())) {
       EXPECT_TRUE(check.passed()) << check.name << " differs by " << check.difference
                                   << check.error;

@@ -13,13 +13,23 @@ from support.tiny_models import load_reference, tiny_model
 from support.training import write_job
 
 PUBLISHED = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))
-TEMPLATES = {"qwen3": "qwen3", "qwen3_vl": "qwen3_vl", "llama3": "llama3_1"}
+TEMPLATES = {
+    "qwen3": "qwen3",
+    "qwen3_vl": "qwen3_vl",
+    "llama3": "llama3_1",
+    "qwen3_5_text": "qwen3_5_nothink",
+}
 ROWS = [{"prompt": [{"role": "user", "content": f"Look {n}."}], "n": n} for n in range(4)]
 
 
 def call_text(family, name, arguments):
     if family == "llama3":
         return json.dumps({"name": name, "parameters": arguments})
+    if family == "qwen3_5_text":
+        given = "".join(
+            f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items()
+        )
+        return f"<tool_call>\n<function={name}>\n{given}</function>\n</tool_call>"
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 

@@ -16,11 +16,11 @@ def _copy_without_weights(model, folder):
     return shutil.copytree(model, folder, ignore=shutil.ignore_patterns("model*.safetensors*"))
 
 
-def _save_plain(model, folder, modules):
-    """With `modules` as the weights of the linear layers of those names."""
+def _save_plain(model, folder, weights):
+    """With `weights` as the parameters of those names."""
     plain = load_reference(model)
-    for name, weight in modules.items():
-        plain.get_submodule(name).weight.data = weight.float().contiguous()
+    for name, weight in weights.items():
+        plain.get_parameter(name).data = weight.float().contiguous()
     plain.save_pretrained(_copy_without_weights(model, folder))
     return folder
 
@@ -39,7 +39,9 @@ def nf4(model, folder, **settings):
         _copy_without_weights(model, folder / "stored"), max_shard_size="50kB"
     )
     values = {
-        name: bitsandbytes.functional.dequantize_4bit(module.weight.data, module.weight.quant_state)
+        f"{name}.weight": bitsandbytes.functional.dequantize_4bit(
+            module.weight.data, module.weight.quant_state
+        )
         for name, module in quantized.named_modules()
         if isinstance(module, bitsandbytes.nn.Linear4bit)
     }
@@ -86,5 +88,9 @@ def int4(model, folder):
 def _as_transformers_reads(model, stored, folder):
     read = load_reference(stored)
     read(torch.tensor([[1]]))  # compressed-tensors unpacks in the first pass.
-    modules = {name: m.weight.data for name, m in read.named_modules() if name.endswith("proj")}
-    return _save_plain(model, folder, modules)
+    weights = {
+        name: p.data
+        for name, p in read.named_parameters()
+        if name.endswith(("proj", "proj.weight"))
+    }
+    return _save_plain(model, folder, weights)

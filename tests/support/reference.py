@@ -1,6 +1,7 @@
 """Log-probs, losses and gradients by transformers, PEFT and TRL, to hold Cohort's against."""
 
 import collections
+import re
 import types
 import warnings
 
@@ -11,15 +12,26 @@ from safetensors.torch import load_file
 
 from support.tiny_models import load_reference
 
-MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-_VISION_IDS = ("image", "video", "vision_start", "vision_end")
+_VISION_IDS = ("image", "video", "vision_start", "vision_end", "boi", "eoi")
+
+
+def decoder_modules(model):
+    """The linear modules of the decoder's layers that Cohort adapts."""
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear)
+        and re.match(r"model\.(language_model\.)?layers\.", name)
+        and not name.endswith(("shared_expert_gate", "router.proj"))
+    ]
 
 
 def random_adapter(model, folder, size=0.05, **settings):
     """Saves a PEFT adapter that is not zero, and returns its folder."""
+    base = load_reference(model)
     torch.manual_seed(1)
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": MODULES, **settings})
-    adapted = peft.get_peft_model(load_reference(model), config)
+    settings = {"r": 4, "lora_alpha": 8, "target_modules": decoder_modules(base), **settings}
+    adapted = peft.get_peft_model(base, peft.LoraConfig(**settings))
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=size)
@@ -36,7 +48,7 @@ class Policy:
         known = set(transformers.AutoTokenizer.from_pretrained(folder).get_vocab().values())
         self.image_id = None
         if hasattr(config, "vision_config"):
-            known -= {getattr(config, f"{name}_token_id") for name in _VISION_IDS}
+            known -= {getattr(config, f"{name}_token_id", None) for name in _VISION_IDS}
             self.image_id = config.image_token_id
         self.banned = torch.tensor(
             [i not in known for i in range(config.get_text_config().vocab_size)]
@@ -50,7 +62,8 @@ class Policy:
     def distributions(self, sample, temperature=1.0, pixels=None):
         """The log-softmax before each token of a line of completions.jsonl."""
         ids = torch.tensor([sample["prompt_ids"] + sample["completion_ids"]])
-        images = {**pixels, "mm_token_type_ids": (ids == self.image_id).int()} if pixels else {}
+        kinds = "mm_token_type_ids" if "image_grid_thw" in (pixels or {}) else "token_type_ids"
+        images = {**pixels, kinds: (ids == self.image_id).int()} if pixels else {}
         logits = self.model(input_ids=ids, **images).logits[0, len(sample["prompt_ids"]) - 1 : -1]
         return (logits / temperature).masked_fill(self.banned, -torch.inf).log_softmax(-1)
 

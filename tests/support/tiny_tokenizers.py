@@ -25,7 +25,7 @@ _CONTENT = """\
   {% else %}
     {% for part in content %}
       {% if part.type == 'image' %}
-        {{- '<|vision_start|><|image_pad|><|vision_end|>' -}}
+        {{- 'IMAGE' -}}
       {% else %}
         {{- part.text -}}
       {% endif %}
@@ -63,6 +63,13 @@ _GEMMA = """\
 """
 
 
+_GEMMA_IMAGES = {
+    "boi_token": "<start_of_image>",
+    "eoi_token": "<end_of_image>",
+    "image_token": "<image_soft_token>",
+}
+
+
 def _train(tokenizer, alphabet):
     trainer = trainers.BpeTrainer(
         vocab_size=len(alphabet) + _MERGES, initial_alphabet=alphabet, show_progress=False
@@ -79,8 +86,12 @@ def _byte_level(splitter, *, use_regex=False, ignore_merges=False):
     return tokenizer
 
 
-def _words(digits):
-    return pre.Split(Regex(_WORDS.replace("DIGITS", digits)), "isolated")
+def _words(digits, marks=False):
+    """With `marks`, combining marks belong to words, as in Qwen3.5."""
+    pattern = _WORDS.replace("DIGITS", digits)
+    if marks:
+        pattern = pattern.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+    return pre.Split(Regex(pattern), "isolated")
 
 
 def _begin_with(tokenizer, token):
@@ -111,8 +122,8 @@ def _llama3():
     )
 
 
-def _qwen():
-    tokenizer = _byte_level(_words(r"\p{N}"))
+def _qwen(marks=False):
+    tokenizer = _byte_level(_words(r"\p{N}", marks))
     tokenizer.normalizer = normalizers.NFC()
     ends = ["<|im_end|>", "<|endoftext|>"]
     vision = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
@@ -121,7 +132,7 @@ def _qwen():
     return tokenizer, {"eos_token": ends[0], "pad_token": ends[1]}, _CHATML, ends
 
 
-def _gemma():
+def _gemma(images=False):
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = pre.Metaspace(prepend_scheme="never")
     _train(learner, sorted(set(_CORPUS.replace(" ", "▁"))))
@@ -142,18 +153,25 @@ def _gemma():
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     )
-    tokenizer.add_special_tokens(special)
+    tokenizer.add_special_tokens(special + (list(_GEMMA_IMAGES.values()) if images else []))
     tokenizer.post_processor = _begin_with(tokenizer, "<bos>")
     names = {f"{name}_token": f"<{name}>" for name in ("pad", "eos", "bos", "unk")}
+    if images:
+        names["extra_special_tokens"] = _GEMMA_IMAGES
     return tokenizer, names, _GEMMA, ["<eos>", "<end_of_turn>"]
 
 
 def tiny_tokenizer(family):
     """Returns a transformers tokenizer with a chat template, and the ids that end a completion."""
-    builders = {"llama": _smollm2, "llama3": _llama3, "gemma2": _gemma, "gemma3": _gemma}
-    builders |= dict.fromkeys(("qwen2", "qwen3", "qwen3_vl"), _qwen)
-    backend, names, template, ends = builders[family]()
+    image = "<|vision_start|><|image_pad|><|vision_end|>"
+    if family.startswith("qwen"):
+        backend, names, template, ends = _qwen(marks=family.startswith("qwen3_5"))
+    elif family.startswith("gemma"):
+        backend, names, template, ends = _gemma(images=family == "gemma3_vision")
+        image = _GEMMA_IMAGES["boi_token"]
+    else:
+        backend, names, template, ends = {"llama": _smollm2, "llama3": _llama3}[family]()
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, chat_template=_CONTENT + template, **names
+        tokenizer_object=backend, chat_template=_CONTENT.replace("IMAGE", image) + template, **names
     )
     return tokenizer, tokenizer.convert_tokens_to_ids(ends)

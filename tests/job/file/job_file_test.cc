@@ -41,7 +41,6 @@ TEST_F(JobFileTest, FillsInTheDocumentedDefaults) {
   EXPECT_EQ(job.epsilon_high(), 0.2);
   EXPECT_EQ(job.num_train_epochs(), 1);
   EXPECT_EQ(job.lora().r(), 16);
-  EXPECT_EQ(job.lora().target_modules_size(), 7);
   EXPECT_EQ(job.rewards(0).name(), "exact_match");
   EXPECT_EQ(job.output_dir(), Path("runs/job"));
 
@@ -55,7 +54,7 @@ TEST_F(JobFileTest, FillsInTheDocumentedDefaults) {
                                  "max_steps", "chat_template_kwargs", "min_pixels", "max_pixels",
                                  "chat_template", "chat_template_text", "environment", "agent",
                                  "max_tool_calling_iterations", "tool_schemas", "delta",
-                                 "assistant_only_loss", "gradient_checkpointing",
+                                 "assistant_only_loss", "routing_replay", "gradient_checkpointing",
                                  "metric_for_best_model", "benchmark"));
 }
 
@@ -94,9 +93,8 @@ TEST_F(JobFileTest, ReadsValuesAsPeopleWriteThem) {
   EXPECT_EQ(Load("scale_rewards: False")->scale_rewards(), "none");
   EXPECT_THAT(Load("stop_strings: </a>")->stop_strings(), ElementsAre("</a>"));
   EXPECT_THAT(Load(R"(stop_strings: "é\_\N")")->stop_strings(), ElementsAre("é\u00a0\u0085"));
-  EXPECT_EQ(Load("lora: {target_modules: all-linear}")->lora().target_modules_size(), 7);
   EXPECT_THAT(Load("lora: {target_modules: 'v_proj,q_proj'}")->lora().target_modules(),
-              ElementsAre("q_proj", "v_proj"));
+              ElementsAre("v_proj", "q_proj"));
 }
 
 TEST_F(JobFileTest, TemplateArgumentsKeepTheirTypes) {
@@ -223,7 +221,6 @@ TEST_F(JobFileTest, AMistakeIsNamedWithItsLineAndItsCure) {
       {"temperature: 0", "temperature is 0 but must be above 0"},
       {"top_p: 1.5\neval: {path: a}", "top_p is 1.5 but must be at most 1"},
       {"lora: {lora_dropout: 1}", "lora.lora_dropout is 1 but must be below 1"},
-      {"lora: {target_modules: [lm_head]}", "lora.target_modules is \"lm_head\""},
       {"loss_type: bnpo", "loss_type is \"bnpo\""},
       {"stop_strings: ['']", "stop_strings holds empty text"},
       {"eval: {path: a, pass_at_k: [2]}", "eval.pass_at_k holds 2"},

@@ -1,6 +1,6 @@
 #include "job/placement/cost_model.h"
 
-#include "model/config/qwen3_vl.h"
+#include "model/config/qwen_vl.h"
 #include "tests/support/testing.h"
 
 namespace cohort {
@@ -63,12 +63,13 @@ TEST(CostModel, IdealKernelsReachTheFloorOfATextModel) {
 
 TEST(CostModel, IdealKernelsReachTheFloorOfAVisionModel) {
   ModelConfig model = Large();
-  model.vision = std::make_shared<Qwen3Vl>(Qwen3Vl::Tower{.depth = 27,
-                                                          .hidden_size = 1152,
-                                                          .intermediate_size = 4304,
-                                                          .merge_size = 2,
-                                                          .deepstack_blocks = {8, 16, 24},
-                                                          .output_size = model.hidden_size});
+  model.vision = std::make_shared<QwenVl>(TowerShape{.depth = 27,
+                                                     .hidden_size = 1152,
+                                                     .intermediate_size = 4304,
+                                                     .merge_size = 2,
+                                                     .deepstack_blocks = {8, 16, 24},
+                                                     .output_size = model.hidden_size},
+                                          VisionFamily::TokenIds());
   const Prediction time = CostModel(model, Job(8, 128), Rows(1024, 950), kH100, kIdeal).Predict({});
   EXPECT_NEAR(time.rollout, 0.95, 0.005);
   EXPECT_NEAR(time.learn, 0.81, 0.005);
@@ -103,10 +104,10 @@ TEST(CostModel, SaysWhatToChangeWhenAJobDoesNotFit) {
               AllOf(IsInputError("15.3 GiB"), IsInputError("load_in_4bit")));
   EXPECT_THAT(fits(Job(8, 512), 6, 8), IsInputError("smaller"));
   EXPECT_THAT(fits(Job(8, 32768), 24, 1), IsInputError("max_completion_length"));
-  EXPECT_THAT(fits(Job(8, 5800, 1), 24, 1),
+  EXPECT_THAT(fits(Job(8, 14000, 1), 24, 1),
               AllOf(IsInputError("two GPUs"), IsInputError("max_staleness to 0")));
-  EXPECT_OK(fits(Job(8, 5800, 1), 24, 2));
-  EXPECT_OK(fits(Job(8, 5800, 0), 24, 1));
+  EXPECT_OK(fits(Job(8, 14000, 1), 24, 2));
+  EXPECT_OK(fits(Job(8, 14000, 0), 24, 1));
   v1::JobSpec job = Job(8, 4096);
   EXPECT_OK(fits(job, 24, 1));
   job.set_gradient_checkpointing(false);

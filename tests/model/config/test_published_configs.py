@@ -96,7 +96,7 @@ def test_every_end_id_counts(name, ids):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"model_type": "qwen3_moe"}, "'qwen3_moe' is not supported. These are: llama"),
+        ({"model_type": "qwen3_next"}, "'qwen3_next' is not supported. These are: llama"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised (awq)"),
         (
             {"quantization_config": {"quant_method": "bitsandbytes", "load_in_8bit": True}},

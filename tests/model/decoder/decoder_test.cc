@@ -49,8 +49,8 @@ DecoderInput InputFor(const AdapterWeights& adapter) {
           .lora = {&adapter}};
 }
 
-at::Tensor GradientOf(const Decoder& decoder, const DecoderInput& input, const at::Tensor& grad) {
-  Decoder::Tape tape;
+at::Tensor GradientOf(const Decoder& decoder, const DecoderInput& input, const at::Tensor& grad,
+                      Decoder::Tape tape = {}) {
   decoder.Forward(input, &tape);
   const at::Tensor gradient = at::zeros({input.lora.weights->layout().size()});
   decoder.Backward(input, std::move(tape), grad, gradient);
@@ -88,6 +88,15 @@ TEST(AdapterRoom, AdaptersInItGiveWhatSeparateOnesDoAndLeaveEachOtherAlone) {
                          GradientOf(plain, InputFor(new_apart), grad)),
               1e-5);
   }
+}
+
+TEST(Decoder, InputsThatWereOffloadedGiveTheSameGradient) {
+  const Decoder decoder = NewDecoder({});
+  AdapterWeights adapter = decoder.NewAdapter(kLora, Role::kLearner);
+  adapter.Load(RandomAdapter(1));
+  const at::Tensor grad = Normal({7, 32}, 2);
+  EXPECT_TRUE(GradientOf(decoder, InputFor(adapter), grad, {.recompute = true, .offload = true})
+                  .equal(GradientOf(decoder, InputFor(adapter), grad)));
 }
 
 TEST(AdapterRoom, ASamplerInTurnReadsTheLearnersAdapterAndNeverWritesIt) {

@@ -19,7 +19,11 @@ Sampled SampleGroups(const std::shared_ptr<const Model>& model, std::span<const 
   for (const int length : {1, 9, 2 * kernels::kPageTokens - 1, kLimit, kLimit + 1}) {
     spec.mutable_benchmark()->add_completion_lengths(length);
   }
-  Engine engine(model, spec, {.decode_rows = 35, .cache_pages = pages, .prefill_tokens = 100},
+  Engine engine(model, spec,
+                {.decode_rows = 35,
+                 .cache_pages = pages,
+                 .prefill_tokens = 100,
+                 .state_slots = model->config.is_recurrent() ? pages - 6 : 0},
                 as_on_gpu);
   Sampled sampled;
   for (uint64_t id = 0; id < prompts.size(); ++id) {
@@ -44,23 +48,29 @@ Sampled SampleGroups(const std::shared_ptr<const Model>& model, std::span<const 
 void ExpectSameSamples(const Sampled& actual, const Sampled& expected) {
   ASSERT_EQ(actual.groups.size(), expected.groups.size());
   for (const auto& [id, group] : expected.groups) {
+    EXPECT_TRUE(actual.groups.at(id).routing() == group.routing());
     for (int index = 0; index < 5; ++index) {
       const v1::Sample& sample = actual.groups.at(id).samples(index);
       EXPECT_THAT(sample.token_ids(), testing::ElementsAreArray(group.samples(index).token_ids()));
       EXPECT_THAT(sample.logprobs(),
                   testing::Pointwise(testing::FloatNear(1e-4), group.samples(index).logprobs()));
+      EXPECT_TRUE(sample.routing() == group.samples(index).routing());
       EXPECT_EQ(sample.truncated(), index == 4);
     }
   }
 }
 
 // A GPU pads, reuses the buffers of each shape, and runs steps on after a sample has ended.
-TEST(Engine, AGpusWayOfDecodingSamplesWhatExactStepsDo) {
-  const auto model = TinyModel();
+class EngineOf : public testing::TestWithParam<const char*> {};
+INSTANTIATE_TEST_SUITE_P(, EngineOf, testing::Values("small", "qwen3.5-small", "mixture"));
+
+TEST_P(EngineOf, AGpusWayOfDecodingSamplesWhatExactStepsDo) {
+  const auto model = TinyModel(GetParam());
   const std::vector prompts = {1, 24, 47, 70, 93, 116, 139};
   const Sampled exact = SampleGroups(model, prompts, 200, /*as_on_gpu=*/false);
   ASSERT_EQ(exact.groups.size(), 7);
   EXPECT_EQ(exact.prefilled_tokens, exact.prefixes);
+  EXPECT_EQ(exact.groups.at(1).samples(1).routing().size(), 9 * model->config.RoutingBytes());
   ExpectSameSamples(SampleGroups(model, prompts, 200, /*as_on_gpu=*/true), exact);
   const Sampled tight = SampleGroups(model, prompts, 20, /*as_on_gpu=*/true);
   EXPECT_GT(tight.preemptions, 0);

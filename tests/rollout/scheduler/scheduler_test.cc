@@ -79,8 +79,10 @@ class Episodes {
  public:
   static constexpr int kPage = 4, kPrefix = 6, kGroups = 4, kSamples = 3;
 
-  Episodes(int pages, std::mt19937& random)
-      : scheduler_({pages, kPage, /*max_rows=*/12, 16, /*most_steps=*/4}), random_(random) {
+  Episodes(int pages, int states, std::mt19937& random)
+      : scheduler_({pages, kPage, /*max_rows=*/12, 16, /*most_steps=*/4, states}),
+        recurrent_(states > 0),
+        random_(random) {
     for (int id = 0; id < kGroups; ++id) scheduler_.AddEpisodes(id, kPrefix, kSamples);
   }
 
@@ -134,12 +136,16 @@ class Episodes {
     const Scheduler::Group& group = *prefill.group;
     for (int row = 0; prefill.cache_prefix && row < kPrefix; ++row)
       Slot(group.prefix_pages, row) = -static_cast<int>(group.id);
+    if (prefill.cache_prefix) states_[group.prefix_state] = {-static_cast<int>(group.id)};
     for (const int index : prefill.resumed) {
       const Scheduler::Sample& sample = group.samples[index];
+      std::vector<int> state = states_[sample.cached > 0 ? sample.state_slot : group.prefix_state];
       for (int row = sample.cached; row < sample.generated; ++row) {
         const int token = Slot(sample.pages, row) = Of(group, index).tokens.at(row);
         prefilled_twice_ += !computed_.insert(token).second;
+        state.push_back(token);
       }
+      states_[sample.state_slot] = state;
     }
   }
 
@@ -149,6 +155,15 @@ class Episodes {
     for (int i = 0; i < kPrefix; ++i)
       ASSERT_EQ(Slot(row.group->prefix_pages, i), -static_cast<int>(row.group->id));
     for (int i = 0; i < sample.generated; ++i) ASSERT_EQ(Slot(sample.pages, i), episode.tokens[i]);
+    if (recurrent_) {
+      std::vector<int> expected = {-static_cast<int>(row.group->id)};
+      expected.insert(expected.end(), episode.tokens.begin(), episode.tokens.end());
+      ASSERT_EQ(states_[sample.generated > 0 ? sample.state_slot : row.group->prefix_state],
+                expected);
+      // The state takes every step, even past the end of the turn.
+      for (int step = 1; step <= steps; ++step) expected.push_back(last_token_ + step);
+      states_[sample.state_slot] = expected;
+    }
     for (int step = 0; step < steps; ++step) {
       Slot(sample.pages, sample.generated) = episode.tokens.emplace_back(++last_token_);
       computed_.insert(last_token_);
@@ -161,9 +176,11 @@ class Episodes {
   }
 
   Scheduler scheduler_;
+  const bool recurrent_;
   std::mt19937& random_;
   std::vector<Episode> episodes_ = std::vector<Episode>(size_t{kGroups} * kSamples);
   std::map<int, int> cache_;
+  std::map<int, std::vector<int>> states_;  // The rows that each has taken in.
   std::set<int> computed_;
   int last_token_ = 0;
   int prefilled_twice_ = 0;
@@ -173,13 +190,19 @@ TEST(Scheduler, AnEpisodeKeepsItsCacheBetweenTurnsUnlessPagesAreShort) {
   std::mt19937 random(1);
   int under_pressure = 0;
   for (int trial = 0; trial < 200; ++trial) {
-    Episodes roomy(/*pages=*/200, random), tight(/*pages=*/11 + trial % 30, random);
+    Episodes roomy(/*pages=*/200, 0, random), tight(/*pages=*/11 + trial % 30, 0, random);
     roomy.Run();
     tight.Run();
     ASSERT_EQ(roomy.prefilled_twice(), 0);
     under_pressure += tight.prefilled_twice() > 0;
   }
   EXPECT_GT(under_pressure, 100);
+}
+
+TEST(Scheduler, AStateHoldsJustTheRowsBeforeTheNextHoweverFewSlotsThereAre) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 200; ++trial)
+    Episodes(/*pages=*/11 + trial % 60, /*states=*/2 + trial % 17, random).Run();
 }
 
 TEST(Scheduler, APromptIsPrefilledOnceAndLongPromptsDoNotStallDecoding) {

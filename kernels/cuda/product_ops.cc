@@ -1,0 +1,59 @@
+// Chooses how the products of quantised weights and of experts run on a GPU.
+
+#include <ATen/ops/_grouped_mm.h>
+
+#include "kernels/cuda/cuda_ops.h"
+#include "kernels/pointers.h"
+#include "runtime/base/tuning.h"
+
+namespace cohort::kernels {
+namespace {
+
+cuda::ProductCall ProductCall(const at::Tensor& x, const Experts& experts, const at::Tensor& ends,
+                              const at::Tensor& out) {
+  const QuantizedMatrix& matrix = experts.quantized;
+  return {.is_bf16 = !IsFloat32(x),
+          .bits = !experts.is_quantized() ? 0
+                  : matrix.has_nibbles()  ? 4
+                                          : 8,
+          .rows = Size(x, 0),
+          .outputs = Size(out, 1),
+          .width = Size(x, 1),
+          .group = matrix.group,
+          .experts = experts.count,
+          .ends = Data<int>(ends),
+          .x = x.data_ptr(),
+          .weights = Data<void>(experts.is_quantized() ? matrix.codes : experts.values),
+          .scales = Data(matrix.scales),
+          .table = Data(matrix.table),
+          .out = out.data_ptr(),
+          .x_stride = Stride(x),
+          .out_stride = Stride(out)};
+}
+
+}  // namespace
+
+void CudaOps::AddQuantizedProduct(const at::Tensor& x, const QuantizedMatrix& matrix,
+                                  const at::Tensor& sum) const {
+  const cuda::ProductCall call = ProductCall(x, {.count = 1, .quantized = matrix}, {}, sum);
+  if (!call.FitsTensorCores()) return Ops::AddQuantizedProduct(x, matrix, sum);
+  Launch(call, x.device());
+}
+
+at::Tensor CudaOps::ExpertProduct(const at::Tensor& x, const Experts& experts,
+                                  const at::Tensor& ends, ExpertPass pass) const {
+  if (pass == ExpertPass::kDecode) {
+    at::Tensor out = x.new_empty({x.size(0), experts.outputs()});
+    Launch(ProductCall(x, experts, ends, out), x.device());
+    return out;
+  }
+  // Elsewhere LibTorch's grouped product is the twin's loop.
+  if (experts.is_quantized() || IsFloat32(x) || !IsHopper(x.device()) ||
+      !GetTuning().group_experts || (experts.inputs() | experts.outputs()) % 8 != 0) {
+    return Ops::ExpertProduct(x, experts, ends, pass);
+  }
+  const at::Tensor matrices = experts.values.unflatten(0, {experts.count, -1});
+  return at::_grouped_mm(x, pass == ExpertPass::kBackward ? matrices : matrices.mT(), ends);
+}
+
+}  // namespace cohort::kernels
