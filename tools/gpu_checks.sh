@@ -107,7 +107,7 @@ check_ways() {
   for way in '' experts=separate; do time_way "$way" mixture || status=1; done
   for prompts in 8 32; do
     for way in quantized={never,wide}; do
-      time_way "$way" math --set load_in_4bit=true --set prompts_per_step=$prompts || status=1
+      time_way "$way" math --set load_in_4bit=true --set prompts_per_step="$prompts" || status=1
     done
   done
   return "$status"

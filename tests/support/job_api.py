@@ -1,4 +1,6 @@
-"""The job API through grpcio, with no retries or conveniences in between."""
+"""The job API through grpcio, with no conveniences in between."""
+
+import json
 
 import grpc
 from cohort._channel import default_token
@@ -8,6 +10,17 @@ from google.protobuf import json_format, message_factory
 from support.reward_servers import wait_until
 
 FINISHED = (api.Job.SUCCEEDED, api.Job.FAILED, api.Job.CANCELLED)
+# The first call after a learner's restart may still take the connection to the old one.
+_AFTER_A_RESTART = {
+    "name": [{"service": "cohort.v1.JobService", "method": "GetJob"}],
+    "retryPolicy": {
+        "maxAttempts": 3,
+        "initialBackoff": "0.1s",
+        "maxBackoff": "0.1s",
+        "backoffMultiplier": 1,
+        "retryableStatusCodes": ["UNAVAILABLE"],
+    },
+}
 
 
 class Api:
@@ -19,6 +32,7 @@ class Api:
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 200),
+            ("grpc.service_config", json.dumps({"methodConfig": [_AFTER_A_RESTART]})),
         ]
         self.channel = grpc.insecure_channel(address, options)
         self._timeout = timeout

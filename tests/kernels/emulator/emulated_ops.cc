@@ -35,8 +35,17 @@ class GuardedAllocator final : public c10::Allocator {
     TORCH_CHECK(base != MAP_FAILED && mprotect(base + usable, page, PROT_NONE) == 0);
     std::memset(base, 0xFF, usable);
     *reinterpret_cast<size_t*>(base) = usable + page;
-    const auto release = [](void* mapping) { munmap(mapping, *static_cast<size_t*>(mapping)); };
-    return {base + usable - padded, base, release, at::kCPU};
+    char* const data = base + usable - padded;
+    return {data, data, raw_deleter(), at::kCPU};
+  }
+
+  // oneDNN, which some CPUs multiply bfloat16 with, frees by the data's address alone.
+  c10::DeleterFnPtr raw_deleter() const override {
+    return [](void* data) {
+      char* const before = static_cast<char*>(data) - sizeof(size_t);
+      char* const base = before - reinterpret_cast<uintptr_t>(before) % getpagesize();
+      munmap(base, *reinterpret_cast<size_t*>(base));
+    };
   }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {

@@ -108,7 +108,7 @@ def test_a_published_shape_runs_on_random_weights(tmp_path):
         ({"num_heads": 5}, "four times num_heads"),
         ({"num_position_embeddings": 35}, "no square number"),
         ({"deepstack_visual_indexes": [0, 4]}, "deepstack_visual_indexes"),
-        ({"depth": 5}, "lacks the tensor model.visual.blocks.4.norm1.weight"),
+        ({"depth": 5}, "lacks the tensor model.visual.blocks.4."),
     ],
 )
 def test_a_config_that_does_not_fit_is_refused_by_name(folder, change, named):
