@@ -11,8 +11,8 @@ CUDA_ARCHS ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,nohea
 UNITY ?= ON
 VENV := .deps/venv/bin
 
-.PHONY: build demo install bundle archive configure test lint format clean
-.PHONY: build-tests test-programs test-packages
+.PHONY: build demo install all-cards wheel bundle archive configure test lint format clean
+.PHONY: build-tests test-programs test-packages test-wheel
 
 build: configure
 	cmake --build $(BUILD)
@@ -26,8 +26,17 @@ demo: build
 bundle: test-programs
 	$(VENV)/python tools/bundle.py bundle --build $(BUILD)
 
-archive: CUDA_ARCHS = 80-real;86-real;89-real;90-real;100-real;120
-archive: build
+all-cards: CUDA_ARCHS = 80-real;86-real;89-real;90-real;100-real;120
+all-cards: build
+
+wheel: all-cards
+	COHORT_BUILD=$(abspath $(BUILD)) $(VENV)/python -m hatchling build --target wheel
+
+test-wheel: wheel
+	tools/try_wheel.sh dist/cohort-*.whl
+	tools/try_wheel.sh git+file://$(CURDIR)
+
+archive: all-cards
 	$(VENV)/python tools/bundle.py archive --build $(BUILD)
 
 configure:

@@ -17,6 +17,8 @@ void DefineCheck(Command& command);
 void DefineScore(Command& command);
 void DefineTrain(Command& command);
 void DefineEval(Command& command);
+void DefineChat(Command& command);
+void DefineServe(Command& command);
 void DefineExport(Command& command);
 void DefineBench(Command& command);
 void DefineLearner(Command& command);
@@ -39,6 +41,8 @@ int main(int argc, char** argv) {
       {"score", cohort::DefineScore, "Try a job's rewards on saved completions"},
       {"train", cohort::DefineTrain, "Run a job on this machine, or resume it"},
       {"eval", cohort::DefineEval, "Score a model or an adapter on a job's held-out rows"},
+      {"chat", cohort::DefineChat, "Talk to a trained adapter"},
+      {"serve", cohort::DefineServe, "Answer OpenAI's API with a trained adapter"},
       {"export", cohort::DefineExport, "Write an adapter or a merged model, ready to serve"},
       {"bench", cohort::DefineBench, "Time real training steps"},
       {"learner", cohort::DefineLearner, "Serve as a learner rank. Rank 0 takes jobs"},

@@ -2,7 +2,7 @@
 
 namespace cohort {
 
-void AddProcessFlags(Command& command, ProcessOptions& options) {
+void AddDeviceFlags(Command& command, ProcessOptions& options) {
   command.Option("--device", &options.device, "auto, cpu, cuda or cuda:N").ValueName("DEVICE");
   command
       .Option("--threads", &options.threads, "CPU threads for each process. 0 shares the CPUs out")
@@ -14,6 +14,10 @@ void AddProcessFlags(Command& command, ProcessOptions& options) {
       .Option("--gpu-memory-gib", &options.gpu_memory_gib,
               "The most GPU memory for each process's tensors. 0 is no limit")
       .Between(0, 1 << 20);
+}
+
+void AddProcessFlags(Command& command, ProcessOptions& options) {
+  AddDeviceFlags(command, options);
   command
       .Option("--heartbeat-timeout", &options.heartbeat_seconds,
               "Seconds of silence after which another process counts as lost")

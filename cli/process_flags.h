@@ -6,6 +6,8 @@
 namespace cohort {
 
 // The flags of the commands that hold a model.
+void AddDeviceFlags(Command& command, ProcessOptions& options);
+// Those, and the flags of a process that works with others.
 void AddProcessFlags(Command& command, ProcessOptions& options);
 // The flags of those that start their own processes.
 void AddLocalClusterFlags(Command& command, ProcessOptions& process, LayoutOptions& layout);

@@ -141,8 +141,10 @@ absl::StatusOr<AnsweredTokens> AnswerEncoder::Encode(const AnsweredText& shown) 
                                                absl::StripAsciiWhitespace(between));
     if (tokens.is_target.empty()) {
       if (is_closed) usual_closing = *closing;
-      ids = is_closed ? std::vector(ids.begin(), closing + 1) : through;
-      if (!stops(ids.back())) ids.push_back(end_ids.front());
+      if (!keeps_tail || !is_closed || !stops(*closing)) {
+        ids = is_closed ? std::vector(ids.begin(), closing + 1) : through;
+        if (!stops(ids.back())) ids.push_back(end_ids.front());
+      }
       tokens.is_target.resize(end = ids.size());
     } else if (is_closed && (stops(*closing) || *closing == usual_closing)) {
       end = closing - ids.begin() + 1;

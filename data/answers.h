@@ -45,12 +45,13 @@ struct AnsweredTokens {
 };
 
 struct AnswerEncoder {
-  // The result ends with the last answer's end token.
+  // The result ends with the last answer's end token, or with the tail.
   absl::StatusOr<AnsweredTokens> Encode(const AnsweredText& text) const;
 
   const Tokenizer& tokenizer;
   std::span<const int32_t> end_ids;  // Those that stop the sampler, the usual one first.
   std::function<absl::StatusOr<std::vector<int32_t>>(const std::string&)> encode;
+  bool keeps_tail;  // What the template writes after the last end token stays.
 };
 
 }  // namespace cohort

@@ -225,9 +225,19 @@ absl::StatusOr<Example> TextExample(Json text, Json row, const RowLayout& layout
   return Example{.columns = Json::object(), .completion = std::move(text)};
 }
 
+absl::StatusOr<Json> FillTemplate(Json& row, const RowLayout& layout) {
+  ASSIGN_OR_RETURN(std::string text, layout.prompt_template->Fill([&](const std::string& name) {
+    return Take(row, name, /*remove=*/false);
+  }));
+  row.erase("prompt");
+  if (!layout.has_chat_template) return Json(std::move(text));
+  return Json::array({{{"role", "user"}, {"content", std::move(text)}}});
+}
+
 }  // namespace
 
 std::vector<std::string> RowLayout::PromptColumns() const {
+  if (prompt_template) return prompt_template->columns();
   if (!prompt_column.empty() && prompt_column != "prompt") return {prompt_column};
   if (needs_prompt) return {"prompt", "messages"};
   return {"prompt", "messages", "text"};
@@ -241,14 +251,19 @@ absl::StatusOr<Example> ParseExample(Json row, const RowLayout& layout) {
   // Beside whole conversations, many datasets keep the first question as `prompt`.
   if (layout.has_answers && completion.is_null() && names.size() > 1) std::swap(names[0], names[1]);
   Json prompt;
-  std::string column;
+  std::string column = "prompt";
+  if (layout.prompt_template) {
+    ASSIGN_OR_RETURN(prompt, FillTemplate(row, layout));
+  }
   for (const std::string& name : names) {
     if (prompt.is_null()) prompt = Take(row, column = name);
   }
   if (prompt.is_null()) return NoPrompt(layout.PromptColumns(), std::move(present));
   if (column == "text" && names.size() > 1 && completion.is_null())
     return TextExample(std::move(prompt), std::move(row), layout);
-  ASSIGN_OR_RETURN(prompt, UnpackMessages(std::move(prompt)));
+  if (!layout.prompt_template) {
+    ASSIGN_OR_RETURN(prompt, UnpackMessages(std::move(prompt)));
+  }
   ASSIGN_OR_RETURN(std::vector<Json> images, TakeImages(row));
 
   Example example;

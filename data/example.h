@@ -1,10 +1,12 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "runtime/base/json.h"
+#include "text/prompt_template.h"
 
 namespace cohort {
 
@@ -37,6 +39,9 @@ struct RowLayout {
   std::string completion_column = "completion";
   bool is_chat = false;      // A text prompt is a user message, as episodes need.
   bool needs_prompt = true;  // Or else a row may be just a `text`.
+  // It takes the place of a prompt column. It gives a user message if the model can read one.
+  std::optional<PromptTemplate> prompt_template;
+  bool has_chat_template = true;
 
   // The columns that may hold the prompt, in the order that they are tried.
   std::vector<std::string> PromptColumns() const;

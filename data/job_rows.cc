@@ -3,19 +3,55 @@
 #include <set>
 
 #include "absl/strings/str_join.h"
+#include "model/hub/hub_dataset.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
 namespace {
 
-Dataset::Options OptionsOf(const v1::JobSpec& spec, bool held_out, const PathPolicy& policy) {
-  const auto& paths = held_out ? spec.eval().path() : spec.dataset().path();
-  Dataset::Options options = {
-      .paths = {paths.begin(), paths.end()},
-      .split = {held_out ? spec.eval().split() : spec.dataset().split(), held_out},
-      .key_columns = LayoutOf(spec).PromptColumns(),
-      .scratch_folder = spec.output_dir(),
-      .policy = policy};
+template <typename Rows>
+absl::StatusOr<HubDataset> FetchRows(const Rows& rows, bool held_out,
+                                     const std::function<bool()>& cancelled) {
+  const auto choose = [&](const Json& configs, const std::vector<std::string>& files) {
+    return ChooseByCard(configs, files, rows.name(), {rows.split(), held_out});
+  };
+  return FetchDataset(rows.path(0), rows.revision(), choose, cancelled);
+}
+
+template <typename Rows>
+bool IsOnHub(const Rows& rows) {
+  return rows.path_size() == 1 && IsHubDataset(rows.path(0));
+}
+
+template <typename Rows>
+absl::Status PinRows(Rows& rows, const Rows& before, bool held_out,
+                     const std::function<bool()>& cancelled) {
+  if (!IsOnHub(rows)) return absl::OkStatus();
+  if (!rows.has_revision() && IsOnHub(before) && before.path(0) == rows.path(0))
+    rows.set_revision(before.revision());
+  ASSIGN_OR_RETURN(const HubDataset dataset, FetchRows(rows, held_out, cancelled));
+  rows.set_revision(dataset.commit);
+  return absl::OkStatus();
+}
+
+template <typename Rows>
+absl::StatusOr<Dataset::Options> FindFiles(const Rows& rows, bool held_out,
+                                           const PathPolicy& policy) {
+  if (!IsOnHub(rows)) {
+    return Dataset::Options{.paths = {rows.path().begin(), rows.path().end()},
+                            .split = {rows.split(), held_out},
+                            .policy = policy};
+  }
+  ASSIGN_OR_RETURN(const HubDataset dataset, FetchRows(rows, held_out, {}));
+  return Dataset::Options{.paths = {dataset.files.begin(), dataset.files.end()}};
+}
+
+absl::StatusOr<Dataset::Options> OptionsOf(const v1::JobSpec& spec, bool held_out,
+                                           const PathPolicy& policy) {
+  ASSIGN_OR_RETURN(Dataset::Options options, held_out ? FindFiles(spec.eval(), true, policy)
+                                                      : FindFiles(spec.dataset(), false, policy));
+  options.key_columns = LayoutOf(spec).PromptColumns();
+  options.scratch_folder = spec.output_dir();
   if (const RowLayout layout = LayoutOf(spec); layout.has_answers)
     options.answer_columns.push_back(layout.completion_column);
   for (const v1::RewardSpec& reward : spec.rewards()) {
@@ -27,7 +63,8 @@ Dataset::Options OptionsOf(const v1::JobSpec& spec, bool held_out, const PathPol
   return options;
 }
 
-std::set<fs::path> FilesOf(const Dataset::Options& options) {
+std::set<fs::path> FilesOf(const absl::StatusOr<Dataset::Options>& found) {
+  const Dataset::Options options = found.value_or(Dataset::Options());
   std::set<fs::path> files;
   std::error_code ignored;
   for (const fs::path& file : ListDatasetFiles(options.paths, options.split, options.policy)
@@ -39,11 +76,16 @@ std::set<fs::path> FilesOf(const Dataset::Options& options) {
 
 // A split picks files in a folder. It cannot pick rows in a file.
 absl::Status CheckSplitIsHeldOut(const v1::JobSpec& spec, const PathPolicy& policy) {
-  if (!spec.eval().has_split() || spec.eval().split() == spec.dataset().split())
+  // A hub dataset with one split gives it for any job that names none.
+  if (spec.eval().has_split() ? spec.eval().split() == spec.dataset().split()
+                              : !IsOnHub(spec.eval()))
     return absl::OkStatus();
   const std::set<fs::path> training = FilesOf(OptionsOf(spec, false, policy));
   for (const fs::path& file : FilesOf(OptionsOf(spec, true, policy))) {
     if (!training.contains(file)) continue;
+    if (IsOnHub(spec.eval()))
+      return InputError(spec.eval().path(0),
+                        " has no held-out split. Give other rows as eval.path.");
     return InputError("eval.split is ", spec.eval().split(), ", but that gives ", file.string(),
                       ", which holds training rows. Only a folder has splits. Give the held-out ",
                       "rows' own file as eval.path.");
@@ -60,12 +102,25 @@ RowLayout LayoutOf(const v1::JobSpec& spec) {
                       .has_answers = spec.method() == "sft"};
   if (dataset.has_completion_column()) layout.completion_column = dataset.completion_column();
   layout.is_chat = spec.has_environment() || spec.has_agent();
+  if (dataset.has_prompt_template())
+    layout.prompt_template = *PromptTemplate::Parse(dataset.prompt_template());
   layout.needs_prompt = !layout.has_answers || spec.rewards_size() > 0;
   return layout;
 }
 
+absl::Status PinDatasets(v1::JobSpec& spec, const v1::JobSpec* before,
+                         const std::function<bool()>& cancelled) {
+  const v1::JobSpec& earlier = before != nullptr ? *before : v1::JobSpec::default_instance();
+  RETURN_IF_ERROR(PinRows(*spec.mutable_dataset(), earlier.dataset(), false, cancelled));
+  if (!spec.has_eval()) return absl::OkStatus();
+  const bool follows = !spec.eval().has_revision() && IsOnHub(spec.eval()) &&
+                       spec.eval().path(0) == spec.dataset().path(0);
+  if (follows) spec.mutable_eval()->set_revision(spec.dataset().revision());
+  return PinRows(*spec.mutable_eval(), earlier.eval(), true, cancelled);
+}
+
 absl::StatusOr<Dataset> OpenRows(const v1::JobSpec& spec, bool held_out, const PathPolicy& policy) {
-  const Dataset::Options options = OptionsOf(spec, held_out, policy);
+  ASSIGN_OR_RETURN(const Dataset::Options options, OptionsOf(spec, held_out, policy));
   if (options.paths.empty())
     return InputError("the job has no ", held_out ? "eval" : "dataset", ".path");
   ASSIGN_OR_RETURN(Dataset dataset, Dataset::Open(options));

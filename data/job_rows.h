@@ -8,6 +8,11 @@ namespace cohort {
 
 RowLayout LayoutOf(const v1::JobSpec& spec);
 
+// Downloads the job's hub datasets, and sets their revisions to commits. A job that names no
+// revision keeps that of `before`, the job that it resumes, which may be null.
+absl::Status PinDatasets(v1::JobSpec& spec, const v1::JobSpec* before,
+                         const std::function<bool()>& cancelled);
+
 // A job's training or held-out rows, as they are written. Having none is an error.
 absl::StatusOr<Dataset> OpenRows(const v1::JobSpec& spec, bool held_out, const PathPolicy& policy);
 

@@ -253,7 +253,8 @@ absl::Status PromptBuilder::CheckLength(const char* what, const std::vector<int3
 absl::Status PromptBuilder::AddSequence(const AnsweredText& text, const std::string& divider,
                                         v1::Prompt& prompt) const {
   const AnswerEncoder encoder = {*tokenizer_, end_ids_,
-                                 [&](const std::string& part) { return Encode(part, divider); }};
+                                 [&](const std::string& part) { return Encode(part, divider); },
+                                 /*keeps_tail=*/!answers_only_};
   ASSIGN_OR_RETURN(const AnsweredTokens tokens, encoder.Encode(text));
   RETURN_IF_ERROR(CheckLength("row", tokens.ids, prompt, /*room=*/0));
   v1::Sequence& sequence = *prompt.add_sequences();

@@ -52,6 +52,7 @@ class PromptBuilder {
   CallSyntax call_syntax() const {
     return template_.ok() ? SyntaxOf(*template_) : CallSyntax::kNone;
   }
+  bool has_chat_template() const { return !absl::IsNotFound(template_.status()); }
   bool takes_images() const { return vision_ != nullptr; }
   int64_t Tokens(const v1::PromptImage& image) const;
   int64_t MostImageTokens() const { return vision_ ? vision_->MostTokens(pixel_limits_) : 0; }

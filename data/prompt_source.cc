@@ -51,6 +51,7 @@ absl::StatusOr<std::unique_ptr<PromptSource>> PromptSource::Open(const v1::JobSp
   ASSIGN_OR_RETURN(PromptBuilder builder,
                    PromptBuilder::Create(spec, max_completion_length, model_folder, policy, now));
   layout.takes_images = builder.takes_images();
+  layout.has_chat_template = builder.has_chat_template();
   std::optional<uint64_t> shuffle_seed;
   if (!held_out && (spec.shuffle_dataset() || !spec.has_shuffle_dataset()))
     shuffle_seed = spec.seed();

@@ -21,10 +21,6 @@
 namespace cohort {
 namespace {
 
-std::string ChoosePython(const std::string& given) {
-  return given.empty() ? EnvironmentVariable({"COHORT_PYTHON"}, "python3") : given;
-}
-
 std::string Bracketed(const std::string& host) {
   return absl::StrContains(host, ':') && !host.starts_with('[') ? "[" + host + "]" : host;
 }

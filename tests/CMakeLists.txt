@@ -5,7 +5,8 @@ add_custom_target(cohort_tests)
 
 # The subfolders that hold no tensors, linked once more without LibTorch. The linker proves that
 # they need none, and a program that links them starts at once.
-set(units runtime/base runtime/machine runtime/rpc text/ model/config model/hub rewards/ job/file
+set(units runtime/base runtime/machine runtime/rpc text/ model/config model/hub data/readers
+  rewards/ job/file
   job/memory job/placement rollout/scheduler learner/batch learner/output services/checks
   services/jobs services/monitor cli/cxx "cli/[a-z_]+[.]cc")
 list(JOIN units "|" units)

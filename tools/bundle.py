@@ -1,8 +1,8 @@
 """Packs a build so that it runs on another machine, given only the pinned wheels.
 
-Both forms are the tree of `cmake --install`, with Debian's libraries in lib/cohort. The bundle is
-a folder that also holds the tests and benchmarks, under share/cohort as in a checkout. The archive
-is a .tar.gz without them.
+Each form is the tree of `cmake --install`, with Debian's libraries in lib/cohort. The bundle is a
+folder that also holds the tests and benchmarks, under share/cohort as in a checkout. The archive is
+a .tar.gz without them, and the program is the folder that goes in the wheel.
 """
 
 import argparse
@@ -24,6 +24,10 @@ HOST_LIBRARY = re.compile(
     r"ld-linux|lib(c|m|mvec|dl|rt|pthread|resolv|util|gcc_s|stdc\+\+"
     r"|ssl|crypto|gnutls|nettle|hogweed|gmp|idn2|z|lzma|zstd|sqlite3)\.so"
 )
+# All that a manylinux wheel may count on.
+MANYLINUX_LIBRARY = re.compile(
+    r"ld-linux|lib(c|m|mvec|dl|rt|pthread|resolv|util|gcc_s|stdc\+\+|z)\.so"
+)
 SEARCH = ["", "/wheels/torch/lib", "/wheels/nvidia/cu13/lib", "/wheels/nvidia/nccl/lib"]
 SEARCH += ["/wheels/pyarrow"]
 # Its sanitizer runtime alone would take a sixth of the bundle.
@@ -35,7 +39,7 @@ def run(*command: str | Path) -> str:
     return subprocess.check_output(command, text=True)
 
 
-def libraries_of(binaries: list[Path], build: Path) -> dict[str, Path]:
+def libraries_of(binaries: list[Path], build: Path, hosts: re.Pattern[str]) -> dict[str, Path]:
     """Returns what the binaries load at any remove, but for the host's and the wheels' own."""
     found: dict[str, Path] = {}
     for binary in binaries:
@@ -43,7 +47,7 @@ def libraries_of(binaries: list[Path], build: Path) -> dict[str, Path]:
         pending = [binary]
         while pending:
             for name in run("patchelf", "--print-needed", pending.pop()).split():
-                if name in found or HOST_LIBRARY.match(name):
+                if name in found or hosts.match(name):
                     continue
                 path = Path(paths[name]).resolve()
                 if path.is_relative_to(build) or "site-packages" not in path.parts:
@@ -71,7 +75,9 @@ def write_licences(libraries: list[Path], target: Path) -> None:
                 archive.add(text, f"licences/{package}")
 
 
-def assemble(build: Path, prefix: Path, with_tests: bool) -> None:
+def assemble(
+    build: Path, prefix: Path, with_tests: bool, hosts: re.Pattern[str] = HOST_LIBRARY
+) -> None:
     run("cmake", "--install", build, "--prefix", prefix, "--component", "program")
     share = prefix / "share/cohort"
     shutil.copy(ROOT / "README.md", share)
@@ -90,7 +96,7 @@ def assemble(build: Path, prefix: Path, with_tests: bool) -> None:
         (share / "build/cohort").symlink_to("../../../bin/cohort")
 
     debian = []
-    for name, path in libraries_of(list(binaries), build).items():
+    for name, path in libraries_of(list(binaries), build, hosts).items():
         if path.is_relative_to(build):
             binaries[path] = prefix / "lib/cohort" / name
         else:
@@ -124,15 +130,21 @@ def make_archive(build: Path, output: Path) -> None:
     print(archive)
 
 
+def make_program(build: Path, output: Path) -> None:
+    assemble(build, output, with_tests=False, hosts=MANYLINUX_LIBRARY)
+    (output / "bin/cohort-setup").unlink()
+    shutil.rmtree(output / "share/cohort/python")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("form", choices=["bundle", "archive"])
+    forms = {"bundle": make_bundle, "archive": make_archive, "program": make_program}
+    parser.add_argument("form", choices=forms)
     parser.add_argument("--build", type=Path, default=ROOT / "build")
     parser.add_argument("--output", type=Path, default=ROOT / "dist")
     args = parser.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)
-    make = make_bundle if args.form == "bundle" else make_archive
-    make(args.build.resolve(), args.output.resolve())
+    forms[args.form](args.build.resolve(), args.output.resolve())
 
 
 if __name__ == "__main__":

@@ -34,6 +34,7 @@ struct CheckFlags {
   std::vector<std::string> overrides;
   bool json = false;
   bool decode = false;
+  bool settings_only = false;
   std::optional<int> show;
   bool held_out = false;
   fs::path image_folder;
@@ -229,6 +230,7 @@ absl::Status CheckJob(const CheckFlags& flags) {
   }
   ASSIGN_OR_RETURN(const v1::JobSpec job, LoadJob(flags.job, flags.overrides));
   RETURN_IF_ERROR(CheckRewardFiles(job));
+  if (flags.settings_only) return absl::OkStatus();
   ASSIGN_OR_RETURN(ResolvedJob resolved, ResolveJob(job, nullptr, /*gpu=*/true, {}));
   ASSIGN_OR_RETURN(const auto python, LoadRewards(flags, job));
   if (python) resolved.AdoptTools(python->spec());
@@ -247,6 +249,7 @@ void DefineCheck(Command& command) {
   AddSetFlag(command, flags.overrides);
   AddPythonFlag(command, flags.python);
   command.Flag("--json", &flags.json, "Print one JSON object");
+  command.Flag("--settings-only", &flags.settings_only, "Read neither the model nor the rows");
   command.Flag("--decode", &flags.decode, "Decode each image, to find damage past its header");
   command.Option("--show", &flags.show, "Print the prompt that the model sees for this row, from 0")
       .ValueName("ROW");

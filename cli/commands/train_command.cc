@@ -3,7 +3,9 @@
 #include "cli/progress.h"
 #include "cli/stop_signal.h"
 #include "job/file/job_file.h"
+#include "learner/output/adapter_record.h"
 #include "runtime/base/files.h"
+#include "runtime/base/json.h"
 #include "runtime/base/status.h"
 #include "services/node/local_cluster.h"
 
@@ -15,6 +17,7 @@ struct TrainFlags {
   std::vector<std::string> overrides;
   LocalClusterOptions cluster;
   AccessFlags access;
+  bool json = false;
 };
 
 absl::Status Train(TrainFlags& flags) {
@@ -22,8 +25,10 @@ absl::Status Train(TrainFlags& flags) {
   ASSIGN_OR_RETURN(flags.cluster.http_access, flags.access.Server(flags.cluster.http_address));
   ProgressPrinter progress;
   flags.cluster.log_json = LogJsonRequested();
-  const JobControl control{StopOnSignal(),
-                           [&](const v1::JobEvent& event) { progress.Print(event); }};
+  const JobControl control{StopOnSignal(), [&](const v1::JobEvent& event) {
+                             flags.json ? PrintLine(DumpJson(*ParseJson(ToJsonFile(event))))
+                                        : progress.Print(event);
+                           }};
   const absl::Status status = WithLocalCluster(
       flags.cluster, spec, control.stop_requested, [&](LeaderNode& leader, Monitor& monitor) {
         return leader.Train(fs::path(spec.output_dir()).filename(), spec, control, monitor);
@@ -32,7 +37,7 @@ absl::Status Train(TrainFlags& flags) {
   RETURN_IF_ERROR(status);
   v1::JobEvent done;
   done.set_phase("the adapter is in " + (fs::path(spec.output_dir()) / "adapter").string());
-  progress.Print(done);
+  control.report(done);
   return absl::OkStatus();
 }
 
@@ -43,6 +48,7 @@ void DefineTrain(Command& command) {
   command.Argument("JOB", &flags.job, "The job file");
   AddSetFlag(command, flags.overrides);
   AddLocalClusterFlags(command, flags.cluster.process, flags.cluster.layout);
+  command.Flag("--json", &flags.json, "Print each event as a line of JSON");
   AddPythonFlag(command, flags.cluster.python);
   command.Option("--http", &flags.cluster.http_address, "Serve the page, /metrics and health here")
       .ValueName("HOST:PORT");

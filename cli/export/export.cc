@@ -5,12 +5,12 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "cli/export/instructions.h"
+#include "cli/export/model_card.h"
 #include "cli/export/trained_adapter.h"
 #include "cli/export/weights.h"
 #include "learner/output/adapter_record.h"
 #include "model/config/image_processor.h"
 #include "model/config/lora_config.h"
-#include "model/hub/hub.h"
 #include "model/hub/model_files.h"
 #include "runtime/base/json.h"
 #include "runtime/base/log.h"
@@ -107,23 +107,6 @@ absl::StatusOr<std::string> WriteAdapter(const TrainedAdapter& adapter, const Mo
   return AdapterInstructions(fs::canonical(destination), record, model, config["r"].get<int>());
 }
 
-absl::StatusOr<fs::path> FindBase(v1::AdapterRecord& adapter, const ExportOptions& options) {
-  if (!options.base.empty() && options.base != adapter.model()) {
-    adapter.set_model(options.base);
-    adapter.clear_model_revision();
-  }
-  const absl::StatusOr<ModelFolder> found = FindModel(
-      adapter.model(), {adapter.model_revision(), /*weights=*/options.merge, options.cancelled});
-  if (absl::IsNotFound(found.status()) && options.base.empty()) {
-    return WithContext(found.status(),
-                       "give the adapter's base with --base, because it is missing");
-  }
-  RETURN_IF_ERROR(found.status());
-  adapter.set_model_revision(found->commit);
-  if (found->commit.empty()) adapter.set_model(found->path);
-  return found->path;
-}
-
 }  // namespace
 
 absl::StatusOr<std::string> Export(const ExportOptions& options) {
@@ -137,7 +120,8 @@ absl::StatusOr<std::string> Export(const ExportOptions& options) {
     return InputError(destination.string(), " is in use. Give a new or empty folder.");
   }
   ASSIGN_OR_RETURN(TrainedAdapter adapter, FindTrainedAdapter(options.run));
-  ASSIGN_OR_RETURN(const fs::path base, FindBase(adapter.record, options));
+  ASSIGN_OR_RETURN(const fs::path base, FindBase(adapter.record, options.base,
+                                                 /*weights=*/options.merge, options.cancelled));
   ASSIGN_OR_RETURN(const ModelConfig published, LoadModelConfig(base));
   const ModelConfig model = AsLoaded(published, adapter.record.load_in_4bit());
   LogInfo("exporting ", adapter.folder.string(), ", an adapter for ", adapter.record.model(),
@@ -154,6 +138,8 @@ absl::StatusOr<std::string> Export(const ExportOptions& options) {
   RETURN_IF_ERROR(CopyCompanions(adapter.record, base, destination));
   if (model.vision && !model.vision->is_gemma())
     RETURN_IF_ERROR(WritePixelLimits(adapter, destination));
+  RETURN_IF_ERROR(WriteFileAtomically(destination / "README.md",
+                                      ModelCard(adapter.record, model, options.merge)));
   absl::StatusOr<std::string> instructions = options.merge
                                                  ? WriteMerged(adapter, model, base, options)
                                                  : WriteAdapter(adapter, model, destination);

@@ -12,15 +12,15 @@
 namespace cohort {
 namespace {
 
-constexpr const char* kLayout = R"(Serve it with vLLM:
+constexpr const char* kLoadInPython = R"(from transformers import $0, AutoProcessor
+processor = AutoProcessor.from_pretrained($1)
+model = $0.from_pretrained($2))";
 
-  vllm serve $0
-
-Load it in Python:
-
-$1  from transformers import $2, AutoProcessor
-  processor = AutoProcessor.from_pretrained($3)
-  model = $2.from_pretrained($4))";
+std::string Instructions(const std::string& vllm_arguments, const std::string& python) {
+  return absl::StrCat("Serve it with vLLM:\n\n  vllm serve ", vllm_arguments,
+                      "\n\nLoad it in Python:\n\n  ",
+                      absl::StrReplaceAll(python, {{"\n", "\n  "}}));
+}
 
 std::string ShellWord(const std::string& text) {
   const bool plain = std::ranges::all_of(
@@ -44,22 +44,34 @@ int ServedRank(int rank) {
 
 }  // namespace
 
+std::string PythonForAdapter(const fs::path& exported, const v1::AdapterRecord& adapter,
+                             const ModelConfig& model) {
+  std::string imports = "from peft import PeftModel\n";
+  std::string base = PythonString(adapter.model());
+  if (!adapter.model_revision().empty())
+    absl::StrAppend(&base, ", revision=", PythonString(adapter.model_revision()));
+  if (model.quantization && model.quantization->on_load) {
+    imports += "from transformers import BitsAndBytesConfig\n";
+    base += R"(, quantization_config=BitsAndBytesConfig(
+    load_in_4bit=True, bnb_4bit_quant_type="nf4",
+    llm_int8_skip_modules=["lm_head", "model.visual", "model.vision_tower"]))";
+  }
+  const std::string folder = PythonString(exported);
+  return absl::StrCat(imports, absl::Substitute(kLoadInPython, ModelClass(model), folder, base),
+                      "\nmodel = PeftModel.from_pretrained(model, ", folder, ")");
+}
+
+std::string PythonForMerged(const fs::path& exported, const ModelConfig& model) {
+  return absl::Substitute(kLoadInPython, ModelClass(model), PythonString(exported),
+                          PythonString(exported));
+}
+
 std::string AdapterInstructions(const fs::path& exported, const v1::AdapterRecord& adapter,
                                 const ModelConfig& model, int rank) {
   std::string serve = ShellWord(adapter.model());
-  std::string base = PythonString(adapter.model());
-  if (!adapter.model_revision().empty()) {
+  if (!adapter.model_revision().empty())
     absl::StrAppend(&serve, " --revision ", ShellWord(adapter.model_revision()));
-    absl::StrAppend(&base, ", revision=", PythonString(adapter.model_revision()));
-  }
-  std::string imports = "  from peft import PeftModel\n";
-  if (model.quantization && model.quantization->on_load) {
-    serve += " --quantization bitsandbytes";
-    imports += "  from transformers import BitsAndBytesConfig\n";
-    base += R"(, quantization_config=BitsAndBytesConfig(
-      load_in_4bit=True, bnb_4bit_quant_type="nf4",
-      llm_int8_skip_modules=["lm_head", "model.visual", "model.vision_tower"]))";
-  }
+  if (model.quantization && model.quantization->on_load) serve += " --quantization bitsandbytes";
   absl::StrAppend(&serve, " --enable-lora --max-lora-rank ", ServedRank(rank), " --lora-modules ",
                   ShellWord("cohort=" + exported.string()));
   // vLLM reads the base's chat template and image settings, not those beside the adapter.
@@ -71,16 +83,13 @@ std::string AdapterInstructions(const fs::path& exported, const v1::AdapterRecor
   if (model.vision && !model.vision->is_gemma() && !pixels.empty()) {
     absl::StrAppend(&serve, " --mm-processor-kwargs ", ShellWord(DumpJson(pixels)));
   }
-  const std::string folder = PythonString(exported);
-  return absl::StrCat(absl::Substitute(kLayout, serve, imports, ModelClass(model), folder, base),
-                      "\n  model = PeftModel.from_pretrained(model, ", folder, ")");
+  return Instructions(serve, PythonForAdapter(exported, adapter, model));
 }
 
 std::string MergedInstructions(const fs::path& exported, const ModelConfig& model, bool widened) {
-  const std::string folder = PythonString(exported);
   // Left to itself, vLLM would round float32 weights to 16 bits.
-  return absl::Substitute(kLayout, ShellWord(exported) + (widened ? " --dtype float32" : ""), "",
-                          ModelClass(model), folder, folder);
+  return Instructions(ShellWord(exported) + (widened ? " --dtype float32" : ""),
+                      PythonForMerged(exported, model));
 }
 
 }  // namespace cohort

@@ -8,6 +8,10 @@
 // The commands that serve an export in vLLM and load it in Python.
 namespace cohort {
 
+std::string PythonForAdapter(const fs::path& exported, const v1::AdapterRecord& adapter,
+                             const ModelConfig& model);
+std::string PythonForMerged(const fs::path& exported, const ModelConfig& model);
+
 std::string AdapterInstructions(const fs::path& exported, const v1::AdapterRecord& adapter,
                                 const ModelConfig& model, int rank);
 

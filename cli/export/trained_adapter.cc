@@ -5,6 +5,7 @@
 #include "learner/output/adapter_record.h"
 #include "learner/output/checkpoints.h"
 #include "learner/output/ownership.h"
+#include "model/hub/hub.h"
 #include "runtime/base/json.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
@@ -75,8 +76,28 @@ absl::StatusOr<TrainedAdapter> FromOutputFolder(const fs::path& run) {
 absl::StatusOr<TrainedAdapter> FindTrainedAdapter(const fs::path& run) {
   if (!IsFolder(run)) return InputError(run.string(), " is not a folder");
   const fs::path folder = fs::canonical(run);
-  const bool is_adapter = IsCheckpoint(folder) || IsFile(folder / kAdapterFiles[0]);
+  // An adapter that was saved into an output folder may be older than the run's own.
+  const bool is_run = !Checkpoints(folder / kCheckpointsFolder).Steps().empty();
+  const bool is_adapter = IsCheckpoint(folder) || (IsFile(folder / kAdapterFiles[0]) && !is_run);
   return is_adapter ? FromAdapterFolder(folder) : FromOutputFolder(folder);
+}
+
+absl::StatusOr<fs::path> FindBase(v1::AdapterRecord& adapter, const std::string& given,
+                                  bool weights, const std::function<bool()>& cancelled) {
+  if (!given.empty() && given != adapter.model()) {
+    adapter.set_model(given);
+    adapter.clear_model_revision();
+  }
+  const absl::StatusOr<ModelFolder> found =
+      FindModel(adapter.model(), {adapter.model_revision(), weights, cancelled});
+  if (absl::IsNotFound(found.status()) && given.empty()) {
+    return WithContext(found.status(),
+                       "give the adapter's base with --base, because it is missing");
+  }
+  RETURN_IF_ERROR(found.status());
+  adapter.set_model_revision(found->commit);
+  if (found->commit.empty()) adapter.set_model(found->path);
+  return found->path;
 }
 
 absl::Status CheckBase(const TrainedAdapter& adapter, const fs::path& base,

@@ -19,6 +19,10 @@ struct TrainedAdapter {
 // may run.
 absl::StatusOr<TrainedAdapter> FindTrainedAdapter(const fs::path& run);
 
+// The folder of the adapter's base, or of `given` unless that is empty. The record then names it.
+absl::StatusOr<fs::path> FindBase(v1::AdapterRecord& adapter, const std::string& given,
+                                  bool weights, const std::function<bool()>& cancelled);
+
 // Fails if `base` is not the model that the adapter was trained on.
 absl::Status CheckBase(const TrainedAdapter& adapter, const fs::path& base,
                        const std::function<bool()>& cancelled);

@@ -6,11 +6,9 @@
 #include <arrow/ipc/writer.h>
 #include <arrow/memory_pool.h>
 #include <arrow/record_batch.h>
-#include <fcntl.h>
-#include <unistd.h>
 
 #include "data/readers/arrow_rows.h"
-#include "runtime/base/hash.h"
+#include "data/readers/scratch_file.h"
 
 namespace cohort {
 namespace {
@@ -24,10 +22,8 @@ absl::Status ScratchFault(const absl::Status& cause) {
 }  // namespace
 
 absl::StatusOr<BatchSpill> BatchSpill::Create(const fs::path& folder) {
-  const fs::path path = folder / absl::StrCat(".cohort-rows-", RandomHex(8));
-  absl::StatusOr<File> file = File::Open(path, O_RDWR | O_CREAT | O_EXCL | O_APPEND);
+  absl::StatusOr<File> file = OpenScratchFile(folder);
   if (!file.ok()) return ScratchFault(file.status());
-  ::unlink(path.c_str());
   return BatchSpill(*std::move(file));
 }
 

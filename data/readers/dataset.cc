@@ -7,6 +7,7 @@
 #include "data/readers/csv_reader.h"
 #include "data/readers/json_reader.h"
 #include "data/readers/parquet_reader.h"
+#include "data/readers/unpacker.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
 
@@ -30,13 +31,16 @@ absl::StatusOr<std::unique_ptr<RowReader>> OpenText(SourceFile source,
 
 absl::StatusOr<std::unique_ptr<RowReader>> OpenReader(SourceFile file,
                                                       const Dataset::Options& options,
-                                                      std::shared_ptr<ParquetCursor> cursor) {
+                                                      std::shared_ptr<ParquetCursor> cursor,
+                                                      Unpacker& unpacker) {
   ASSIGN_OR_RETURN(const std::string head, file.Read(0, 8));
   if (head.starts_with("PAR1")) return OpenParquet(std::move(file), std::move(cursor));
   if (head.starts_with("ARROW1") || head.starts_with("\xFF\xFF\xFF\xFF")) {
     return OpenArrow(std::move(file));
   }
-  if (Extension(file.path()) == ".parquet" && !head.starts_with("version ")) {
+  ASSIGN_OR_RETURN(file, Catching([&] { return unpacker.Unpack(file); }));
+  if (absl::AsciiStrToLower(file.path().extension().native()) == ".parquet" &&
+      !head.starts_with("version ")) {
     return InputError("it does not begin as a Parquet file does");
   }
   return OpenText(std::move(file), options);
@@ -48,10 +52,11 @@ absl::StatusOr<Dataset> Dataset::Open(const Options& options) {
   ASSIGN_OR_RETURN(const std::vector<fs::path> paths,
                    ListDatasetFiles(options.paths, options.split, options.policy));
   const std::shared_ptr<ParquetCursor> cursor = MakeParquetCursor(options.scratch_folder);
+  Unpacker unpacker(options.scratch_folder);
   Dataset dataset;
   for (const fs::path& path : paths) {
     ASSIGN_OR_RETURN(SourceFile file, SourceFile::Examine(path));
-    absl::StatusOr<std::unique_ptr<RowReader>> reader = OpenReader(file, options, cursor);
+    absl::StatusOr<std::unique_ptr<RowReader>> reader = OpenReader(file, options, cursor, unpacker);
     if (!reader.ok()) return WithContext(reader.status(), path.string());
     const int64_t rows = (*reader)->size();
     dataset.parts_.push_back({dataset.size_, std::move(file), *std::move(reader)});

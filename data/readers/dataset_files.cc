@@ -3,13 +3,8 @@
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <map>
 #include <set>
 
-#include "absl/algorithm/container.h"
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
 
@@ -17,11 +12,6 @@ namespace cohort {
 namespace {
 
 using Paths = std::vector<fs::path>;
-
-constexpr absl::string_view kDataExtensions[] = {".jsonl", ".ndjson", ".json",   ".csv",
-                                                 ".tsv",   ".arrow",  ".parquet"};
-constexpr absl::string_view kHeldOutSplits[] = {"test", "validation", "valid",
-                                                "val",  "eval",       "dev"};
 
 bool Exists(const fs::path& path) {
   std::error_code ignored;
@@ -39,36 +29,6 @@ Paths Children(const fs::path& folder) {
   }
   std::ranges::sort(children);
   return children;
-}
-
-absl::StatusOr<std::string> ChooseSplit(const fs::path& folder, const std::set<std::string>& splits,
-                                        const SplitChoice& choice) {
-  std::vector<std::string> matches;
-  for (const std::string& split : splits) {
-    const bool usual =
-        choice.held_out ? absl::c_linear_search(kHeldOutSplits, split) : split == "train";
-    if (choice.name.empty() ? usual || splits.size() == 1 : split == choice.name) {
-      matches.push_back(split);
-    }
-  }
-  if (matches.size() == 1) return matches[0];
-  return InputError(folder.string(), " has the splits ", absl::StrJoin(splits, ", "), ". Set ",
-                    choice.held_out ? "eval" : "dataset", ".split to one of them.");
-}
-
-// The split in a name such as data/train-00000-of-00002.parquet or test/part0.jsonl, or nothing.
-std::string SplitInName(const fs::path& relative, const std::string& wanted) {
-  const std::vector<std::string> words =
-      absl::StrSplit(relative.native(), absl::ByAnyChar("/-_. "));
-  const std::string file = relative.filename();
-  if (!wanted.empty() && (file.starts_with(wanted + "-") || relative.stem() == wanted ||
-                          *relative.begin() == wanted)) {
-    return wanted;
-  }
-  for (const std::string& word : words) {
-    if (word == "train" || absl::c_linear_search(kHeldOutSplits, word)) return word;
-  }
-  return "";
 }
 
 class Lister {
@@ -161,33 +121,9 @@ class Lister {
       RETURN_IF_ERROR(policy_.Check(child));
       std::ranges::copy(Children(child), std::back_inserter(entries));
     }
-    std::map<std::string, Paths> by_split;
-    std::set<std::string> splits;
-    for (const fs::path& entry : entries) {
-      if (!absl::c_linear_search(kDataExtensions, Extension(entry)) || IsFolder(entry)) continue;
-      if (entry.stem().native().starts_with("dataset_info")) continue;
-      const std::string split = SplitInName(entry.lexically_relative(folder), split_.name);
-      by_split[split].push_back(entry);
-      if (!split.empty()) splits.insert(split);
-    }
-    if (by_split.empty()) {
-      return InputError(folder.string(), " holds no ", absl::StrJoin(kDataExtensions, ", "),
-                        " files");
-    }
-    std::string split;
-    if (!splits.empty()) {
-      ASSIGN_OR_RETURN(split, ChooseSplit(folder, splits, split_));
-    } else if (!split_.name.empty()) {
-      return InputError("no file in ", folder.string(), " is named for the split ", split_.name);
-    }
-    const Paths& chosen = by_split[split];
-    for (const fs::path& file : chosen) {
-      if (Extension(file) != Extension(chosen[0])) {
-        return InputError(folder.string(), " holds both ", Extension(chosen[0]), " and ",
-                          Extension(file), " files. Name those to read, as in *", Extension(file));
-      }
-      RETURN_IF_ERROR(AddFile(file));
-    }
+    std::erase_if(entries, IsFolder);
+    ASSIGN_OR_RETURN(const Paths chosen, ChooseByNames(folder, entries, split_));
+    for (const fs::path& file : chosen) RETURN_IF_ERROR(AddFile(file));
     return absl::OkStatus();
   }
 
@@ -202,10 +138,6 @@ absl::StatusOr<Paths> ListDatasetFiles(std::span<const std::string> paths, const
   Lister lister(split, policy);
   for (const std::string& path : paths) RETURN_IF_ERROR(lister.AddPattern(path));
   return std::move(lister.files);
-}
-
-std::string Extension(const fs::path& path) {
-  return absl::AsciiStrToLower(path.extension().native());
 }
 
 }  // namespace cohort

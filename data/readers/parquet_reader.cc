@@ -165,9 +165,7 @@ class ParquetCursor {
 
   absl::Status Unpack(const RowGroup& group) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (!spill_) {
-      ASSIGN_OR_RETURN(spill_,
-                       BatchSpill::Create(IsFolder(scratch_folder_) ? scratch_folder_
-                                                                    : fs::temp_directory_path()));
+      ASSIGN_OR_RETURN(spill_, BatchSpill::Create(scratch_folder_));
     }
     std::vector<Unpacked> places;
     for (GroupStream stream(group); stream.next_row() < group.rows;) {

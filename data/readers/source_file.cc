@@ -31,6 +31,15 @@ absl::StatusOr<SourceFile> SourceFile::Examine(const fs::path& path) {
   return source;
 }
 
+SourceFile SourceFile::Unpacked(std::shared_ptr<const File> scratch, int64_t offset,
+                                int64_t size) const {
+  SourceFile unpacked = *this;
+  unpacked.size_ = size;
+  unpacked.scratch_ = std::move(scratch);
+  unpacked.scratch_offset_ = offset;
+  return unpacked;
+}
+
 absl::StatusOr<File> SourceFile::Open() const {
   absl::StatusOr<File> file = File::Open(path_, kOpenFlags);
   if (!file.ok() && ExitCode(file.status()) != 2) return file;
@@ -43,8 +52,12 @@ absl::StatusOr<File> SourceFile::Open() const {
 }
 
 absl::StatusOr<std::string> SourceFile::Read(int64_t offset, int64_t size) const {
-  ASSIGN_OR_RETURN(const File file, Open());
   std::string bytes(std::clamp<int64_t>(size_ - offset, 0, size), '\0');
+  if (scratch_ != nullptr) {
+    RETURN_IF_ERROR(scratch_->ReadAt(scratch_offset_ + offset, bytes));
+    return bytes;
+  }
+  ASSIGN_OR_RETURN(const File file, Open());
   RETURN_IF_ERROR(file.ReadAt(offset, bytes));
   return bytes;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -13,6 +14,10 @@ namespace cohort {
 class SourceFile {
  public:
   static absl::StatusOr<SourceFile> Examine(const fs::path& path);
+
+  // Stands for this file, with `size` bytes of `scratch` as its content. It can be Read, not
+  // Opened.
+  SourceFile Unpacked(std::shared_ptr<const File> scratch, int64_t offset, int64_t size) const;
 
   // Fails with kFailedPrecondition if the file has changed, which would make its index wrong.
   absl::StatusOr<File> Open() const;
@@ -29,6 +34,8 @@ class SourceFile {
   fs::path path_;
   int64_t size_ = 0;
   int64_t modified_ns_ = 0;
+  std::shared_ptr<const File> scratch_;
+  int64_t scratch_offset_ = 0;
 };
 
 }  // namespace cohort

@@ -13,8 +13,8 @@ namespace {
 using std::string_view_literals::operator""sv;
 
 constexpr std::pair<std::string_view, const char*> kOtherFiles[] = {
-    {"\x1F\x8B", "it is compressed with gzip. Decompress it."},
-    {"\x28\xB5\x2F\xFD", "it is compressed with zstd. Decompress it."},
+    {"\x1F\x8B", "it is compressed twice. Decompress it."},
+    {"PAR1", "it is a compressed Parquet file. Decompress it."},
     {"\xFD\x37zXZ", "it is compressed with xz. Decompress it."},
     {"BZh91AY", "it is compressed with bzip2. Decompress it."},
     {"PK\x03\x04", "it is a zip archive or an Excel workbook. Unpack it, or save it as CSV UTF-8."},

@@ -1,10 +1,11 @@
 # Dr. GRPO, which removes GRPO's two normalisations.
 model: Qwen/Qwen2.5-1.5B-Instruct
 dataset:
-  path: train.jsonl
+  path: openai/gsm8k
+  name: main
   prompt_column: question
   system_prompt: Solve the problem step by step. End with a line that has "####" and the number.
-eval: {path: test.jsonl, every_steps: 50, temperature: 0}
+eval: {split: test, every_steps: 50, temperature: 0}
 lora: {r: 32, lora_alpha: 32}
 max_steps: 300
 prompts_per_step: 32

@@ -30,7 +30,8 @@ struct Hint {
 // scripts.
 constexpr Hint kTrlHints[] = {
     {"model_name_or_path model_name", "Use model."},
-    {"dataset_name train_dataset", "Use dataset.path, with the rows saved as files."},
+    {"dataset_name train_dataset", "Use dataset.path, with a hub id or files."},
+    {"dataset_config", "Use dataset.name."},
     {"eval_dataset do_eval", "Use eval.path."},
     {"reward_funcs", "Use rewards, with an item such as {python: \"rewards.py:my_reward\"}."},
     {"reward_weights", "Give each item of rewards a weight."},
@@ -103,8 +104,8 @@ constexpr Hint kTrlHints[] = {
     {"log_multimodal num_completions_to_print log_unique_prompts log_completions_hub_repo",
      "Use log_completions, which writes completions.jsonl."},
     {"logging_* log_level* log_on_each_node include_num_input_tokens_seen disable_tqdm debug "
-     "skip_memory_metrics report_to trackio_* project",
-     "Every step goes to metrics.jsonl and to /metrics. Remove it."},
+     "skip_memory_metrics trackio_* project",
+     "Every step goes to metrics.jsonl, to /metrics and to the trackers in report_to. Remove it."},
     {"save_strategy save_only_model save_on_each_node enable_jit_checkpoint",
      "Use save_steps. A checkpoint is also saved at the end, and on Ctrl-C or SIGTERM."},
     {"resume_from_checkpoint ignore_data_skip restore_callback_states_from_checkpoint "
@@ -160,7 +161,7 @@ constexpr Hint kValueHints[] = {
 constexpr Hint kTrueOfTrl[] = {
     {"fp16=false fp16_full_eval=false load_in_8bit=false bnb_4bit_quant_type=nf4 "
      "trust_remote_code=false use_peft=true "
-     "use_vllm=false push_to_hub=false report_to=none remove_unused_columns=false "
+     "use_vllm=false push_to_hub=false remove_unused_columns=false "
      "sync_ref_model=false torch_compile=false do_train=true overwrite_output_dir=false "
      "optim=adamw_torch optim=adamw_torch_fused average_tokens_across_devices=true logging_steps=1 "
      "logging_strategy=steps save_strategy=steps save_only_model=false eval_strategy=steps "

@@ -7,9 +7,11 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
+#include "data/readers/splits.h"
 #include "job/file/binder.h"
 #include "job/file/document.h"
 #include "job/file/settings.h"
+#include "model/hub/hub_dataset.h"
 #include "rewards/spec/episode_spec.h"
 #include "rewards/spec/reward_spec.h"
 #include "runtime/base/files.h"
@@ -19,8 +21,11 @@
 namespace cohort {
 namespace {
 
-// Replaces each path of the job by `change(path)`. A model's name counts if `is_path` says so.
-void ChangePaths(v1::JobSpec& job, const std::function<bool(const std::string&)>& is_path,
+using IsPath = std::function<bool(const std::string&)>;
+
+// Replaces each path of the job by `change(path)`. The name of a model counts if `is_path` says so,
+// and that of a dataset if `is_rows_path` does.
+void ChangePaths(v1::JobSpec& job, const IsPath& is_path, const IsPath& is_rows_path,
                  const std::function<std::string(const std::string&)>& change) {
   const auto apply = [&](std::string& path) {
     if (!path.empty()) path = change(path);
@@ -31,8 +36,11 @@ void ChangePaths(v1::JobSpec& job, const std::function<bool(const std::string&)>
   if (job.teacher().has_adapter()) apply(*job.mutable_teacher()->mutable_adapter());
   if (job.has_chat_template()) apply(*job.mutable_chat_template());
   apply(*job.mutable_output_dir());
-  if (job.has_dataset()) std::ranges::for_each(*job.mutable_dataset()->mutable_path(), apply);
-  if (job.has_eval()) std::ranges::for_each(*job.mutable_eval()->mutable_path(), apply);
+  const auto apply_to_rows = [&](auto& paths) {
+    if (paths.size() != 1 || is_rows_path(paths[0])) std::ranges::for_each(paths, apply);
+  };
+  if (job.has_dataset()) apply_to_rows(*job.mutable_dataset()->mutable_path());
+  if (job.has_eval()) apply_to_rows(*job.mutable_eval()->mutable_path());
   if (job.lora().has_init_from()) apply(*job.mutable_lora()->mutable_init_from());
   const auto apply_to_code = [&](std::string& text) {
     const PythonTarget target = PythonTarget::Parse(text);
@@ -62,6 +70,21 @@ bool LooksLikeHubId(absl::string_view text) {
          });
 }
 
+// A mistyped path into a folder of the user's own is not sent to the hub.
+bool IsOwnRows(const fs::path& name, const fs::path& base) {
+  return !LooksLikeHubId(name.native()) || !name.has_parent_path() || IsDataFile(name) ||
+         IsTaken(base / name.parent_path());
+}
+
+template <typename Rows>
+absl::Status CheckHubSettings(const Rows& rows, const char* setting) {
+  if ((!rows.has_name() && !rows.has_revision()) || IsHubDataset(rows.path(0)))
+    return absl::OkStatus();
+  return InputError(setting, rows.has_name() ? ".name" : ".revision",
+                    " is for a hub id such as openai/gsm8k, but ", setting, ".path is ",
+                    rows.path(0), ". Remove it.");
+}
+
 absl::Status FillAndValidate(v1::JobSpec& job) {
   FillDefaults(job);
   RETURN_IF_ERROR(NormalizeEpisodes(job));
@@ -89,7 +112,8 @@ absl::Status CompleteJob(v1::JobSpec& job, const fs::path& base) {
                       "model_revision is for a hub id, but the model is a folder. Remove it.");
   }
   absl::Status status;
-  ChangePaths(job, is_folder, [&](const std::string& path) {
+  const auto is_own_rows = [&](const std::string& name) { return IsOwnRows(name, base); };
+  ChangePaths(job, is_folder, is_own_rows, [&](const std::string& path) {
     if (path.starts_with("~/") || absl::StrContains(path, '\0')) {
       status = InputError("the path ", path, " has no meaning here. Write it out in full.");
     }
@@ -100,6 +124,8 @@ absl::Status CompleteJob(v1::JobSpec& job, const fs::path& base) {
     }
     return (full.has_filename() ? full : full.parent_path()).string();
   });
+  status.Update(CheckHubSettings(job.dataset(), "dataset"));
+  status.Update(CheckHubSettings(job.eval(), "eval"));
   return status;
 }
 
@@ -129,7 +155,8 @@ absl::StatusOr<v1::JobSpec> LoadJob(const fs::path& file,
   ASSIGN_OR_RETURN(BoundJob bound, Bind(bytes, file.string(), overrides));
   v1::JobSpec& job = bound.job;
   if (job.output_dir().empty()) job.set_output_dir("runs" / file.stem());
-  ChangePaths(job, [](const std::string&) { return true; }, ExpandHome);
+  const auto any = [](const std::string&) { return true; };
+  ChangePaths(job, any, any, ExpandHome);
   // With the folder's links followed, a leading .. can be removed without changing its meaning.
   std::error_code error;
   const fs::path base = fs::canonical(file.has_parent_path() ? file.parent_path() : ".", error);

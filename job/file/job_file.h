@@ -28,7 +28,7 @@ absl::StatusOr<v1::JobSpec> ParseJob(absl::string_view bytes, absl::string_view 
 absl::StatusOr<v1::JobSpec> ParseSettings(absl::string_view bytes, absl::string_view name);
 
 // Fills in every default, validates, and makes paths absolute, starting at `base`. Afterwards
-// `model` is a folder if it is absolute, and otherwise a hub id. Idempotent.
+// a model or a dataset is local if its path is absolute, and otherwise on the hub. Idempotent.
 //
 // These stay unset if the job does not give them: max_steps (then num_train_epochs is set), delta,
 // gradient_checkpointing, min_pixels, max_pixels, model_revision, eval, benchmark, the dataset's

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <limits>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,7 @@
 #include "job/methods.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
+#include "text/prompt_template.h"
 
 namespace cohort {
 namespace {
@@ -133,6 +135,16 @@ void NormalizeModules(v1::LoraSpec& lora) {
   lora.mutable_target_modules()->Assign(given.begin(), given.end());
 }
 
+void NormalizeTrackers(v1::JobSpec& job) {
+  const std::set<std::string> names =
+      absl::StrSplit(absl::AsciiStrToLower(absl::StrJoin(job.report_to(), ",")),
+                     absl::ByAnyChar(", "), absl::SkipEmpty());
+  job.clear_report_to();
+  for (const std::string& name : names) {
+    if (name != "none") job.add_report_to(name);
+  }
+}
+
 void FillEvalDefaults(v1::JobSpec& job) {
   auto defaults = FromText<v1::EvalSpec>(kEvalDefaults);
   defaults.set_temperature(job.temperature());
@@ -141,6 +153,10 @@ void FillEvalDefaults(v1::JobSpec& job) {
   defaults.set_max_completion_length(job.max_completion_length());
   if (job.eval().path().empty() && job.eval().has_split()) {
     *defaults.mutable_path() = job.dataset().path();
+  }
+  if (job.eval().path().empty() || std::ranges::equal(job.eval().path(), job.dataset().path())) {
+    if (job.dataset().has_name()) defaults.set_name(job.dataset().name());
+    if (job.dataset().has_revision()) defaults.set_revision(job.dataset().revision());
   }
   FillFrom(std::move(defaults), *job.mutable_eval());
 }
@@ -197,6 +213,8 @@ absl::Status CheckChoices(const v1::JobSpec& job) {
       CheckChoice("importance_sampling_level", job.importance_sampling_level(), "token sequence"));
   RETURN_IF_ERROR(CheckChoice("ratio_baseline", job.ratio_baseline(), "sampler learner"));
   RETURN_IF_ERROR(CheckChoice("scale_rewards", job.scale_rewards(), "group batch none"));
+  for (const std::string& tracker : job.report_to())
+    RETURN_IF_ERROR(CheckChoice("report_to", tracker, "tensorboard wandb mlflow"));
   return CheckChoice("lr_scheduler_type", job.lr_scheduler_type(), "constant linear cosine");
 }
 
@@ -232,10 +250,14 @@ absl::Status CheckTexts(const v1::JobSpec& job) {
     for (const std::string& path : *paths) {
       if (!absl::StrContains(path, "://")) continue;
       return InputError(paths == &dataset.path() ? "dataset" : "eval", ".path is the URL ", path,
-                        ". Download it, and give the file.");
+                        ". Give a hub id, or download it and give the file.");
     }
   }
-  return absl::OkStatus();
+  if (!dataset.has_prompt_template()) return absl::OkStatus();
+  if (dataset.has_prompt_column())
+    return InputError(
+        "dataset.prompt_template and dataset.prompt_column are both set. Remove one.");
+  return PromptTemplate::Parse(dataset.prompt_template()).status();
 }
 
 absl::Status CheckCombinations(const v1::JobSpec& job) {
@@ -313,6 +335,7 @@ void FillDefaults(v1::JobSpec& job) {
     FillFrom(FromText<v1::LoraSpec>(kNewLoraDefaults), *job.mutable_lora());
   }
   NormalizeModules(*job.mutable_lora());
+  NormalizeTrackers(job);
   if (job.has_eval()) FillEvalDefaults(job);
 }
 

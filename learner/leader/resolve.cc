@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "data/job_rows.h"
 #include "job/lora_options.h"
 #include "job/methods.h"
 #include "learner/leader/teacher.h"
@@ -124,6 +125,7 @@ absl::StatusOr<ResolvedJob> ResolveJob(v1::JobSpec spec, const v1::JobSpec* befo
           : NameModules(job.config, before ? &before->lora() : nullptr, *job.spec.mutable_lora()));
   RETURN_IF_ERROR(CheckRoutingFits(job));
   RETURN_IF_ERROR(ResolveTeacher(job, before, cancelled));
+  RETURN_IF_ERROR(PinDatasets(job.spec, before, cancelled));
   return job;
 }
 

@@ -1,12 +1,32 @@
 #include "learner/output/adapter_record.h"
 
+#include <google/protobuf/util/field_mask_util.h>
 #include <google/protobuf/util/json_util.h>
 
 #include "learner/batch/trend.h"
 #include "learner/output/checkpoints.h"
+#include "model/hub/hub_dataset.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
+namespace {
+
+// An adapter travels, so this leaves out paths and the addresses of servers.
+v1::JobSpec PartWorthKeeping(const v1::JobSpec& job) {
+  v1::JobSpec part;
+  for (const auto& path : job.dataset().path()) {
+    if (IsHubDataset(path)) part.mutable_dataset()->add_path(path);
+  }
+  google::protobuf::FieldMask mask;
+  google::protobuf::util::FieldMaskUtil::FromString(
+      "method,temperature,top_p,top_k,stop_strings,chat_template_kwargs,dataset.system_prompt,"
+      "dataset.prompt_template",
+      &mask);
+  google::protobuf::util::FieldMaskUtil::MergeMessageTo(job, mask, {}, &part);
+  return part;
+}
+
+}  // namespace
 
 v1::AdapterRecord RecordOf(const v1::CheckpointState& state, int step) {
   const v1::JobSpec& job = state.job();
@@ -19,6 +39,7 @@ v1::AdapterRecord RecordOf(const v1::CheckpointState& state, int step) {
   if (job.has_max_pixels()) record.set_max_pixels(job.max_pixels());
   if (job.has_chat_template_text()) record.set_chat_template(job.chat_template_text());
   record.set_load_in_4bit(job.load_in_4bit());
+  *record.mutable_job() = PartWorthKeeping(job);
   record.set_step(step);
   record.set_last_step(state.step());
   record.set_warning(WarningOnAdapter(state, step));

@@ -27,7 +27,8 @@ constexpr const char* kFree =
     "gradient_checkpointing kv_cache_tokens max_decode_batch save_steps save_total_limit "
     "load_best_model_at_end log_completions on_bad_row name timeout_seconds max_retries "
     "max_concurrency processes tls tls_certificate token_env token run_name allow_changes "
-    "max_prompt_length chat_template chat_template_text metric_for_best_model tool_schemas";
+    "max_prompt_length chat_template chat_template_text metric_for_best_model tool_schemas "
+    "revision report_to";
 
 std::string FileName(const std::string& path) { return std::filesystem::path(path).filename(); }
 
@@ -119,6 +120,7 @@ std::string FileChange(const Files& before, const Files& now) {
 
 v1::EvalSpec HowMeasured(v1::EvalSpec eval) {
   eval.clear_path();
+  eval.clear_revision();
   eval.clear_every_steps();
   eval.clear_pass_at_k();
   eval.clear_pass_threshold();

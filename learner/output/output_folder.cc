@@ -17,6 +17,7 @@ absl::StatusOr<std::unique_ptr<OutputFolder>> OutputFolder::Open(const v1::JobSp
   if (job.log_completions() && MethodOf(job).samples) names.emplace_back(kCompletionsLog);
   if (job.log_completions() && job.has_eval() && Generates(job))
     names.emplace_back(kHeldOutCompletionsLog);
+  if (!job.report_to().empty()) names.emplace_back(kTrackersFolder);
   ASSIGN_OR_RETURN(Ownership ownership, Ownership::Take(path, names));
   std::unique_ptr<OutputFolder> folder(
       new OutputFolder(path, std::move(ownership), std::move(warn)));
@@ -64,6 +65,12 @@ absl::Status OutputFolder::Publish(const v1::AdapterRecord& record) {
     RETURN_IF_ERROR(
         WriteFileAtomically(path_ / kAdapterFolder / kChatTemplateFile, record.chat_template()));
   return WriteFileAtomically(path_ / kAdapterFolder / kAdapterRecordFile, ToJsonFile(record));
+}
+
+absl::StatusOr<fs::path> OutputFolder::ClaimTrackersFolder() {
+  RETURN_IF_ERROR(ownership_.Claim(kTrackersFolder));
+  RETURN_IF_ERROR(CreateFolders(path_ / kTrackersFolder));
+  return path_ / kTrackersFolder;
 }
 
 absl::Status OutputFolder::WriteReport(const std::string& html) {

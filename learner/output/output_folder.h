@@ -35,6 +35,8 @@ class OutputFolder {
   void Prune(const v1::CheckpointState& state) const;
   // Writes adapter/ from the checkpoint of the record's step.
   absl::Status Publish(const v1::AdapterRecord& record);
+  // Makes the folder for the trackers, which write in it themselves.
+  absl::StatusOr<fs::path> ClaimTrackersFolder();
   // Does nothing before Begin.
   absl::Status WriteReport(const std::string& html);
 

@@ -46,6 +46,7 @@ bool LooksLikeRunsOwn(const fs::path& folder, const std::string& name) {
   const fs::path path = folder / name;
   if (name == kCheckpointsFolder) return HoldsCheckpoints(path);
   if (name == kAdapterFolder) return HoldsCheckpoints(folder / kCheckpointsFolder);
+  if (name == kTrackersFolder) return IsFile(path / kTrackerEvents);
   if (!IsFile(path)) return false;
   if (name == kReportFile) return absl::StrContains(Head(path, 1000), "<title>Cohort</title>");
   if (name != kJobFile) return CouldBeLog(path);
@@ -94,8 +95,9 @@ absl::Status Ownership::ReadList() {
     // Checkpoints may be brought in from another run.
     if (HoldsCheckpoints(folder_ / kCheckpointsFolder)) names_.insert(kCheckpointsFolder);
   } else if (IsFile(folder_ / kLockFile) || HoldsCheckpoints(folder_ / kCheckpointsFolder)) {
-    for (const char* name : {kJobFile, kReportFile, kCheckpointsFolder, kAdapterFolder, kMetricsLog,
-                             kEvaluationsLog, kCompletionsLog, kHeldOutCompletionsLog}) {
+    for (const char* name :
+         {kJobFile, kReportFile, kCheckpointsFolder, kAdapterFolder, kMetricsLog, kEvaluationsLog,
+          kCompletionsLog, kHeldOutCompletionsLog, kTrackersFolder}) {
       if (LooksLikeRunsOwn(folder_, name)) names_.insert(name);
     }
     if (Owns(kJobFile)) job_checksums_ = {Checksum(ReadFile(folder_ / kJobFile).value_or(""))};
@@ -113,7 +115,8 @@ absl::Status Ownership::WriteList() const {
 absl::Status Ownership::CheckFree(const std::string& name) const {
   const fs::path path = folder_ / name;
   std::error_code ignored;
-  const bool is_folder = name == kCheckpointsFolder || name == kAdapterFolder;
+  const bool is_folder =
+      name == kCheckpointsFolder || name == kAdapterFolder || name == kTrackersFolder;
   if (Owns(name) || !IsTaken(path) ||
       (is_folder && IsFolder(path) && fs::is_empty(path, ignored))) {
     return absl::OkStatus();

@@ -16,10 +16,12 @@ inline constexpr const char* kJobFile = "job.yaml";
 inline constexpr const char* kReportFile = "report.html";
 inline constexpr const char* kCheckpointsFolder = "checkpoints";
 inline constexpr const char* kAdapterFolder = "adapter";
+inline constexpr const char* kTrackersFolder = "trackers";
 inline constexpr const char* kMetricsLog = "metrics.jsonl";
 inline constexpr const char* kEvaluationsLog = "eval.jsonl";
 inline constexpr const char* kCompletionsLog = "completions.jsonl";
 inline constexpr const char* kHeldOutCompletionsLog = "eval_completions.jsonl";
+inline constexpr const char* kTrackerEvents = "events.jsonl";  // In kTrackersFolder.
 
 // A hold on an output folder, which no other job can get while this lives, and the list of the
 // entries in it that runs have written. Nothing else in it is ever changed.

@@ -7,7 +7,10 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
@@ -28,8 +31,19 @@ bool IsHash(absl::string_view text, size_t digits) {
          text.find_first_not_of("0123456789abcdef") == absl::string_view::npos;
 }
 
-Cache::Cache(const fs::path& root, const std::string& id)
-    : folder_(fs::absolute(root) / ("models--" + absl::StrReplaceAll(id, {{"/", "--"}}))),
+bool IsPlainName(const std::string& name, size_t most) {
+  const std::vector<absl::string_view> words = absl::StrSplit(name, '/');
+  return words.size() <= most && std::ranges::all_of(words, [](absl::string_view word) {
+           return !word.empty() && word.size() <= 128 && word.front() != '.' &&
+                  std::ranges::all_of(word, [](char c) {
+                    return absl::ascii_isalnum(c) || absl::StrContains("-_.+", c);
+                  });
+         });
+}
+
+Cache::Cache(const fs::path& root, const Repository& repository)
+    : folder_(fs::absolute(root) /
+              (repository.kind + "s--" + absl::StrReplaceAll(repository.id, {{"/", "--"}}))),
       locks_(folder_.parent_path() / ".locks" / folder_.filename()) {}
 
 std::optional<std::string> Cache::ReadRef(const std::string& revision) const {

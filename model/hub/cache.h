@@ -13,13 +13,28 @@ namespace cohort::hub {
 // Whether `text` is that many lower-case hexadecimal digits. A commit has 40.
 bool IsHash(absl::string_view text, size_t digits = 40);
 
-// One model's part of the Hugging Face cache, laid out and locked as huggingface_hub does it.
+// Whether `name` is at most `most` plain words with slashes between, and so safe in a path.
+bool IsPlainName(const std::string& name, size_t most);
+
+struct Repository {
+  std::string id;
+  std::string kind = "model";  // Or "dataset".
+
+  // Where its page and its files are, after the endpoint.
+  std::string Path() const { return kind == "model" ? "/" + id : "/" + kind + "s/" + id; }
+  std::string ApiPath() const { return "/api/" + kind + "s/" + id; }
+};
+
+// One repository's part of the Hugging Face cache, laid out and locked as huggingface_hub does it.
 class Cache {
  public:
-  Cache(const fs::path& root, const std::string& id);
+  Cache(const fs::path& root, const Repository& repository);
 
   fs::path Snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
   fs::path Blob(const std::string& etag) const { return folder_ / "blobs" / etag; }
+
+  // Cohort's own note of what a commit holds.
+  fs::path Contents(const std::string& commit) const { return folder_ / ".cohort" / commit; }
 
   // The commit that a branch or tag had when it was last fetched.
   std::optional<std::string> ReadRef(const std::string& revision) const;

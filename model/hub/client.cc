@@ -4,7 +4,9 @@
 #include <atomic>
 #include <thread>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "model/hub/partial_blob.h"
@@ -22,22 +24,24 @@ constexpr absl::Duration kLongestWait = absl::Minutes(10);
 constexpr char kWaitPayload[] = "cohort/requested-wait";
 constexpr size_t kMaxListingBytes = 64 << 20;
 
-absl::Status Refusal(const Response& response, const Settings& settings, const std::string& id) {
+absl::Status Refusal(const Response& response, const Settings& settings,
+                     const Repository& repository) {
   const std::string reason = response.Header("x-error-code");
   const char* const log_in = settings.token.empty()
                                  ? "set HF_TOKEN or run `hf auth login`"
                                  : "check that your token is valid and may read it";
   if (reason == "GatedRepo") {
-    return absl::PermissionDeniedError(absl::StrCat("the model is gated. Ask for access at ",
-                                                    settings.endpoint, "/", id, ", and ", log_in,
-                                                    "."));
+    return absl::PermissionDeniedError(
+        absl::StrCat("the ", repository.kind, " is gated. Ask for access at ", settings.endpoint,
+                     repository.Path(), ", and ", log_in, "."));
   }
-  if (reason == "RevisionNotFound") return InputError("the hub has no such revision of the model");
+  if (reason == "RevisionNotFound")
+    return InputError("the hub has no such revision of the ", repository.kind);
   if (reason == "EntryNotFound") return InputError("the hub lists the file but does not have it");
   if (response.code == 401 || response.code == 403 || response.code == 404) {
-    return absl::NotFoundError(absl::StrCat("there is no such folder, and ", settings.endpoint,
-                                            " has no such model (HTTP ", response.code,
-                                            "). Check the name. If it is private, ", log_in, "."));
+    return absl::NotFoundError(absl::StrCat(
+        "there is no such folder, and ", settings.endpoint, " has no such ", repository.kind,
+        " (HTTP ", response.code, "). Check the name. If it is private, ", log_in, "."));
   }
   const bool limited = response.code == 429;
   absl::Status fault =
@@ -66,11 +70,33 @@ absl::StatusOr<Listing> ParseListing(const std::string& text) {
   return listing;
 }
 
+// Only the path of the link is taken, since a mirror may pass on the hub's own.
+std::string NextPage(const Response& response) {
+  const std::string links = response.Header("link");
+  for (const absl::string_view link : absl::StrSplit(links, '<')) {
+    const size_t begin = link.find("/api/");
+    const size_t end = link.find('>');
+    if (begin < end && absl::StrContains(link, "rel=\"next\""))
+      return std::string(link.substr(begin, end - begin));
+  }
+  return "";
+}
+
 }  // namespace
+
+Client::Client(const Settings& settings, const Cache& cache, Repository repository,
+               std::function<bool()> cancelled)
+    : settings_(settings),
+      cache_(cache),
+      repository_(std::move(repository)),
+      cancelled_([this, cancelled = std::move(cancelled)] {
+        const absl::MutexLock lock(&mutex_);
+        return cancelled && cancelled();
+      }) {}
 
 absl::StatusOr<Response> Client::Ask(const Request& request) const {
   ASSIGN_OR_RETURN(Response response, Send(settings_, request));
-  if (response.code >= 400) return Refusal(response, settings_, id_);
+  if (response.code >= 400) return Refusal(response, settings_, repository_);
   return response;
 }
 
@@ -86,7 +112,7 @@ absl::Status Client::Retry(const std::function<absl::Status(bool&)>& attempt) co
                         &requested);
     const std::string when = absl::FormatDuration(absl::Ceil(requested, absl::Seconds(1)));
     if (requested > kLongestWait) return Fault(status.message(), ", and asks for a wait of ", when);
-    LogWarning(id_, ": ", status.message(), ". Trying again",
+    LogWarning(repository_.id, ": ", status.message(), ". Trying again",
                requested > absl::ZeroDuration() ? " in " + when : "", ".");
     // At least 0.25 s, and twice as long after each further failure.
     const absl::Duration wait = std::max(requested, absl::Milliseconds(250 << (failures - 1)));
@@ -97,31 +123,37 @@ absl::Status Client::Retry(const std::function<absl::Status(bool&)>& attempt) co
   }
 }
 
-absl::StatusOr<Listing> Client::List(const std::string& revision, bool retry) const {
-  Listing listing;
+absl::StatusOr<Client::Page> Client::Get(const std::string& path, bool retry) const {
+  Page page;
   const auto attempt = [&](bool&) -> absl::Status {
-    std::string body;
+    page = {};
     const auto receive = [&](int, absl::string_view bytes) {
-      absl::StrAppend(&body, bytes);
-      return body.size() > kMaxListingBytes ? Fault("the list of files has no end")
-                                            : absl::OkStatus();
+      absl::StrAppend(&page.body, bytes);
+      return page.body.size() > kMaxListingBytes ? Fault("the list of files has no end")
+                                                 : absl::OkStatus();
     };
-    RETURN_IF_ERROR(Ask({.path = absl::StrCat("/api/models/", id_, "/revision/", Escape(revision)),
-                         .timeout = settings_.metadata_timeout,
-                         .receive = receive,
-                         .cancelled = cancelled_})
-                        .status());
-    ASSIGN_OR_RETURN(listing, ParseListing(body));
+    ASSIGN_OR_RETURN(const Response response, Ask({.path = path,
+                                                   .timeout = settings_.metadata_timeout,
+                                                   .receive = receive,
+                                                   .cancelled = cancelled_}));
+    page.next = NextPage(response);
     return absl::OkStatus();
   };
   bool advanced = false;
   RETURN_IF_ERROR(retry ? Retry(attempt) : attempt(advanced));
-  return listing;
+  return page;
+}
+
+absl::StatusOr<Listing> Client::List(const std::string& revision, bool retry) const {
+  ASSIGN_OR_RETURN(const Page page,
+                   Get(repository_.ApiPath() + "/revision/" + Escape(revision), retry));
+  return ParseListing(page.body);
 }
 
 absl::StatusOr<Client::RemoteFile> Client::Describe(const std::string& commit,
                                                     const std::string& name) const {
-  RemoteFile file = {name, absl::StrCat("/", id_, "/resolve/", commit, "/", Escape(name, "/"))};
+  RemoteFile file = {name,
+                     absl::StrCat(repository_.Path(), "/resolve/", commit, "/", Escape(name, "/"))};
   RETURN_IF_ERROR(Retry([&](bool&) -> absl::Status {
     ASSIGN_OR_RETURN(const Response response, Ask({.path = file.path,
                                                    .head = true,
@@ -195,8 +227,8 @@ absl::Status Client::Fetch(const std::string& commit, const std::vector<std::str
     ASSIGN_OR_RETURN(missing.emplace_back(), Describe(commit, name));
     bytes += missing.back().size;
   }
-  Progress progress(absl::StrCat(Counted(std::ssize(missing), "file"), " of ", id_), bytes,
-                    settings_.show_progress);
+  Progress progress(absl::StrCat(Counted(std::ssize(missing), "file"), " of ", repository_.id),
+                    bytes, settings_.show_progress);
   std::vector<absl::Status> results(missing.size());
   std::atomic<size_t> next = 0;
   const auto work = [&] {

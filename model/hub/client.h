@@ -18,15 +18,22 @@ struct Listing {
   std::set<std::string> files;
 };
 
-// Talks to the hub about one model, and tries again after a passing fault.
+// Talks to the hub about one repository, and tries again after a passing fault.
 class Client {
  public:
-  // The references must outlive the client. `cancelled` is called from several threads.
-  Client(const Settings& settings, const Cache& cache, std::string id,
-         std::function<bool()> cancelled)
-      : settings_(settings), cache_(cache), id_(std::move(id)), cancelled_(std::move(cancelled)) {}
+  // The references must outlive the client. `cancelled` may be empty, and need not be thread-safe.
+  Client(const Settings& settings, const Cache& cache, Repository repository,
+         std::function<bool()> cancelled);
 
+  // Of a model.
   absl::StatusOr<Listing> List(const std::string& revision, bool retry) const;
+
+  struct Page {
+    std::string body;
+    std::string next;  // The path of the next page. Empty on the last.
+  };
+  // `path` follows the endpoint.
+  absl::StatusOr<Page> Get(const std::string& path, bool retry) const;
 
   // Adds those of `files` that the commit's snapshot lacks, `at_once` at a time and in order.
   absl::Status Fetch(const std::string& commit, const std::vector<std::string>& files,
@@ -50,7 +57,8 @@ class Client {
 
   const Settings& settings_;
   const Cache& cache_;
-  const std::string id_;
+  const Repository repository_;
+  absl::Mutex mutex_;  // For the calls of the caller's `cancelled`.
   const std::function<bool()> cancelled_;
 };
 

@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_split.h"
 #include "model/config/model_config.h"
 #include "model/hub/client.h"
 #include "model/hub/model_files.h"
@@ -20,23 +18,12 @@ constexpr const char* kWeights = "model.safetensors";
 constexpr const char* kIndex = "model.safetensors.index.json";
 constexpr int kShardsAtOnce = 4;
 
-// Whether `name` is at most `most` plain words with slashes between, and so safe in a path.
-bool IsPlainName(const std::string& name, size_t most) {
-  const std::vector<absl::string_view> words = absl::StrSplit(name, '/');
-  return words.size() <= most && std::ranges::all_of(words, [](absl::string_view word) {
-           return !word.empty() && word.size() <= 128 && word.front() != '.' &&
-                  std::ranges::all_of(word, [](char c) {
-                    return absl::ascii_isalnum(c) || absl::StrContains("-_.+", c);
-                  });
-         });
-}
-
 absl::StatusOr<std::vector<std::string>> ReadShardNames(const fs::path& snapshot) {
   ASSIGN_OR_RETURN(const Json index, ReadJsonFile(snapshot / kIndex));
   if (!index.contains("weight_map")) return InputError(kIndex, " has no weight_map");
   std::set<std::string> shards;
   for (const Json& shard : index["weight_map"]) {
-    if (!shard.is_string() || !IsPlainName(shard.get<std::string>(), 1)) {
+    if (!shard.is_string() || !hub::IsPlainName(shard.get<std::string>(), 1)) {
       return InputError(kIndex, " names a shard that is no plain file name");
     }
     shards.insert(shard.get<std::string>());
@@ -101,9 +88,10 @@ absl::Status FetchSnapshot(const hub::Client& client, const hub::Cache& cache,
 
 absl::StatusOr<ModelFolder> FindOnHub(const std::string& id, const HubOptions& options) {
   const std::string revision = options.revision.empty() ? "main" : options.revision;
-  if (!IsPlainName(revision, 8)) return InputError("'", revision, "' is no branch, tag or commit");
+  if (!hub::IsPlainName(revision, 8))
+    return InputError("'", revision, "' is no branch, tag or commit");
   const auto settings = hub::Settings::FromEnvironment();
-  const hub::Cache cache(settings.cache, id);
+  const hub::Cache cache(settings.cache, {id});
   std::optional<ModelFolder> cached;
   if (const auto commit = cache.ReadRef(revision);
       commit && HasRequiredFiles(cache.Snapshot(*commit), options.weights)) {
@@ -115,11 +103,7 @@ absl::StatusOr<ModelFolder> FindOnHub(const std::string& id, const HubOptions& o
         absl::StrCat("there is no such folder, the cache at ", settings.cache.string(),
                      " has no whole copy, and HF_HUB_OFFLINE forbids a download"));
   }
-  absl::Mutex mutex;  // The caller's function need not be thread-safe.
-  const hub::Client client(settings, cache, id, [&] {
-    absl::MutexLock lock(&mutex);
-    return options.cancelled && options.cancelled();
-  });
+  const hub::Client client(settings, cache, {id}, options.cancelled);
   const absl::StatusOr<hub::Listing> listing = client.List(revision, /*retry=*/!cached);
   if (!listing.ok()) {
     const absl::Status& error = listing.status();
@@ -142,7 +126,7 @@ absl::StatusOr<ModelFolder> FindModel(const std::string& id_or_folder, const Hub
     return InputError("the model ", id_or_folder,
                       " is a file. Give the folder that holds config.json.");
   }
-  if (!IsPlainName(id_or_folder, 2) || absl::StrContains(id_or_folder, "--")) {
+  if (!hub::IsPlainName(id_or_folder, 2) || absl::StrContains(id_or_folder, "--")) {
     return absl::NotFoundError(absl::StrCat(
         "the model '", id_or_folder, "' is neither a folder nor a hub id such as Qwen/Qwen3-0.6B"));
   }

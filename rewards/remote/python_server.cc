@@ -11,6 +11,7 @@
 #include "absl/time/clock.h"
 #include "runtime/base/files.h"
 #include "runtime/base/hash.h"
+#include "runtime/base/host.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
 
@@ -55,6 +56,14 @@ PythonServer::Function ToFunction(const Json& said, int port) {
 }
 
 }  // namespace
+
+std::string ChoosePython(const std::string& given) {
+  return given.empty() ? EnvironmentVariable({"COHORT_PYTHON"}, "python3") : given;
+}
+
+std::string InstallCommand(const std::string& python) {
+  return python + " -m pip install " + PackageFolder();
+}
 
 absl::StatusOr<std::unique_ptr<PythonServer>> PythonServer::Start(const Code& code,
                                                                   const Options& options) {
@@ -114,12 +123,12 @@ absl::StatusOr<PythonServer::Function> PythonServer::Await(const std::function<b
       if (absl::StartsWith(line, "cohort-reward-port ")) {
         return InputError(python_,
                           " has the Cohort package of another release. Install this one's with: ",
-                          python_, " -m pip install ", PackageFolder());
+                          InstallCommand(python_));
       }
       if (absl::ConsumePrefix(&line, "cohort-reward-error ")) return InputError(line);
       if (absl::ConsumePrefix(&line, "cohort-reward-missing ")) {
         return InputError(python_, " cannot import Cohort's Python package (", line,
-                          "). Install it with: ", python_, " -m pip install ", PackageFolder());
+                          "). Install it with: ", InstallCommand(python_));
       }
     }
   }

@@ -13,6 +13,12 @@
 
 namespace cohort {
 
+// The user's interpreter: `given`, or else COHORT_PYTHON, or else the python3 on the path.
+std::string ChoosePython(const std::string& given);
+
+// The command that installs Cohort's package in it.
+std::string InstallCommand(const std::string& python);
+
 // The child process that serves one Python reward, or a job's episodes: python/'s
 // cohort.reward_server.
 class PythonServer {

@@ -76,6 +76,7 @@ absl::Status Engine::Add(Request request) {
     Own& own = active.samples[index];
     own.first_position = active.last_position;
     own.turn.max_tokens = active.request.sampling.max_tokens();
+    own.turn.stop_strings = active.request.stop_strings;
     own.turn.random_key = Derive(active.request.random_key, index);
   }
   return absl::OkStatus();
@@ -212,7 +213,8 @@ bool Engine::Append(Active& active, int index, int32_t token, float logprob) con
   sample.add_logprobs(logprob);
   own.path.tokens.push_back(token);
   own.answer.versions.push_back(version_);
-  const bool stops = Stops(own, index);
+  const bool unwanted = active.request.on_token && !active.request.on_token(token);
+  const bool stops = unwanted || Stops(own, index);
   sample.set_truncated(!stops && sample.token_ids_size() == own.turn.max_tokens);
   if (!stops && !sample.truncated()) return false;
   sample.set_routing(own.turn.done ? active.routing + own.routing : std::move(own.routing));

@@ -24,6 +24,9 @@ class Engine {
     ModelPrompt prompt;
     v1::Sampling sampling;
     uint64_t random_key = 0;
+    std::vector<std::string> stop_strings;  // Besides the job's. Only for Add.
+    // Called by Step with each token, unless it is empty. False ends the sample there.
+    std::function<bool(int32_t)> on_token;
   };
 
   // What one turn of an episode drew.

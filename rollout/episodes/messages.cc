@@ -18,12 +18,12 @@ Json AsParts(const Json& content) {
   return content.is_array() ? content : Json::array({{{"type", "text"}, {"text", content}}});
 }
 
+}  // namespace
+
 std::string BeforeStop(std::string text, std::span<const std::string> stop_strings) {
   for (const std::string& stop : stop_strings) text.resize(std::min(text.size(), text.find(stop)));
   return text;
 }
-
-}  // namespace
 
 absl::StatusOr<Json> MessagesOf(const v1::Prompt& row) {
   ASSIGN_OR_RETURN(Json messages, ParseJson(row.messages_json()));

@@ -19,6 +19,9 @@ Json ContentOf(const v1::PlayResponse::Result& result);
 // With no separator.
 void AppendContent(const Json& content, Json& message);
 
+// The text up to the first of `stop_strings`.
+std::string BeforeStop(std::string text, std::span<const std::string> stop_strings);
+
 struct ReadAnswer {
   Json message;
   std::string text;    // All of the turn, without control tokens.

@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "job/file/job_file.h"
+#include "model/hub/hub_dataset.h"
 #include "rewards/spec/episode_spec.h"
 #include "rewards/spec/reward_spec.h"
 #include "runtime/base/files.h"
@@ -174,6 +175,10 @@ absl::Status Admission::CheckModel(const std::string& model) const {
 }
 
 absl::Status Admission::CheckRows(const std::string& path) const {
+  if (IsHubDataset(path)) {
+    if (!options_.no_hub_models) return absl::OkStatus();
+    return Denied(path, " is no folder here, and this service does not use the hub");
+  }
   RETURN_IF_ERROR(readable_.Check(path));
   const bool is_glob = path.find_first_of("*?[{") != std::string::npos;
   if (is_glob || IsFile(path) || IsFolder(path)) return absl::OkStatus();

@@ -13,7 +13,6 @@
 namespace cohort {
 namespace {
 
-constexpr int kThreads = 8;
 constexpr int kTimeoutSeconds = 5;
 
 std::unique_ptr<httplib::Server> MakeServer(const ServerAccess& access) {
@@ -50,10 +49,29 @@ bool NamesLoopback(const std::string& host) {
 
 HttpServer::Reply Text(int status, const char* text) { return {status, "text/plain", text}; }
 
-HttpServer::Reply Answer(const ServerAccess& access, const std::vector<HttpServer::Route>& routes,
-                         const httplib::Request& request) {
-  if (request.method != "GET" && request.method != "HEAD") return Text(405, "Use GET.\n");
+void Send(HttpServer::Reply reply, httplib::Response& response) {
+  response.status = reply.status;
+  const std::string type = reply.content_type + "; charset=utf-8";
+  if (!reply.stream) return response.set_content(reply.body, type);
+  response.set_chunked_content_provider(
+      type, [stream = std::move(reply.stream)](size_t, httplib::DataSink& sink) {
+        // An empty chunk would end the body.
+        stream([&](absl::string_view text) {
+          return text.empty() ? sink.is_writable() : sink.write(text.data(), text.size());
+        });
+        sink.done();
+        return true;
+      });
+}
+
+// Nothing for a POST that may go on to have its body read.
+std::optional<HttpServer::Reply> Answer(const ServerAccess& access,
+                                        const std::vector<HttpServer::Route>& routes,
+                                        const httplib::Request& request) {
   const auto route = std::ranges::find(routes, request.path, &HttpServer::Route::path);
+  const bool posts = route != routes.end() && route->post;
+  if (posts && request.method != "POST") return Text(405, "Use POST.\n");
+  if (!posts && request.method != "GET" && request.method != "HEAD") return Text(405, "Use GET.\n");
   if (route != routes.end() && route->open) return route->answer();
   if (!access.tls_client_ca.empty() && SSL_get0_peer_certificate(request.ssl) == nullptr) {
     return Text(403, "This needs a client certificate.\n");
@@ -66,6 +84,7 @@ HttpServer::Reply Answer(const ServerAccess& access, const std::vector<HttpServe
       !NamesLoopback(request.get_header_value("Host"))) {
     return Text(403, "Without a token, this answers only to localhost.\n");
   }
+  if (posts) return std::nullopt;
   return route == routes.end() ? Text(404, "There is no such page.\n") : route->answer();
 }
 
@@ -73,13 +92,15 @@ HttpServer::Reply Answer(const ServerAccess& access, const std::vector<HttpServe
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(absl::string_view text,
                                                               const ServerAccess& access,
-                                                              std::vector<Route> routes) {
+                                                              std::vector<Route> routes,
+                                                              int threads) {
   ASSIGN_OR_RETURN(const Address address, Address::Parse(text));
   RETURN_IF_ERROR(access.Check(address));
   std::unique_ptr<httplib::Server> server = MakeServer(access);
   if (!server->is_valid()) return InputError("cannot serve HTTPS with ", access.tls_cert.string());
 
-  server->new_task_queue = [] { return new httplib::ThreadPool(kThreads); };
+  server->new_task_queue = [threads] { return new httplib::ThreadPool(threads); };
+  server->set_payload_max_length(kMaxBodyBytes);
   server->set_read_timeout(kTimeoutSeconds);
   server->set_write_timeout(kTimeoutSeconds);
   // An open connection holds a thread, and would keep the probes and the shutdown waiting.
@@ -90,20 +111,28 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(absl::string_view 
     const int on = 1;
     setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
   });
-  server->set_pre_routing_handler(
-      [access, routes = std::move(routes)](const httplib::Request& request,
-                                           httplib::Response& response) {
-        const Reply reply = Answer(access, routes, request);
-        response.status = reply.status;
-        response.set_content(reply.body, reply.content_type + "; charset=utf-8");
-        if (reply.status == 401) response.set_header("WWW-Authenticate", "Basic realm=\"Cohort\"");
-        if (reply.status == 405) response.set_header("Allow", "GET, HEAD");
-        response.set_header("Cache-Control", "no-store");
-        response.set_header("X-Content-Type-Options", "nosniff");
-        // The library would answer a browser with Brotli at its slowest setting.
-        const_cast<httplib::Request&>(request).headers.erase("Accept-Encoding");
-        return httplib::Server::HandlerResponse::Handled;
-      });
+  for (const Route& route : routes) {
+    if (!route.post) continue;
+    server->Post(route.path,
+                 [post = route.post](const httplib::Request& request, httplib::Response& response) {
+                   Send(post(request.body), response);
+                 });
+  }
+  server->set_pre_routing_handler([access, routes = std::move(routes)](
+                                      const httplib::Request& request,
+                                      httplib::Response& response) {
+    response.set_header("Cache-Control", "no-store");
+    response.set_header("X-Content-Type-Options", "nosniff");
+    // The library would answer a browser with Brotli at its slowest setting.
+    const_cast<httplib::Request&>(request).headers.erase("Accept-Encoding");
+    const std::optional<Reply> reply = Answer(access, routes, request);
+    if (!reply) return httplib::Server::HandlerResponse::Unhandled;
+    Send(*reply, response);
+    if (reply->status == 401) response.set_header("WWW-Authenticate", "Basic realm=\"Cohort\"");
+    if (reply->status == 405)
+      response.set_header("Allow", absl::StrContains(reply->body, "POST") ? "POST" : "GET, HEAD");
+    return httplib::Server::HandlerResponse::Handled;
+  });
 
   errno = 0;
   int port = address.port;

@@ -15,7 +15,7 @@ class Server;
 
 namespace cohort {
 
-// Answers GET requests under a service's access rules. The token comes as a bearer token or, from a
+// Answers requests under a service's access rules. The token comes as a bearer token or, from a
 // browser, as the password of Basic authentication.
 class HttpServer {
  public:
@@ -23,6 +23,8 @@ class HttpServer {
     int status = 200;
     std::string content_type;
     std::string body;
+    // If set, it makes the body in pieces. `write` gives false once the client has gone.
+    std::function<void(const std::function<bool(absl::string_view)>& write)> stream;
   };
 
   struct Route {
@@ -30,11 +32,16 @@ class HttpServer {
     // Needs neither token nor certificate, which a cluster's probes cannot present.
     bool open = false;
     std::function<Reply()> answer;
+    // Answers POST in place of GET, given the request's body.
+    std::function<Reply(const std::string&)> post;
   };
+
+  static constexpr int kMaxBodyBytes = 64 << 20;
 
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(absl::string_view address,
                                                            const ServerAccess& access,
-                                                           std::vector<Route> routes);
+                                                           std::vector<Route> routes,
+                                                           int threads = 8);
   // Waits for the requests under way.
   ~HttpServer();
 

@@ -12,6 +12,7 @@
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/comm/collective.h"
+#include "services/trackers/trackers.h"
 
 namespace cohort {
 namespace {
@@ -51,7 +52,7 @@ StartRewards RewardStarter(const LeaderNode::Options& node) {
 
 absl::StatusOr<std::unique_ptr<OutputFolder>> OpenOutput(const v1::JobSpec& spec,
                                                          const JobControl& control) {
-  for (const char* name : {kCheckpointsFolder, kAdapterFolder}) {
+  for (const char* name : {kCheckpointsFolder, kAdapterFolder, kTrackersFolder}) {
     RETURN_IF_ERROR(control.paths.Check(fs::path(spec.output_dir()) / name));
   }
   return OutputFolder::Open(spec,
@@ -62,6 +63,7 @@ absl::StatusOr<std::unique_ptr<OutputFolder>> OpenOutput(const v1::JobSpec& spec
 
 absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, Options options) {
   std::unique_ptr<LeaderNode> node(new LeaderNode);
+  node->python_ = options.python;
   const RankEnvironment& place = options.place;
   const std::string host = options.advertise_host;
   std::optional<Rendezvous> rendezvous;
@@ -109,15 +111,20 @@ absl::Status LeaderNode::Train(const std::string& id, const v1::JobSpec& spec, J
   monitor.BeginJob(id, spec, [&output](const std::string& html) {
     return output ? output->WriteReport(html) : absl::OkStatus();
   });
-  control.report = [&monitor, report = control.report](const v1::JobEvent& event) {
+  std::optional<Trackers> trackers;
+  control.report = [&, report = control.report](const v1::JobEvent& event) {
     report(event);
     monitor.Record(event);
+    if (trackers) trackers->Record(event);
   };
   const absl::Status status = Catching([&]() -> absl::Status {
+    RETURN_IF_ERROR(Trackers::Check(spec, python_));
     ASSIGN_OR_RETURN(output, OpenOutput(spec, control));
+    trackers.emplace(spec, *output, python_);
     return TrainJob(*cluster_, spec, *output, control);
   });
   monitor.EndJob(status);
+  if (trackers) trackers->End(status);
   return status;
 }
 

@@ -42,6 +42,7 @@ class LeaderNode {
   LeaderNode() = default;
 
   int master_port_ = 0;
+  std::string python_;
   std::string worker_token_;
   std::unique_ptr<Cluster> cluster_;
   std::unique_ptr<RpcServer> rank_server_, worker_server_;

@@ -51,6 +51,7 @@ class Process {
                      const Rendezvous* rendezvous);
   LocalWorker MakeWorker(const WorkerOptions& options);
 
+  JobDevice& device() { return *device_; }
   const v1::MachineReadings& machine() const { return machine_; }
   const Deadlines& deadlines() const { return deadlines_; }
 

@@ -1,5 +1,6 @@
 """Dataset files in each format and encoding, as Python's own libraries write them."""
 
+import bz2
 import csv
 import datetime
 import decimal
@@ -84,6 +85,20 @@ def test_however_a_text_file_is_saved_it_gives_the_same_rows(read, name):
         assert read(name, save(TEXT_FORMATS[name](ROWS))) == ROWS, saving
 
 
+@pytest.mark.parametrize(("suffix", "codec"), [(".gz", "gzip"), (".ZST", "zstd")])
+@pytest.mark.parametrize("name", TEXT_FORMATS)
+def test_a_compressed_file_gives_the_same_rows_also_in_several_parts(read, name, suffix, codec):
+    text = TEXT_FORMATS[name](ROWS).encode()
+    for parts in ([text], [text[:20], text[20:]]):
+        packed = b"".join(pa.compress(part, codec, asbytes=True) for part in parts)
+        assert read(name + suffix, packed) == ROWS
+
+
+def test_a_small_file_may_not_fill_the_disk(read):
+    packed = pa.compress(b"\n" * 2**20, "zstd", asbytes=True) * 4096
+    assert "200 times its size" in read("a.jsonl.zst", packed)["error"]
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -108,7 +123,8 @@ def test_titles_and_padding_are_not_rows(read, text):
         ("a.json", '[{"prompt": "q"}, {"prompt"', "may be cut short"),
         ("a.json", '[{"prompt": "q"}]\n[{"prompt": "r"}]', "line 2: there is more after"),
         ("a.jsonl", '{"prompt": "q"}'.encode("utf-32"), "UTF-32"),
-        ("a.jsonl.gz", gzip.compress(b"{}", mtime=0), "gzip"),
+        ("a.jsonl.gz", gzip.compress(b"{}\n" * 99, mtime=0)[:-9], "damaged or cut short"),
+        ("a.jsonl.bz2", bz2.compress(b"{}"), "bzip2"),
         ("a.xlsx", b"PK\3\4", "Excel"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.parquet", "PAR1 and no more", "damaged or cut short"),

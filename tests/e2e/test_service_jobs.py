@@ -9,7 +9,6 @@ import pytest
 from cohort.v1.job_service_pb2 import Job
 from PIL import Image
 from support.job_service import finish, submit
-from support.paths import ROOT
 from support.training import Service, write_rows
 
 
@@ -95,15 +94,3 @@ def test_rows_and_images_cannot_come_from_outside_the_data_root(service, tiny, t
     settings = {"dataset": {"path": [f"{links}/*.jsonl"]}} if way == "glob" else {}
     job_id = submit(service, tiny("qwen3_vl"), rows, **settings)
     assert "leads outside" in service.api.await_state(job_id, Job.FAILED).error
-
-
-@pytest.mark.parametrize("recipe", ["grpo", "dapo", "dr_grpo", "gspo"])
-def test_a_recipe_trains(service, tiny, recipe):
-    rows = [{"question": f"What is {n} - 1?", "answer": f"Less.\n#### {n - 1}"} for n in (1, 2, 3)]
-    for name in ("train.jsonl", "test.jsonl"):
-        write_rows(service.folder / name, rows)
-    small = (f"--set=model={tiny()}", "--set=max_steps=2", "--set=prompts_per_step=2")
-    job_id = service.client("submit", ROOT / f"examples/gsm8k/{recipe}.yaml", *small).strip()
-    result = finish(service, job_id)
-    assert [line["step"] for line in result.metrics] == [1, 2]
-    assert 0 <= result.evaluations[-1]["rewards/numeric_answer/mean"] <= 1

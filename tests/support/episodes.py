@@ -34,13 +34,16 @@ def call_text(family, name, arguments):
 
 
 def calling_model(family, folder, calls=(("look", {"x": 1}), ("look", {"x": 2})), letters="th"):
+    return scripted_model(family, folder, [call_text(family, *call) for call in calls], letters)
+
+
+def scripted_model(family, folder, texts, letters="th"):
     """A random model with the family's published template, which draws only a few tokens: the end,
-    the letters, and for each of `calls` one that spells the whole call."""
+    the letters, and for each of `texts` one that spells it whole."""
     tiny_model(family, folder, tie_word_embeddings=False)
     load = transformers.AutoProcessor if "vl" in family else transformers.AutoTokenizer
     processor = load.from_pretrained(folder)
     tokenizer = getattr(processor, "tokenizer", processor)
-    texts = [call_text(family, *call) for call in calls]
     tokenizer.add_tokens(texts)
     processor.chat_template = tokenizer.chat_template = (
         PUBLISHED / f"{TEMPLATES[family]}.jinja"

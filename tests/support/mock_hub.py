@@ -1,15 +1,20 @@
-"""A model hub on loopback, whose large files lie on a second server, as the real one's do."""
+"""A hub on loopback, whose large files lie on a second server, as the real one's do."""
 
 import hashlib
 import json
+import os
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
+
+import yaml
+
+_LARGE = (".safetensors", ".parquet")
 
 
 def etag(name, content):
-    if name.endswith(".safetensors"):
+    if name.endswith(_LARGE):
         return hashlib.sha256(content).hexdigest()
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
@@ -34,9 +39,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class MockHub:
-    """Serves the model "org/model", which was once named "org/old"."""
+    """Serves the repository "org/model", which was once named "org/old", or another one."""
 
-    def __init__(self):
+    def __init__(self, repository="org/model"):
+        self.repository = repository
+        self.page_size = 1000  # Of a list of files.
+        self.limit_next_page = False  # The next request for a later page gets a 429.
         self.commits = {}
         self.refs = {}
         self.token = None  # If set, the model is gated.
@@ -58,6 +66,14 @@ class MockHub:
         self.refs[ref] = commit
         return commit
 
+    def use(self, monkeypatch, home):
+        """Makes it the hub of the processes that the test starts."""
+        for name in [n for n in os.environ if n.startswith(("HF_", "HUGGING", "TRANSFORMERS_"))]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("HF_ENDPOINT", self.endpoint)
+        monkeypatch.setenv("HF_HOME", str(home))
+        monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+
     def close(self):
         self.release.set()
         for server in self._servers:
@@ -70,7 +86,7 @@ class MockHub:
         paths = [
             path for method, path, _ in self.requests if method == "GET" and "/resolve/" in path
         ]
-        return [path.split("/", 5)[5] for path in paths]
+        return [path.split("/resolve/")[1].split("/", 1)[1] for path in paths]
 
     def _serve(self, answer):
         def record_and_answer(request, path):
@@ -91,9 +107,9 @@ class MockHub:
             return request.reply(429, self.limit)
         if "/org/old/" in path:
             return request.reply(307, {"Location": request.path.replace("/old/", "/model/")})
-        if "/org/model/" not in path:
+        if f"/{self.repository}/" not in path:
             return request.reply(401, {"X-Error-Code": "RepoNotFound"})
-        verb, rest = path.split("/org/model/")[1].split("/", 1)
+        verb, rest = path.split(f"/{self.repository}/")[1].split("/", 1)
         revision, name = rest.split("/", 1) if verb == "resolve" else (rest, None)
         commit = self.refs.get(revision, revision)
         if commit not in self.commits:
@@ -101,17 +117,38 @@ class MockHub:
         files = self.commits[commit]
         if verb == "revision":
             listing = {"sha": commit, "siblings": [{"rfilename": file} for file in files]}
-            return request.reply(200, body=json.dumps(listing).encode())
+            if (card := files.get("README.md", b"")).startswith(b"---"):
+                listing["cardData"] = yaml.safe_load(card.split(b"---")[1])
+            return request.reply(200, body=json.dumps({"id": self.repository, **listing}).encode())
+        if verb == "tree":
+            return self._answer_with_page(request, files)
         if self.token and request.headers["Authorization"] != f"Bearer {self.token}":
             return request.reply(401, {"X-Error-Code": "GatedRepo"})
         headers = {"X-Repo-Commit": commit}
         if name not in files:
             return request.reply(404, headers | {"X-Error-Code": "EntryNotFound"})
         tag = f'"{etag(name, files[name])}"'
-        if not name.endswith(".safetensors"):
+        if not name.endswith(_LARGE):
             return request.reply(200, headers | {"ETag": f"W/{tag}"}, files[name])
         headers |= {"X-Linked-Etag": tag, "X-Linked-Size": len(files[name])}
         return request.reply(302, headers | {"Location": f"{self._storage}/{commit}/{name}"})
+
+    def _answer_with_page(self, request, files):
+        url = urlsplit(request.path)
+        start = int(parse_qs(url.query).get("cursor", [0])[0])
+        if start and self.limit_next_page:
+            self.limit_next_page = False
+            return request.reply(429, {"RateLimit": '"api";r=0;t=1'})
+        folders = {os.path.dirname(name) for name in files} - {""}
+        entries = [{"type": "directory", "oid": "0", "path": name} for name in sorted(folders)]
+        entries += [
+            {"type": "file", "oid": etag(name, content), "size": len(content), "path": name}
+            for name, content in files.items()
+        ]
+        end = start + self.page_size
+        link = f'<{self.endpoint}{url.path}?recursive=true&cursor={end}>; rel="next"'
+        headers = {"Link": link} if end < len(entries) else {}
+        return request.reply(200, headers, json.dumps(entries[start:end]).encode())
 
     def _answer_from_storage(self, request, path):
         commit, name = path[1:].split("/", 1)

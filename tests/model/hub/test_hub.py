@@ -44,13 +44,7 @@ BLOB = etag("model.safetensors", WEIGHTS)
 def hub(tmp_path, monkeypatch):
     server = MockHub()
     server.publish(NEEDED | UNNEEDED)
-    for name in [
-        name for name in os.environ if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_"))
-    ]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("HF_ENDPOINT", server.endpoint)
-    monkeypatch.setenv("HF_HOME", str(tmp_path))
-    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    server.use(monkeypatch, tmp_path)
     yield server
     server.close()
 

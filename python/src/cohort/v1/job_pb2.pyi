@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class JobSpec(_message.Message):
-    __slots__ = ("model", "model_revision", "dtype", "load_in_4bit", "dataset", "eval", "rewards", "lora", "output_dir", "seed", "run_name", "allow_changes", "method", "teacher", "max_steps", "num_train_epochs", "prompts_per_step", "num_generations", "shuffle_dataset", "max_staleness", "max_prompt_length", "chat_template_kwargs", "min_pixels", "max_pixels", "chat_template", "chat_template_text", "max_completion_length", "temperature", "top_p", "top_k", "stop_strings", "tools", "environment", "agent", "max_tool_calling_iterations", "tool_schemas", "loss_type", "beta", "epsilon", "epsilon_high", "delta", "importance_sampling_level", "ratio_baseline", "importance_cap", "num_iterations", "scale_rewards", "mask_truncated_completions", "dynamic_sampling", "dynamic_sampling_rounds", "sapo_temperature_pos", "sapo_temperature_neg", "assistant_only_loss", "routing_replay", "learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "micro_batch_tokens", "gradient_checkpointing", "kv_cache_tokens", "max_decode_batch", "save_steps", "save_total_limit", "load_best_model_at_end", "log_completions", "metric_for_best_model", "benchmark")
+    __slots__ = ("model", "model_revision", "dtype", "load_in_4bit", "dataset", "eval", "rewards", "lora", "output_dir", "seed", "run_name", "allow_changes", "method", "teacher", "max_steps", "num_train_epochs", "prompts_per_step", "num_generations", "shuffle_dataset", "max_staleness", "max_prompt_length", "chat_template_kwargs", "min_pixels", "max_pixels", "chat_template", "chat_template_text", "max_completion_length", "temperature", "top_p", "top_k", "stop_strings", "tools", "environment", "agent", "max_tool_calling_iterations", "tool_schemas", "loss_type", "beta", "epsilon", "epsilon_high", "delta", "importance_sampling_level", "ratio_baseline", "importance_cap", "num_iterations", "scale_rewards", "mask_truncated_completions", "dynamic_sampling", "dynamic_sampling_rounds", "sapo_temperature_pos", "sapo_temperature_neg", "assistant_only_loss", "routing_replay", "learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "micro_batch_tokens", "gradient_checkpointing", "kv_cache_tokens", "max_decode_batch", "save_steps", "save_total_limit", "load_best_model_at_end", "log_completions", "metric_for_best_model", "report_to", "benchmark")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODEL_REVISION_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +80,7 @@ class JobSpec(_message.Message):
     LOAD_BEST_MODEL_AT_END_FIELD_NUMBER: _ClassVar[int]
     LOG_COMPLETIONS_FIELD_NUMBER: _ClassVar[int]
     METRIC_FOR_BEST_MODEL_FIELD_NUMBER: _ClassVar[int]
+    REPORT_TO_FIELD_NUMBER: _ClassVar[int]
     BENCHMARK_FIELD_NUMBER: _ClassVar[int]
     model: str
     model_revision: str
@@ -152,24 +153,31 @@ class JobSpec(_message.Message):
     load_best_model_at_end: bool
     log_completions: bool
     metric_for_best_model: str
+    report_to: _containers.RepeatedScalarFieldContainer[str]
     benchmark: BenchmarkSpec
-    def __init__(self, model: _Optional[str] = ..., model_revision: _Optional[str] = ..., dtype: _Optional[str] = ..., load_in_4bit: _Optional[bool] = ..., dataset: _Optional[_Union[DatasetSpec, _Mapping]] = ..., eval: _Optional[_Union[EvalSpec, _Mapping]] = ..., rewards: _Optional[_Iterable[_Union[RewardSpec, _Mapping]]] = ..., lora: _Optional[_Union[LoraSpec, _Mapping]] = ..., output_dir: _Optional[str] = ..., seed: _Optional[int] = ..., run_name: _Optional[str] = ..., allow_changes: _Optional[_Iterable[str]] = ..., method: _Optional[str] = ..., teacher: _Optional[_Union[TeacherSpec, _Mapping]] = ..., max_steps: _Optional[int] = ..., num_train_epochs: _Optional[float] = ..., prompts_per_step: _Optional[int] = ..., num_generations: _Optional[int] = ..., shuffle_dataset: _Optional[bool] = ..., max_staleness: _Optional[int] = ..., max_prompt_length: _Optional[int] = ..., chat_template_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., min_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., chat_template: _Optional[str] = ..., chat_template_text: _Optional[str] = ..., max_completion_length: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., stop_strings: _Optional[_Iterable[str]] = ..., tools: _Optional[_Iterable[str]] = ..., environment: _Optional[_Union[EnvironmentSpec, _Mapping]] = ..., agent: _Optional[_Union[AgentSpec, _Mapping]] = ..., max_tool_calling_iterations: _Optional[int] = ..., tool_schemas: _Optional[str] = ..., loss_type: _Optional[str] = ..., beta: _Optional[float] = ..., epsilon: _Optional[float] = ..., epsilon_high: _Optional[float] = ..., delta: _Optional[float] = ..., importance_sampling_level: _Optional[str] = ..., ratio_baseline: _Optional[str] = ..., importance_cap: _Optional[float] = ..., num_iterations: _Optional[int] = ..., scale_rewards: _Optional[str] = ..., mask_truncated_completions: _Optional[bool] = ..., dynamic_sampling: _Optional[bool] = ..., dynamic_sampling_rounds: _Optional[int] = ..., sapo_temperature_pos: _Optional[float] = ..., sapo_temperature_neg: _Optional[float] = ..., assistant_only_loss: _Optional[bool] = ..., routing_replay: _Optional[bool] = ..., learning_rate: _Optional[float] = ..., lr_scheduler_type: _Optional[str] = ..., warmup_steps: _Optional[int] = ..., warmup_ratio: _Optional[float] = ..., weight_decay: _Optional[float] = ..., max_grad_norm: _Optional[float] = ..., adam_beta1: _Optional[float] = ..., adam_beta2: _Optional[float] = ..., adam_epsilon: _Optional[float] = ..., micro_batch_tokens: _Optional[int] = ..., gradient_checkpointing: _Optional[bool] = ..., kv_cache_tokens: _Optional[int] = ..., max_decode_batch: _Optional[int] = ..., save_steps: _Optional[int] = ..., save_total_limit: _Optional[int] = ..., load_best_model_at_end: _Optional[bool] = ..., log_completions: _Optional[bool] = ..., metric_for_best_model: _Optional[str] = ..., benchmark: _Optional[_Union[BenchmarkSpec, _Mapping]] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., model_revision: _Optional[str] = ..., dtype: _Optional[str] = ..., load_in_4bit: _Optional[bool] = ..., dataset: _Optional[_Union[DatasetSpec, _Mapping]] = ..., eval: _Optional[_Union[EvalSpec, _Mapping]] = ..., rewards: _Optional[_Iterable[_Union[RewardSpec, _Mapping]]] = ..., lora: _Optional[_Union[LoraSpec, _Mapping]] = ..., output_dir: _Optional[str] = ..., seed: _Optional[int] = ..., run_name: _Optional[str] = ..., allow_changes: _Optional[_Iterable[str]] = ..., method: _Optional[str] = ..., teacher: _Optional[_Union[TeacherSpec, _Mapping]] = ..., max_steps: _Optional[int] = ..., num_train_epochs: _Optional[float] = ..., prompts_per_step: _Optional[int] = ..., num_generations: _Optional[int] = ..., shuffle_dataset: _Optional[bool] = ..., max_staleness: _Optional[int] = ..., max_prompt_length: _Optional[int] = ..., chat_template_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., min_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., chat_template: _Optional[str] = ..., chat_template_text: _Optional[str] = ..., max_completion_length: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., stop_strings: _Optional[_Iterable[str]] = ..., tools: _Optional[_Iterable[str]] = ..., environment: _Optional[_Union[EnvironmentSpec, _Mapping]] = ..., agent: _Optional[_Union[AgentSpec, _Mapping]] = ..., max_tool_calling_iterations: _Optional[int] = ..., tool_schemas: _Optional[str] = ..., loss_type: _Optional[str] = ..., beta: _Optional[float] = ..., epsilon: _Optional[float] = ..., epsilon_high: _Optional[float] = ..., delta: _Optional[float] = ..., importance_sampling_level: _Optional[str] = ..., ratio_baseline: _Optional[str] = ..., importance_cap: _Optional[float] = ..., num_iterations: _Optional[int] = ..., scale_rewards: _Optional[str] = ..., mask_truncated_completions: _Optional[bool] = ..., dynamic_sampling: _Optional[bool] = ..., dynamic_sampling_rounds: _Optional[int] = ..., sapo_temperature_pos: _Optional[float] = ..., sapo_temperature_neg: _Optional[float] = ..., assistant_only_loss: _Optional[bool] = ..., routing_replay: _Optional[bool] = ..., learning_rate: _Optional[float] = ..., lr_scheduler_type: _Optional[str] = ..., warmup_steps: _Optional[int] = ..., warmup_ratio: _Optional[float] = ..., weight_decay: _Optional[float] = ..., max_grad_norm: _Optional[float] = ..., adam_beta1: _Optional[float] = ..., adam_beta2: _Optional[float] = ..., adam_epsilon: _Optional[float] = ..., micro_batch_tokens: _Optional[int] = ..., gradient_checkpointing: _Optional[bool] = ..., kv_cache_tokens: _Optional[int] = ..., max_decode_batch: _Optional[int] = ..., save_steps: _Optional[int] = ..., save_total_limit: _Optional[int] = ..., load_best_model_at_end: _Optional[bool] = ..., log_completions: _Optional[bool] = ..., metric_for_best_model: _Optional[str] = ..., report_to: _Optional[_Iterable[str]] = ..., benchmark: _Optional[_Union[BenchmarkSpec, _Mapping]] = ...) -> None: ...
 
 class DatasetSpec(_message.Message):
-    __slots__ = ("path", "prompt_column", "system_prompt", "on_bad_row", "split", "completion_column")
+    __slots__ = ("path", "prompt_column", "system_prompt", "on_bad_row", "split", "completion_column", "name", "revision", "prompt_template")
     PATH_FIELD_NUMBER: _ClassVar[int]
     PROMPT_COLUMN_FIELD_NUMBER: _ClassVar[int]
     SYSTEM_PROMPT_FIELD_NUMBER: _ClassVar[int]
     ON_BAD_ROW_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     COMPLETION_COLUMN_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     path: _containers.RepeatedScalarFieldContainer[str]
     prompt_column: str
     system_prompt: str
     on_bad_row: str
     split: str
     completion_column: str
-    def __init__(self, path: _Optional[_Iterable[str]] = ..., prompt_column: _Optional[str] = ..., system_prompt: _Optional[str] = ..., on_bad_row: _Optional[str] = ..., split: _Optional[str] = ..., completion_column: _Optional[str] = ...) -> None: ...
+    name: str
+    revision: str
+    prompt_template: str
+    def __init__(self, path: _Optional[_Iterable[str]] = ..., prompt_column: _Optional[str] = ..., system_prompt: _Optional[str] = ..., on_bad_row: _Optional[str] = ..., split: _Optional[str] = ..., completion_column: _Optional[str] = ..., name: _Optional[str] = ..., revision: _Optional[str] = ..., prompt_template: _Optional[str] = ...) -> None: ...
 
 class TeacherSpec(_message.Message):
     __slots__ = ("model", "model_revision", "adapter", "coefficient")
@@ -214,7 +222,7 @@ class AgentSpec(_message.Message):
     def __init__(self, python: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., processes: _Optional[int] = ...) -> None: ...
 
 class EvalSpec(_message.Message):
-    __slots__ = ("path", "split", "every_steps", "max_rows", "num_generations", "temperature", "top_p", "top_k", "max_completion_length", "pass_at_k", "pass_threshold")
+    __slots__ = ("path", "split", "every_steps", "max_rows", "num_generations", "temperature", "top_p", "top_k", "max_completion_length", "pass_at_k", "pass_threshold", "name", "revision")
     PATH_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     EVERY_STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -226,6 +234,8 @@ class EvalSpec(_message.Message):
     MAX_COMPLETION_LENGTH_FIELD_NUMBER: _ClassVar[int]
     PASS_AT_K_FIELD_NUMBER: _ClassVar[int]
     PASS_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     path: _containers.RepeatedScalarFieldContainer[str]
     split: str
     every_steps: int
@@ -237,7 +247,9 @@ class EvalSpec(_message.Message):
     max_completion_length: int
     pass_at_k: _containers.RepeatedScalarFieldContainer[int]
     pass_threshold: float
-    def __init__(self, path: _Optional[_Iterable[str]] = ..., split: _Optional[str] = ..., every_steps: _Optional[int] = ..., max_rows: _Optional[int] = ..., num_generations: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., max_completion_length: _Optional[int] = ..., pass_at_k: _Optional[_Iterable[int]] = ..., pass_threshold: _Optional[float] = ...) -> None: ...
+    name: str
+    revision: str
+    def __init__(self, path: _Optional[_Iterable[str]] = ..., split: _Optional[str] = ..., every_steps: _Optional[int] = ..., max_rows: _Optional[int] = ..., num_generations: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., max_completion_length: _Optional[int] = ..., pass_at_k: _Optional[_Iterable[int]] = ..., pass_threshold: _Optional[float] = ..., name: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
 
 class RewardSpec(_message.Message):
     __slots__ = ("builtin", "python", "grpc", "http", "episode", "name", "weight", "column", "pattern", "soft_punish_cache", "timeout_seconds", "max_retries", "max_concurrency", "processes", "send_images", "tls", "token_env", "token", "tls_certificate")

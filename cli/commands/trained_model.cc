@@ -1,0 +1,63 @@
+#include "cli/commands/trained_model.h"
+
+#include "absl/strings/match.h"
+#include "cli/export/trained_adapter.h"
+#include "cli/process_flags.h"
+#include "job/file/settings.h"
+#include "runtime/base/log.h"
+#include "runtime/base/status.h"
+
+namespace cohort {
+namespace {
+
+v1::JobSpec JobToSample(const TrainedAdapter& adapter) {
+  const v1::AdapterRecord& record = adapter.record;
+  v1::JobSpec job = record.job();
+  job.clear_method();
+  job.set_model(record.model());
+  job.set_model_revision(record.model_revision());
+  job.set_load_in_4bit(record.load_in_4bit());
+  job.mutable_lora()->set_init_from(adapter.folder);
+  if (record.has_min_pixels()) job.set_min_pixels(record.min_pixels());
+  if (record.has_max_pixels()) job.set_max_pixels(record.max_pixels());
+  if (record.has_chat_template()) job.set_chat_template_text(record.chat_template());
+  FillDefaults(job);
+  return job;
+}
+
+}  // namespace
+
+void TrainedModel::AddFlags(Command& command) {
+  command.Argument("RUN", &run_, "An output folder, a checkpoint in it, or a PEFT folder");
+  command
+      .Option("--max-context", &max_context_, "The most tokens of a prompt and its answer together")
+      .Between(2, 1 << 20);
+  command.Option("--dtype", &dtype_, "auto is bfloat16 on a GPU and float32 on a CPU")
+      .OneOf({"auto", "bfloat16", "float32"});
+  command.Option("--base", &base_, "Where the base model is, if it has moved").ValueName("MODEL");
+  command.Flag("--allow-other-base", &allow_other_base_,
+               "Go on if the adapter was trained on another model");
+  AddDeviceFlags(command, options_);
+}
+
+absl::StatusOr<ChatModel*> TrainedModel::Load(const std::function<bool()>& cancelled) {
+  ASSIGN_OR_RETURN(TrainedAdapter adapter, FindTrainedAdapter(run_));
+  ASSIGN_OR_RETURN(const fs::path base,
+                   FindBase(adapter.record, base_, /*weights=*/true, cancelled));
+  if (!allow_other_base_) RETURN_IF_ERROR(CheckBase(adapter, base, cancelled));
+  if (!adapter.record.warning().empty()) LogWarning(adapter.record.warning());
+  v1::JobSpec job = JobToSample(adapter);
+  job.set_dtype(dtype_);
+  ASSIGN_OR_RETURN(process_, Process::Start(options_, {.generates = true, .networked = false}, 0,
+                                            /*checks=*/true));
+  auto loaded =
+      Catching([&] { return ChatModel::Load(process_->device(), job, max_context_, cancelled); });
+  if (absl::StrContains(loaded.status().message(), "_length"))
+    return InputError(loaded.status().message(), " Here, --max-context sets those lengths.");
+  ASSIGN_OR_RETURN(model_, std::move(loaded));
+  return model_.get();
+}
+
+std::string TrainedModel::name() const { return fs::canonical(run_).filename(); }
+
+}  // namespace cohort

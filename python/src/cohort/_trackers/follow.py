@@ -1,0 +1,104 @@
+"""Follows the events that a job appends to a file, and sends them to one tracker."""
+
+import contextlib
+import importlib
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from cohort._trackers.base import Run, Tracker
+
+_POLL_SECONDS = 0.2
+_LONGEST_PAUSE_SECONDS = 60
+_EVENTS_AT_ONCE = 100
+
+
+class Events:
+    """The file, and how much of it one tracker has got."""
+
+    def __init__(self, folder: Path, tracker: str) -> None:
+        self._path = folder / "events.jsonl"
+        self._cursor = folder / f"{tracker}.sent"
+        self.run = Run(**next(self.after(0))[0], folder=folder)
+        self.sent = 0
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            run, offset = self._cursor.read_text().split()
+            self.sent = int(offset) if run == self.run.id else 0
+
+    def after(self, offset: int) -> Iterator[tuple[dict[str, Any], int]]:
+        """Each whole event, with the offset of its end."""
+        with self._path.open("rb") as file:
+            file.seek(offset)
+            while (line := file.readline()).endswith(b"\n"):
+                with contextlib.suppress(ValueError):
+                    yield json.loads(line), file.tell()
+
+    def mark_sent(self, offset: int) -> None:
+        scratch = self._cursor.with_suffix(".new")
+        scratch.write_text(f"{self.run.id} {offset}")
+        scratch.replace(self._cursor)
+        self.sent = offset
+
+    def has_ended(self, attempt: str) -> bool:
+        with self._path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 100))
+            return f'"attempt":"{attempt}"'.encode() in file.read()
+
+
+def _send(event: dict[str, Any], tracker: Tracker) -> None:
+    if "resumed_from" in event:
+        tracker.rewind(event["resumed_from"])
+    elif measures := event.get("step") or event.get("evaluation"):
+        values = {k: v for k, v in measures.get("values", {}).items() if k != "step"}
+        tracker.log(measures.get("step", 0), values, held_out="evaluation" in event)
+    elif group := event.get("example"):
+        start = [group["step"], group.get("prompt", "")]
+        rows = [
+            [*start, sample.get("text", ""), sample.get("reward"), sample.get("advantage", 0.0)]
+            for sample in group.get("completions", [])
+        ]
+        tracker.log_completions(group["step"], rows)
+
+
+def _follow(events: Events, tracker: Tracker, attempt: str) -> None:
+    while True:
+        end, how = events.sent, None
+        for count, (event, offset) in enumerate(events.after(events.sent), 1):
+            _send(event, tracker)
+            end = offset
+            how = event["end"] if event.get("attempt") == attempt else None
+            if count == _EVENTS_AT_ONCE:
+                break
+        if end == events.sent:
+            time.sleep(_POLL_SECONDS)
+            continue
+        tracker.flush()
+        events.mark_sent(end)
+        if how:
+            return tracker.finish(how)
+
+
+def main() -> None:
+    name, folder, attempt = sys.argv[1:]
+    os.nice(5)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # So that no library waits for a login.
+    events = Events(Path(folder), name)
+    sender = importlib.import_module(f"cohort._trackers.to_{name}").Sender
+    pause, last_cause = 1, ""
+    while True:
+        try:
+            return _follow(events, sender(events.run), attempt)
+        except Exception as error:
+            if (cause := type(error).__name__) != last_cause:
+                print(f"warning: {name} failed, and training goes on: {error}", file=sys.stderr)
+            last_cause = cause
+        again = time.monotonic() + pause
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        if events.has_ended(attempt):
+            sys.exit(1)
+        while time.monotonic() < again and not events.has_ended(attempt):
+            time.sleep(_POLL_SECONDS)

@@ -1,0 +1,42 @@
+"""Writes TensorBoard's event files."""
+
+import html
+import time
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from cohort._trackers.base import COLUMNS, Run, in_sections
+
+
+def _table_row(cells: list[Any]) -> str:
+    texts = (html.escape(str(cell)).replace("\n", "<br>") for cell in cells)
+    return "<tr>" + "".join(f"<td>{text}</td>" for text in texts) + "</tr>"
+
+
+class Sender:
+    def __init__(self, run: Run) -> None:
+        self._writer = EventFileWriter(str(run.folder / "tensorboard"))
+
+    def _add(self, step: int, **content: Any) -> None:
+        self._writer.add_event(Event(wall_time=time.time(), step=step, **content))
+
+    def rewind(self, step: int) -> None:
+        self._add(step + 1 if step else 0, session_log=SessionLog(status=SessionLog.START))
+
+    def log(self, step: int, values: dict[str, float], held_out: bool) -> None:
+        named = in_sections(values, held_out).items()
+        self._add(step, summary=Summary(value=[{"tag": k, "simple_value": v} for k, v in named]))
+
+    def log_completions(self, step: int, rows: list[list[Any]]) -> None:
+        table = "<table>" + "".join(map(_table_row, [COLUMNS, *rows])) + "</table>"
+        self._add(step, summary=text_pb("completions", table))
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def finish(self, how: str) -> None:
+        self._writer.close()

@@ -1,0 +1,43 @@
+"""What a script does to an output folder."""
+
+import fcntl
+import itertools
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from cohort._trainer import program
+
+
+def set_earlier_run_aside(folder: Path) -> Path | None:
+    """TRL starts afresh unless it is told to resume. Returns where the earlier run now is."""
+    listing = folder / ".cohort.json"
+    if not listing.exists():
+        return None
+    with (folder / ".lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"another job is using {folder}. Choose another output_dir.") from None
+        names = [name for name in json.loads(listing.read_text())["entries"] if "/" not in name]
+        if "checkpoints" not in names:
+            return None
+        places = (folder / f"earlier-{number}" for number in itertools.count(1))
+        aside = next(place for place in places if not place.exists())
+        aside.mkdir()
+        for path in filter(Path.exists, [*(folder / name for name in names), listing]):
+            path.rename(aside / path.name)
+        return aside
+
+
+def export(run: Path, destination: Path, merge: bool) -> None:
+    """Like save_pretrained, it replaces files of the same names. A README.md stays."""
+    destination.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination, prefix=".") as scratch:
+        program.run("export", run, scratch, *(["--merge"] if merge else []))
+        if (destination / "README.md").exists():
+            Path(scratch, "README.md").unlink()
+        mode = destination.stat().st_mode
+        shutil.copytree(scratch, destination, copy_function=shutil.move, dirs_exist_ok=True)
+        destination.chmod(mode)

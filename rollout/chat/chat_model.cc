@@ -1,0 +1,237 @@
+#include "rollout/chat/chat_model.h"
+
+#include <algorithm>
+#include <random>
+#include <thread>
+
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+#include "data/model_input/model_input.h"
+#include "job/device/job_device.h"
+#include "job/lora_options.h"
+#include "model/hub/hub.h"
+#include "model/lora/peft.h"
+#include "rollout/engine/engine.h"
+#include "rollout/episodes/messages.h"
+#include "rollout/episodes/transcript.h"
+#include "runtime/base/status.h"
+#include "runtime/base/strings.h"
+#include "runtime/device/device.h"
+
+namespace cohort {
+namespace {
+
+// The part of a growing text that later tokens cannot change, and that begins no stop string.
+absl::string_view Settled(absl::string_view text, const std::vector<std::string>& stops) {
+  while (absl::ConsumeSuffix(&text, "\uFFFD")) continue;
+  size_t end = text.size();
+  for (const std::string& stop : stops) {
+    end = std::min(end, text.find(stop));
+    for (size_t length = 1; length < std::min(stop.size(), text.size() + 1); ++length) {
+      if (absl::EndsWith(text, stop.substr(0, length))) end = std::min(end, text.size() - length);
+    }
+  }
+  return text.substr(0, end);
+}
+
+class EngineChatModel : public ChatModel {
+ public:
+  EngineChatModel(JobDevice::Loaded loaded, v1::JobSpec job, PromptBuilder builder,
+                  at::Tensor adapter)
+      : model_(std::move(loaded.model)),
+        job_(std::move(job)),
+        builder_(std::move(builder)),
+        decoder_([this, plan = loaded.plan, adapter = std::move(adapter)] {
+          const absl::Status status = Catching([&] { return Decode(plan, adapter); });
+          const absl::MutexLock lock(&mutex_);
+          health_ = status;
+        }) {}
+
+  ~EngineChatModel() override {
+    const absl::MutexLock lock(&mutex_);
+    closing_ = true;
+  }
+
+  absl::StatusOr<Pending> Accept(ChatRequest request) override {
+    ASSIGN_OR_RETURN(v1::Prompt prompt, BuildPrompt(request));
+    const int room = job_.max_completion_length() - prompt.token_ids_size();
+    if (room <= 0) {
+      return InputError("the prompt has ", WithCommas(prompt.token_ids_size()),
+                        " tokens, which leaves no room in a context of ",
+                        WithCommas(job_.max_completion_length()));
+    }
+    request.stop_strings.insert(request.stop_strings.end(), job_.stop_strings().begin(),
+                                job_.stop_strings().end());
+    Engine::Request sampled = {.random_key = request.seed.value_or(std::random_device()()),
+                               .stop_strings = request.stop_strings};
+    ASSIGN_OR_RETURN(sampled.prompt, ToModelPrompt(prompt, *model_));
+    sampled.sampling.set_samples(1);
+    sampled.sampling.set_max_tokens(request.max_tokens > 0 ? std::min(request.max_tokens, room)
+                                                           : room);
+    sampled.sampling.set_temperature(request.temperature.value_or(job_.temperature()));
+    sampled.sampling.set_top_p(request.top_p.value_or(job_.top_p()));
+    sampled.sampling.set_top_k(request.top_k.value_or(job_.top_k()));
+    return Pending([this, request = std::move(request), prompt = std::move(prompt),
+                    sampled = std::move(sampled)](const OnText& on_text) {
+      return Answer(request, prompt, sampled, on_text);
+    });
+  }
+
+  absl::Status health() const override {
+    const absl::MutexLock lock(&mutex_);
+    return health_;
+  }
+
+ private:
+  // An answer under way, guarded by the model's lock.
+  struct Draft {
+    std::vector<int32_t> tokens;
+    bool wanted = true;
+    std::optional<v1::Sample> result;
+  };
+
+  absl::StatusOr<v1::Prompt> BuildPrompt(const ChatRequest& request) const {
+    if (request.messages.is_null())
+      return builder_.Build({.text = request.text, .columns = Json::object()}, {},
+                            PromptBuilder::Images::kLoad);
+    if (!request.tools.is_null() && builder_.call_syntax() == CallSyntax::kNone)
+      return InputError(
+          "there are tools, but the chat template writes no call that Cohort can read");
+    Chat chat = {request.messages, request.tools};
+    const std::string& system = job_.dataset().system_prompt();
+    if (!system.empty() && chat.messages.at(0).at("role") != "system")
+      chat.messages.insert(chat.messages.begin(), Json{{"role", "system"}, {"content", system}});
+    const Transcript transcript(builder_, {{"chat_template_kwargs", request.template_arguments}});
+    ASSIGN_OR_RETURN(Transcript::Input input, transcript.Read(chat));
+    return std::move(input.path);
+  }
+
+  std::string TextOf(std::span<const int32_t> tokens) const {
+    const bool ended =
+        !tokens.empty() && std::ranges::count(model_->config.end_token_ids, tokens.back()) > 0;
+    return model_->tokenizer->DecodeWithoutControlTokens(tokens.first(tokens.size() - ended));
+  }
+
+  std::shared_ptr<Draft> Submit(Engine::Request request) {
+    auto draft = std::make_shared<Draft>();
+    request.on_token = [this, draft](int32_t token) {
+      const absl::MutexLock lock(&mutex_);
+      draft->tokens.push_back(token);
+      return draft->wanted;
+    };
+    const absl::MutexLock lock(&mutex_);
+    request.id = ++last_id_;
+    drafts_[request.id] = draft;
+    queue_.push_back(std::move(request));
+    return draft;
+  }
+
+  absl::StatusOr<ChatAnswer> Answer(const ChatRequest& request, const v1::Prompt& prompt,
+                                    Engine::Request sampled, const OnText& on_text) {
+    const std::shared_ptr<Draft> draft = Submit(std::move(sampled));
+    Draft seen;
+    size_t shown = 0;
+    const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return !health_.ok() || draft->result || draft->tokens.size() > seen.tokens.size();
+    };
+    while (!seen.result) {
+      {
+        const absl::MutexLock lock(&mutex_, absl::Condition(&has_news));
+        if (!health_.ok()) return Fault(health_.message());
+        seen = *draft;
+      }
+      const std::string text = request.tools.is_null() ? TextOf(seen.tokens) : "";
+      const absl::string_view piece =
+          absl::ClippedSubstr(Settled(text, request.stop_strings), shown);
+      shown += piece.size();
+      if (on_text(piece)) continue;
+      const absl::MutexLock lock(&mutex_);
+      draft->wanted = false;
+      return absl::CancelledError("the answer was given up");
+    }
+    ChatAnswer answer = {.truncated = seen.result->truncated(),
+                         .prompt_tokens = prompt.token_ids_size(),
+                         .completion_tokens = seen.result->token_ids_size()};
+    if (!request.tools.is_null()) {
+      answer.message = ReadTurn(*model_, builder_.call_syntax(), prompt, *seen.result,
+                                request.tools, request.stop_strings)
+                           .message;
+      return answer;
+    }
+    const std::string text = BeforeStop(TextOf(seen.tokens), request.stop_strings);
+    on_text(absl::ClippedSubstr(text, shown));
+    answer.message = {{"role", "assistant"}, {"content", text}};
+    return answer;
+  }
+
+  absl::Status Decode(const MemoryPlan& plan, const at::Tensor& adapter) {
+    UseDeviceWithOwnStream(model_->device());
+    Engine engine(model_, job_, plan);
+    engine.SetAdapter(adapter.to(model_->device()), /*version=*/0);
+    const auto woken = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return closing_ || !queue_.empty() || engine.scheduler().has_work();
+    };
+    while (true) {
+      std::vector<Engine::Request> requests;
+      {
+        const absl::MutexLock lock(&mutex_, absl::Condition(&woken));
+        if (closing_) return absl::OkStatus();
+        std::swap(requests, queue_);
+      }
+      for (Engine::Request& request : requests) RETURN_IF_ERROR(engine.Add(std::move(request)));
+      ASSIGN_OR_RETURN(const std::vector<v1::Group> ended, engine.Step());
+      const absl::MutexLock lock(&mutex_);
+      for (const v1::Group& group : ended)
+        drafts_.extract(group.id()).mapped()->result = group.samples(0);
+    }
+  }
+
+  const std::shared_ptr<const Model> model_;
+  const v1::JobSpec job_;
+  const PromptBuilder builder_;
+  mutable absl::Mutex mutex_;
+  absl::Status health_ ABSL_GUARDED_BY(mutex_);
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+  uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::vector<Engine::Request> queue_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, std::shared_ptr<Draft>> drafts_ ABSL_GUARDED_BY(mutex_);
+  std::jthread decoder_;  // Last, since it uses the rest.
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ChatModel>> ChatModel::Load(JobDevice& device, v1::JobSpec job,
+                                                           int max_context,
+                                                           const std::function<bool()>& cancelled) {
+  if (job.dtype() == "auto") job.set_dtype(device.device().is_cuda() ? "bfloat16" : "float32");
+  ASSIGN_OR_RETURN(const ModelFolder folder,
+                   FindModel(job.model(), {job.model_revision(), /*weights=*/false, cancelled}));
+  ASSIGN_OR_RETURN(const ModelConfig config, LoadModelConfig(folder.path));
+  const std::string adapter_folder = job.lora().init_from();
+  ASSIGN_OR_RETURN(const LoraConfig lora, InspectPeftAdapter(adapter_folder, config));
+  job.mutable_lora()->MergeFrom(ToLoraSpec(lora));
+  ASSIGN_OR_RETURN(at::Tensor adapter,
+                   ReadPeftAdapter(adapter_folder, AdapterLayout(config, lora)));
+  ASSIGN_OR_RETURN(
+      PromptBuilder builder,
+      PromptBuilder::Create(job, /*max_completion_length=*/1, folder.path, {}, std::time(nullptr)));
+
+  // Either the prompt or the answer may take nearly all of the context.
+  const int context =
+      config.max_positions > 0 ? std::min(max_context, config.max_positions) : max_context;
+  job.set_max_completion_length(context);
+  job.set_prompts_per_step(kMostAtOnce);
+  job.set_num_generations(1);
+  job.set_max_staleness(0);
+  job.set_routing_replay(false);
+  v1::RowSizes sizes;
+  sizes.set_longest_prompt(context);
+  sizes.set_mean_prompt(context / 8.0);
+  sizes.set_largest_image(static_cast<int>(std::min<int64_t>(context, builder.MostImageTokens())));
+  sizes.set_most_image_tokens(builder.takes_images() ? context : 0);
+  ASSIGN_OR_RETURN(JobDevice::Loaded loaded, device.LoadForWorker(job, sizes, cancelled));
+  return std::make_unique<EngineChatModel>(std::move(loaded), std::move(job), std::move(builder),
+                                           std::move(adapter));
+}
+
+}  // namespace cohort
