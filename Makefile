@@ -12,7 +12,7 @@ UNITY ?= ON
 VENV := .deps/venv/bin
 
 .PHONY: build demo install all-cards wheel bundle archive configure test lint format clean
-.PHONY: build-tests test-programs test-packages test-wheel
+.PHONY: build-tests test-programs test-packages test-slow test-wheel
 
 build: configure
 	cmake --build $(BUILD)
@@ -56,6 +56,10 @@ test: build-tests
 	ctest --test-dir $(BUILD) --output-on-failure -j2
 	env -u PYTHONDONTWRITEBYTECODE COHORT_BUILD=$(abspath $(BUILD)) $(VENV)/python -m pytest \
 		-n 2 --dist loadfile
+
+test-slow: build-tests
+	env -u PYTHONDONTWRITEBYTECODE COHORT_BUILD=$(abspath $(BUILD)) $(VENV)/python -m pytest \
+		-n 2 --dist loadfile -m slow
 
 lint: build-tests
 	nice -n 19 $(VENV)/python tools/lint.py --build $(BUILD)

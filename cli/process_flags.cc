@@ -26,11 +26,15 @@ void AddProcessFlags(Command& command, ProcessOptions& options) {
 
 void AddLocalClusterFlags(Command& command, ProcessOptions& process, LayoutOptions& layout) {
   AddProcessFlags(command, process);
-  command.Option("--learners", &layout.learners, "The number of learner ranks").Between(1, 1024);
+  command
+      .Option("--learners", &layout.learners,
+              "The number of learners, each of tensor_parallel_size processes")
+      .Between(1, 1024);
   command
       .Option("--workers", &layout.workers,
               "The number of rollout workers. With 0, the learner's process generates")
       .Between(0, 1024);
+  command.Flag("--colocate", &layout.colocate, "Every learner also generates, in turns");
   command.Option("--learner-gpus", &layout.learner_gpus, "A GPU for each learner rank, as in 0,1");
   command.Option("--rollout-gpus", &layout.rollout_gpus,
                  "A GPU for each rollout worker, as in 2,3");

@@ -5,7 +5,7 @@ foreach(package PkgConfig Threads absl Protobuf nlohmann_json OpenSSL GIF SQLite
 endforeach()
 find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
 pkg_check_modules(codecs REQUIRED IMPORTED_TARGET
-  libjpeg libpng libwebp libwebpdemux libtiff-4>=4.5 libexif)
+  libjpeg zlib libpng libwebp libwebpdemux libtiff-4>=4.5 libexif)
 pkg_check_modules(curl REQUIRED IMPORTED_TARGET libcurl)
 pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++)
 pkg_check_modules(httplib REQUIRED IMPORTED_TARGET cpp-httplib)

@@ -49,7 +49,8 @@ absl::StatusOr<ImageSize> Inspect(ImageSource& source, PromptBuilder::Images ima
                                   v1::PromptImage& image) {
   if (images == PromptBuilder::Images::kMeasure) return source.Measure();
   ASSIGN_OR_RETURN(*image.mutable_data(), source.TakeBytes());
-  RETURN_IF_ERROR(VerifyImage(image.data()));
+  if (images != PromptBuilder::Images::kTrust || !HasSoundChecksums(image.data()))
+    RETURN_IF_ERROR(VerifyImage(image.data()));
   return MeasureImage(image.data());
 }
 

@@ -29,6 +29,7 @@ class PromptBuilder {
  public:
   enum class Images {
     kLoad,     // Reads each image, and makes sure that it decodes.
+    kTrust,    // The same, but takes a file's own checksums as the proof.
     kMeasure,  // Reads only headers, and leaves PromptImage.data empty.
   };
 

@@ -29,6 +29,7 @@ struct PromptSource::Parts {
   PromptBuilder builder;
   int64_t size;
   std::optional<uint64_t> shuffle_seed;
+  PromptBuilder::Images loading;
 };
 
 absl::StatusOr<std::unique_ptr<PromptSource>> PromptSource::Open(const v1::JobSpec& spec,
@@ -55,8 +56,12 @@ absl::StatusOr<std::unique_ptr<PromptSource>> PromptSource::Open(const v1::JobSp
   std::optional<uint64_t> shuffle_seed;
   if (!held_out && (spec.shuffle_dataset() || !spec.has_shuffle_dataset()))
     shuffle_seed = spec.seed();
-  return std::unique_ptr<PromptSource>(new PromptSource(std::make_unique<Parts>(
-      Parts{std::move(dataset), std::move(layout), std::move(builder), size, shuffle_seed})));
+  // A file that was written wrong stops the job where it is decoded. To skip it, it must be found
+  // here.
+  const auto loading = spec.dataset().on_bad_row() == "skip" ? PromptBuilder::Images::kLoad
+                                                             : PromptBuilder::Images::kTrust;
+  return std::unique_ptr<PromptSource>(new PromptSource(std::make_unique<Parts>(Parts{
+      std::move(dataset), std::move(layout), std::move(builder), size, shuffle_seed, loading})));
 }
 
 PromptSource::PromptSource(std::unique_ptr<const Parts> parts) : parts_(std::move(parts)) {}
@@ -66,7 +71,7 @@ PromptSource::~PromptSource() = default;
 int64_t PromptSource::size() const { return parts_->size; }
 
 absl::StatusOr<v1::Prompt> PromptSource::Get(int64_t row) const {
-  return parts_->Make(row, PromptBuilder::Images::kLoad);
+  return parts_->Make(row, parts_->loading);
 }
 
 absl::StatusOr<v1::Prompt> PromptSource::Peek(int64_t row) const {

@@ -59,4 +59,7 @@ inline std::string BestMetric(const v1::JobSpec& job) {
   return HasHeldOutLoss(job) && std::ranges::none_of(job.rewards(), counts) ? "loss" : "reward";
 }
 
+// How many processes hold one copy of the model between them.
+inline int ShardsOf(const v1::JobSpec& job) { return std::max(job.tensor_parallel_size(), 1); }
+
 }  // namespace cohort

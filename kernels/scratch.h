@@ -53,4 +53,10 @@ constexpr bool FitsTensorCores(int head_dim) {
   return head_dim == 32 || head_dim == 64 || head_dim == 128 || head_dim == 256;
 }
 
+// The values of the adapter that the optimizer works on at once.
+inline constexpr int64_t kOptimizerValues = 1 << 25;
+
+// The rows that SplitLogProbs widens to float32 at once.
+inline constexpr int64_t kSplitProductRows = 1024;
+
 }  // namespace cohort::kernels

@@ -40,7 +40,7 @@ absl::Status AddFloor(v1::JobSpec spec, const BenchFlags& flags, Json& result) {
   return absl::OkStatus();
 }
 
-absl::Status AddTimes(const v1::JobSpec& spec, const BenchFlags& flags, Json& result) {
+absl::Status AddTimes(v1::JobSpec spec, const BenchFlags& flags, Json& result) {
   std::map<std::string, std::vector<double>> timed;
   int64_t peak_bytes = 0;
   const Cluster* cluster = nullptr;

@@ -12,6 +12,7 @@
 #include "data/prompt_source.h"
 #include "data/row_sizes.h"
 #include "job/file/job_file.h"
+#include "job/methods.h"
 #include "learner/leader/resolve.h"
 #include "learner/leader/teacher.h"
 #include "rewards/reward_servers.h"
@@ -126,7 +127,9 @@ struct Findings {
 // What the job needs of a GPU, and whether the cards have it.
 struct MemoryFindings {
   MemoryNeed need;
+  int shards = 1;
   absl::Status verdict;
+  std::string placement;
 
   Json ToJson() const {
     return {{"weights", need.weights},
@@ -136,8 +139,11 @@ struct MemoryFindings {
   }
 
   void Print() const {
-    PrintLine(absl::StrCat("GPU memory: at least ", HumanBytes(need.both), " on one GPU, or ",
-                           HumanBytes(std::max(need.learner, need.worker)), " on each of several"));
+    PrintLine(absl::StrCat(
+        "GPU memory: at least ", HumanBytes(need.both),
+        shards > 1 ? absl::StrCat(" on each of ", shards, " GPUs, or ") : " on one GPU, or ",
+        HumanBytes(std::max(need.learner, need.worker)), " on each of several"));
+    if (!placement.empty()) PrintLine("placement: " + placement);
   }
 };
 
@@ -159,7 +165,12 @@ absl::StatusOr<MemoryFindings> CheckMemory(const CheckFlags& flags, const Resolv
   const int own = static_cast<int>(TrainingGpus(machine).size());
   const int gpus = flags.gpus.value_or(flags.card_gib > 0 ? 1 : own);
   const CostModel plan(job.config, job.spec, rows, card, {}, job.teacher);
-  MemoryFindings findings{plan.memory(), gpus > 0 ? plan.Fits(gpus) : absl::OkStatus()};
+  MemoryFindings findings{plan.memory(), ShardsOf(spec)};
+  if (gpus > 0) {
+    const absl::StatusOr<Decision> decision = Choose(plan, gpus);
+    findings.verdict = decision.status();
+    if (decision.ok() && gpus > 1) findings.placement = decision->reason;
+  }
   if (!findings.verdict.ok() && flags.card_gib == 0) {
     findings.verdict = InputError(findings.verdict.message(),
                                   " For other cards pass --card-gib, and for a CPU --gpus 0.");

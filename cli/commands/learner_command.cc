@@ -21,6 +21,7 @@ struct LearnerFlags {
   AccessFlags access;
   std::string python;
   bool local_worker = false;
+  bool colocate = false;
   int min_workers = 1;
   double worker_wait_seconds = absl::ToDoubleSeconds(Deadlines().no_worker);
   bool child = false;
@@ -29,12 +30,14 @@ struct LearnerFlags {
 absl::Status Lead(const LearnerFlags& flags, Process& process, const RankEnvironment& place,
                   const Address& listen, const ServerAccess& access, Monitor::Options shown) {
   ASSIGN_OR_RETURN(const auto jobs, JobServer::Open(flags.jobs));
+  const int workers = std::max(flags.min_workers, flags.colocate ? place.world_size : 1);
   Cluster::Options options{.deadlines = process.deadlines(),
-                           .expected_workers = [&] { return flags.min_workers; }};
+                           .expected_workers = [workers] { return workers; }};
   options.deadlines.no_worker = absl::Seconds(flags.worker_wait_seconds);
-  ASSIGN_OR_RETURN(const auto leader,
-                   LeaderNode::Start(process, {place, std::move(options), flags.local_worker,
-                                               flags.python, flags.advertise, listen.host}));
+  ASSIGN_OR_RETURN(
+      const auto leader,
+      LeaderNode::Start(process, {place, std::move(options), flags.local_worker || flags.colocate,
+                                  flags.python, flags.advertise, listen.host}));
   Cluster& cluster = leader->cluster();
   ASSIGN_OR_RETURN(
       const auto server,
@@ -78,10 +81,11 @@ absl::Status Learner(LearnerFlags& flags) {
   }
   std::vector<std::filesystem::path> folders;
   if (place.rank == 0) folders = {flags.jobs.state_dir, flags.jobs.admission.data_root};
-  const bool generates = flags.local_worker && place.rank == 0;
+  const bool generates = flags.colocate || (flags.local_worker && place.rank == 0);
   const Process::Roles roles = {
       .learns = true,
       .generates = generates,
+      .colocated = flags.colocate,
       .networked = place.world_size > 1 || !generates || flags.min_workers > 1};
   ASSIGN_OR_RETURN(const auto process,
                    Process::Start(flags.process, roles, place.local_rank, !flags.child, folders));
@@ -122,9 +126,10 @@ void DefineLearner(Command& command) {
       .Between(1, 65535);
   command.Flag("--local-worker", &flags.local_worker,
                "Also generate in rank 0's process, for a single GPU");
+  command.Flag("--colocate", &flags.colocate, "Every rank also generates, in turns");
   command
       .Option("--min-workers", &flags.min_workers,
-              "How many workers a job waits for before it begins")
+              "How many generating processes a job waits for before it begins")
       .Between(1, 100'000);
   command
       .Option("--worker-wait", &flags.worker_wait_seconds,

@@ -21,7 +21,7 @@ struct TrainFlags {
 };
 
 absl::Status Train(TrainFlags& flags) {
-  ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJob(flags.job, flags.overrides));
+  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJob(flags.job, flags.overrides));
   ASSIGN_OR_RETURN(flags.cluster.http_access, flags.access.Server(flags.cluster.http_address));
   ProgressPrinter progress;
   flags.cluster.log_json = LogJsonRequested();

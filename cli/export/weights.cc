@@ -82,7 +82,7 @@ class Merger {
   // As training saw them.
   absl::StatusOr<at::Tensor> BaseValues(const std::string& name) {
     if (IsQuantized(base_, name)) {
-      ASSIGN_OR_RETURN(const kernels::QuantizedMatrix matrix, ReadQuantized(base_, name, {}));
+      ASSIGN_OR_RETURN(const kernels::QuantizedMatrix matrix, ReadQuantized(base_, name));
       return Dequantized(matrix, at::kFloat);
     }
     ASSIGN_OR_RETURN(at::Tensor stored, base_.GetStored(name));

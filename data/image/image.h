@@ -29,6 +29,8 @@ absl::StatusOr<ImageSize> MeasureImage(absl::string_view file);
 
 // Succeeds if DecodeImage would, and is quicker.
 absl::Status VerifyImage(absl::string_view file);
+// Whether it is a whole PNG file that is as it was written. This is far quicker again.
+bool HasSoundChecksums(absl::string_view file);
 
 // The upright picture, with any alpha blended onto white.
 absl::StatusOr<RgbImage> DecodeImage(absl::string_view file);

@@ -1,4 +1,5 @@
 #include <png.h>
+#include <zlib.h>
 
 #include <algorithm>
 #include <cstring>
@@ -121,6 +122,21 @@ absl::Status VerifyPng(absl::string_view file) { return PngReader(file).Read(nul
 }  // namespace
 
 const Codec kPngCodec = {"PNG", ReadPngHeader, DecodePng, VerifyPng};
+
+bool HasSoundChecksums(absl::string_view file) {
+  constexpr size_t kSignature = 8, kAroundData = 12;  // A chunk's length, type and checksum.
+  if (file.size() < kSignature || png_sig_cmp(AsBytes(file), 0, kSignature) != 0) return false;
+  for (file.remove_prefix(kSignature); file.size() >= kAroundData;) {
+    const uint8_t* const chunk = AsBytes(file);
+    const size_t length = png_get_uint_32(chunk);
+    if (length > file.size() - kAroundData ||
+        ::crc32_z(0, chunk + 4, length + 4) != png_get_uint_32(chunk + 8 + length))
+      return false;
+    if (file.substr(4, 4) == "IEND") return true;
+    file.remove_prefix(length + kAroundData);
+  }
+  return false;
+}
 
 absl::StatusOr<std::string> EncodePng(const RgbImage& image) {
   png_image png{};

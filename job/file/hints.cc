@@ -62,6 +62,7 @@ constexpr Hint kTrlHints[] = {
      "Use ratio_baseline and importance_cap to correct for the sampler, and max_staleness to "
      "bound how far off-policy it is."},
     {"vllm_gpu_memory_utilization", "Use kv_cache_tokens, or leave it to be chosen."},
+    {"vllm_tensor_parallel_size", "Use tensor_parallel_size, or leave it to be chosen."},
     {"vllm_max_model_length", "Use max_prompt_length and max_completion_length."},
     {"vllm_structured_outputs_regex",
      "Sampling cannot be constrained. Use a reward such as {builtin: regex, pattern: ...}."},

@@ -106,6 +106,7 @@ constexpr Range kRanges[] = {
     {"adam_beta1 adam_beta2 lora.lora_dropout", 0, 1, kBelowHigh},
     {"warmup_ratio", 0, 1},
     {"num_generations eval.num_generations lora.r", 1, 4096},
+    {"tensor_parallel_size", 1, 64},
     {"prompts_per_step", 1, 65536},
     {"max_completion_length eval.max_completion_length", 1, 1 << 20},
     {"num_iterations dynamic_sampling_rounds", 1, 1000},

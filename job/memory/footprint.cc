@@ -5,6 +5,7 @@
 #include "job/lora_options.h"
 #include "job/memory/decode_shapes.h"
 #include "job/methods.h"
+#include "model/config/sharding.h"
 #include "rewards/spec/episode_spec.h"
 #include "runtime/base/tuning.h"
 
@@ -15,21 +16,23 @@ constexpr double kFloat = 4;
 
 }  // namespace
 
-Footprint::Footprint(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,
+Footprint::Footprint(const ModelConfig& whole, const v1::JobSpec& job, const v1::RowSizes& rows,
                      const ProcessKind& process, const TeacherShape& teacher)
-    : model_(AsLoaded(model, job.load_in_4bit())),
+    : model_(ShardOf(AsLoaded(whole, job.load_in_4bit()), {0, ShardsOf(job)})),
       job_(job),
       rows_(rows),
       process_(process),
       value_(job.dtype() == "float32" || (!process.gpu && job.dtype() != "bfloat16") ? 4 : 2),
       lora_(ToLoraConfig(job.lora())),
-      parts_(PartShapes(model)),
-      layers_(model.layers.size()),
-      hidden_(model.hidden_size),
+      parts_(PartShapes(model_)),
+      layers_(whole.layers.size()),
+      hidden_(whole.hidden_size),
+      ids_(whole.vocab_size / ShardsOf(job) + (model_.whole ? 16 : 0)),
       longest_completion_(
           Generates(job) ? std::max(job.max_completion_length(), job.eval().max_completion_length())
                          : 0),
       twins_(process.twins || (!process.gpu && value_ == 2)) {
+  const ModelConfig& model = model_;
   for (const PartShape& part : parts_) {
     state_ = std::max(state_, kFloat * part.state);
     if (part.pair_flops == 0) continue;
@@ -43,11 +46,11 @@ Footprint::Footprint(const ModelConfig& model, const v1::JobSpec& job, const v1:
     room_ =
         AdapterRoom::For(model, lora_, learner, process.generates && !(learner && takes_turns()));
   }
-  for (const LinearSite& site : AdaptableSites(model)) adapter_ += lora_.Values(site);
+  for (const LinearSite& site : AdaptableSites(whole)) adapter_ += lora_.Values(site);
   if (!process.learns) return;
   if (teacher.model) teacher_ = std::make_shared<Footprint>(*teacher.model, job, rows, process);
   if (!teacher.adapter) return;
-  for (const LinearSite& site : AdaptableSites(teacher.model.value_or(model))) {
+  for (const LinearSite& site : AdaptableSites(teacher.model.value_or(whole))) {
     teacher_adapter_bytes_ +=
         value_ * teacher.adapter->Ranks(site) * (site.inputs + site.outputs()) +
         kFloat * static_cast<double>(teacher.adapter->Values(site));
@@ -73,7 +76,7 @@ double Footprint::Weights() const {
     add(part.sites, 1);
     add(part.expert, model_.mixture.experts);
   }
-  const double tables = (model_.tied_embeddings ? 1 : 2) * hidden_ * model_.vocab_size;
+  const double tables = (model_.tied_embeddings ? 1 : 2) * hidden_ * ids_;
   const double tower = model_.vision ? model_.vision->Weights() : 0;
   return matrices + value_ * (layers + tables + tower) + (teacher_ ? teacher_->Weights() : 0);
 }
@@ -200,11 +203,12 @@ double Footprint::TensorCoreAttention(double tokens, bool training) const {
 
 double Footprint::Loss(double tokens) const {
   const double per_logit = twins_ ? 8 * kFloat : kFloat + value_;
-  const double most = kernels::LogitScratchBytes(model_.vocab_size, process_.gpu);
-  const double logits = std::min(tokens * model_.vocab_size * per_logit, most * (twins_ ? 1.5 : 1));
+  const double most = kernels::LogitScratchBytes(ids_, process_.gpu);
+  const double logits = std::min(tokens * ids_ * per_logit, most * (twins_ ? 1.5 : 1));
   // On a CPU the twin widens the output layer, to float32 and then to float64.
-  const double widened = twins_ && !process_.gpu ? 12 * hidden_ * model_.vocab_size : 0;
-  return logits + widened + tokens * hidden_ * (2 * value_ + kFloat);
+  const double widened = twins_ && !process_.gpu ? 12 * hidden_ * ids_ : 0;
+  const double split = model_.whole ? 3 * kFloat * kernels::kSplitProductRows * hidden_ : 0;
+  return std::max(logits + widened, split) + tokens * hidden_ * (2 * value_ + kFloat);
 }
 
 double Footprint::Scoring(double tokens) const {
@@ -219,9 +223,11 @@ double Footprint::Tower() const {
 }
 
 double Footprint::Backward(const PartShape& part, double tokens) const {
-  // Dropout copies a product's input twice.
+  // Dropout copies a product's input twice, at its whole width.
   const double dropout =
-      lora_.dropout > 0 && !part.sites.empty() ? 2 * part.sites.back().inputs : 0;
+      lora_.dropout > 0 && !part.sites.empty()
+          ? (2 * model_.shard.count + model_.shard.count / 2) * part.sites.back().inputs
+          : 0;
   const double besides = part.pair_flops > 0 ? Attention(tokens, /*training=*/true)
                          : part.state > 0 ? DeltaScratch(/*training=*/true) + PromptStates(tokens)
                                           : tokens * value_ * dropout;
@@ -254,7 +260,8 @@ double Footprint::Learning(double tokens, Activations activations) const {
       !MethodOf(job_).samples
           ? 0
           : 16.0 * job_.prompts_per_step() * job_.num_generations() * job_.max_completion_length();
-  const double optimizer = 2 * kFloat * static_cast<double>(adapter_);
+  const double optimizer =
+      2 * kFloat * static_cast<double>(std::min(adapter_, kernels::kOptimizerValues));
   return baselines + std::max({held + std::max(layer, Loss(tokens)), packing, teaching, optimizer});
 }
 
@@ -282,7 +289,10 @@ double Footprint::Prefill(double tokens) const {
 
 double Footprint::DecodeStep(double rows) const {
   // The twin sorts, and sums in float64.
-  const double logits = model_.vocab_size * kFloat * (process_.twins ? 20 : 1);
+  const bool narrows = job_.top_k() > 0 || job_.top_p() < 1 || job_.eval().top_k() > 0 ||
+                       (job_.has_eval() && job_.eval().top_p() < 1);
+  const int copies = model_.whole ? (narrows ? 14 : 6) : process_.twins ? 20 : 1;
+  const double logits = (ids_ + (model_.whole ? 8192 : 0)) * kFloat * copies;
   const double parts =
       process_.gpu ? 2 * kernels::kMostDecodeSplits * (queries_ + model_.num_heads) * kFloat : 0;
   const double layer =

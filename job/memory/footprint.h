@@ -14,6 +14,7 @@ namespace cohort {
 struct ProcessKind {
   bool learns = true;
   bool generates = true;
+  bool colocated = false;  // It does both in turn, whatever max_staleness allows.
   bool networked = false;  // It holds NCCL communicators.
   bool gpu = true;
   bool hopper = false;
@@ -31,13 +32,15 @@ struct TeacherShape {
 // allocates.
 class Footprint {
  public:
-  // `job` has its defaults filled in. A dtype of "auto" counts as the device's.
-  Footprint(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,
+  // `job` has its defaults filled in. A dtype of "auto" counts as the device's. Under tensor
+  // parallelism, all is of one shard.
+  Footprint(const ModelConfig& whole, const v1::JobSpec& job, const v1::RowSizes& rows,
             const ProcessKind& process, const TeacherShape& teacher = {});
 
   const AdapterRoom& room() const { return room_; }
   bool takes_turns() const {
-    return process_.learns && process_.generates && job_.max_staleness() == 0;
+    return process_.learns && process_.generates &&
+           (process_.colocated || job_.max_staleness() == 0);
   }
   int64_t adapter_values() const { return adapter_; }
 
@@ -63,8 +66,10 @@ class Footprint {
   double DecodeStep(double rows) const;
   // The inputs of all captured graphs.
   double GraphInputs(double rows) const;
-  // Adapters that have arrived and are not yet in use.
-  double ArrivingAdapters() const { return 2 * 4 * static_cast<double>(adapter_); }
+  // Adapters that have arrived and are not yet in use. In turns, the learner's own is read.
+  double ArrivingAdapters() const {
+    return takes_turns() ? 0 : 2 * 4 * static_cast<double>(adapter_);
+  }
 
  private:
   // For each token: what one part keeps for the backward pass, and the most that a layer does.
@@ -97,6 +102,7 @@ class Footprint {
   LoraConfig lora_;
   std::vector<PartShape> parts_;
   double layers_, hidden_;
+  int64_t ids_;                    // Of the vocabulary.
   double queries_ = 0, keys_ = 0;  // In the layer that has the most.
   double state_ = 0;               // The bytes of one in one layer.
   bool on_tensor_cores_ = true;    // Whether all layers' heads are.

@@ -14,10 +14,11 @@ namespace {
 
 constexpr int64_t kMiB = 1 << 20;
 
-// These three are estimates, which no card has confirmed.
+// These four are estimates, which no card has confirmed.
 constexpr int64_t kLibraryBytes = 512 * kMiB;
 constexpr int64_t kLearnerNcclBytes = 640 * kMiB;
 constexpr int64_t kWorkerNcclBytes = 256 * kMiB;
+constexpr int64_t kShardNcclBytes = 512 * kMiB;
 
 // cuBLAS's workspace for each stream, and the unused ends of the allocator's segments.
 constexpr double kAllocatorBytes = 256 * kMiB;
@@ -71,10 +72,11 @@ int64_t StepTokens(const v1::JobSpec& job, const v1::RowSizes& rows) {
 
 }  // namespace
 
-int64_t BytesBesideTensors(const ProcessKind& process) {
+int64_t BytesBesideTensors(const ProcessKind& process, int shards) {
   if (!process.gpu) return 0;
   const int64_t nccl = process.learns ? kLearnerNcclBytes : kWorkerNcclBytes;
-  return kGpuContextBytes + kLibraryBytes + (process.networked ? nccl : 0);
+  return kGpuContextBytes + kLibraryBytes + (process.networked ? nccl : 0) +
+         (shards > 1 ? kShardNcclBytes : 0);
 }
 
 MemoryPlanner::MemoryPlanner(const ModelConfig& model, const v1::JobSpec& job,
@@ -92,7 +94,8 @@ MemoryPlanner::MemoryPlanner(const ModelConfig& model, const v1::JobSpec& job,
       step_tokens_(StepTokens(job, rows_)),
       longest_completion_(
           std::max(job.max_completion_length(), job.eval().max_completion_length())),
-      groups_(int64_t{job.prompts_per_step()} * (job.max_staleness() + 1)) {}
+      groups_(int64_t{job.prompts_per_step()} *
+              (footprint_.takes_turns() ? 1 : job.max_staleness() + 1)) {}
 
 MemoryPlan MemoryPlanner::Least() const {
   MemoryPlan plan{.room = footprint_.room(), .takes_turns = footprint_.takes_turns()};
@@ -157,7 +160,8 @@ double MemoryPlanner::TensorBytes(const MemoryPlan& plan) const {
 }
 
 int64_t MemoryPlanner::LeastBytes() const {
-  return static_cast<int64_t>(TensorBytes(Least())) + 1 + BytesBesideTensors(process_);
+  return static_cast<int64_t>(TensorBytes(Least())) + 1 +
+         BytesBesideTensors(process_, ShardsOf(job_));
 }
 
 void MemoryPlanner::Grow(MemoryPlan& plan, int64_t MemoryPlan::* size, int64_t wanted,
@@ -244,7 +248,8 @@ std::string MemoryPlanner::Remedy(int64_t bytes) const {
     if (fits_in_4_bits) return "Set load_in_4bit: true, or use a smaller model";
     if (teacher_.model && process_.learns)
       return "A learner holds the teacher too, so use a smaller teacher or a smaller model";
-    return process_.gpu ? "Each GPU holds the whole model, so use a smaller model or a larger card"
+    return process_.gpu ? "Split the model over more GPUs with tensor_parallel_size, or use a "
+                          "smaller model or a larger card"
                         : "Use a smaller model";
   }
   return absl::StrCat("Lower ", job_.kv_cache_tokens() > 0 ? "kv_cache_tokens, " : "",
@@ -275,7 +280,7 @@ absl::StatusOr<MemoryPlan> MemoryPlanner::Fit(int64_t bytes) const {
                       WithCommas(int64_t{least_pages} * kernels::kPageTokens));
   }
 
-  const auto budget = static_cast<double>(bytes - BytesBesideTensors(process_));
+  const auto budget = static_cast<double>(bytes - BytesBesideTensors(process_, ShardsOf(job_)));
   // Offloading is the last resort.
   plan.offloads = false;
   plan.offloads = TensorBytes(plan) > budget && process_.gpu;

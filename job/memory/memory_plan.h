@@ -14,7 +14,7 @@ inline constexpr int64_t kGpuContextBytes = int64_t{1} << 29;
 
 // What a process takes of a GPU besides its tensors: the context, the libraries' code, the graphs'
 // launch data and NCCL's buffers.
-int64_t BytesBesideTensors(const ProcessKind& process);
+int64_t BytesBesideTensors(const ProcessKind& process, int shards = 1);
 
 struct MemoryPlan {
   AdapterRoom room;

@@ -10,6 +10,7 @@
 #include "job/lora_options.h"
 #include "job/methods.h"
 #include "kernels/scratch.h"
+#include "model/config/sharding.h"
 #include "runtime/base/status.h"
 #include "runtime/base/tuning.h"
 
@@ -22,6 +23,9 @@ constexpr double kAttentionPasses = 3.5;
 constexpr double kSustainedFlops = 0.63;
 constexpr double kSustainedBandwidth = 0.9;
 constexpr double kNvLinkBandwidth = 18e9;
+// Of one lane of PCIe 3, which each generation doubles. An all-reduce through the host gets a part.
+constexpr double kLaneBandwidth = 0.985e9;
+constexpr double kSustainedPcie = 0.35;
 
 // Dense bfloat16 operations of one multiprocessor in one cycle, accumulating in float32.
 double FlopsPerCycle(const v1::GpuReading& gpu) {
@@ -67,6 +71,10 @@ Card NominalCard(const v1::GpuReading& gpu) {
   // Memory moves data on both edges of its clock.
   card.bandwidth =
       kSustainedBandwidth * 2 * gpu.max_memory_clock_mhz() * 1e6 * gpu.memory_bus_bits() / 8;
+  if (const v1::LinkReading& link = gpu.link(); link.max_generation() * link.max_width() > 0) {
+    card.node_bandwidth =
+        std::ldexp(kSustainedPcie * kLaneBandwidth * link.max_width(), link.max_generation() - 3);
+  }
   if (gpu.active_nvlinks() > 0) card.node_bandwidth = kNvLinkBandwidth * gpu.active_nvlinks();
   // A split depends mostly on the ratio of the two, so a card that hides them counts as an A100.
   if (card.flops == 0 || card.bandwidth == 0) {
@@ -88,7 +96,8 @@ CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1:
       teacher_(teacher),
       samples_(MethodOf(job).samples ? job.num_generations() : 1) {
   value_bytes_ = job.dtype() == "float32" ? 4 : 2;
-  if (value_bytes_ == 4) card_.flops /= 14;  // Without tensor cores.
+  flops_ = ShardsOf(job) * card.flops / (value_bytes_ == 4 ? 14 : 1);  // Without tensor cores.
+  bandwidth_ = ShardsOf(job) * card.bandwidth;
 
   head_ = 1.0 * model.hidden_size * model.vocab_size;
   body_ = BodyWeights(model);
@@ -97,7 +106,7 @@ CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1:
     teacher_body_ = BodyWeights(scorer);
     teacher_head_ = 1.0 * scorer.hidden_size * scorer.vocab_size;
   }
-  const Footprint footprint = Planner(true, true).footprint();
+  const Footprint footprint = Planner(kBoth).footprint();
   for (const PartShape& part : PartShapes(model)) {
     for (const auto* sites : {&part.sites, &part.expert}) {
       for (const LinearSite& site : *sites) {
@@ -117,9 +126,6 @@ CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1:
     kept_values_ += 2 * model.hidden_size + part.kept;
   }
   adapter_ = static_cast<double>(footprint.adapter_values());
-  learner_ = Planner(true, false).Fit(card_.memory_bytes).value_or(MemoryPlan());
-  worker_ = Planner(false, true).Fit(card_.memory_bytes).value_or(MemoryPlan());
-  both_ = Planner(true, true).Fit(card_.memory_bytes).value_or(MemoryPlan());
 
   const double weight = samples_ / lengths_.completions.size();
   for (const double length : lengths_.completions) {
@@ -129,33 +135,62 @@ CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1:
   }
 }
 
+// Each shard runs all of the tower.
 double CostModel::VisionFlops() const {
-  return model_.vision ? model_.vision->Flops(lengths_.image) : 0;
+  return model_.vision ? ShardsOf(job_) * model_.vision->Flops(lengths_.image) : 0;
 }
 
-MemoryPlanner CostModel::Planner(bool learns, bool generates) const {
-  // Where all ranks learn, the first of several has the worker.
-  const ProcessKind process = {.learns = learns,
-                               .generates = generates || !MethodOf(job_).samples,
-                               .networked = !learns || !generates,
+std::optional<CostModel> CostModel::WithShards(int shards) const {
+  if (!CheckSplits(model_, shards).ok() ||
+      !CheckSplits(teacher_.model.value_or(model_), shards).ok())
+    return std::nullopt;
+  v1::JobSpec job = job_;
+  job.set_tensor_parallel_size(shards);
+  return CostModel(model_, job, rows_, card_, efficiency_, teacher_);
+}
+
+CostModel::Role CostModel::LearnerOf(Split split) {
+  const bool alone = split.learners * split.shards + split.workers == 1;
+  if (split.colocated) return alone ? kInTurn : kColocated;
+  return split.workers > 0 ? kLearner : alone ? kBoth : kFirstOfMany;
+}
+
+MemoryPlanner CostModel::Planner(Role role) const {
+  const ProcessKind process = {.learns = role != kWorker,
+                               .generates = role != kLearner,
+                               .colocated = role == kInTurn || role == kColocated,
+                               .networked = role != kBoth && role != kInTurn,
                                .hopper = card_.hopper};
   return {model_, job_, rows_, process, teacher_};
 }
 
-MemoryNeed CostModel::memory() const {
-  return {.weights = static_cast<int64_t>(Planner(true, true).footprint().Weights()),
-          .learner = Planner(true, false).LeastBytes(),
-          .worker = Planner(false, true).LeastBytes(),
-          .both = Planner(true, true).LeastBytes()};
+const MemoryPlan& CostModel::PlanOf(Role role) const {
+  if (!plans_.contains(role))
+    plans_[role] = Planner(role).Fit(card_.memory_bytes).value_or(MemoryPlan());
+  return plans_[role];
 }
 
-absl::Status CostModel::Fits(int gpus) const {
-  absl::Status apart = Planner(true, false).Fit(card_.memory_bytes).status();
-  apart.Update(Planner(false, true).Fit(card_.memory_bytes).status());
-  if (gpus > 1) return apart;
-  const absl::Status together = Planner(true, true).Fit(card_.memory_bytes).status();
-  if (together.ok() || !apart.ok()) return together;
-  return InputError(together.message(), " It would also fit on two GPUs.");
+MemoryNeed CostModel::memory() const {
+  return {.weights = static_cast<int64_t>(Planner(kBoth).footprint().Weights()),
+          .learner = Planner(kLearner).LeastBytes(),
+          .worker = Planner(kWorker).LeastBytes(),
+          .both = LeastBytes({.shards = ShardsOf(job_), .colocated = true})};
+}
+
+int64_t CostModel::LeastBytes(Split split) const {
+  return std::max(Planner(LearnerOf(split)).LeastBytes(), Planner(WorkerOf(split)).LeastBytes());
+}
+
+absl::Status CostModel::Fits(Split split) const {
+  RETURN_IF_ERROR(Planner(LearnerOf(split)).Fit(card_.memory_bytes).status());
+  return Planner(WorkerOf(split)).Fit(card_.memory_bytes).status();
+}
+
+double CostModel::SumSeconds(double tokens) const {
+  const int shards = ShardsOf(job_);
+  if (shards == 1) return 0;
+  const double bytes = tokens * model_.hidden_size * value_bytes_ * 2 * (shards - 1) / shards;
+  return 2.0 * model_.layers.size() * (efficiency_.sum_seconds + bytes / LinkBandwidth(shards));
 }
 
 double CostModel::DecodeBytes(double rows) const {
@@ -168,14 +203,14 @@ double CostModel::DecodeBytes(double rows) const {
          (dequantizes ? 2 * dequantized_bytes_ : 0);
 }
 
-double CostModel::RolloutSeconds(double groups, bool shared) const {
-  const double prompt = lengths_.prompt, flops = card_.flops * efficiency_.matmul;
-  const double bandwidth = card_.bandwidth * efficiency_.streaming;
+double CostModel::RolloutSeconds(double groups, Split split) const {
+  const double prompt = lengths_.prompt, flops = flops_ * efficiency_.matmul;
+  const double bandwidth = bandwidth_ * efficiency_.streaming;
   const double prefill = (2 * body_ * prompt + VisionFlops()) / flops +
-                         pair_flops_ * Square(prompt) / 2 / (card_.flops * efficiency_.attention);
+                         pair_flops_ * Square(prompt) / 2 / (flops_ * efficiency_.attention);
 
   // Groups that the cache or the batch cannot hold together take turns.
-  const MemoryPlan& memory = shared ? both_ : worker_;
+  const MemoryPlan& memory = PlanOf(WorkerOf(split));
   const double cache_tokens = std::max<int64_t>(memory.cache_pages, 1) * kernels::kPageTokens;
   const double turns =
       std::max({1.0, groups * (prompt + tokens_) / cache_tokens,
@@ -191,17 +226,19 @@ double CostModel::RolloutSeconds(double groups, bool shared) const {
       ((prompt * longest_ + own_pairs_) * token_cache_bytes_ + tokens_ * 2 * state_bytes_) /
       bandwidth;
   const double launches = decode_steps * model_.layers.size() * efficiency_.decode_layer_seconds;
-  return groups * prefill + weights + cache + launches;
+  const double sums =
+      SumSeconds(groups * prompt) + decode_steps * SumSeconds(groups * tokens_ / decode_steps);
+  return groups * prefill + weights + cache + launches + sums;
 }
 
-double CostModel::LearnSeconds(int ranks, bool shared) const {
+double CostModel::LearnSeconds(Split split) const {
   // The busiest rank's share. A group that is split by sample repeats its prompt.
   const double prompt = lengths_.prompt;
-  const double groups = std::ceil(job_.prompts_per_step() * samples_ / ranks) / samples_;
+  const double groups = std::ceil(job_.prompts_per_step() * samples_ / split.learners) / samples_;
   const double prompts = std::ceil(groups), completion = groups * tokens_;
   const double tokens = prompts * prompt + completion;
 
-  const MemoryPlan& memory = shared ? both_ : learner_;
+  const MemoryPlan& memory = PlanOf(LearnerOf(split));
   const bool recompute =
       std::min<double>(memory.micro_batch_tokens, tokens) > memory.most_kept_tokens;
   // Frozen weights need no gradient, so the backward pass costs one forward pass.
@@ -216,16 +253,17 @@ double CostModel::LearnSeconds(int ranks, bool shared) const {
       prompts * VisionFlops() * (ToLoraConfig(job_.lora()).TargetsTower() ? 4 * iterations : 1);
   const double pairs = prompts * Square(prompt) / 2 + completion * prompt + groups * own_pairs_;
   const double attention = pair_flops_ * pairs * (kAttentionPasses * iterations + extra);
-  double seconds = dense / (card_.flops * efficiency_.matmul) +
-                   attention / (card_.flops * efficiency_.attention);
+  double seconds =
+      dense / (flops_ * efficiency_.matmul) + attention / (flops_ * efficiency_.attention);
+  seconds += (passes + job_.has_teacher()) * SumSeconds(tokens);
   const double layers = model_.layers.size();
   if (efficiency_.count_small_ops) {
     // Each value is written once and read once in a pass.
-    seconds += passes * tokens * kept_values_ * 2 * value_bytes_ / card_.bandwidth;
+    seconds += passes * tokens * kept_values_ * 2 * value_bytes_ / bandwidth_;
     const double micro_batches =
         tokens / std::max<double>(std::min<double>(memory.micro_batch_tokens, tokens), 1);
-    seconds += passes * micro_batches * (dequantized_bytes_ + expert_bytes_) / card_.bandwidth;
-    seconds += 2 * adapter_ * tokens * (passes + iterations) / card_.flops;
+    seconds += passes * micro_batches * (dequantized_bytes_ + expert_bytes_) / bandwidth_;
+    seconds += 2 * adapter_ * tokens * (passes + iterations) / flops_;
   }
   return std::max(seconds, layers * efficiency_.learn_layer_seconds * passes / 2);
 }
@@ -236,18 +274,25 @@ double CostModel::LinkBandwidth(int gpus) const {
 }
 
 Prediction CostModel::Predict(Split split) const {
-  const double ranks = split.learners, adapter_bytes = 4 * adapter_;
+  const int ranks = split.learners * split.shards;
+  const double adapter_bytes = 4 * adapter_;
   const bool shared = split.workers == 0;
   Prediction result;
   result.all_reduce = std::max(1, job_.num_iterations()) *
-                      (adapter_bytes * 2 * (ranks - 1) / ranks / LinkBandwidth(split.learners) +
+                      (adapter_bytes * 2 * (ranks - 1) / ranks / LinkBandwidth(ranks) +
                        (ranks - 1) * efficiency_.message_seconds);
-  result.learn = LearnSeconds(split.learners, shared) + result.all_reduce;
+  result.learn = LearnSeconds(split) + result.all_reduce;
   result.step = result.learn;
   if (!MethodOf(job_).samples) return result;
+  if (split.colocated) {
+    const int copies = split.learners + split.workers;
+    result.rollout = RolloutSeconds(std::ceil(1.0 * job_.prompts_per_step() / copies), split);
+    result.step += result.rollout;
+    return result;
+  }
   // Each rank sends to its own workers in turn.
-  result.sync = std::ceil(split.workers / ranks) * adapter_bytes /
-                    LinkBandwidth(split.learners + split.workers) +
+  result.sync = std::ceil(1.0 * split.workers / ranks) * adapter_bytes /
+                    LinkBandwidth(ranks + split.workers * split.shards) +
                 split.workers * efficiency_.message_seconds;
 
   // max_staleness + 1 steps are under way at once. Decoding several together reads the weights
@@ -259,7 +304,7 @@ Prediction CostModel::Predict(Split split) const {
   for (int together = 1; together <= most_together; ++together) {
     const double groups =
         std::ceil(1.0 * together * job_.prompts_per_step() / std::max(1, split.workers));
-    const double latency = RolloutSeconds(groups, shared), rollout = latency / together;
+    const double latency = RolloutSeconds(groups, split), rollout = latency / together;
     const double step =
         shared ? rollout + learner : std::max({learner, rollout, (latency + learner) / under_way});
     if (step < result.step) {
@@ -268,17 +313,6 @@ Prediction CostModel::Predict(Split split) const {
     }
   }
   return result;
-}
-
-Split CostModel::ChooseSplit(int gpus) const {
-  if (gpus <= 1) return {};
-  if (!MethodOf(job_).samples) return {gpus, 0};
-  Split best{1, gpus - 1};
-  for (int learners = 2; learners < gpus; ++learners) {
-    const Split split{learners, gpus - learners};
-    if (Predict(split).step < Predict(best).step) best = split;
-  }
-  return best;
 }
 
 }  // namespace cohort

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -45,18 +47,22 @@ struct Efficiency {
   double decode_layer_seconds = 30e-6;
   double learn_layer_seconds = 400e-6;  // Launching one layer's forward and backward.
   double message_seconds = 200e-6;
+  double sum_seconds = 20e-6;   // The least for an all-reduce among shards.
   bool count_small_ops = true;  // Norms, activations and the adapter's own products.
   // As a floor assumes: a sample that ends is replaced at once, so the longest sets no pace.
   bool batch_stays_full = false;
 };
 
 // What a floor assumes: every product and copy at the card's ceiling, and nothing else to pay for.
-inline constexpr Efficiency kIdeal = {1, 1, 1, 0, 0, 0, false, true};
+inline constexpr Efficiency kIdeal = {1, 1, 1, 0, 0, 0, 0, false, true};
 
-// With no workers, the first learner also generates.
+// Each learner and each worker is one copy of the model, on `shards` GPUs. With no workers and
+// without `colocated`, the first learner also generates.
 struct Split {
   int learners = 1;
   int workers = 0;
+  int shards = 1;
+  bool colocated = false;  // Every learner generates, in turns.
 
   bool operator==(const Split&) const = default;
 };
@@ -70,14 +76,15 @@ struct Prediction {
   double sync = 0;
 };
 
-// The least that a process needs for the job's longest row.
+// The least that a process needs for the job's longest row, with the job's own number of shards.
 struct MemoryNeed {
   int64_t weights = 0;
   int64_t learner = 0;
   int64_t worker = 0;
-  int64_t both = 0;  // In one process, which holds the weights once.
+  int64_t both = 0;  // In one process, which holds the weights once and takes turns.
 };
 
+// Not thread-safe.
 class CostModel {
  public:
   // `job` has its defaults filled in.
@@ -85,23 +92,40 @@ class CostModel {
             const Card& card, const Efficiency& efficiency = {}, const TeacherShape& teacher = {});
 
   MemoryNeed memory() const;
+  // The most that one of its processes needs.
+  int64_t LeastBytes(Split split) const;
   // An input error that gives the sizes and names the setting to lower, if the job cannot fit.
-  absl::Status Fits(int gpus) const;
-  // The fastest way to use exactly `gpus`.
-  Split ChooseSplit(int gpus) const;
+  // These take the job's own number of shards.
+  absl::Status Fits(Split split) const;
   Prediction Predict(Split split) const;
+  // The time from the first prefill to the last token, for this many groups on one worker.
+  double RolloutSeconds(double groups, Split split) const;
+  // Of the busiest learner's forward and backward passes.
+  double LearnSeconds(Split split) const;
 
+  // The same job with another tensor_parallel_size. Nothing if its models do not split so.
+  std::optional<CostModel> WithShards(int shards) const;
+
+  const v1::JobSpec& job() const { return job_; }
+  const Card& card() const { return card_; }
   const Lengths& lengths() const { return lengths_; }
   int64_t adapter_parameters() const { return static_cast<int64_t>(adapter_); }
 
  private:
   double VisionFlops() const;
-  MemoryPlanner Planner(bool learns, bool generates) const;
+  // The last four both learn and generate. kBoth and kInTurn are the only process.
+  enum Role { kLearner, kWorker, kBoth, kFirstOfMany, kInTurn, kColocated };
+
+  // Those of a split's first learner, and of a process that generates.
+  static Role LearnerOf(Split split);
+  static Role WorkerOf(Split split) { return split.workers > 0 ? kWorker : LearnerOf(split); }
+  MemoryPlanner Planner(Role role) const;
+  // Empty where the process does not fit.
+  const MemoryPlan& PlanOf(Role role) const;
   // The weights that one decode step moves.
   double DecodeBytes(double rows) const;
-  // The time from the first prefill to the last token, for this many groups on one worker.
-  double RolloutSeconds(double groups, bool shared) const;
-  double LearnSeconds(int ranks, bool shared) const;
+  // The shards' sums in one pass over so many tokens.
+  double SumSeconds(double tokens) const;
   double LinkBandwidth(int gpus) const;
 
   ModelConfig model_;
@@ -111,8 +135,9 @@ class CostModel {
   Card card_;
   Efficiency efficiency_;
   TeacherShape teacher_;
-  double samples_;                      // For each prompt.
-  MemoryPlan learner_, worker_, both_;  // Empty where the process does not fit.
+  double samples_;  // For each prompt.
+  mutable std::map<Role, MemoryPlan> plans_;
+  double flops_, bandwidth_;  // Of all shards together.
 
   double value_bytes_;
   // Numbers of parameters.

@@ -20,6 +20,7 @@ struct LayoutOptions {
   int workers = -1;   // With 0, a worker runs in the learner's process.
   std::vector<int> learner_gpus;
   std::vector<int> rollout_gpus;
+  bool colocate = false;
 };
 
 }  // namespace cohort

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "job/methods.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -9,7 +10,8 @@ namespace {
 
 std::string GpuName(int index) { return absl::StrCat("cuda:", index); }
 
-absl::StatusOr<Placement> PlaceOnListedGpus(const LayoutOptions& layout, const Gpus& gpus) {
+absl::StatusOr<Placement> PlaceOnListedGpus(const LayoutOptions& layout, const Gpus& gpus,
+                                            int shards, bool wants_workers) {
   if (layout.learners >= 0 || layout.workers >= 0) {
     return InputError("give either lists of GPUs, or --learners and --workers");
   }
@@ -29,14 +31,51 @@ absl::StatusOr<Placement> PlaceOnListedGpus(const LayoutOptions& layout, const G
     }
   }
   // The role that has no list gets the GPUs that are left.
-  if (layout.learner_gpus.empty() || layout.rollout_gpus.empty()) {
+  if (layout.learner_gpus.empty() || (layout.rollout_gpus.empty() && wants_workers)) {
     auto& rest = layout.learner_gpus.empty() ? placement.learners : placement.workers;
     for (const int index : gpus.usable) {
       if (placement.Sharing(GpuName(index)) == 0) rest.push_back(GpuName(index));
     }
+    rest.resize(rest.size() / shards * shards);
   }
   if (placement.learners.empty()) {
     return InputError("--rollout-gpus leaves no GPU for the learner. Give --learner-gpus too.");
+  }
+  if (placement.learners.size() % shards != 0 || placement.workers.size() % shards != 0)
+    return InputError("each list of GPUs must have a multiple of tensor_parallel_size, ", shards);
+  placement.shards = shards;
+  return placement;
+}
+
+absl::StatusOr<Placement> PlaceByCounts(const LayoutOptions& layout, const std::string& device,
+                                        const Gpus& all, int shards, bool wants_workers,
+                                        const std::function<absl::StatusOr<Split>(int)>& choose) {
+  const auto gpus = static_cast<int>(all.usable.size());
+  const bool cpu = device == "cpu" || (device == "auto" && all.count == 0);
+  Split split = {layout.learners, wants_workers ? layout.workers : std::max(layout.workers, 0),
+                 shards};
+  if (cpu || (device != "auto" && device != "cuda") || gpus == 0) {
+    const std::string name = cpu ? "cpu" : device;
+    return Placement{std::vector(std::max(split.learners, 1) * shards, name),
+                     std::vector((split.workers >= 0 ? split.workers : cpu) * shards, name),
+                     shards};
+  }
+  if (layout.learners < 0 && layout.workers < 0) {
+    ASSIGN_OR_RETURN(split, choose(gpus));
+  }
+  const int copies = gpus / split.shards;
+  if (split.learners < 0) split.learners = std::max(copies - split.workers, 1);
+  if (split.workers < 0) split.workers = std::max(copies - split.learners, 0);
+  if (split.learners + split.workers > copies) {
+    return InputError(split.learners, " learners and ", split.workers, " workers need ",
+                      shards > 1 ? absl::StrCat(shards, " GPUs") : "a GPU", " each, but CUDA sees ",
+                      gpus, gpus < all.count ? " that Cohort can use" : "",
+                      ". To share one, name it in --learner-gpus and --rollout-gpus.");
+  }
+  Placement placement = {.shards = split.shards, .colocated = split.colocated};
+  for (int index = 0; index < (split.learners + split.workers) * split.shards; ++index) {
+    (index < split.learners * split.shards ? placement.learners : placement.workers)
+        .push_back(GpuName(all.usable[index]));
   }
   return placement;
 }
@@ -48,51 +87,24 @@ int Placement::Sharing(const std::string& device) const {
                           std::ranges::count(workers, device));
 }
 
-absl::StatusOr<Placement> Place(const LayoutOptions& layout, const std::string& device,
-                                const Gpus& all,
+absl::StatusOr<Placement> Place(LayoutOptions layout, const v1::JobSpec& job,
+                                const std::string& device, const Gpus& gpus,
                                 const std::function<absl::StatusOr<Split>(int gpus)>& choose) {
-  if (!layout.learner_gpus.empty() || !layout.rollout_gpus.empty()) {
-    if (device != "auto" && device != "cuda") {
-      return InputError("--device ", device, " cannot go with a list of GPUs");
-    }
-    return PlaceOnListedGpus(layout, all);
-  }
-  const auto gpus = static_cast<int>(all.usable.size());
-  const bool cpu = device == "cpu" || (device == "auto" && all.count == 0);
-  if (cpu || (device != "auto" && device != "cuda") || gpus == 0) {
-    const std::string name = cpu ? "cpu" : device;
-    return Placement{std::vector(std::max(layout.learners, 1), name),
-                     std::vector(layout.workers >= 0 ? layout.workers : cpu, name)};
-  }
-  Split split{layout.learners, layout.workers};
-  if (split.learners < 0 && split.workers < 0) {
-    ASSIGN_OR_RETURN(split, choose(gpus));
-  }
-  if (split.learners < 0) split.learners = std::max(gpus - split.workers, 1);
-  if (split.workers < 0) split.workers = std::max(gpus - split.learners, 0);
-  if (split.learners + split.workers > gpus) {
-    return InputError(split.learners, " learners and ", split.workers,
-                      " workers need a GPU each, but CUDA sees ", gpus,
-                      gpus < all.count ? " that Cohort can use" : "",
-                      ". To share one, name it in --learner-gpus and --rollout-gpus.");
-  }
-  Placement placement;
-  for (int index = 0; index < split.learners + split.workers; ++index) {
-    (index < split.learners ? placement.learners : placement.workers)
-        .push_back(GpuName(all.usable[index]));
-  }
-  return placement;
-}
-
-absl::StatusOr<Placement> PlaceLearners(LayoutOptions layout, const std::string& device,
-                                        const Gpus& gpus, bool generates) {
-  const bool has_workers = generates && (layout.workers > 0 || !layout.rollout_gpus.empty());
-  if (!has_workers) {
+  if (!Generates(job)) {
     layout.rollout_gpus.clear();
-    layout.workers = layout.learner_gpus.empty() ? 0 : -1;
+    layout.workers = -1;
   }
-  ASSIGN_OR_RETURN(Placement placement, Place(layout, device, gpus, /*choose=*/nullptr));
-  if (!has_workers) placement.workers.clear();
+  const bool has_lists = !layout.learner_gpus.empty() || !layout.rollout_gpus.empty();
+  if (has_lists && device != "auto" && device != "cuda")
+    return InputError("--device ", device, " cannot go with a list of GPUs");
+  const bool wants_workers = MethodOf(job).samples && !layout.colocate;
+  ASSIGN_OR_RETURN(Placement placement,
+                   has_lists
+                       ? PlaceOnListedGpus(layout, gpus, ShardsOf(job), wants_workers)
+                       : PlaceByCounts(layout, device, gpus, ShardsOf(job), wants_workers, choose));
+  // Shards cannot generate and learn at once, as their sums must come in one order.
+  placement.colocated |= layout.colocate || (placement.shards > 1 && placement.workers.empty());
+  placement.colocated &= Generates(job);
   return placement;
 }
 

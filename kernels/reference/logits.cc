@@ -6,21 +6,14 @@
 
 #include "kernels/draws.h"
 #include "kernels/ops.h"
-#include "kernels/reference/random.h"
+#include "kernels/reference/scores.h"
 
 namespace cohort::kernels {
 namespace {
 
-at::Tensor Capped(const at::Tensor& logits, float softcap) {
-  return softcap > 0 ? logits.div(softcap).tanh_().mul_(softcap) : logits;
-}
-
-template <typename Temperature>
-at::Tensor Scores(const at::Tensor& capped, const Temperature& temperature,
-                  const at::Tensor& banned) {
-  const at::Tensor scores = capped.div(temperature);
-  return banned.defined() ? scores.masked_fill_(banned, -INFINITY) : scores;
-}
+using reference::Capped;
+using reference::GumbelNoise;
+using reference::Scores;
 
 // Leaves the ids that may be drawn. Ids with equal scores stay or go together. top_k and top_p are
 // [rows, 1].
@@ -35,13 +28,6 @@ at::Tensor Narrow(const at::Tensor& scores, const at::Tensor& top_k, const at::T
   const at::Tensor is_outside = past_top_p.logical_or(sorted.eq(-INFINITY));
   const at::Tensor lowest = sorted.masked_fill(is_outside, INFINITY).amin(1, /*keepdim=*/true);
   return scores.masked_fill(scores.lt(lowest), -INFINITY);
-}
-
-at::Tensor GumbelNoise(const at::Tensor& keys, uint64_t use, const at::Tensor& counters) {
-  const at::Tensor draws = reference::Derive(reference::Derive(keys, use).unsqueeze(1), counters);
-  const at::Tensor bits = reference::ShiftRight(draws, 64 - kUniformBits).bitwise_or(1);
-  const at::Tensor uniform = bits.to(at::kFloat).mul(kUniformStep).clamp_max(kLargestUniform);
-  return uniform.neg().log1p().neg().log().neg();
 }
 
 // Returns [rows, 1].

@@ -25,11 +25,14 @@ double TokenWeight(const v1::JobSpec& spec, int length, double completions, doub
 
 // Spreads the groups over the ranks. `add_prompt` fills in a group's prompt, once for each rank
 // that has some of it, and `add_sample` each sample of a part.
-void Distribute(std::span<const GroupShape> shapes, int ranks, int micro_batch_tokens,
+void Distribute(std::span<const GroupShape> shapes, std::span<const LearnerSize> learners,
                 const std::function<void(int group, v1::TrainingPrompt&)>& add_prompt,
                 const std::function<void(int group, int sample, v1::MicroBatch::Part&)>& add_sample,
                 Batch& batch) {
-  for (const Parts& share : SpreadOverRanks(shapes, ranks)) {
+  std::vector<double> speeds;
+  for (const LearnerSize& learner : learners) speeds.push_back(learner.speed);
+  for (const Parts& share : SpreadOverRanks(shapes, speeds)) {
+    const int micro_batch_tokens = learners[batch.work.size()].micro_batch_tokens;
     v1::ComputeGradient& work = batch.work.emplace_back();
     std::map<int, int> prompt_of_group;
     for (const Part& part : share) {
@@ -50,7 +53,7 @@ void Distribute(std::span<const GroupShape> shapes, int ranks, int micro_batch_t
 }
 
 // Each sequence is a prompt without samples, whose own tokens are the targets.
-Batch PlanAnswers(std::span<const Rollout> rows, int ranks, int micro_batch_tokens) {
+Batch PlanAnswers(std::span<const Rollout> rows, std::span<const LearnerSize> learners) {
   Batch batch;
   std::vector<std::pair<const Rollout*, const v1::Sequence*>> sequences;
   std::vector<GroupShape> shapes;
@@ -74,8 +77,7 @@ Batch PlanAnswers(std::span<const Rollout> rows, int ranks, int micro_batch_toke
       (*prompt.add_images() = source.images(image)).set_first_token(sequence->image_starts(image));
     }
   };
-  Distribute(
-      shapes, ranks, micro_batch_tokens, add_prompt, [](int, int, v1::MicroBatch::Part&) {}, batch);
+  Distribute(shapes, learners, add_prompt, [](int, int, v1::MicroBatch::Part&) {}, batch);
   return batch;
 }
 
@@ -116,8 +118,8 @@ void AddTokens(const v1::Sample& source, const Piece& piece, v1::TrainingSample&
   *sample.mutable_images() = piece.branch->path().images();
 }
 
-Batch PlanSamples(const v1::JobSpec& spec, std::span<const Rollout> rollouts, int ranks,
-                  int micro_batch_tokens) {
+Batch PlanSamples(const v1::JobSpec& spec, std::span<const Rollout> rollouts,
+                  std::span<const LearnerSize> learners) {
   std::vector<Rewards> rewards;
   for (const Rollout& rollout : rollouts) rewards.push_back(rollout.rewards);
   Batch batch{.advantages = Advantages(rewards, spec.scale_rewards())};
@@ -167,16 +169,16 @@ Batch PlanSamples(const v1::JobSpec& spec, std::span<const Rollout> rollouts, in
     sample.set_weight(TokenWeight(spec, TrainedLength(spec, source), completions,
                                   static_cast<double>(batch.trained_tokens)));
   };
-  Distribute(shapes, ranks, micro_batch_tokens, add_prompt, add_sample, batch);
+  Distribute(shapes, learners, add_prompt, add_sample, batch);
   return batch;
 }
 
 }  // namespace
 
-Batch PlanBatch(const v1::JobSpec& spec, std::span<const Rollout> rollouts, int ranks,
-                int micro_batch_tokens) {
-  return MethodOf(spec).samples ? PlanSamples(spec, rollouts, ranks, micro_batch_tokens)
-                                : PlanAnswers(rollouts, ranks, micro_batch_tokens);
+Batch PlanBatch(const v1::JobSpec& spec, std::span<const Rollout> rollouts,
+                std::span<const LearnerSize> learners) {
+  return MethodOf(spec).samples ? PlanSamples(spec, rollouts, learners)
+                                : PlanAnswers(rollouts, learners);
 }
 
 }  // namespace cohort

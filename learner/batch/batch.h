@@ -8,17 +8,23 @@
 
 namespace cohort {
 
-// What the ranks compute in one step.
+// One copy of the model. All its ranks get the same work.
+struct LearnerSize {
+  double speed = 1;
+  int micro_batch_tokens = 0;
+};
+
+// What the learners compute in one step.
 struct Batch {
   std::vector<std::vector<double>> advantages;  // By group and sample.
-  std::vector<v1::ComputeGradient> work;        // By rank.
-  std::vector<int64_t> tokens;                  // By rank, with prompts.
+  std::vector<v1::ComputeGradient> work;        // By learner.
+  std::vector<int64_t> tokens;                  // By learner, with prompts.
   int64_t trained_tokens = 0;                   // Those that the loss counts.
 };
 
 // Under sft the rollouts have only their prompts, with the rows' answers in them.
 // Each sample carries the whole step's divisor in its weight, so the ranks' gradients only add up.
-Batch PlanBatch(const v1::JobSpec& spec, std::span<const Rollout> rollouts, int ranks,
-                int micro_batch_tokens);
+Batch PlanBatch(const v1::JobSpec& spec, std::span<const Rollout> rollouts,
+                std::span<const LearnerSize> learners);
 
 }  // namespace cohort

@@ -60,6 +60,10 @@ struct Share {
     return list;
   }
 
+  double TimeFor(int64_t count) const { return static_cast<double>(count) / speed; }
+  double time() const { return TimeFor(tokens); }
+
+  double speed = 1;
   int64_t tokens = 0;
   std::map<int, std::vector<int>> samples;  // By group.
 };
@@ -69,7 +73,7 @@ struct Share {
 bool Relieve(std::span<const GroupShape> groups, Share& busiest, std::vector<Share>& shares,
              bool swap) {
   struct Move {
-    std::pair<bool, int64_t> price;  // Whether the total grows, and the higher load after.
+    std::pair<bool, double> price;  // Whether the total grows, and the longer time after.
     MaybeSample give, take;
     Share* other;
   };
@@ -81,9 +85,9 @@ bool Relieve(std::span<const GroupShape> groups, Share& busiest, std::vector<Sha
       for (const MaybeSample& give : own) {
         const int64_t here = busiest.TokensAfter(groups, give, take);
         const int64_t there = other.TokensAfter(groups, take, give);
-        const std::pair<bool, int64_t> price(here + there > busiest.tokens + other.tokens,
-                                             std::max(here, there));
-        if (price.second >= busiest.tokens || (best && best->price <= price)) continue;
+        const std::pair<bool, double> price(here + there > busiest.tokens + other.tokens,
+                                            std::max(busiest.TimeFor(here), other.TimeFor(there)));
+        if (price.second >= busiest.time() || (best && best->price <= price)) continue;
         best = {price, give, take, &other};
       }
     }
@@ -95,18 +99,27 @@ bool Relieve(std::span<const GroupShape> groups, Share& busiest, std::vector<Sha
 }
 
 Share& Busiest(std::vector<Share>& shares) {
-  return *std::ranges::max_element(shares, {}, &Share::tokens);
+  return *std::ranges::max_element(shares, {}, &Share::time);
 }
 
-double MeanTokens(const std::vector<Share>& shares) {
-  double total = 0;
-  for (const Share& share : shares) total += static_cast<double>(share.tokens);
-  return total / static_cast<double>(shares.size());
+double EvenTime(const std::vector<Share>& shares) {
+  double tokens = 0, speed = 0;
+  for (const Share& share : shares) {
+    tokens += static_cast<double>(share.tokens);
+    speed += share.speed;
+  }
+  return tokens / speed;
+}
+
+std::vector<Share> EmptyShares(std::span<const double> speeds) {
+  std::vector<Share> shares;
+  for (const double speed : speeds) shares.push_back({speed / speeds[0]});
+  return shares;
 }
 
 // Returns whether the load is then even.
 bool EvenOut(std::span<const GroupShape> groups, std::vector<Share>& shares) {
-  while (static_cast<double>(Busiest(shares).tokens) > kEvenEnough * MeanTokens(shares)) {
+  while (Busiest(shares).time() > kEvenEnough * EvenTime(shares)) {
     Share& busiest = Busiest(shares);
     if (!Relieve(groups, busiest, shares, false) && !Relieve(groups, busiest, shares, true))
       return false;
@@ -115,9 +128,9 @@ bool EvenOut(std::span<const GroupShape> groups, std::vector<Share>& shares) {
 }
 
 // Puts each sample on the first rank that has room for it. Empty if one finds none.
-std::vector<Share> FirstFit(std::span<const GroupShape> groups, const Parts& whole, int ranks,
-                            double room) {
-  std::vector<Share> shares(ranks);
+std::vector<Share> FirstFit(std::span<const GroupShape> groups, const Parts& whole,
+                            std::span<const double> speeds, double room) {
+  std::vector<Share> shares = EmptyShares(speeds);
   for (Part part : whole) {
     const std::vector<int>& lengths = groups[part.group].lengths;
     std::ranges::stable_sort(part.samples, std::greater(),
@@ -125,7 +138,7 @@ std::vector<Share> FirstFit(std::span<const GroupShape> groups, const Parts& who
     for (const int index : part.samples) {
       const SampleId sample{part.group, index};
       const auto share = std::ranges::find_if(shares, [&](const Share& candidate) {
-        return static_cast<double>(candidate.TokensAfter(groups, {}, sample)) <= room;
+        return candidate.TimeFor(candidate.TokensAfter(groups, {}, sample)) <= room;
       });
       if (share == shares.end()) return {};
       share->Trade(groups, {}, sample);
@@ -142,7 +155,8 @@ int64_t CountTokens(std::span<const GroupShape> groups, const Parts& parts) {
   return tokens;
 }
 
-std::vector<Parts> SpreadOverRanks(std::span<const GroupShape> groups, int ranks) {
+std::vector<Parts> SpreadOverRanks(std::span<const GroupShape> groups,
+                                   std::span<const double> speeds) {
   Parts whole;
   for (int group = 0; group < std::ssize(groups); ++group) {
     Part part{group};
@@ -153,17 +167,18 @@ std::vector<Parts> SpreadOverRanks(std::span<const GroupShape> groups, int ranks
   }
   SortLargestFirst(groups, whole);
 
-  std::vector<Share> shares(ranks);
+  std::vector<Share> shares = EmptyShares(speeds);
   for (const Part& part : whole) {
-    Share& lightest = *std::ranges::min_element(shares, {}, &Share::tokens);
-    lightest.tokens += PartTokens(groups, part);
+    const int64_t tokens = PartTokens(groups, part);
+    Share& lightest = *std::ranges::min_element(
+        shares, {}, [&](const Share& share) { return share.TimeFor(share.tokens + tokens); });
+    lightest.tokens += tokens;
     lightest.samples[part.group] = part.samples;
   }
   // Where a few long samples leave no trade that helps, a start from tightly filled ranks may.
-  for (double room = MeanTokens(shares);
-       !EvenOut(groups, shares) && room < static_cast<double>(Busiest(shares).tokens);
+  for (double room = EvenTime(shares); !EvenOut(groups, shares) && room < Busiest(shares).time();
        room *= 1.01) {
-    if (std::vector<Share> filled = FirstFit(groups, whole, ranks, room); !filled.empty()) {
+    if (std::vector<Share> filled = FirstFit(groups, whole, speeds, room); !filled.empty()) {
       shares = std::move(filled);
     }
   }

@@ -22,8 +22,10 @@ using Parts = std::vector<Part>;
 
 int64_t CountTokens(std::span<const GroupShape> groups, const Parts& parts);
 
-// Each rank's share, which may be empty. Groups stay whole unless that leaves the load uneven.
-std::vector<Parts> SpreadOverRanks(std::span<const GroupShape> groups, int ranks);
+// Each rank's share, which may be empty, in proportion to its speed. Groups stay whole unless that
+// leaves the load uneven.
+std::vector<Parts> SpreadOverRanks(std::span<const GroupShape> groups,
+                                   std::span<const double> speeds);
 
 // Micro-batches of at most `budget` tokens. A sample that alone exceeds it gets one of its own.
 std::vector<Parts> FillMicroBatches(std::span<const GroupShape> groups, const Parts& share,

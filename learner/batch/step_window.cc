@@ -44,6 +44,14 @@ void StepWindow::Deliver(v1::Group group) {
   ++arrived_;
 }
 
+std::vector<uint64_t> StepWindow::TakeDue() {
+  std::vector<uint64_t> ids;
+  for (; due_ < std::min(spec_.prompts_per_step() + replaced_, size()); ++due_) {
+    if (!rollouts_[due_].arrived()) ids.push_back(rollouts_[due_].assignment->id());
+  }
+  return ids;
+}
+
 absl::StatusOr<std::optional<StepWindow::Step>> StepWindow::TakeStep(
     std::vector<std::shared_ptr<const v1::Assignment>>& again) {
   const int limit =
@@ -80,7 +88,7 @@ absl::StatusOr<std::optional<StepWindow::Step>> StepWindow::TakeStep(
     (replace ? step.replaced : step.rollouts).push_back(std::move(rollouts_.front()));
   }
   arrived_ -= count;
-  replaced_ = failed_rounds_ = 0;
+  replaced_ = failed_rounds_ = due_ = 0;
   --steps_left_;
   return step;
 }

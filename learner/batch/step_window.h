@@ -31,6 +31,8 @@ class StepWindow {
   // Assignments' ids must increase.
   void Push(int64_t serial, std::shared_ptr<const v1::Assignment> assignment);
   void Deliver(v1::Group group);
+  // The ids of the groups that the next step has come to wait for since the last call.
+  std::vector<uint64_t> TakeDue();
 
   // The next step, once its groups are all here. Without one, there may be more Room, and `again`
   // may have gained assignments to hand out once more, for a reward that failed.
@@ -48,6 +50,7 @@ class StepWindow {
   int arrived_ = 0;
   int replaced_ = 0;  // In the next step, so far.
   int failed_rounds_ = 0;
+  int due_ = 0;  // So many of the oldest have been named as due.
 };
 
 }  // namespace cohort

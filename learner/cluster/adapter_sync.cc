@@ -8,8 +8,8 @@
 namespace cohort {
 
 std::string AdapterSync::TransportOf(const WorkerHub::Member& member) const {
-  if (member.local) return "local";
-  return member.gpu && ranks_.on_gpu() ? "nccl" : "gloo";
+  // Shards that decode in the ranks' processes use NCCL there at any time.
+  return member.gpu && ranks_.on_gpu() && !ranks_sum_ ? "nccl" : "gloo";
 }
 
 absl::StatusOr<std::map<uint64_t, std::string>> AdapterSync::OpenLinks(
@@ -18,8 +18,8 @@ absl::StatusOr<std::map<uint64_t, std::string>> AdapterSync::OpenLinks(
   for (const auto& [worker, rank] : rank_of_worker_) ++links[rank];
   std::vector<v1::RankCommand> commands(ranks_.size());
   for (const WorkerHub::Member& member : members) {
-    if (rank_of_worker_.contains(member.id)) continue;
-    const auto rank = member.local ? 0 : std::ranges::min_element(links) - links.begin();
+    if (member.local || rank_of_worker_.contains(member.id)) continue;
+    const auto rank = std::ranges::min_element(links) - links.begin();
     ++links[rank];
     rank_of_worker_[member.id] = static_cast<int>(rank);
     v1::OpenLinks& request = *commands[rank].mutable_open_links();
@@ -62,14 +62,15 @@ absl::Status AdapterSync::Run(AdapterVersion adapter, const std::function<absl::
   std::vector<int> queued(ranks_.size());
   for (const WorkerHub::Member& member : behind) {
     // A rank makes its NCCL transfers one by one, and no worker is blamed for those before its own.
-    const int turns = TransportOf(member) == "nccl" ? ++queued[rank_of_worker_.at(member.id)] : 1;
+    const bool waits = !member.local && TransportOf(member) == "nccl";
+    const int turns = waits ? ++queued[rank_of_worker_.at(member.id)] : 1;
     v1::AdapterNotice notice;
     notice.set_version(adapter.number);
     notice.set_checksum(adapter.checksum);
     notice.set_ticket(tickets[member.id]);
     notice.set_timeout_seconds(absl::ToDoubleSeconds(turns * timeout_));
     workers_.Announce(member.id, std::move(notice));
-    workers.push_back(member.id);
+    if (!member.local) workers.push_back(member.id);
   }
   RETURN_IF_ERROR(Send(workers));
   while (!workers_.AwaitAdapters(kPollInterval)) {

@@ -13,13 +13,16 @@ struct AdapterVersion {
   uint64_t checksum = 0;
 };
 
-// Brings the ranks' adapter to the workers. Each worker has a link to one rank, both of whose ends
-// are told of a transfer.
+// Brings the ranks' adapter to the workers. One in a rank's process reads it there. Each other has
+// a link to one rank, both of whose ends are told of a transfer.
 class AdapterSync {
  public:
   // A transfer may take `timeout`.
   AdapterSync(RankGroup& ranks, WorkerHub& workers, absl::Duration timeout)
       : ranks_(ranks), workers_(workers), timeout_(timeout) {}
+
+  // Before the first Run.
+  void set_ranks_sum(bool sum) { ranks_sum_ = sum; }
 
   // Returns once every worker has `adapter` or is dropped, or with the error of `check`.
   absl::Status Run(AdapterVersion adapter, const std::function<absl::Status()>& check);
@@ -35,6 +38,7 @@ class AdapterSync {
   RankGroup& ranks_;
   WorkerHub& workers_;
   const absl::Duration timeout_;
+  bool ranks_sum_ = false;
   std::map<uint64_t, int> rank_of_worker_;
 };
 

@@ -14,6 +14,7 @@ class Cluster {
  public:
   struct Options {
     int ranks = 1;
+    bool colocated = false;  // Each rank has a worker in its process.
     Deadlines deadlines;
     // How many workers a job waits for before it begins. An error means that none will come.
     std::function<absl::StatusOr<int>()> expected_workers = [] { return 1; };
@@ -23,7 +24,7 @@ class Cluster {
   Cluster(Options options, LocalRank local)
       : options_(std::move(options)),
         ranks_(std::move(local), options_.ranks, options_.deadlines),
-        workers_(options_.deadlines),
+        workers_(options_.deadlines, [this](absl::string_view cause) { ranks_.Abandon(cause); }),
         rank_service_(MakeRankService(ranks_, options_.deadlines.heartbeat)),
         rollout_service_(MakeRolloutService(workers_, options_.deadlines.heartbeat)) {
     SetPhase("starting");

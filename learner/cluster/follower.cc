@@ -31,6 +31,7 @@ void Follow(const LocalRank& local, const std::string& leader, const ClientAcces
   greeting.mutable_hello()->set_rank(local.rank);
   greeting.mutable_hello()->set_release(std::string(Version()));
   greeting.mutable_hello()->set_device(local.device);
+  greeting.mutable_hello()->set_speed(local.speed);
   stream.Send(std::move(greeting));
 
   std::atomic<bool> interrupted = false;

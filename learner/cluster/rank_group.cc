@@ -34,6 +34,7 @@ RankGroup::RankGroup(LocalRank local, int size, const Deadlines& deadlines)
     : local_(std::move(local)), size_(size), deadlines_(deadlines), ranks_(size) {
   for (int index = 0; index < size; ++index) ranks_[index].status.set_rank(index);
   ranks_[0].joined = true;
+  ranks_[0].speed = local_.speed;
   ranks_[0].status.set_device(local_.device);
 }
 
@@ -54,6 +55,7 @@ absl::StatusOr<int> RankGroup::Join(const v1::RankHello& hello,
   Rank& rank = ranks_[index];
   if (rank.joined) return Fault("rank ", index, " has joined before");
   rank.joined = true;
+  if (hello.speed() > 0) rank.speed = hello.speed();
   rank.status.set_device(hello.device());
   rank.send = std::move(send);
   return index;
@@ -139,10 +141,13 @@ void RankGroup::Interrupt() {
 
 absl::Status RankGroup::AwaitReplies(absl::Duration limit, bool collective, const Stop& stop) {
   const auto failed = [](const Rank& rank) { return rank.unanswered == 0 && !rank.reply.ok(); };
+  const auto strands_others = [&](const Rank& rank) {
+    return failed(rank) && size() > 1 && (collective || IsDeviceFault(rank.reply.status()));
+  };
   const auto broken = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !health_.ok(); };
   const auto settled = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return broken() || std::ranges::none_of(ranks_, &Rank::unanswered) ||
-           (collective && std::ranges::any_of(ranks_, failed));
+           std::ranges::any_of(ranks_, strands_others);
   };
   const absl::Time deadline = absl::Now() + limit;
   while (!mutex_.AwaitWithTimeout(absl::Condition(&settled), kPollInterval)) {
@@ -164,7 +169,8 @@ absl::Status RankGroup::AwaitReplies(absl::Duration limit, bool collective, cons
       error = WithContext(error, absl::StrCat("learner rank ", rank.status.rank()));
     }
   }
-  if (collective && !error.ok()) {
+  if (std::ranges::any_of(ranks_, strands_others)) {
+    Interrupt();
     // A dead rank's peers notice first, but its stream tells who it was.
     mutex_.AwaitWithTimeout(absl::Condition(&broken), absl::Seconds(2));
     Break(error.message());
@@ -230,6 +236,16 @@ void RankGroup::Dismiss(const absl::Status& status) {
 absl::Status RankGroup::health() const {
   absl::MutexLock lock(&mutex_);
   return health_;
+}
+
+double RankGroup::SpeedOf(int rank) const {
+  absl::MutexLock lock(&mutex_);
+  return ranks_[rank].speed;
+}
+
+void RankGroup::Abandon(absl::string_view cause) {
+  absl::MutexLock lock(&mutex_);
+  Break(cause);
 }
 
 void RankGroup::Describe(v1::ClusterStatus& status) const {

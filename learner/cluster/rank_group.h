@@ -16,6 +16,7 @@ namespace cohort {
 struct LocalRank {
   int rank = 0;
   std::string device;
+  double speed = 1;
   std::function<absl::StatusOr<v1::RankResult>(v1::RankCommand,
                                                const std::function<bool()>& interrupted)>
       execute;
@@ -53,6 +54,9 @@ class RankGroup {
 
   // The rest is thread-safe.
   absl::Status health() const;
+  // Of a rank that has joined.
+  double SpeedOf(int rank) const;
+  void Abandon(absl::string_view cause);
   void Describe(v1::ClusterStatus& status) const;
 
   // Another rank's stream. `send` must not block, and is not called after Leave.
@@ -63,6 +67,7 @@ class RankGroup {
  private:
   struct Rank {
     bool joined = false;
+    double speed = 1;
     std::function<void(v1::RankCommand)> send;  // While its stream is open.
     v1::RankStatus status;
     int unanswered = 0;

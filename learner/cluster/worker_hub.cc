@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "absl/time/clock.h"
-#include "runtime/base/hash.h"
+#include "job/methods.h"
+#include "learner/batch/well_formed.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/rpc/failure.h"
@@ -16,40 +17,11 @@ namespace {
 constexpr int kMaxLosses = 8;
 constexpr size_t kMaxNameBytes = 128;
 
-template <typename Indexes>
-bool AllBelow(const Indexes& indexes, int end) {
-  return std::ranges::all_of(indexes, [&](int index) { return index >= 0 && index < end; });
-}
-
-bool IsWellFormed(const v1::Group& group, const v1::Sampling& sampling, int rewards,
-                  int vocabulary) {
-  const auto sound = [&](const v1::Sample& sample) {
-    const int length = sample.token_ids_size();
-    if (sample.logprobs_size() != length || !AllBelow(sample.token_ids(), vocabulary)) return false;
-    if (!group.has_shared())
-      return length > 0 && length <= sampling.max_tokens() && !sample.has_episode();
-    int targets = 0;
-    for (const v1::Episode::Branch& branch : sample.episode().branches()) {
-      const auto& ids = branch.path().token_ids();
-      if (group.shared().token_ids().empty() || branch.targets().empty() ||
-          !AllBelow(ids, vocabulary) || !AllBelow(branch.targets(), ids.size()) ||
-          !AllBelow(std::array{branch.prompt_length()}, branch.targets(0) + 1))
-        return false;
-      targets += branch.targets_size();
-    }
-    return sample.has_episode() && targets == length &&
-           sample.episode().policy_versions_size() == length;
-  };
-  const auto whole = [&](const v1::RewardOutcome& outcome) {
-    return outcome.scores_size() == sampling.samples();
-  };
-  return group.samples_size() == sampling.samples() && group.rewards_size() == rewards &&
-         std::ranges::all_of(group.samples(), sound) && std::ranges::all_of(group.rewards(), whole);
+std::span<const uint64_t> IdsIn(const google::protobuf::RepeatedField<uint64_t>& ids) {
+  return {ids.data(), static_cast<size_t>(ids.size())};
 }
 
 }  // namespace
-
-bool WorkerHub::Peer::local() const { return hello.process_id() == ProcessId(); }
 
 absl::StatusOr<uint64_t> WorkerHub::Join(const v1::WorkerHello& hello,
                                          std::function<void(v1::LeaderMessage)> send) {
@@ -64,7 +36,7 @@ absl::StatusOr<uint64_t> WorkerHub::Join(const v1::WorkerHello& hello,
   const uint64_t id = ++last_peer_;
   Peer& peer = peers_[id] = {.id = id, .hello = hello, .send = std::move(send)};
   peer.hello.set_name(ToValidUtf8(hello.name().substr(0, kMaxNameBytes)));
-  Invite(peer);
+  InviteIdle();
   return id;
 }
 
@@ -85,25 +57,29 @@ absl::Status WorkerHub::Receive(uint64_t worker, v1::WorkerMessage& message) {
     peer.status = message.heartbeat();
   } else if (!run_ || message.run() != run_id_ || peer.state == Peer::kFailed) {
     return absl::OkStatus();
+  } else if (message.has_meeting() && peer.state == Peer::kLoading && peer.shards[0] == worker) {
+    const std::vector<Peer*> shards = ShardsOf(peer);
+    for (int index = 1; index < std::ssize(shards); ++index)
+      Invite(*shards[index], index, message.meeting());
   } else if (message.has_ready() && peer.state == Peer::kLoading) {
     peer.ready = message.ready();
     peer.state = Peer::kLoaded;
-    Verify(peer);
+    Verify(*ShardsOf(peer)[0]);
   } else if (message.has_adapter_received() && peer.announced) {
     peer.announced.reset();
-    peer.version = message.adapter_received();
-    run_->dispatcher.AddWorker(peer.id, peer.hello.name(), std::max(peer.ready.capacity(), 1));
-    Dispatch();
+    for (Peer* const shard : ShardsOf(peer)) shard->version = message.adapter_received();
+    Enlist(peer);
   } else if (message.has_group()) {
     Accept(peer, *message.mutable_group());
+  } else if (message.has_backlog()) {
+    const v1::Backlog& backlog = message.backlog();
+    run_->dispatcher.Report(worker, IdsIn(backlog.queued()), backlog.room(), backlog.received());
+    Dispatch();
+  } else if (message.has_returned()) {
+    run_->dispatcher.Returned(worker, IdsIn(message.returned().ids()));
+    Dispatch();
   } else if (message.has_failed()) {
-    const absl::Status cause = FromFailure(message.failed());
-    peer.state = Peer::kFailed;
-    peer.reason = WithContext(cause, peer.hello.name());
-    Release(peer, cause.message());
-    v1::LeaderMessage end;
-    end.set_end(true);
-    Tell(peer, std::move(end));
+    Fail(peer, FromFailure(message.failed()));
   }
   return peer.state == Peer::kDropped ? peer.reason : absl::OkStatus();
 }
@@ -113,18 +89,90 @@ void WorkerHub::Tell(Peer& peer, v1::LeaderMessage message) {
   peer.send(std::move(message));
 }
 
-void WorkerHub::Invite(Peer& peer) {
-  if (!run_ || peer.state != Peer::kIdle || (peer.local() && !run_->fingerprint)) return;
-  peer.state = Peer::kLoading;
-  peer.last_progress = absl::Now();
+bool WorkerHub::IsActive(const Peer& peer) const {
+  // One that is idle after that lacks the others to make a worker with.
+  return peer.state == Peer::kIdle ? !run_ || !run_->fingerprint : peer.state < Peer::kFailed;
+}
+
+std::vector<WorkerHub::Peer*> WorkerHub::ShardsOf(Peer& peer) {
+  if (peer.shards.empty()) return {&peer};
+  std::vector<Peer*> shards;
+  for (const uint64_t id : peer.shards) shards.push_back(&peers_.at(id));
+  return shards;
+}
+
+void WorkerHub::InviteIdle() {
+  if (!run_) return;
+  const size_t count = cohort::ShardsOf(run_->start.spec());
+  // A learner's processes belong together by rank, and others by host and kind of device.
+  std::map<std::tuple<int, std::string, bool>, std::vector<Peer*>> kinds;
+  for (auto& [id, peer] : peers_) {
+    if (peer.state != Peer::kIdle || (peer.local() && !run_->fingerprint)) continue;
+    const v1::WorkerHello& hello = peer.hello;
+    kinds[{peer.local() ? hello.rank() / static_cast<int>(count) : -1,
+           peer.local() ? "" : hello.host(), hello.device() == "cpu"}]
+        .push_back(&peer);
+  }
+  for (auto& [kind, idle] : kinds) {
+    std::ranges::sort(idle, {}, [](const Peer* peer) {
+      return std::tuple(peer->hello.rank(), peer->hello.device().size(), peer->hello.device(),
+                        peer->hello.name());
+    });
+    for (std::span rest(idle); rest.size() >= count; rest = rest.subspan(count)) {
+      for (Peer* const peer : rest.first(count)) {
+        peer->state = Peer::kLoading;
+        peer->last_progress = absl::Now();
+        for (const Peer* const shard : rest.first(count)) peer->shards.push_back(shard->id);
+      }
+      Invite(*rest[0], 0, "");
+    }
+  }
+}
+
+void WorkerHub::Invite(Peer& peer, int shard, const std::string& meeting) {
   v1::LeaderMessage message;
   *message.mutable_start() = run_->start;
+  message.mutable_start()->set_shard(shard);
+  message.mutable_start()->set_meeting(meeting);
   Tell(peer, std::move(message));
 }
 
+void WorkerHub::Enlist(Peer& peer) {
+  Dispatcher::Traits traits = {peer.hello.name(), std::max(peer.ready.capacity(), 1),
+                               peer.hello.speed(), peer.local() && peer.hello.colocated()};
+  for (const Peer* const shard : ShardsOf(peer))
+    traits.speed = std::min(traits.speed, shard->hello.speed());
+  if (!(traits.speed > 0)) traits.speed = 1;
+  run_->dispatcher.AddWorker(peer.id, std::move(traits));
+  Dispatch();
+}
+
+void WorkerHub::Fail(Peer& peer, const absl::Status& cause) {
+  const absl::Status reason = WithContext(cause, peer.hello.name());
+  if (peer.shards.size() > 1 && ExitCode(cause) != 2) {
+    // It may only have lost another shard, so they all start afresh.
+    if (++run_->shard_faults == kMaxLosses) run_->failure = reason;
+    return Drop(peer, Fault(cause.message()));
+  }
+  v1::LeaderMessage end;
+  end.set_end(true);
+  const std::vector<Peer*> shards = ShardsOf(peer);
+  for (Peer* const shard : shards) {
+    shard->state = Peer::kFailed;
+    shard->reason = reason;
+    shard->shards.clear();
+    Tell(*shard, end);
+  }
+  Release(*shards[0], cause.message());
+}
+
 void WorkerHub::Verify(Peer& peer) {
-  if (peer.state != Peer::kLoaded || !run_->fingerprint) return;
-  if (peer.ready.fingerprint() != *run_->fingerprint) {
+  uint64_t fingerprint = 0;
+  for (const Peer* const shard : ShardsOf(peer)) {
+    if (shard->state != Peer::kLoaded || !run_->fingerprint) return;
+    fingerprint += shard->ready.fingerprint();
+  }
+  if (fingerprint != *run_->fingerprint) {
     return Drop(
         peer, absl::FailedPreconditionError(absl::StrCat(
                   "its copy of ", run_->start.spec().model(),
@@ -143,6 +191,7 @@ void WorkerHub::Accept(Peer& peer, v1::Group& group) {
   }
   if (!run_->dispatcher.Complete(peer.id, group.id())) return;
   run_->pending.erase(pending);
+  run_->shard_faults = 0;
   run_->news.groups.push_back(std::move(group));
   last_progress_ = peer.last_progress = absl::Now();
   Dispatch();
@@ -166,16 +215,30 @@ void WorkerHub::Release(Peer& peer, absl::string_view reason) {
   Dispatch();
 }
 
-void WorkerHub::Drop(Peer& peer, absl::Status reason) {
-  const Peer::State before = std::exchange(peer.state, Peer::kDropped);
+void WorkerHub::Drop(Peer& peer, const absl::Status& reason) {
+  const Peer::State before = peer.state;
   if (before == Peer::kDropped) return;
-  peer.reason = std::move(reason);
-  if (before != Peer::kFailed) Release(peer, peer.reason.message());
+  const std::vector<Peer*> shards = ShardsOf(peer);
+  const absl::Status shared = WithContext(reason, "its shard " + peer.hello.name());
+  for (Peer* const shard : shards) {
+    shard->state = Peer::kDropped;
+    shard->reason = shard == &peer ? reason : shared;
+    shard->shards.clear();
+  }
+  if (shards.size() > 1 && peer.local() && lose_ranks_)
+    lose_ranks_(absl::StrCat("learner rank ", peer.hello.rank(), " was lost: ", reason.message()));
+  if (before != Peer::kFailed) Release(*shards[0], shards[0]->reason.message());
 }
 
 void WorkerHub::Dispatch() {
-  for (const auto& [worker, groups] : run_->dispatcher.Dispatch()) {
+  for (const auto& [worker, orders] : run_->dispatcher.Dispatch()) {
     Peer& peer = peers_.at(worker);
+    const std::vector<uint64_t>& groups = orders.groups;
+    if (!orders.recalled.empty()) {
+      v1::LeaderMessage recall;
+      recall.mutable_recall()->mutable_ids()->Add(orders.recalled.begin(), orders.recalled.end());
+      Tell(peer, std::move(recall));
+    }
     if (run_->dispatcher.GroupsOf(worker) == std::ssize(groups)) peer.last_progress = absl::Now();
     v1::LeaderMessage message;
     size_t bytes = 0;
@@ -218,16 +281,14 @@ void WorkerHub::BeginRun(v1::StartRollout start, int vocabulary) {
     run_->stall += absl::Seconds(reward.timeout_seconds()) * (reward.max_retries() + 1 + samples);
   }
   run_->stall += absl::Seconds(spec.environment().timeout_seconds());
-  for (auto& [id, peer] : peers_) Invite(peer);
+  InviteIdle();
 }
 
 void WorkerHub::Admit(uint64_t fingerprint) {
   absl::MutexLock lock(&mutex_);
   run_->fingerprint = fingerprint;
-  for (auto& [id, peer] : peers_) {
-    Invite(peer);
-    Verify(peer);
-  }
+  for (auto& [id, peer] : peers_) Verify(*ShardsOf(peer)[0]);
+  InviteIdle();
 }
 
 void WorkerHub::EndRun() {
@@ -238,6 +299,7 @@ void WorkerHub::EndRun() {
     if (peer.state == Peer::kDropped) continue;
     Tell(peer, end);
     peer.state = Peer::kIdle;
+    peer.shards.clear();
     peer.version = -1;
     peer.announced.reset();
   }
@@ -256,14 +318,20 @@ std::vector<WorkerHub::Member> WorkerHub::Members() const {
 
 int WorkerHub::Answered() const {
   absl::MutexLock lock(&mutex_);
-  return static_cast<int>(std::ranges::count_if(peers_, [](const auto& entry) {
-    return entry.second.version >= 0 || entry.second.state == Peer::kFailed;
-  }));
+  int answered = 0, left_over = 0;
+  for (const auto& [id, peer] : peers_) {
+    answered += peer.state == Peer::kFailed || (peer.version >= 0 && IsActive(peer));
+    left_over += peer.state == Peer::kIdle && !peer.local();
+  }
+  return answered > 0 ? answered + left_over : 0;
 }
 
 bool WorkerHub::AnyActive() const {
   absl::MutexLock lock(&mutex_);
-  return std::ranges::any_of(peers_, [](const auto& entry) { return entry.second.active(); });
+  for (const auto& [id, peer] : peers_) {
+    if (IsActive(peer)) return true;
+  }
+  return false;
 }
 
 int WorkerHub::capacity() const {
@@ -293,11 +361,14 @@ bool WorkerHub::AwaitAdapters(absl::Duration wait) {
   return confirmed();
 }
 
-void WorkerHub::Submit(const Assignments& assignments) {
+void WorkerHub::Submit(const Assignments& assignments, std::span<const uint64_t> due) {
   absl::MutexLock lock(&mutex_);
   for (const auto& assignment : assignments) {
     run_->pending[assignment->id()] = {assignment};
     run_->dispatcher.AddGroup(assignment->id());
+  }
+  for (const uint64_t group : due) {
+    if (run_->pending.contains(group)) run_->dispatcher.MakeDue(group);
   }
   Dispatch();
 }
@@ -313,7 +384,7 @@ absl::StatusOr<WorkerHub::News> WorkerHub::Poll(absl::Duration wait) {
   RETURN_IF_ERROR(run_->failure);
   absl::Status last_failure;
   for (const auto& [id, peer] : peers_) {
-    if (peer.active()) return std::exchange(run_->news, {});
+    if (IsActive(peer)) return std::exchange(run_->news, {});
     if (peer.state == Peer::kFailed) last_failure = peer.reason;
   }
   RETURN_IF_ERROR(last_failure);

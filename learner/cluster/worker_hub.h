@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -18,13 +19,14 @@ namespace cohort {
 using Assignments = std::vector<std::shared_ptr<const v1::Assignment>>;
 
 // The leader's side of the workers' streams. It hands groups out, and out again when a worker is
-// lost, also while the job's thread is busy with a step. Thread-safe.
+// lost, also while the job's thread is busy with a step. Under tensor parallelism it makes each
+// worker of several processes, which join a run together and are dropped together. Thread-safe.
 class WorkerHub {
  public:
   // A worker that has loaded the run's model.
   struct Member {
     uint64_t id = 0;
-    bool local = false;  // In this process.
+    bool local = false;  // In a learner's process.
     bool gpu = false;
     int version = -1;
   };
@@ -34,7 +36,10 @@ class WorkerHub {
     std::vector<std::string> warnings;
   };
 
-  explicit WorkerHub(const Deadlines& deadlines) : deadlines_(deadlines) {}
+  // `lose_ranks` is called if shards in the learners' processes fall out of step.
+  explicit WorkerHub(const Deadlines& deadlines,
+                     std::function<void(absl::string_view)> lose_ranks = {})
+      : deadlines_(deadlines), lose_ranks_(std::move(lose_ranks)) {}
 
   // A worker's stream. `send` must not block, and is not called after Leave. Receive fails once the
   // worker is dropped, with what it should be told.
@@ -45,12 +50,12 @@ class WorkerHub {
 
   // Workers in other processes begin to load.
   void BeginRun(v1::StartRollout start, int vocabulary);
-  // Once the learner has loaded. A worker in this process then sizes itself from what is left.
+  // Once the learner has loaded. A worker in its process then sizes itself from what is left.
   void Admit(uint64_t fingerprint);
   void EndRun();
 
   std::vector<Member> Members() const;
-  // Workers that have an adapter, or that have failed.
+  // The processes that have an adapter, have failed, or are left over. 0 until one is of use.
   int Answered() const;
   // Whether any worker is loading or working.
   bool AnyActive() const;
@@ -61,7 +66,8 @@ class WorkerHub {
   // True once no confirmation is outstanding.
   bool AwaitAdapters(absl::Duration wait);
 
-  void Submit(const Assignments& assignments);
+  // `due` has the groups, of these or of earlier ones, that the next learning waits for.
+  void Submit(const Assignments& assignments, std::span<const uint64_t> due);
   // Returns early for a group or a new member. Fails if every worker has, or a group keeps being
   // lost.
   absl::StatusOr<News> Poll(absl::Duration wait);
@@ -71,17 +77,18 @@ class WorkerHub {
 
  private:
   struct Peer {
-    // kLoaded lasts until the worker's weights can be compared with the learner's.
+    // kLoaded lasts until the worker's weights can be compared with the learner's. Only a worker's
+    // first shard goes on from there.
     enum State { kIdle, kLoading, kLoaded, kMember, kFailed, kDropped };
 
-    bool local() const;
-    bool active() const { return state < kFailed; }
+    bool local() const { return hello.has_rank(); }
 
     uint64_t id = 0;
     v1::WorkerHello hello;
     std::function<void(v1::LeaderMessage)> send;
     State state = kIdle;
-    absl::Status reason;  // For kFailed and kDropped.
+    absl::Status reason;           // For kFailed and kDropped.
+    std::vector<uint64_t> shards;  // From kLoading on: the peers of its worker, in order.
     v1::WorkerReady ready;
     v1::WorkerStatus status;
     int version = -1;
@@ -102,19 +109,27 @@ class WorkerHub {
     std::map<uint64_t, Pending> pending;
     News news;
     bool new_member = false;
+    int shard_faults = 0;  // Since a group last arrived.
     absl::Status failure;
   };
 
   void Tell(Peer& peer, v1::LeaderMessage message) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Invite(Peer& peer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool IsActive(const Peer& peer) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  std::vector<Peer*> ShardsOf(Peer& peer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void InviteIdle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Invite(Peer& peer, int shard, const std::string& meeting)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Enlist(Peer& peer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Fail(Peer& peer, const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Verify(Peer& peer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Accept(Peer& peer, v1::Group& group) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Release(Peer& peer, absl::string_view reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Drop(Peer& peer, absl::Status reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Drop(Peer& peer, const absl::Status& reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EnforceDeadlines() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Dispatch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Deadlines deadlines_;
+  const std::function<void(absl::string_view)> lose_ranks_;
   mutable absl::Mutex mutex_;
   std::map<uint64_t, Peer> peers_ ABSL_GUARDED_BY(mutex_);
   uint64_t last_peer_ ABSL_GUARDED_BY(mutex_) = 0;

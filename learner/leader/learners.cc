@@ -6,8 +6,8 @@
 
 #include "absl/time/clock.h"
 #include "job/methods.h"
-#include "learner/batch/batch.h"
 #include "runtime/base/status.h"
+#include "runtime/base/strings.h"
 
 namespace cohort {
 namespace {
@@ -54,11 +54,13 @@ absl::Status CheckWeights(const v1::JobSpec& spec, double largest) {
                                               : "Lower learning_rate.");
 }
 
-void ShowRanks(Cluster& cluster, const Batch& batch, const std::vector<double>& seconds) {
+void ShowRanks(Cluster& cluster, const Batch& batch, const std::vector<double>& seconds,
+               int shards) {
   const double slowest = std::ranges::max(seconds);
   cluster.Edit([&](v1::ClusterStatus& status) {
     status.clear_ranks();
-    for (size_t index = 0; index < seconds.size(); ++index) {
+    for (size_t number = 0; number < seconds.size() * shards; ++number) {
+      const size_t index = number / shards;
       v1::RankStatus& rank = *status.add_ranks();
       rank.set_tokens(batch.tokens[index]);
       rank.set_compute_seconds(seconds[index]);
@@ -76,16 +78,27 @@ Learners::~Learners() {
 }
 
 absl::Status Learners::Load(const v1::StartLearning& start, int version) {
+  shards_ = ShardsOf(start.spec());
+  if (ranks_.size() % shards_ != 0) {
+    return InputError("tensor_parallel_size is ", shards_, ", which does not divide the ",
+                      Counted(ranks_.size(), "learner rank"), " that there are");
+  }
   v1::RankCommand command;
   *command.mutable_start() = start;
   ASSIGN_OR_RETURN(const auto loaded, ranks_.RunOnAll(command, reporter_.control().stop_requested));
-  loaded_ = loaded[0];
-  micro_batch_tokens_ = loaded[0].micro_batch_tokens();
-  for (int rank = 1; rank < std::ssize(loaded); ++rank) {
-    micro_batch_tokens_ = std::min(micro_batch_tokens_, loaded[rank].micro_batch_tokens());
-    const bool same_model = loaded[rank].fingerprint() == model_fingerprint();
-    if (same_model && loaded[rank].teacher_fingerprint() == teacher_base_fingerprint()) continue;
-    return InputError("learner rank ", rank, " has another copy of ",
+  for (int first = 0; first < ranks_.size(); first += shards_) {
+    v1::RankResult whole = loaded[first];
+    LearnerSize& size = sizes_.emplace_back(ranks_.SpeedOf(first), whole.micro_batch_tokens());
+    for (int rank = first + 1; rank < first + shards_; ++rank) {
+      whole.set_fingerprint(whole.fingerprint() + loaded[rank].fingerprint());
+      whole.set_teacher_fingerprint(whole.teacher_fingerprint() +
+                                    loaded[rank].teacher_fingerprint());
+      size.speed = std::min(size.speed, ranks_.SpeedOf(rank));
+    }
+    if (first == 0) loaded_ = whole;
+    const bool same_model = whole.fingerprint() == model_fingerprint();
+    if (same_model && whole.teacher_fingerprint() == teacher_base_fingerprint()) continue;
+    return InputError("learner rank ", first, " has another copy of ",
                       same_model ? start.spec().teacher().model() : start.spec().model(),
                       " than rank 0");
   }
@@ -99,21 +112,18 @@ absl::StatusOr<StepResult> Learners::Learn(const v1::CheckpointState& state,
                                            double learning_rate) {
   const v1::JobSpec& spec = state.job();
   cluster_.SetPhase("learning");
-  Batch batch = PlanBatch(spec, rollouts, ranks_.size(), micro_batch_tokens_);
+  Batch batch = PlanBatch(spec, rollouts, sizes_);
   StepResult step{.advantages = std::move(batch.advantages)};
   Metrics& metrics = step.metrics;
   const double iterations = spec.num_iterations();
-  std::vector<double> seconds(ranks_.size());
+  std::vector<double> seconds(size());
 
   for (int iteration = 0; iteration < spec.num_iterations(); ++iteration) {
-    std::vector<v1::RankCommand> commands(ranks_.size());
-    for (int rank = 0; rank < ranks_.size(); ++rank) {
-      if (iteration == 0) *commands[rank].mutable_compute() = std::move(batch.work[rank]);
-      commands[rank].mutable_compute()->set_iteration(iteration);
-    }
-    ASSIGN_OR_RETURN(const auto computed,
-                     ranks_.Run(std::move(commands), reporter_.control().stop_requested));
-    for (int rank = 0; rank < ranks_.size(); ++rank) seconds[rank] += computed[rank].seconds();
+    std::vector<v1::ComputeGradient> work = std::exchange(batch.work, {});
+    work.resize(size());
+    for (v1::ComputeGradient& share : work) share.set_iteration(iteration);
+    ASSIGN_OR_RETURN(const auto computed, Compute(std::move(work)));
+    for (int index = 0; index < size(); ++index) seconds[index] += computed[index].seconds();
     AddLossMetrics(spec, iteration, computed, batch.trained_tokens, metrics);
 
     const absl::Time began = absl::Now();
@@ -128,28 +138,38 @@ absl::StatusOr<StepResult> Learners::Learn(const v1::CheckpointState& state,
   metrics["learning_rate"] = learning_rate;
   double tokens = 0;
   for (const int64_t share : batch.tokens) tokens += static_cast<double>(share);
-  metrics["rank_tokens/mean"] = tokens / ranks_.size();
+  metrics["rank_tokens/mean"] = tokens / size();
   metrics["rank_tokens/max"] = static_cast<double>(std::ranges::max(batch.tokens));
-  ShowRanks(cluster_, batch, seconds);
+  ShowRanks(cluster_, batch, seconds, shards_);
   return step;
 }
 
 absl::Status Learners::Score(const v1::JobSpec& spec, std::span<const Rollout> rollouts,
                              v1::LossSums& sums) {
-  Batch batch = PlanBatch(spec, rollouts, ranks_.size(), micro_batch_tokens_);
-  std::vector<v1::RankCommand> commands(ranks_.size());
-  for (int rank = 0; rank < ranks_.size(); ++rank) {
-    batch.work[rank].set_held_out(true);
-    *commands[rank].mutable_compute() = std::move(batch.work[rank]);
-  }
-  ASSIGN_OR_RETURN(const auto computed,
-                   ranks_.Run(std::move(commands), reporter_.control().stop_requested));
+  Batch batch = PlanBatch(spec, rollouts, sizes_);
+  for (v1::ComputeGradient& share : batch.work) share.set_held_out(true);
+  ASSIGN_OR_RETURN(const auto computed, Compute(std::move(batch.work)));
   const double tokens = Total(computed, &v1::LossSums::tokens);
   sums.set_tokens(sums.tokens() + tokens);
   sums.set_loss(sums.loss() + (spec.has_teacher() ? Total(computed, &v1::LossSums::teacher_kl)
                                                   : Total(computed, &v1::LossSums::loss) * tokens));
   cluster_.SetPhase("evaluating");  // Which counts as progress.
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<v1::RankResult>> Learners::Compute(
+    std::vector<v1::ComputeGradient> work) {
+  std::vector<v1::RankCommand> commands(ranks_.size());
+  for (int rank = 0; rank < ranks_.size(); ++rank) {
+    if (rank % shards_ == 0) *commands[rank].mutable_compute() = std::move(work[rank / shards_]);
+    if (rank % shards_ != 0) commands[rank] = commands[rank - 1];
+  }
+  ASSIGN_OR_RETURN(auto results,
+                   ranks_.Run(std::move(commands), reporter_.control().stop_requested));
+  for (int index = 1; index < size() && shards_ > 1; ++index)
+    results[index] = results[index * shards_];
+  results.resize(size());
+  return results;
 }
 
 absl::StatusOr<double> Learners::Update(const v1::JobSpec& spec, double learning_rate,

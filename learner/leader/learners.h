@@ -3,6 +3,7 @@
 #include <span>
 
 #include "cohort/v1/checkpoint.pb.h"
+#include "learner/batch/batch.h"
 #include "learner/cluster/adapter_sync.h"
 #include "learner/cluster/cluster.h"
 #include "learner/leader/reporter.h"
@@ -35,7 +36,8 @@ class Learners {
   absl::Status Save(const std::filesystem::path& folder);
 
   AdapterVersion adapter() const { return adapter_; }
-  int size() const { return ranks_.size(); }
+  // How many copies of the model there are.
+  int size() const { return static_cast<int>(sizes_.size()); }
   uint64_t model_fingerprint() const { return loaded_.fingerprint(); }
   uint64_t teacher_base_fingerprint() const { return loaded_.teacher_fingerprint(); }
   // Of its base and its adapter. 0 without a teacher.
@@ -46,6 +48,8 @@ class Learners {
   bool can_save() const { return !updating_; }
 
  private:
+  // Gives each learner's work to all its shards, and returns the first's result.
+  absl::StatusOr<std::vector<v1::RankResult>> Compute(std::vector<v1::ComputeGradient> work);
   // Returns the gradient's norm.
   absl::StatusOr<double> Update(const v1::JobSpec& spec, double learning_rate, int64_t number,
                                 int version);
@@ -55,8 +59,9 @@ class Learners {
   Cluster& cluster_;
   RankGroup& ranks_;
   const Reporter& reporter_;
-  v1::RankResult loaded_;  // Rank 0's.
-  int micro_batch_tokens_ = 0;
+  v1::RankResult loaded_;  // The first learner's.
+  int shards_ = 1;
+  std::vector<LearnerSize> sizes_;
   AdapterVersion adapter_;
   bool updating_ = false;
 };

@@ -8,6 +8,7 @@ namespace cohort {
 namespace {
 
 constexpr size_t kMostNamed = 10;
+constexpr int kRowsForAThread = 32;
 constexpr int64_t kFewestAhead = 8;
 constexpr int64_t kMostBytesReadAhead = 256 << 20;
 
@@ -25,7 +26,8 @@ PromptLoader::PromptLoader(const PromptSource& source, const v1::JobSpec& spec,
       spec_(spec),
       rewards_(rewards),
       reporter_(reporter),
-      readers_(HelperThreads()) {}
+      readers_(
+          std::clamp(spec.prompts_per_step() / kRowsForAThread, HelperThreads(), UsableCpus())) {}
 
 void PromptLoader::Seek(int64_t position, int64_t end) {
   peeked_.clear();

@@ -7,6 +7,7 @@
 #include "job/methods.h"
 #include "learner/leader/teacher.h"
 #include "learner/output/adapter_record.h"
+#include "model/config/sharding.h"
 #include "model/hub/hub.h"
 #include "model/lora/peft.h"
 #include "runtime/base/status.h"
@@ -125,6 +126,9 @@ absl::StatusOr<ResolvedJob> ResolveJob(v1::JobSpec spec, const v1::JobSpec* befo
           : NameModules(job.config, before ? &before->lora() : nullptr, *job.spec.mutable_lora()));
   RETURN_IF_ERROR(CheckRoutingFits(job));
   RETURN_IF_ERROR(ResolveTeacher(job, before, cancelled));
+  RETURN_IF_ERROR(CheckSplits(job.config, ShardsOf(job.spec)));
+  if (job.teacher.model)
+    RETURN_IF_ERROR(WithContext(CheckSplits(*job.teacher.model, ShardsOf(job.spec)), "teacher"));
   RETURN_IF_ERROR(PinDatasets(job.spec, before, cancelled));
   return job;
 }

@@ -1,6 +1,7 @@
 #include "learner/leader/samplers.h"
 
 #include "absl/time/clock.h"
+#include "job/methods.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -14,6 +15,8 @@ Samplers::Samplers(Cluster& cluster, const Reporter& reporter)
 
 void Samplers::Begin(const v1::JobSpec& job, const v1::RowSizes& rows, int total_steps,
                      int vocabulary, int64_t start_time) {
+  shards_ = ShardsOf(job);
+  sync_.set_ranks_sum(shards_ > 1 && cluster_.options().colocated);
   v1::StartRollout start;
   *start.mutable_spec() = job;
   // Rewards may follow a schedule, also in a job whose length is given in epochs.
@@ -56,6 +59,12 @@ std::shared_ptr<const v1::Assignment> Samplers::NewAssignment(v1::Prompt prompt,
   return assignment;
 }
 
+void Samplers::Submit(const Assignments& assignments) {
+  std::vector<uint64_t> ids;
+  for (const auto& assignment : assignments) ids.push_back(assignment->id());
+  workers_.Submit(assignments, ids);
+}
+
 absl::StatusOr<std::vector<v1::Group>> Samplers::Collect() {
   RETURN_IF_ERROR(Check());
   ASSIGN_OR_RETURN(WorkerHub::News news, workers_.Poll(kPollInterval));
@@ -77,13 +86,15 @@ absl::Status Samplers::Check() const {
 
 absl::Status Samplers::WaitWithoutWorkers() {
   RETURN_IF_ERROR(cluster_.options().expected_workers().status());
+  const std::string of_shards =
+      shards_ > 1 ? absl::StrCat(" of ", shards_, " processes on one machine") : "";
   const absl::Duration waited = absl::Now() - last_worker_seen_;
   if (waited > deadlines_.no_worker) {
-    return Fault("no rollout worker has been connected for ",
+    return Fault("no rollout worker", of_shards, " has been connected for ",
                  absl::FormatDuration(deadlines_.no_worker));
   }
   if (waited > absl::Seconds(5) && !told_of_waiting_) {
-    reporter_.Phase("waiting for a rollout worker");
+    reporter_.Phase("waiting for a rollout worker" + of_shards);
     told_of_waiting_ = true;
   }
   return absl::OkStatus();

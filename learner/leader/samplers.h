@@ -28,7 +28,12 @@ class Samplers {
   std::shared_ptr<const v1::Assignment> NewAssignment(v1::Prompt prompt,
                                                       const v1::Sampling& sampling,
                                                       uint64_t random_key, int step);
-  void Submit(const Assignments& assignments) { workers_.Submit(assignments); }
+  // For groups that will all be back before the learners next compute.
+  void Submit(const Assignments& assignments);
+  // For those that need not be. `due` names the ones, of these or earlier, that now will be.
+  void SubmitAhead(const Assignments& assignments, std::span<const uint64_t> due) {
+    workers_.Submit(assignments, due);
+  }
   // Waits briefly for groups.
   absl::StatusOr<std::vector<v1::Group>> Collect();
 
@@ -48,6 +53,7 @@ class Samplers {
   AdapterVersion adapter_;
   uint64_t last_assignment_ = 0;
   absl::Time last_worker_seen_;
+  int shards_ = 1;
   bool told_of_waiting_ = false;
 };
 

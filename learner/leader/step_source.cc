@@ -56,7 +56,7 @@ class SampledSteps : public StepSource {
                                   setup_.state.step() + window_.StepsAhead()));
       window_.Push(item.position, released.back());
     }
-    samplers_.Submit(released);
+    samplers_.SubmitAhead(released, window_.TakeDue());
     return absl::OkStatus();
   }
 

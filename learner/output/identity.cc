@@ -28,7 +28,7 @@ constexpr const char* kFree =
     "load_best_model_at_end log_completions on_bad_row name timeout_seconds max_retries "
     "max_concurrency processes tls tls_certificate token_env token run_name allow_changes "
     "max_prompt_length chat_template chat_template_text metric_for_best_model tool_schemas "
-    "revision report_to";
+    "revision report_to tensor_parallel_size";
 
 std::string FileName(const std::string& path) { return std::filesystem::path(path).filename(); }
 

@@ -1,5 +1,6 @@
 #include "learner/rank/gradient.h"
 
+#include <ATen/ops/full.h>
 #include <ATen/ops/stack.h>
 
 #include "data/model_input/model_input.h"
@@ -9,6 +10,11 @@
 #include "runtime/base/status.h"
 
 namespace cohort {
+namespace {
+
+absl::Status Interrupted() { return absl::CancelledError("the step was interrupted"); }
+
+}  // namespace
 
 GradientPass::GradientPass(const Context& context, v1::ComputeGradient work)
     : context_(context),
@@ -137,8 +143,7 @@ kernels::TokenLogProbs GradientPass::LogProbs(const Model& model, const DecoderI
       MethodOf(context_.spec).samples
           ? model.Logits(context_.spec.temperature())
           : kernels::LogitOptions{.softcap = model.config.logit_softcap};
-  return kernels::FusedLogProbs(hidden, model.decoder.output_weight(), targets.ids, options,
-                                tape != nullptr);
+  return model.LogProbs(hidden, targets.ids, options, tape != nullptr);
 }
 
 at::Tensor GradientPass::Compute(int index, Targets targets, const at::Tensor& gradient,
@@ -184,18 +189,28 @@ at::Tensor GradientPass::Compute(int index, Targets targets, const at::Tensor& g
       .sum(1);
 }
 
+absl::Status GradientPass::Agreed(const absl::Status& own) const {
+  const Model& model = context_.model;
+  if (model.config.shard.count == 1) return own;
+  const at::Tensor stops = at::full({1}, own.ok() ? 0 : 1, model.options);
+  const bool any = model.decoder.shards().Sum(stops).item<float>() > 0;
+  return any && own.ok() ? Interrupted() : own;
+}
+
 absl::StatusOr<v1::LossSums> GradientPass::Run(int iteration, const at::Tensor& gradient,
                                                const std::function<bool()>& interrupted) {
   v1::LossSums sums;
   at::Tensor totals;
+  // Shards stop only between micro-batches, where they can agree to.
+  const auto within = [&] { return context_.model.config.shard.count == 1 && interrupted(); };
   const bool is_last = work_.held_out() || iteration + 1 == context_.spec.num_iterations();
   for (int index = 0; index < work_.micro_batches_size(); ++index) {
     const v1::MicroBatch& batch = work_.micro_batches(index);
-    RETURN_IF_ERROR(AwaitPrompts(batch));
+    RETURN_IF_ERROR(Agreed(interrupted() ? Interrupted() : AwaitPrompts(batch)));
     Targets targets = TargetsOf(batch, iteration);
     sums.set_tokens(sums.tokens() + static_cast<double>(targets.ids.numel()));
-    const at::Tensor part = Compute(index, std::move(targets), gradient, interrupted);
-    if (interrupted()) return absl::CancelledError("the step was interrupted");
+    const at::Tensor part = Compute(index, std::move(targets), gradient, within);
+    if (within()) return Interrupted();
     totals = totals.defined() ? totals.add_(part) : part;
     if (!is_last) continue;
     baselines_[index] = {};

@@ -47,6 +47,8 @@ class GradientPass {
   };
 
   absl::Status AwaitPrompts(const v1::MicroBatch& batch);
+  // An error in every shard if there is one in any.
+  absl::Status Agreed(const absl::Status& own) const;
   Targets TargetsOf(const v1::MicroBatch& batch, int iteration) const;
   // Only the policy's pass replays routing and may have a gradient.
   DecoderInput Pack(RowPacker& packer, bool is_policy, const v1::MicroBatch& batch,

@@ -33,10 +33,15 @@ class Rank {
                     v1::RankResult& result);
   absl::Status Start(const v1::StartLearning& start, const std::function<bool()>& interrupted,
                      v1::RankResult& result);
+  absl::Status Compute(v1::ComputeGradient work, const std::function<bool()>& interrupted,
+                       v1::RankResult& result);
 
   const Options options_;
   JobDevice& device_;
   std::unique_ptr<Collective> ranks_;
+  int jobs_ = 0;
+  bool sharded_ = false;
+  bool takes_turns_ = false;
   std::unique_ptr<Trainer> trainer_;
   const std::unique_ptr<AdapterSender> sender_;
 };

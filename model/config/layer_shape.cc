@@ -1,6 +1,7 @@
 #include "model/config/layer_shape.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 
@@ -37,10 +38,10 @@ PartShape AttentionShape(const ModelConfig& config, int index) {
 PartShape DeltaNetShape(const ModelConfig& config, int layer) {
   const DeltaNetConfig& delta = config.delta_net;
   const std::string parent = Within(layer, "linear_attn.");
-  const int values = delta.value_heads * delta.value_dim;
+  const int keys = delta.key_heads * delta.key_dim, values = delta.value_heads * delta.value_dim;
   const LinearSite first = {parent,
                             config.hidden_size,
-                            {{"in_proj_qkv", delta.channels()},
+                            {{"in_proj_qkv", delta.channels(), {keys, keys, values}},
                              {"in_proj_z", values},
                              {"in_proj_b", delta.value_heads},
                              {"in_proj_a", delta.value_heads}}};
@@ -111,6 +112,25 @@ PartShape LayerInputShape(const ModelConfig& config, int layer) {
 constexpr PartShape (*kShapes[])(const ModelConfig&, int) = {
     AttentionShape, DeltaNetShape, MlpShape, MixtureShape, MlpAndMixtureShape, LayerInputShape};
 
+void AddCuts(std::vector<LinearSite>& sites, const std::vector<LinearSite>& wholes, Shard shard) {
+  const auto sections_of = [](const LinearSite::Module& module) {
+    return module.sections.empty() ? std::vector{module.outputs} : module.sections;
+  };
+  for (size_t site = 0; site < sites.size(); ++site) {
+    for (size_t index = 0; index < sites[site].modules.size(); ++index) {
+      LinearSite::Module& module = sites[site].modules[index];
+      const std::vector<int> own = sections_of(module);
+      Cut cut = {.whole_columns = wholes[site].inputs,
+                 .columns = shard.PartOf(wholes[site].inputs, sites[site].inputs)};
+      for (const int section : sections_of(wholes[site].modules[index])) {
+        cut.rows.push_back(shard.PartOf(section, own[cut.rows.size()]));
+        cut.rows.back().begin += std::exchange(cut.whole_rows, cut.whole_rows + section);
+      }
+      module.cut = std::move(cut);
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<PartShape> PartShapes(const ModelConfig& config) {
@@ -120,6 +140,9 @@ std::vector<PartShape> PartShapes(const ModelConfig& config) {
     if (config.layer_input_size > 0) types.push_back(PartType::kLayerInput);
     for (const PartType type : types) {
       PartShape& shape = shapes.emplace_back(kShapes[static_cast<int>(type)](config, layer));
+      const PartShape whole = kShapes[static_cast<int>(type)](config.Whole(), layer);
+      AddCuts(shape.sites, whole.sites, config.shard);
+      AddCuts(shape.expert, whole.expert, config.shard);
       shape.type = type;
       shape.layer = layer;
     }
@@ -136,7 +159,10 @@ std::vector<LinearSite> LinearSites(const ModelConfig& config) {
 
 std::vector<LinearSite> AdaptableSites(const ModelConfig& config) {
   std::vector<LinearSite> sites = LinearSites(config);
-  if (config.vision) std::ranges::copy(config.vision->Sites(), std::back_inserter(sites));
+  if (!config.vision) return sites;
+  std::vector<LinearSite> tower = config.vision->Sites();  // Each shard holds all of it.
+  AddCuts(tower, config.vision->Sites(), {});
+  std::ranges::move(tower, std::back_inserter(sites));
   return sites;
 }
 

@@ -3,6 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "model/config/cut.h"
+
 namespace cohort {
 
 // Linear modules that read the same input, joined into one product.
@@ -10,6 +12,8 @@ struct LinearSite {
   struct Module {
     std::string name;  // As in "q_proj".
     int outputs = 0;
+    std::vector<int> sections;  // Where its outputs are of several kinds: the size of each.
+    Cut cut;                    // Of the whole model's matrix. layer_shape.h fills it in.
   };
 
   int outputs() const {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "model/config/cut.h"
 #include "model/config/quantization.h"
 #include "model/config/vision_family.h"
 #include "runtime/base/json_fwd.h"
@@ -72,6 +73,19 @@ struct ModelConfig {
   int RoutingBytes() const {
     return static_cast<int>(layers.size()) * mixture.chosen * mixture.index_bytes();
   }
+
+  const ModelConfig& Whole() const { return whole ? *whole : *this; }
+  // The ids whose rows of the embedding and of the output layer this shard holds.
+  Interval OwnIds() const {
+    // Matrix products are fastest with a multiple of 8.
+    const auto bound = [&](int64_t index) { return vocab_size * index / shard.count / 8 * 8; };
+    const int64_t end = shard.index + 1 == shard.count ? vocab_size : bound(shard.index + 1);
+    return {bound(shard.index), end - bound(shard.index)};
+  }
+
+  // In a shard's config, the heads and the feed-forward widths are its own.
+  Shard shard;
+  std::shared_ptr<const ModelConfig> whole;  // Null unless it is a shard's.
 
   std::string model_type;
   int vocab_size = 0;

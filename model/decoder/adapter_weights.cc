@@ -64,23 +64,23 @@ AdapterWeights::AdapterWeights(const ModelConfig& model, const LoraConfig& lora,
     }
     if (in_slot && slot.follows) continue;
     own_sites_.push_back(index);
-    const auto modules = layout_.modules(index);
-    for (int64_t i = 0; i < std::ssize(modules); ++i) {
-      blocks_.push_back(factors.b.narrow(0, modules[i].first_output, modules[i].outputs)
-                            .narrow(1, i * lora.rank, lora.rank));
-    }
   }
 }
 
 void AdapterWeights::Load(const at::Tensor& flat) {
-  if (blocks_.empty()) return;
-  const at::Tensor source = flat.to(blocks_.front().device());
+  if (own_sites_.empty()) return;
+  const at::Tensor source = flat.to(factors_[own_sites_.front()].a.device());
   const at::Tensor scale = at::zeros({}, at::kFloat).fill_(layout_.config().Scale());
-  auto block = blocks_.begin();
+  const int64_t rank = layout_.config().rank;
   for (const int site : own_sites_) {
-    factors_[site].a.copy_(layout_.StackedA(source, layout_.modules(site)));
-    for (const AdapterLayout::Module& module : layout_.modules(site))
-      at::mul_out(*block++, layout_.B(source, module), scale);
+    const auto modules = layout_.modules(site);
+    factors_[site].a.copy_(layout_.OwnA(source, modules));
+    for (int64_t i = 0; i < std::ssize(modules); ++i) {
+      layout_.ForOwnB(source, modules[i], [&](const at::Tensor& b, int64_t first) {
+        at::Tensor block = factors_[site].b.narrow(0, first, b.size(0)).narrow(1, i * rank, rank);
+        at::mul_out(block, b, scale);
+      });
+    }
   }
 }
 

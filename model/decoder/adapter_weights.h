@@ -55,8 +55,7 @@ class AdapterWeights {
   AdapterLayout layout_;
   std::shared_ptr<void> lease_;
   std::vector<Factors> factors_;
-  std::vector<int> own_sites_;      // Those that Load writes.
-  std::vector<at::Tensor> blocks_;  // For each of their modules, its block of a `b`.
+  std::vector<int> own_sites_;  // Those that Load writes.
 };
 
 }  // namespace cohort

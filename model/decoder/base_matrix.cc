@@ -18,9 +18,8 @@ absl::StatusOr<BaseMatrix> BaseMatrix::Load(const ModelConfig& config, int index
     COHORT_CHECK(room.Width(index) == 0);
     BaseMatrix matrix(at::empty({0, site.inputs}, weights.options()));
     for (const LinearSite::Module& module : site.modules) {
-      ASSIGN_OR_RETURN(Matrix loaded,
-                       LoadMatrix(weights, name_of(module), {module.outputs, site.inputs},
-                                  config.quantization->on_load));
+      ASSIGN_OR_RETURN(Matrix loaded, LoadMatrix(weights, name_of(module), module.cut,
+                                                 config.quantization->on_load));
       matrix.modules_.emplace_back(module.outputs, std::move(loaded));
     }
     return matrix;
@@ -32,8 +31,7 @@ absl::StatusOr<BaseMatrix> BaseMatrix::Load(const ModelConfig& config, int index
   matrix.with_room_ = whole;
   int64_t first_row = 0;
   for (const LinearSite::Module& module : site.modules) {
-    ASSIGN_OR_RETURN(const at::Tensor part,
-                     weights.Get(name_of(module), {module.outputs, site.inputs}));
+    ASSIGN_OR_RETURN(const at::Tensor part, weights.GetPart(name_of(module), module.cut));
     matrix.values_.narrow(0, first_row, module.outputs).copy_(part);
     first_row += module.outputs;
   }

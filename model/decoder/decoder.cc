@@ -73,6 +73,7 @@ Decoder::Stream Decoder::BlockForward(int index, const Stream& stream, const Par
   saved.input = input.sum;
   at::Tensor output = block.part->Forward(input.normed, pass, saved.part);
   if (!output.defined()) return {};
+  if (!block.part->gives_whole()) output = shards_->Sum(output);
   if (config_.output_norms) {
     saved.output = output;
     output = kernels::AddRmsNorm(output, {}, block.output_norm).normed;
@@ -96,6 +97,7 @@ at::Tensor Decoder::BlockBackward(int index, const at::Tensor& grad, const PartP
   const bool result = index > 0 || TrainsTower(pass.input);
   flow = block.part->Backward(flow, pass, saved.part, gradient, result);
   if (!result) return {};
+  flow = shards_->Sum(flow);
   if (!block.norm.weight.defined()) return flow.add(grad);
   return kernels::AddRmsNormBackward(
       flow, pass.Widen(grad), saved.input, block.norm,
@@ -108,11 +110,19 @@ std::optional<int> Decoder::FeatureAfter(int layer, const DecoderInput& input) c
   return layer + 1;
 }
 
+at::Tensor Decoder::Embed(const at::Tensor& tokens) const {
+  if (config_.shard.count == 1) return embeddings_.index_select(0, tokens);
+  const at::Tensor places = tokens.sub(config_.OwnIds().begin);
+  const at::Tensor own = places.clamp(0, embeddings_.size(0) - 1);
+  return shards_->Sum(
+      embeddings_.index_select(0, own).masked_fill_(own.ne(places).unsqueeze(1), 0));
+}
+
 Decoder::Stream Decoder::RunLayers(const DecoderInput& input, PartPass::Until until,
                                    Tape* tape) const {
   PassState state = {.rotaries = RotariesOf(input.positions)};
   const std::vector<at::Tensor>& features = input.image_features;
-  Stream stream{.update = embeddings_.index_select(0, input.tokens)};
+  Stream stream{.update = Embed(input.tokens)};
   if (embedding_scale_ != 1) stream.update.mul_(embedding_scale_);
   if (!features.empty()) stream.update.index_copy_(0, input.image_rows, features.front());
   if (config_.layer_input_size > 0) state.embeddings = stream.update;

@@ -35,8 +35,10 @@ class Decoder {
     at::Tensor last_sum;
   };
 
-  static absl::StatusOr<Decoder> Load(const ModelConfig& config, const AdapterRoom& room,
-                                      WeightSource& weights);
+  // With a shard's config, each pass is one that all of `shards` make together.
+  static absl::StatusOr<Decoder> Load(
+      const ModelConfig& config, const AdapterRoom& room, WeightSource& weights,
+      std::shared_ptr<const ShardGroup> shards = std::make_shared<ShardGroup>());
 
   // The adapter lies in that role's part of the room, unless there is none or another adapter has
   // it. A sampler that takes turns with the learner reads the learner's, if that is in the room.
@@ -54,7 +56,8 @@ class Decoder {
   std::vector<at::Tensor> Backward(const DecoderInput& input, Tape tape,
                                    const at::Tensor& grad_hidden, const at::Tensor& gradient) const;
 
-  const at::Tensor& output_weight() const { return output_weight_; }  // [vocabulary, hidden]
+  const at::Tensor& output_weight() const { return output_weight_; }  // [own ids, hidden]
+  const ShardGroup& shards() const { return *shards_; }
 
  private:
   // A part, whose result is added to the residual stream.
@@ -82,6 +85,7 @@ class Decoder {
                   PartPass::Until until) const;
   Stream BlockForward(int block, const Stream& stream, const PartPass& pass,
                       Activations& saved) const;
+  at::Tensor Embed(const at::Tensor& tokens) const;
   Stream RunLayers(const DecoderInput& input, PartPass::Until until, Tape* tape) const;
   void Recompute(int layer, const DecoderInput& input, Tape& tape) const;
   // The image feature that is added after a layer, if there is one.
@@ -92,6 +96,7 @@ class Decoder {
                            const Activations& saved, const at::Tensor& gradient) const;
 
   ModelConfig config_;
+  std::shared_ptr<const ShardGroup> shards_;
   AdapterRoom room_;
   std::vector<at::Tensor> matrices_;  // With their room, by site.
   // Whether an adapter lies on the right, and on the left.

@@ -41,7 +41,7 @@ std::string Part::Source::Name(const std::string& rest) const {
 
 absl::Status Decoder::LoadBlock(const PartShape& shape, WeightSource& weights,
                                 std::map<std::string, at::Tensor>& shared) {
-  Part::Source source = {config_, shape, shape.layer, weights, shared};
+  Part::Source source = {config_, shape, shape.layer, weights, shared, *shards_};
   for (const LinearSite& site : shape.sites) {
     const int index = static_cast<int>(matrices_.size());
     ASSIGN_OR_RETURN(Linear linear, Linear::Load(config_, index, site, room_, weights));
@@ -73,18 +73,21 @@ absl::Status Decoder::LoadBlock(const PartShape& shape, WeightSource& weights,
 }
 
 absl::StatusOr<Decoder> Decoder::Load(const ModelConfig& published, const AdapterRoom& room,
-                                      WeightSource& weights) {
+                                      WeightSource& weights,
+                                      std::shared_ptr<const ShardGroup> shards) {
   Decoder decoder;
+  decoder.shards_ = std::move(shards);
   decoder.room_ = room;
   ModelConfig& config = decoder.config_ = published;
   config.tensor_prefix = TensorPrefix(config, weights);
-  const std::array<int64_t, 2> table = {config.vocab_size, config.hidden_size};
+  const Cut table = {
+      config.vocab_size, config.hidden_size, {config.OwnIds()}, {0, config.hidden_size}};
   ASSIGN_OR_RETURN(decoder.embeddings_,
-                   weights.Get(config.tensor_prefix + "embed_tokens.weight", table));
+                   weights.GetPart(config.tensor_prefix + "embed_tokens.weight", table));
   decoder.output_weight_ = decoder.embeddings_;
   ASSIGN_OR_RETURN(const std::optional<std::string> head, OwnHead(config, weights));
   if (head) {
-    ASSIGN_OR_RETURN(decoder.output_weight_, weights.Get(*head, table));
+    ASSIGN_OR_RETURN(decoder.output_weight_, weights.GetPart(*head, table));
   }
   // Gemma was trained with this factor rounded to the type of its weights.
   decoder.embedding_scale_ =

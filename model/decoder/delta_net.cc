@@ -54,17 +54,20 @@ absl::StatusOr<std::unique_ptr<const Part>> LoadDeltaNet(const Part::Source& sou
   const DeltaNetConfig& sizes = source.config.delta_net;
   kernels::DeltaNetWeights weights = {sizes.key_heads, sizes.value_heads, sizes.key_dim,
                                       sizes.value_dim, source.config.norm_epsilon};
-  const auto load = [&](const std::string& name, at::IntArrayRef shape,
+  const auto load = [&](const std::string& name, at::IntArrayRef shape, const Cut& cut,
                         at::Tensor& values) -> absl::Status {
     ASSIGN_OR_RETURN(values, source.weights.GetPlain(source.Name("linear_attn." + name), shape));
-    values = values.to(source.weights.options().dtype(at::kFloat));
+    values = CutRows(values, cut).to(source.weights.options().dtype(at::kFloat));
     return absl::OkStatus();
   };
+  const Cut& channels = source.shape.sites[0].modules.front().cut;
+  const Cut& heads = source.shape.sites[0].modules.back().cut;
+  RETURN_IF_ERROR(load("conv1d.weight", {channels.whole_rows, 1, sizes.history + 1}, channels,
+                       weights.convolution));
+  RETURN_IF_ERROR(load("A_log", {heads.whole_rows}, heads, weights.rate));
+  RETURN_IF_ERROR(load("dt_bias", {heads.whole_rows}, heads, weights.bias));
   RETURN_IF_ERROR(
-      load("conv1d.weight", {sizes.channels(), 1, sizes.history + 1}, weights.convolution));
-  RETURN_IF_ERROR(load("A_log", {sizes.value_heads}, weights.rate));
-  RETURN_IF_ERROR(load("dt_bias", {sizes.value_heads}, weights.bias));
-  RETURN_IF_ERROR(load("norm.weight", {sizes.value_dim}, weights.norm));
+      load("norm.weight", {sizes.value_dim}, Cut::All(sizes.value_dim, 1), weights.norm));
   weights.convolution = weights.convolution.squeeze(1).t().contiguous();
   weights.rate.exp_();
   return std::make_unique<DeltaNet>(source, std::move(weights));

@@ -19,7 +19,11 @@ class LayerInput : public Part {
       : Part(source),
         table_(std::move(table)),
         projection_(std::move(projection)),
-        norm_(std::move(norm)) {}
+        norm_(std::move(norm)),
+        shards_(source.config.shard.count) {}
+
+  // It is not split, so each shard takes an equal share of the gradient.
+  bool gives_whole() const override { return true; }
 
   at::Tensor Forward(const at::Tensor& x, const PartPass& pass, std::any& kept) const override {
     Saved& saved = kept.emplace<Saved>();
@@ -38,7 +42,8 @@ class LayerInput : public Part {
   at::Tensor Backward(const at::Tensor& grad, const PartPass& pass, const std::any& kept,
                       const at::Tensor& gradient, bool result) const override {
     const auto& saved = std::any_cast<const Saved&>(kept);
-    at::Tensor flow = last().Backward(grad, pass.lora, saved.last, gradient).contiguous();
+    at::Tensor flow = shards_ > 1 ? grad.div(shards_) : grad;
+    flow = last().Backward(flow, pass.lora, saved.last, gradient).contiguous();
     flow = kernels::GatedActivationBackward(flow, saved.gate_and_own, kActivation);
     return first().Backward(flow.narrow(1, 0, table_.size(1)).contiguous(), pass.lora, saved.first,
                             gradient, result);
@@ -54,6 +59,7 @@ class LayerInput : public Part {
 
   const at::Tensor table_, projection_;
   const kernels::Norm norm_;
+  const int shards_;
 };
 
 }  // namespace

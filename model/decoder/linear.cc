@@ -1,6 +1,7 @@
 #include "model/decoder/linear.h"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/mm.h>
 
@@ -14,7 +15,13 @@ using Module = AdapterLayout::Module;
 
 at::Tensor Drop(const at::Tensor& x, const LoraPass& lora, const Module& module) {
   const auto probability = static_cast<float>(lora.weights->layout().config().dropout);
-  return kernels::Dropout(x, lora.dropout_keys, module.id, probability);
+  // A column's mask is that of its place in the whole input.
+  const int64_t first = module.cut.columns.begin;
+  if (first == 0) return kernels::Dropout(x, lora.dropout_keys, module.id, probability);
+  const at::Tensor placed = at::constant_pad_nd(x, {first, 0});
+  return kernels::Dropout(placed, lora.dropout_keys, module.id, probability)
+      .slice(1, first)
+      .contiguous();
 }
 
 // Writes x @ down into the margins of x, and returns both together. Undefined without margins.
@@ -38,7 +45,10 @@ absl::StatusOr<Linear> Linear::Load(const ModelConfig& config, int index, const 
   std::vector<at::Tensor> biases;
   for (const LinearSite::Module& module : site.modules) {
     const std::string name = config.tensor_prefix + site.parent + module.name + ".bias";
-    ASSIGN_OR_RETURN(biases.emplace_back(), weights.Get(name, {module.outputs}));
+    ASSIGN_OR_RETURN(const at::Tensor bias, weights.Get(name, {module.cut.whole_rows}));
+    biases.push_back(CutRows(bias, module.cut));
+    // Where the shards' results add up, only the first has the bias.
+    if (module.cut.columns.begin > 0) biases.back().zero_();
   }
   return Linear(index, std::move(matrix), at::cat(biases));
 }
@@ -84,16 +94,16 @@ at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const 
   const AdapterWeights::Factors& factors = lora.weights->factors(site_);
   const int64_t rank = layout.config().rank;
   for (int64_t i = 0; i < std::ssize(modules); ++i) {
-    const Module& module = modules[i];
-    kernels::AddMatmulFloat(layout.B(gradient, module),
-                            grad.narrow(1, module.first_output, module.outputs).t(),
-                            saved.low_rank.narrow(1, i * rank, rank), layout.config().Scale());
+    layout.ForOwnB(gradient, modules[i], [&](const at::Tensor& b, int64_t first) {
+      kernels::AddMatmulFloat(b, grad.narrow(1, first, b.size(0)).t(),
+                              saved.low_rank.narrow(1, i * rank, rank), layout.config().Scale());
+    });
   }
 
   if (factors.widens_backward && Folds(lora)) {
     const at::Tensor both = grad.mm(factors.forward.matrix.t());
     const at::Tensor grad_low_rank = both.narrow(1, saved.input.size(1), factors.a.size(0));
-    kernels::AddMatmulFloat(layout.StackedA(gradient, modules), grad_low_rank.t(), saved.input);
+    kernels::AddMatmulFloat(layout.OwnA(gradient, modules), grad_low_rank.t(), saved.input);
     return both.narrow(1, 0, saved.input.size(1)).addmm_(grad_low_rank, factors.a);
   }
   at::Tensor grad_low_rank;
@@ -101,7 +111,7 @@ at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const 
   grad_low_rank =
       both.defined() ? grad_low_rank.narrow(1, 0, factors.a.size(0)) : grad.mm(factors.b);
   if (!lora.dropout_keys.defined()) {
-    kernels::AddMatmulFloat(layout.StackedA(gradient, modules), grad_low_rank.t(), saved.input);
+    kernels::AddMatmulFloat(layout.OwnA(gradient, modules), grad_low_rank.t(), saved.input);
     if (!result) return {};
     return both.defined() ? both.mm(factors.backward.matrix)
                           : grad_low_rank.mm(factors.a).addmm_(grad, weight_.Values());
@@ -109,7 +119,7 @@ at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const 
   at::Tensor grad_input;
   for (int64_t i = 0; i < std::ssize(modules); ++i) {
     const at::Tensor part = grad_low_rank.narrow(1, i * rank, rank);
-    kernels::AddMatmulFloat(layout.A(gradient, modules[i]), part.t(),
+    kernels::AddMatmulFloat(layout.OwnA(gradient, modules.subspan(i, 1)), part.t(),
                             Drop(saved.input, lora, modules[i]));
     if (!result) continue;
     const at::Tensor through = Drop(part.mm(factors.a.narrow(0, i * rank, rank)), lora, modules[i]);

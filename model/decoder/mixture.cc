@@ -67,12 +67,16 @@ class MlpAndMixture : public Part {
         mlp_(std::move(mlp)),
         experts_(std::move(experts)),
         dense_(std::move(dense)),
-        routed_(std::move(routed)) {}
+        routed_(std::move(routed)),
+        shards_(source.shards) {}
+
+  bool gives_whole() const override { return true; }
 
   at::Tensor Forward(const at::Tensor& x, const PartPass& pass, std::any& kept) const override {
     Saved& saved = kept.emplace<Saved>();
-    saved.dense = mlp_->Forward(x.mul(dense_.before.weight), pass, saved.mlp);
-    saved.routed = experts_.Forward(x, x.mul(routed_.before.weight), pass, saved.experts);
+    saved.dense = shards_.Sum(mlp_->Forward(x.mul(dense_.before.weight), pass, saved.mlp));
+    saved.routed =
+        shards_.Sum(experts_.Forward(x, x.mul(routed_.before.weight), pass, saved.experts));
     return kernels::AddRmsNorm(saved.dense, {}, dense_.after)
         .normed.add_(kernels::AddRmsNorm(saved.routed, {}, routed_.after).normed);
   }
@@ -99,6 +103,7 @@ class MlpAndMixture : public Part {
   const std::unique_ptr<const Part> mlp_;
   const RoutedExperts experts_;
   const Branch dense_, routed_;
+  const ShardGroup& shards_;
 };
 
 }  // namespace

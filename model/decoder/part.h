@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "model/decoder/decoder_input.h"
+#include "runtime/comm/shard_group.h"
 
 namespace cohort {
 
@@ -50,7 +51,8 @@ struct PartPass {
 };
 
 // One part of a layer. The norms and the residual stream around it are the
-// decoder's. Tensors are [rows, hidden].
+// decoder's. Tensors are [rows, hidden]. In a shard, the result and the input's gradient are terms
+// that the decoder adds up.
 class Part {
  public:
   // What a part is loaded from. Its linear sites are loaded already.
@@ -66,6 +68,7 @@ class Part {
     int layer;
     WeightSource& weights;
     std::map<std::string, at::Tensor>& shared;
+    const ShardGroup& shards;  // It outlives the part.
     std::vector<Linear> linears;
   };
 
@@ -78,6 +81,9 @@ class Part {
   kernels::Margins GradientMargins(const LoraPass& lora) const {
     return linears_.empty() ? kernels::Margins() : last().GradientMargins(lora);
   }
+
+  // Whether the result is the whole sum, in a shard too.
+  virtual bool gives_whole() const { return false; }
 
   // Fills `saved` for Backward. The result is undefined unless the pass asks for it.
   virtual at::Tensor Forward(const at::Tensor& x, const PartPass& pass, std::any& saved) const = 0;

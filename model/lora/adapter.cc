@@ -19,11 +19,12 @@ AdapterLayout::AdapterLayout(const ModelConfig& model, const LoraConfig& lora) :
       if (lora.Targets(site, module)) {
         modules_.push_back({.name = ModuleName(model, site, module),
                             .id = id,
-                            .inputs = site.inputs,
-                            .outputs = module.outputs,
+                            .inputs = static_cast<int>(module.cut.whole_columns),
+                            .outputs = static_cast<int>(module.cut.whole_rows),
+                            .cut = module.cut,
                             .first_output = column,
                             .a_offset = size_});
-        size_ += int64_t{lora.rank} * site.inputs;
+        size_ += lora.rank * module.cut.whole_columns;
       }
       column += module.outputs;
       ++id;
@@ -53,6 +54,18 @@ at::Tensor AdapterLayout::StackedA(const at::Tensor& flat, std::span<const Modul
   const Module& first = modules.front();
   return flat.as_strided({std::ssize(modules) * config_.rank, first.inputs}, {first.inputs, 1},
                          flat.storage_offset() + first.a_offset);
+}
+
+at::Tensor AdapterLayout::OwnA(const at::Tensor& flat, std::span<const Module> modules) const {
+  const Interval columns = modules.front().cut.columns;
+  return StackedA(flat, modules).narrow(1, columns.begin, columns.size);
+}
+
+void AdapterLayout::ForOwnB(const at::Tensor& flat, const Module& module,
+                            absl::FunctionRef<void(const at::Tensor&, int64_t)> visit) const {
+  int64_t column = module.first_output;
+  for (const Interval& run : module.cut.rows)
+    visit(B(flat, module).narrow(0, run.begin, run.size), std::exchange(column, column + run.size));
 }
 
 at::Tensor AdapterLayout::Initial(uint64_t seed) const {

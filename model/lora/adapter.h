@@ -6,12 +6,14 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "model/config/lora_config.h"
 
 namespace cohort {
 
 // Where each LoRA matrix lies in one flat float32 buffer. The weights, their gradient and the
-// optimizer's moments all have this layout, and travel between processes in it.
+// optimizer's moments all have this layout, and travel between processes in it. It is whole in
+// every shard, whose gradients of it add up.
 class AdapterLayout {
  public:
   struct Module {
@@ -19,7 +21,8 @@ class AdapterLayout {
     uint64_t id = 0;   // Tells the layer and the module, whatever else is targeted.
     int inputs = 0;
     int outputs = 0;
-    int first_output = 0;  // Its first column in its site.
+    Cut cut;               // What this shard holds of the module's matrix.
+    int first_output = 0;  // Its first column in this shard's site.
     int64_t a_offset = 0;
     int64_t b_offset = 0;
   };
@@ -37,6 +40,12 @@ class AdapterLayout {
   at::Tensor B(const at::Tensor& flat, const Module& module) const;
   // The A of all of a site's modules, one below the other.
   at::Tensor StackedA(const at::Tensor& flat, std::span<const Module> modules) const;
+
+  // The columns of that for this shard's inputs.
+  at::Tensor OwnA(const at::Tensor& flat, std::span<const Module> modules) const;
+  // Calls `visit` for each run of B's rows that this shard has, with its first column in the site.
+  void ForOwnB(const at::Tensor& flat, const Module& module,
+               absl::FunctionRef<void(const at::Tensor&, int64_t)> visit) const;
 
   // A fresh adapter on the CPU, drawn as PEFT draws it. B is zero, so it equals the base model.
   at::Tensor Initial(uint64_t seed) const;

@@ -75,7 +75,8 @@ absl::StatusOr<uint64_t> FingerprintOf(const ModelConfig& config, const WeightSo
     fingerprint += IsOptional(config, name) ? 0 : checksum;
   for (const char* name : {"config.json", "tokenizer.json"}) {
     ASSIGN_OR_RETURN(const std::string text, ReadFile(folder / name));
-    fingerprint += Checksum(text);
+    // In the shards' sum this counts once, and only if they all have the same text.
+    fingerprint += Checksum(text) * (config.shard.index == 0 ? 2 - config.shard.count : 1);
   }
   return fingerprint;
 }

@@ -29,7 +29,8 @@ absl::StatusOr<std::optional<std::string>> OwnHead(const ModelConfig& config,
 absl::Status CheckAllRead(const ModelConfig& config, const WeightSource& weights,
                           const fs::path& folder);
 
-// Call it after loading. A checksum of the tensors in use, config.json and tokenizer.json.
+// Call it after loading. A checksum of the tensors in use, config.json and tokenizer.json. Those
+// of a model's shards add up to the whole model's.
 absl::StatusOr<uint64_t> FingerprintOf(const ModelConfig& config, const WeightSource& weights,
                                        const fs::path& folder);
 

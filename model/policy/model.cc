@@ -2,6 +2,8 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "kernels/split_logits.h"
+#include "model/config/sharding.h"
 #include "model/lora/base_weights.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/status.h"
@@ -43,20 +45,23 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Load(const ModelRequest& req
   model->folder = request.folder;
   model->options = at::device(request.device).dtype(request.dtype);
   ASSIGN_OR_RETURN(const ModelConfig published, LoadModelConfig(request.folder));
-  model->config = AsLoaded(published, request.load_in_4bit);
+  model->config = ShardOf(AsLoaded(published, request.load_in_4bit), request.shard);
   if (request.random_weights && published.quantization) model->config.quantization = Quantization();
   ASSIGN_OR_RETURN(model->tokenizer, Tokenizer::Load(request.folder));
   if (const auto end = model->tokenizer->eos_id()) model->config.end_token_ids.push_back(*end);
+  const Interval own = model->config.OwnIds();
   if (const at::Tensor banned = BannedIds(model->config, *model->tokenizer);
       banned.any().item<bool>()) {
-    model->banned = banned.to(request.device);
+    model->banned = banned.narrow(0, own.begin, own.size).clone().to(request.device);
   }
 
   ASSIGN_OR_RETURN(WeightSource weights, request.random_weights
                                              ? WeightSource::Random(model->options)
                                              : WeightSource::Open(request.folder, model->options));
   weights.set_cancelled(std::move(cancelled));
-  ASSIGN_OR_RETURN(model->decoder, Decoder::Load(model->config, request.room, weights));
+  weights.set_shard(request.shard);
+  ASSIGN_OR_RETURN(model->decoder,
+                   Decoder::Load(model->config, request.room, weights, request.shards));
   // Gemma 3's text is also published without the tower, under the same config.
   if (model->config.vision &&
       (request.random_weights || !model->config.vision->is_gemma() ||
@@ -67,6 +72,25 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Load(const ModelRequest& req
   RETURN_IF_ERROR(CheckAllRead(model->config, weights, request.folder));
   ASSIGN_OR_RETURN(model->fingerprint, FingerprintOf(model->config, weights, request.folder));
   return model;
+}
+
+kernels::Samples Model::Sample(const at::Tensor& hidden, const at::Tensor& keys,
+                               const at::Tensor& rows, bool narrows) const {
+  const at::Tensor logits = kernels::MatmulFloat(hidden, decoder.output_weight().t());
+  const kernels::SamplingOptions sampling = {rows, config.logit_softcap, banned};
+  if (config.shard.count == 1) return kernels::Sample(logits, keys, sampling);
+  return kernels::SampleSplit(logits, keys, sampling,
+                              {decoder.shards(), config.OwnIds().begin, config.vocab_size},
+                              narrows);
+}
+
+kernels::TokenLogProbs Model::LogProbs(const at::Tensor& hidden, const at::Tensor& targets,
+                                       const kernels::LogitOptions& logits, bool with_grad) const {
+  const at::Tensor& weight = decoder.output_weight();
+  if (config.shard.count == 1)
+    return kernels::FusedLogProbs(hidden, weight, targets, logits, with_grad);
+  return kernels::SplitLogProbs(hidden, weight, targets, logits, with_grad,
+                                {decoder.shards(), config.OwnIds().begin, config.vocab_size});
 }
 
 absl::StatusOr<std::shared_ptr<const Model>> ModelCache::Get(const ModelRequest& request,

@@ -19,6 +19,9 @@ struct ModelRequest {
   bool random_weights = false;
   bool load_in_4bit = false;
   AdapterRoom room;
+  Shard shard;
+  // Whenever the model runs, this must have that shard's place.
+  std::shared_ptr<const ShardGroup> shards = std::make_shared<ShardGroup>();
 
   bool operator==(const ModelRequest&) const = default;
 };
@@ -32,6 +35,12 @@ struct Model {
   kernels::LogitOptions Logits(double temperature) const {
     return {static_cast<float>(temperature), config.logit_softcap, banned};
   }
+  // As in kernels/logits.h, from the decoder's result. `narrows` says that a row has top_k or
+  // top_p.
+  kernels::Samples Sample(const at::Tensor& hidden, const at::Tensor& keys, const at::Tensor& rows,
+                          bool narrows) const;
+  kernels::TokenLogProbs LogProbs(const at::Tensor& hidden, const at::Tensor& targets,
+                                  const kernels::LogitOptions& logits, bool with_grad) const;
 
   fs::path folder;
   ModelConfig config;  // Its end ids include the tokenizer's.
@@ -39,7 +48,7 @@ struct Model {
   std::shared_ptr<const Tokenizer> tokenizer;
   Decoder decoder;
   std::unique_ptr<ImageEncoder> images;  // Null for a text model.
-  at::Tensor banned;                     // [vocabulary] bool. Undefined if no id is banned.
+  at::Tensor banned;                     // [own ids] bool. Undefined if no id is banned.
   uint64_t fingerprint = 0;              // Of the weights, the config and the tokenizer.
 };
 

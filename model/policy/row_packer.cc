@@ -152,12 +152,16 @@ DecoderInput RowPacker::Finish(bool training) {
 void RowPacker::TowerBackward(const std::vector<at::Tensor>& grad_features,
                               const at::Tensor& gradient) const {
   if (grad_features.empty()) return;
+  const Shard shard = model_.config.shard;
   int64_t first = 0;
-  for (const ImageView& image : images_) {
+  for (int index = 0; index < std::ssize(images_); ++index) {
+    const ImageView& image = images_[index];
     const int64_t tokens = model_.config.vision->Tokens({image.width, image.height});
     std::vector<at::Tensor> own = grad_features;
     for (at::Tensor& grad : own) grad = grad.defined() ? grad.narrow(0, first, tokens) : grad;
-    model_.images->tower().Backward(image, *adapter_, own, gradient);
+    // Each shard has the whole tower, and they share the images out.
+    if (index % shard.count == shard.index)
+      model_.images->tower().Backward(image, *adapter_, own, gradient);
     first += tokens;
   }
 }

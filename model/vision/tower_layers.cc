@@ -41,8 +41,9 @@ absl::StatusOr<at::Tensor> TowerSource::Get(const std::string& name, at::IntArra
 absl::Status TowerLinear::Load(const TowerSource& source, int index) {
   const LinearSite& site = source.sites[index];
   std::vector<at::Tensor> weights, biases;
-  for (const auto& [module, outputs] : site.modules) {
-    const std::string name = site.parent + module;
+  for (const LinearSite::Module& module : site.modules) {
+    const std::string name = site.parent + module.name;
+    const int outputs = module.outputs;
     ASSIGN_OR_RETURN(weights.emplace_back(), source.Get(name + ".weight", {outputs, site.inputs}));
     ASSIGN_OR_RETURN(biases.emplace_back(), source.Get(name + ".bias", {outputs}));
   }

@@ -1,17 +1,38 @@
 #include "model/weights/matrices.h"
 
+#include "model/config/quantization.h"
 #include "model/weights/quantized.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
 namespace {
 
-absl::StatusOr<Matrix> FromPlain(const at::Tensor& plain, const std::string& name, bool quantize,
-                                 const at::TensorOptions& options) {
-  if (!quantize) return plain.to(options);
-  if (plain.size(1) % 2 != 0)
+absl::StatusOr<Matrix> FromPlain(WeightSource& weights, const std::string& name,
+                                 at::IntArrayRef shape, const Cut& cut, bool quantize) {
+  if (quantize && cut.columns.size % 2 != 0)
     return InputError("load_in_4bit needs an even width, unlike that of ", name);
-  return QuantizeNf4(plain, options.device());
+  // A block's scale comes from all its values, so a cut through blocks must come after.
+  const bool cuts_first = !quantize || cut.is_all() || cut.columns.size % kNf4Block == 0;
+  ASSIGN_OR_RETURN(
+      const at::Tensor plain,
+      weights.GetPlain(name, shape,
+                       cuts_first ? cut : Cut::All(cut.whole_rows, cut.whole_columns)));
+  if (!quantize) return plain.to(weights.options());
+  const kernels::QuantizedMatrix matrix = QuantizeNf4(plain, weights.options().device());
+  return cuts_first ? matrix : CutQuantized(matrix, cut);
+}
+
+// For the tensor that has each expert's modules one below the other.
+Cut JoinedCut(const LinearSite& site, int count) {
+  Cut joined = {.whole_columns = site.modules[0].cut.whole_columns,
+                .columns = site.modules[0].cut.columns};
+  for (int expert = 0; expert < count; ++expert) {
+    for (const LinearSite::Module& module : site.modules) {
+      joined.rows.push_back({joined.whole_rows + module.cut.rows[0].begin, module.outputs});
+      joined.whole_rows += module.cut.whole_rows;
+    }
+  }
+  return joined;
 }
 
 // Copies `part` to the rows from `first` on. The first part decides the format of all `rows`.
@@ -32,14 +53,13 @@ bool Place(const Matrix& part, int64_t first, int64_t rows, kernels::Experts& al
 
 }  // namespace
 
-absl::StatusOr<Matrix> LoadMatrix(WeightSource& weights, const std::string& name,
-                                  at::IntArrayRef shape, bool quantize) {
+absl::StatusOr<Matrix> LoadMatrix(WeightSource& weights, const std::string& name, const Cut& cut,
+                                  bool quantize) {
   if (IsQuantized(weights, name)) {
-    ASSIGN_OR_RETURN(const kernels::QuantizedMatrix matrix, ReadQuantized(weights, name, shape));
+    ASSIGN_OR_RETURN(const kernels::QuantizedMatrix matrix, ReadQuantized(weights, name, cut));
     return matrix.To(weights.options().device());
   }
-  ASSIGN_OR_RETURN(const at::Tensor plain, weights.GetPlain(name, shape));
-  return FromPlain(plain, name, quantize, weights.options());
+  return FromPlain(weights, name, {cut.whole_rows, cut.whole_columns}, cut, quantize);
 }
 
 absl::StatusOr<kernels::Experts> LoadExperts(WeightSource& weights, const std::string& prefix,
@@ -49,10 +69,10 @@ absl::StatusOr<kernels::Experts> LoadExperts(WeightSource& weights, const std::s
   const int64_t rows = int64_t{count} * site.outputs();
   kernels::Experts all = {.count = count};
   if (!weights.HasAnyUnder(parent + "0.")) {
-    ASSIGN_OR_RETURN(const at::Tensor plain,
-                     weights.GetPlain(parent + joined, {count, site.outputs(), site.inputs}));
+    const Cut cut = JoinedCut(site, count);
+    const std::array<int64_t, 3> shape = {count, cut.whole_rows / count, cut.whole_columns};
     ASSIGN_OR_RETURN(const Matrix matrix,
-                     FromPlain(plain.flatten(0, 1), parent + joined, quantize, weights.options()));
+                     FromPlain(weights, parent + joined, shape, cut, quantize));
     if (quantize) all.quantized = std::get<kernels::QuantizedMatrix>(matrix);
     if (!quantize) all.values = std::get<at::Tensor>(matrix);
     return all;
@@ -61,8 +81,7 @@ absl::StatusOr<kernels::Experts> LoadExperts(WeightSource& weights, const std::s
   for (int expert = 0; expert < count; ++expert) {
     for (const LinearSite::Module& module : site.modules) {
       const std::string name = absl::StrCat(parent, expert, ".", module.name, ".weight");
-      ASSIGN_OR_RETURN(const Matrix part,
-                       LoadMatrix(weights, name, {module.outputs, site.inputs}, quantize));
+      ASSIGN_OR_RETURN(const Matrix part, LoadMatrix(weights, name, module.cut, quantize));
       if (!Place(part, first, rows, all)) {
         return InputError(weights.folder().string(), ": ", name,
                           " is not quantised as the layer's other experts are. ",

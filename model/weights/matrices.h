@@ -14,8 +14,8 @@ namespace cohort {
 
 using Matrix = std::variant<at::Tensor, kernels::QuantizedMatrix>;
 
-absl::StatusOr<Matrix> LoadMatrix(WeightSource& weights, const std::string& name,
-                                  at::IntArrayRef shape, bool quantize);
+absl::StatusOr<Matrix> LoadMatrix(WeightSource& weights, const std::string& name, const Cut& cut,
+                                  bool quantize);
 
 // One site of all experts. A checkpoint has a matrix for each module of each, or else all of them
 // in the tensor `joined`. `prefix` stands before the site's parent.

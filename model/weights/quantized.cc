@@ -39,18 +39,47 @@ constexpr float kNf4Values[] = {-1.0,
 
 int64_t Blocks(int64_t values, int64_t block) { return (values + block - 1) / block; }
 
+Cut InBytes(Cut cut, int per_byte) {
+  cut.whole_columns /= per_byte;
+  cut.columns = {cut.columns.begin / per_byte, cut.columns.size / per_byte};
+  return cut;
+}
+
+// Takes a matrix whose codes are cut already. Groups are halved where the cut runs through them.
+QuantizedMatrix CutScales(QuantizedMatrix matrix, const Cut& cut) {
+  matrix.scales = CutRows(matrix.scales, cut);
+  if (cut.columns.size == cut.whole_columns) return matrix;
+  const int64_t group = std::gcd(matrix.group, cut.columns.size);
+  matrix.scales = matrix.scales.repeat_interleave(matrix.group / group, 1)
+                      .narrow(1, cut.columns.begin / group, cut.columns.size / group)
+                      .contiguous();
+  matrix.group = static_cast<int>(group);
+  return matrix;
+}
+
 // The tensors of one matrix. Throws ConfigError where they do not fit together.
 class Parts {
  public:
-  Parts(WeightSource& weights, std::string name) : weights_(weights), name_(std::move(name)) {}
+  Parts(WeightSource& weights, std::string name, std::optional<Cut> cut)
+      : weights_(weights), name_(std::move(name)), cut_(std::move(cut)) {}
 
   const absl::Status& read_status() const { return read_status_; }
+  // Known once the codes are read.
+  const Cut& cut() const { return *cut_; }
 
-  at::Tensor Any(const char* suffix) {
-    absl::StatusOr<at::Tensor> tensor = weights_.GetStored(name_ + suffix);
-    if (tensor.ok()) return *std::move(tensor);
-    read_status_ = tensor.status();
-    throw ConfigError("it cannot be read");
+  at::Tensor Any(const char* suffix) { return OrThrow(weights_.GetStored(name_ + suffix)); }
+  TensorEntry Describe(const char* suffix) { return OrThrow(weights_.Describe(name_ + suffix)); }
+
+  // The cut's bytes of a matrix with these sizes.
+  at::Tensor Codes(const char* suffix, int64_t rows, int64_t columns, int per_byte) {
+    if (!cut_) cut_ = Cut::All(rows, columns);
+    if (cut_->whole_rows != rows || cut_->whole_columns != columns)
+      throw ConfigError("its shape is not the one that the config implies");
+    if (const TensorEntry entry = Describe(suffix);
+        rows < 1 || columns < 1 || (entry.end - entry.begin) * per_byte != rows * columns)
+      throw ConfigError("its codes do not fit its shape");
+    if (cut_->columns.size % per_byte != 0) throw ConfigError("its part has an odd width");
+    return OrThrow(weights_.GetBytes(name_ + suffix, InBytes(*cut_, per_byte)));
   }
 
   at::Tensor Shaped(const char* suffix, at::IntArrayRef shape) {
@@ -66,8 +95,16 @@ class Parts {
   }
 
  private:
+  template <typename T>
+  T OrThrow(absl::StatusOr<T> read) {
+    if (read.ok()) return *std::move(read);
+    read_status_ = read.status();
+    throw ConfigError("it cannot be read");
+  }
+
   WeightSource& weights_;
   std::string name_;
+  std::optional<Cut> cut_;
   absl::Status read_status_;
 };
 
@@ -76,7 +113,7 @@ QuantizedMatrix FromBlocks(const at::Tensor& codes, const at::Tensor& scales, at
                            int64_t rows, int64_t columns, int64_t block) {
   const int64_t group = std::gcd(columns, block);
   return {
-      codes.view({rows, columns / 2}),
+      codes,
       scales.repeat_interleave(block / group).narrow(0, 0, rows * columns / group).view({rows, -1}),
       std::move(table), static_cast<int>(group)};
 }
@@ -88,12 +125,10 @@ QuantizedMatrix ReadNf4(Parts& parts) {
   const Fields state(
       ParseJson({static_cast<const char*>(text.const_data_ptr()), text.nbytes()}).value_or(Json()));
   const auto shape = state.Get<std::vector<int32_t>>("shape");
-  const at::Tensor codes = parts.Any("").flatten().view(at::kByte);
-  if (shape.size() != 2 || shape[0] < 1 || shape[1] % 2 != 0 || shape[1] < 1 ||
-      int64_t{shape[0]} * shape[1] != 2 * codes.numel())
-    throw ConfigError("its codes do not fit its shape");
+  if (shape.size() != 2) throw ConfigError("its codes do not fit its shape");
+  const at::Tensor codes = parts.Codes("", shape[0], shape[1], /*per_byte=*/2);
   const int block = state.Size("blocksize", /*most=*/4096);
-  const int64_t blocks = Blocks(2 * codes.numel(), block);
+  const int64_t blocks = Blocks(int64_t{shape[0]} * shape[1], block);
   at::Tensor scales;
   if (state.Has("nested_blocksize")) {
     const int nested = state.Size("nested_blocksize", /*most=*/4096);
@@ -110,25 +145,28 @@ QuantizedMatrix ReadNf4(Parts& parts) {
 }
 
 QuantizedMatrix ReadFp8(Parts& parts) {
-  const at::Tensor codes = parts.Any("");
-  if (codes.dim() != 2 || codes.scalar_type() != at::kFloat8_e4m3fn)
+  const TensorEntry stored = parts.Describe("");
+  if (stored.shape.size() != 2 || stored.dtype != "F8_E4M3")
     throw ConfigError("it has FP8's scales, but is no matrix of e4m3");
-  const at::Tensor scales = parts.Floats(
-      "_scale_inv", {Blocks(codes.size(0), kFp8Block), Blocks(codes.size(1), kFp8Block)});
-  return {codes.view(at::kByte), scales.repeat_interleave(kFp8Block, 0).narrow(0, 0, codes.size(0)),
+  const int64_t rows = stored.shape[0], columns = stored.shape[1];
+  const at::Tensor codes = parts.Codes("", rows, columns, /*per_byte=*/1);
+  const at::Tensor scales =
+      parts.Floats("_scale_inv", {Blocks(rows, kFp8Block), Blocks(columns, kFp8Block)});
+  return {codes, scales.repeat_interleave(kFp8Block, 0).narrow(0, 0, rows),
           at::arange(256).to(at::kByte).view(at::kFloat8_e4m3fn).to(at::kFloat), kFp8Block};
 }
 
 QuantizedMatrix ReadInt4(Parts& parts) {
   const at::Tensor shape = parts.Shaped("_shape", {2});
   const auto rows = shape[0].item<int64_t>(), columns = shape[1].item<int64_t>();
-  const at::Tensor packed = parts.Shaped("_packed", {rows, columns / 8});
+  const TensorEntry packed = parts.Describe("_packed");
   const at::Tensor scales = parts.Any("_scale");
-  if (packed.scalar_type() != at::kInt || columns % 8 != 0 || scales.dim() != 2 ||
-      scales.size(0) != rows || scales.numel() == 0 || columns % scales.size(1) != 0)
+  if (packed.dtype != "I32" || packed.shape != std::vector{rows, columns / 8} || columns % 8 != 0 ||
+      scales.dim() != 2 || scales.size(0) != rows || scales.numel() == 0 ||
+      columns % scales.size(1) != 0)
     throw ConfigError("its codes and scales do not fit its shape");
   // Here the low nibble comes first.
-  const at::Tensor bytes = packed.view(at::kByte);
+  const at::Tensor bytes = parts.Codes("_packed", rows, columns, /*per_byte=*/2);
   return {bytes.bitwise_left_shift(4).bitwise_or_(bytes.bitwise_right_shift(4)),
           scales.to(at::kFloat), at::arange(-8, 8, at::kFloat),
           static_cast<int>(columns / scales.size(1))};
@@ -150,18 +188,22 @@ bool IsQuantized(const WeightSource& weights, const std::string& name) {
 }
 
 absl::StatusOr<QuantizedMatrix> ReadQuantized(WeightSource& weights, const std::string& name,
-                                              at::IntArrayRef shape) {
-  Parts parts(weights, name);
+                                              const std::optional<Cut>& cut) {
+  Parts parts(weights, name, cut);
   try {
     QuantizedMatrix matrix = FormatOf(weights, name)->second(parts);
-    if (!shape.empty() && shape.vec() != std::vector{matrix.rows(), matrix.columns()})
-      throw ConfigError("its shape is not the one that the config implies");
-    return matrix;
+    return CutScales(std::move(matrix), parts.cut());
   } catch (const ConfigError& error) {
     RETURN_IF_ERROR(parts.read_status());
     return InputError(weights.folder().string(), ": the quantised tensor ", name, ": ",
                       error.what());
   }
+}
+
+QuantizedMatrix CutQuantized(const QuantizedMatrix& matrix, const Cut& cut) {
+  QuantizedMatrix part = matrix;
+  part.codes = CutMatrix(matrix.codes, InBytes(cut, matrix.has_nibbles() ? 2 : 1));
+  return CutScales(std::move(part), cut);
 }
 
 std::optional<std::string> PlainName(const std::string& tensor) {
@@ -188,8 +230,8 @@ QuantizedMatrix QuantizeNf4(const at::Tensor& matrix, at::Device device) {
         at::bucketize(scaled, bounds, /*out_int32=*/true).view({-1, kNf4Block / 2, 2});
     codes.slice(0, block, block + kChunk).copy_(nearest.select(2, 1).add(nearest.select(2, 0), 16));
   }
-  return FromBlocks(codes.flatten().narrow(0, 0, matrix.numel() / 2), scales, table, matrix.size(0),
-                    matrix.size(1), kNf4Block);
+  return FromBlocks(codes.flatten().narrow(0, 0, matrix.numel() / 2).view({matrix.size(0), -1}),
+                    scales, table, matrix.size(0), matrix.size(1), kNf4Block);
 }
 
 at::Tensor Dequantized(const QuantizedMatrix& matrix, at::ScalarType type) {

@@ -12,10 +12,13 @@ namespace cohort {
 
 bool IsQuantized(const WeightSource& weights, const std::string& name);
 
-// On the CPU. Checks the shape, unless that is empty.
+// On the CPU. With a cut, it checks the shape and reads only that part of the codes.
 absl::StatusOr<kernels::QuantizedMatrix> ReadQuantized(WeightSource& weights,
                                                        const std::string& name,
-                                                       at::IntArrayRef shape);
+                                                       const std::optional<Cut>& cut = {});
+
+// The cut's columns must be whole bytes.
+kernels::QuantizedMatrix CutQuantized(const kernels::QuantizedMatrix& matrix, const Cut& cut);
 
 // The name of the matrix whose codes a checkpoint's tensor holds, or else the tensor's own. Nothing
 // for scales and other such companions.

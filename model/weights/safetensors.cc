@@ -47,33 +47,67 @@ absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const fs::path& path) {
   return SafetensorsFile(std::move(file), *std::move(header), data_begin);
 }
 
-absl::StatusOr<at::Tensor> SafetensorsFile::Read(const std::string& name) const {
+absl::StatusOr<at::ScalarType> SafetensorsFile::TypeOf(const std::string& name) const {
   const auto found = header_.find(name);
   if (found == header_.end()) return InputError(path().string(), " lacks the tensor ", name);
-  const TensorEntry& entry = found->second;
-  const auto* const stored = std::ranges::find(kTypes, entry.dtype, &StoredType::name);
-  if (stored == std::end(kTypes)) {
-    return InputError(path().string(), ": tensor ", name, " has the type ", entry.dtype,
-                      ", which is not supported");
-  }
-  at::Tensor tensor = at::empty(entry.shape, stored->type);
+  const auto* const stored = std::ranges::find(kTypes, found->second.dtype, &StoredType::name);
+  if (stored != std::end(kTypes)) return stored->type;
+  return InputError(path().string(), ": tensor ", name, " has the type ", found->second.dtype,
+                    ", which is not supported");
+}
+
+absl::StatusOr<at::Tensor> SafetensorsFile::Read(const std::string& name) const {
+  ASSIGN_OR_RETURN(const at::ScalarType type, TypeOf(name));
+  const TensorEntry& entry = header_.at(name);
+  at::Tensor tensor = at::empty(entry.shape, type);
   RETURN_IF_ERROR(file_.ReadAt(data_begin_ + entry.begin,
                                {static_cast<char*>(tensor.data_ptr()), tensor.nbytes()}));
   return tensor;
 }
 
-absl::StatusOr<at::Tensor> SafetensorsFile::Read(const std::string& name,
-                                                 at::IntArrayRef shape) const {
-  const auto found = header_.find(name);
-  if (found != header_.end() && !shape.equals(found->second.shape)) {
+absl::StatusOr<at::Tensor> SafetensorsFile::ReadBytes(const std::string& name,
+                                                      const Cut& cut) const {
+  const TensorEntry& entry = header_.at(name);
+  if (entry.end - entry.begin != cut.whole_rows * cut.whole_columns)
+    return InputError(path().string(), ": tensor ", name, " has the wrong size");
+  at::Tensor bytes = at::empty({cut.own_rows(), cut.columns.size}, at::kByte);
+  char* next = static_cast<char*>(bytes.data_ptr());
+  for (const Interval& run : cut.rows) {
+    const int64_t at_once = cut.columns.size == cut.whole_columns ? run.size : 1;
+    const auto size = static_cast<size_t>(at_once * cut.columns.size);
+    for (int64_t row = run.begin; row < run.begin + run.size; row += at_once, next += size) {
+      RETURN_IF_ERROR(file_.ReadAt(
+          data_begin_ + entry.begin + row * cut.whole_columns + cut.columns.begin, {next, size}));
+    }
+  }
+  return bytes;
+}
+
+absl::StatusOr<at::Tensor> SafetensorsFile::Read(const std::string& name, at::IntArrayRef shape,
+                                                 const Cut& cut) const {
+  ASSIGN_OR_RETURN(const at::ScalarType type, TypeOf(name));
+  const TensorEntry& entry = header_.at(name);
+  if (!shape.equals(entry.shape)) {
     return InputError(path().string(), ": tensor ", name, " has the shape [",
-                      absl::StrJoin(found->second.shape, ", "), "], but the config implies [",
+                      absl::StrJoin(entry.shape, ", "), "], but the config implies [",
                       absl::StrJoin(shape, ", "), "]");
   }
-  ASSIGN_OR_RETURN(at::Tensor tensor, Read(name));
-  if (tensor.is_floating_point() && tensor.element_size() > 1) return tensor;
-  return InputError(path().string(), ": tensor ", name, " has the type ", found->second.dtype,
-                    ", but is in no quantised format that Cohort reads");
+  const auto each = static_cast<int64_t>(c10::elementSize(type));
+  if (!c10::isFloatingType(type) || each == 1) {
+    return InputError(path().string(), ": tensor ", name, " has the type ", entry.dtype,
+                      ", but is in no quantised format that Cohort reads");
+  }
+  const Interval columns = {cut.columns.begin * each, cut.columns.size * each};
+  ASSIGN_OR_RETURN(const at::Tensor bytes,
+                   ReadBytes(name, {cut.whole_rows, cut.whole_columns * each, cut.rows, columns}));
+  return bytes.numel() > 0 ? bytes.view(type) : bytes.to(type);
+}
+
+absl::StatusOr<at::Tensor> SafetensorsFile::Read(const std::string& name,
+                                                 at::IntArrayRef shape) const {
+  ASSIGN_OR_RETURN(const at::Tensor values,
+                   Read(name, shape, Cut::All(1, c10::multiply_integers(shape))));
+  return values.view(shape);
 }
 
 absl::Status WriteSafetensors(const fs::path& path,

@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 
+#include "model/config/cut.h"
 #include "model/weights/safetensors_header.h"
 #include "runtime/base/files.h"
 
@@ -22,8 +23,14 @@ class SafetensorsFile {
   absl::StatusOr<at::Tensor> Read(const std::string& name) const;
   // Also checks the shape, and that it holds plain floating-point values.
   absl::StatusOr<at::Tensor> Read(const std::string& name, at::IntArrayRef shape) const;
+  // Reads only a part of the tensor, whose values count as a matrix of that shape.
+  absl::StatusOr<at::Tensor> Read(const std::string& name, at::IntArrayRef shape,
+                                  const Cut& cut) const;
+  // The same for a tensor of any shape and type, as a matrix of bytes.
+  absl::StatusOr<at::Tensor> ReadBytes(const std::string& name, const Cut& cut) const;
 
  private:
+  absl::StatusOr<at::ScalarType> TypeOf(const std::string& name) const;
   SafetensorsFile(File file, SafetensorsHeader header, int64_t data_begin)
       : file_(std::move(file)), header_(std::move(header)), data_begin_(data_begin) {}
 

@@ -1,6 +1,7 @@
 #include "model/weights/weight_source.h"
 
 #include <ATen/Context.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
@@ -36,6 +37,17 @@ absl::StatusOr<std::vector<fs::path>> WeightFiles(const fs::path& folder) {
     shards.insert(folder / name);
   }
   return std::vector(shards.begin(), shards.end());
+}
+
+at::Tensor CutRows(const at::Tensor& tensor, const Cut& cut) {
+  if (cut.own_rows() == cut.whole_rows) return tensor;
+  std::vector<at::Tensor> runs;
+  for (const Interval& run : cut.rows) runs.push_back(tensor.narrow(0, run.begin, run.size));
+  return at::cat(runs);
+}
+
+at::Tensor CutMatrix(const at::Tensor& matrix, const Cut& cut) {
+  return CutRows(matrix.narrow(1, cut.columns.begin, cut.columns.size), cut).contiguous();
 }
 
 absl::StatusOr<WeightSource> WeightSource::Open(const fs::path& folder, at::TensorOptions options) {
@@ -84,28 +96,62 @@ absl::StatusOr<at::Tensor> WeightSource::GetPlain(const std::string& name, at::I
   ASSIGN_OR_RETURN(const SafetensorsFile* const file, Find(name));
   if (file == nullptr) return Draw(name, shape);
   ASSIGN_OR_RETURN(at::Tensor stored, file->Read(name, shape));
-  Count(name, stored);
+  RETURN_IF_ERROR(Count(name, stored));
   return stored;
 }
 
-absl::StatusOr<at::Tensor> WeightSource::Get(const std::string& name, at::IntArrayRef shape) {
+absl::StatusOr<at::Tensor> WeightSource::GetPlain(const std::string& name, at::IntArrayRef shape,
+                                                  const Cut& cut) {
+  ASSIGN_OR_RETURN(const SafetensorsFile* const file, Find(name));
+  if (file == nullptr) return CutMatrix(Draw(name, shape).view({cut.whole_rows, -1}), cut);
+  ASSIGN_OR_RETURN(at::Tensor part, file->Read(name, shape, cut));
+  RETURN_IF_ERROR(Count(name, part));
+  return part;
+}
+
+absl::StatusOr<at::Tensor> WeightSource::GetPart(const std::string& name, const Cut& cut) {
   if (IsQuantized(*this, name)) {
-    ASSIGN_OR_RETURN(const kernels::QuantizedMatrix matrix, ReadQuantized(*this, name, shape));
+    ASSIGN_OR_RETURN(const kernels::QuantizedMatrix matrix, ReadQuantized(*this, name, cut));
     return Dequantized(matrix, at::kFloat).to(options_);
   }
+  ASSIGN_OR_RETURN(const at::Tensor part, GetPlain(name, {cut.whole_rows, cut.whole_columns}, cut));
+  return part.to(options_);
+}
+
+absl::StatusOr<at::Tensor> WeightSource::Get(const std::string& name, at::IntArrayRef shape) {
+  if (shape.size() == 2) return GetPart(name, Cut::All(shape[0], shape[1]));
   ASSIGN_OR_RETURN(const at::Tensor stored, GetPlain(name, shape));
   return stored.to(options_);
+}
+
+absl::StatusOr<TensorEntry> WeightSource::Describe(const std::string& name) const {
+  ASSIGN_OR_RETURN(const SafetensorsFile* const file, Find(name));
+  return file->header().at(name);
+}
+
+absl::StatusOr<at::Tensor> WeightSource::GetBytes(const std::string& name, const Cut& cut) {
+  ASSIGN_OR_RETURN(const SafetensorsFile* const file, Find(name));
+  ASSIGN_OR_RETURN(at::Tensor bytes, file->ReadBytes(name, cut));
+  RETURN_IF_ERROR(Count(name, bytes));
+  return bytes;
 }
 
 absl::StatusOr<at::Tensor> WeightSource::GetStored(const std::string& name) {
   ASSIGN_OR_RETURN(const SafetensorsFile* const file, Find(name));
   ASSIGN_OR_RETURN(at::Tensor stored, file->Read(name));
-  Count(name, stored);
+  RETURN_IF_ERROR(Count(name, stored));
   return stored;
 }
 
-void WeightSource::Count(const std::string& name, const at::Tensor& stored) {
-  checksums_[name] = Checksum(stored.const_data_ptr(), stored.nbytes(), Checksum(name));
+absl::Status WeightSource::Count(const std::string& name, at::Tensor read) {
+  checksums_[name] = 0;
+  if (Checksum(name) % shard_.count != shard_.index) return absl::OkStatus();
+  if (const TensorEntry& entry = FileOf(name)->header().at(name);
+      read.nbytes() != entry.end - entry.begin) {
+    ASSIGN_OR_RETURN(read, FileOf(name)->Read(name));
+  }
+  checksums_[name] = Checksum(read.const_data_ptr(), read.nbytes(), Checksum(name));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> WeightSource::Differs(const std::string& name,

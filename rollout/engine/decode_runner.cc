@@ -129,6 +129,8 @@ DecodeRunner::Step& DecodeRunner::StepFor(std::span<const Row> rows) {
     shape.own_pages = std::max(
         shape.own_pages, row.limit > usual ? PaddedPages(PagesFor(row.limit)) : PagesFor(usual));
     shape.group_size = std::max(shape.group_size, row.sampling->samples());
+    shape.narrows |=
+        model_.config.shard.count > 1 && (row.sampling->top_k() > 0 || row.sampling->top_p() < 1);
   }
   if (const auto known = steps_.find(shape); known != steps_.end()) return *known->second;
 
@@ -148,9 +150,8 @@ DecodeRunner::Result DecodeRunner::Compute(const Step& step) const {
                                                     .state_targets = step.inputs.states[1],
                                                     .routing = routing,
                                                     .lora = {&adapter_}});
-  const at::Tensor logits = kernels::MatmulFloat(hidden, model_.decoder.output_weight().t());
-  const auto [tokens, logprobs] = kernels::Sample(
-      logits, step.inputs.keys, {step.inputs.sampling, model_.config.logit_softcap, model_.banned});
+  const auto [tokens, logprobs] =
+      model_.Sample(hidden, step.inputs.keys, step.inputs.sampling, step.shape.narrows);
   return {tokens, logprobs, routing};
 }
 

@@ -51,6 +51,7 @@ class DecodeRunner {
  private:
   struct Shape {
     int rows, prefix_pages, own_pages, group_size;
+    bool narrows;  // Only a split vocabulary takes other ops for top_k and top_p.
     auto operator<=>(const Shape&) const = default;
   };
   struct Inputs;

@@ -42,6 +42,8 @@ Engine::Engine(std::shared_ptr<const Model> model, const v1::JobSpec& spec, cons
       runner_(*model_, adapter_, cache_, plan.graph_bytes, as_on_gpu) {}
 
 void Engine::SetAdapter(const at::Tensor& flat, int version) {
+  Announce(v1::EngineCall::SET_ADAPTER, 0, version);
+  if (!takes_turns_) model_->decoder.shards().BroadcastFromFirst(flat);
   adapter_.Load(flat);
   Synchronize(model_->device());  // `flat` belongs to another stream, and may be freed next.
   version_ = version;
@@ -70,6 +72,7 @@ void Engine::Forget(uint64_t id) {
 absl::Status Engine::Add(Request request) {
   const int prefix = request.prompt.prefix_length();
   RETURN_IF_ERROR(CheckFits(prefix, request.sampling.max_tokens()));
+  Announce(v1::EngineCall::ADD, request);
   scheduler_.Add(request.id, prefix, request.sampling.max_tokens(), request.sampling.samples());
   Active& active = Activate(std::move(request));
   for (int index = 0; index < std::ssize(active.samples); ++index) {
@@ -82,7 +85,14 @@ absl::Status Engine::Add(Request request) {
   return absl::OkStatus();
 }
 
+void Engine::Withdraw(uint64_t id) {
+  Announce(v1::EngineCall::WITHDRAW, id);
+  scheduler_.Withdraw(id);
+  Forget(id);
+}
+
 void Engine::Open(Request request) {
+  Announce(v1::EngineCall::OPEN, request);
   scheduler_.AddEpisodes(request.id, request.prompt.prefix_length(), request.sampling.samples());
   Activate(std::move(request));
 }
@@ -92,6 +102,7 @@ absl::Status Engine::Continue(Turn turn) {
   Own& own = active.samples[turn.sample];
   const int length = turn.kept + static_cast<int>(turn.added.tokens.size());
   RETURN_IF_ERROR(CheckFits(active.request.prompt.prefix_length(), length + turn.max_tokens));
+  Announce(turn);
   own.path.tokens.resize(turn.kept);
   own.path.tokens.insert(own.path.tokens.end(), turn.added.tokens.begin(), turn.added.tokens.end());
   std::erase_if(own.path.images, [&](const auto& image) { return image.first_token >= turn.kept; });
@@ -109,6 +120,7 @@ absl::Status Engine::Continue(Turn turn) {
 }
 
 void Engine::Close(uint64_t id, int sample) {
+  Announce(v1::EngineCall::CLOSE, id, sample);
   active_.at(id).samples[sample] = {};
   if (scheduler_.Finish(id, sample)) Forget(id);
 }
@@ -227,6 +239,7 @@ bool Engine::Append(Active& active, int index, int32_t token, float logprob) con
 
 absl::StatusOr<std::vector<v1::Group>> Engine::Step() {
   std::vector<v1::Group> ended;
+  Announce(v1::EngineCall::STEP);
   const Scheduler::Step plan = scheduler_.Plan();
   if (plan.rows.empty()) return ended;
   if (cache_.Acquire()) runner_.ForgetGraphs();

@@ -8,6 +8,7 @@
 
 #include "cohort/v1/job.pb.h"
 #include "cohort/v1/rollout.pb.h"
+#include "cohort/v1/shard.pb.h"
 #include "job/memory/memory_plan.h"
 #include "model/policy/row_packer.h"
 #include "rollout/engine/decode_runner.h"
@@ -53,10 +54,20 @@ class Engine {
   Engine(std::shared_ptr<const Model> model, const v1::JobSpec& spec, const MemoryPlan& plan,
          bool as_on_gpu = false);
 
-  // Samples under way go on under the new adapter, with the cache that they have.
+  // Shards each have an engine, and the same calls keep them in step. So the first passes each of
+  // the calls below to `mirror` before it acts, and the others Repeat them.
+  using Mirror = std::function<void(const v1::EngineCall&)>;
+  void set_mirror(Mirror mirror) { mirror_ = std::move(mirror); }
+  // `adapter` gives the `flat` for SetAdapter.
+  absl::Status Repeat(const v1::EngineCall& call, const std::function<at::Tensor()>& adapter);
+
+  // Samples under way go on under the new adapter, with the cache that they have. Shards that do
+  // not take turns with a learner fill their `flat` from the first's.
   void SetAdapter(const at::Tensor& flat, int version);
 
   absl::Status Add(Request request);
+  // Takes back one of scheduler().Unstarted().
+  void Withdraw(uint64_t id);
 
   // Adds a group of episodes. Each sample takes one turn at a time, keeps its cache between them
   // while there is room, and must be closed.
@@ -91,6 +102,10 @@ class Engine {
     int64_t prefilled_tokens = 0;
   };
 
+  // These build a call only if there is a mirror.
+  void Announce(v1::EngineCall::Method method, uint64_t id = 0, int number = 0) const;
+  void Announce(v1::EngineCall::Method method, const Request& request) const;
+  void Announce(const Turn& turn) const;
   Active& Activate(Request request);
   absl::Status CheckFits(int prefix, int own_tokens) const;
   void Forget(uint64_t id);
@@ -111,6 +126,7 @@ class Engine {
   KvCache cache_;
   Scheduler scheduler_;
   DecodeRunner runner_;
+  Mirror mirror_;
   std::map<uint64_t, Active> active_;
   int64_t generated_tokens_ = 0;
   int64_t prefilled_tokens_ = 0;

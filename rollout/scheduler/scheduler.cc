@@ -23,6 +23,29 @@ void Scheduler::Add(uint64_t id, int prefix_length, int max_tokens, int samples)
   active_ += samples;
 }
 
+std::vector<uint64_t> Scheduler::Unstarted() const {
+  const auto is_new = [](const Sample& sample) {
+    return sample.state == State::kWaiting && sample.generated == 0;
+  };
+  std::vector<uint64_t> ids;
+  if (running_ == active_) return ids;
+  for (const Group& group : groups_) {
+    if (!group.has_turns && std::ranges::all_of(group.samples, is_new)) ids.push_back(group.id);
+  }
+  return ids;
+}
+
+void Scheduler::Withdraw(uint64_t id) {
+  Group& group = Find(id);
+  active_ -= static_cast<int>(group.samples.size());
+  for (size_t index = 0; !End(group, group.samples[index]);) ++index;
+}
+
+int Scheduler::Room(int samples) const {
+  if (active_ > running_ || (running_ > 0 && cache_use() > 0.5)) return 0;
+  return std::max((options_.max_rows - running_) / samples, running_ == 0 ? 1 : 0);
+}
+
 void Scheduler::AddEpisodes(uint64_t id, int prefix_length, int samples) {
   groups_.push_back({id, prefix_length, true, {}, std::vector(samples, Sample{State::kPaused})});
 }
@@ -190,6 +213,7 @@ Scheduler::Step Scheduler::Plan() {
       if (group.samples[index].state == State::kRunning) step.rows.push_back({&group, index});
     }
   }
+  full_ = settled && active_ > running_;
   if (settled) step.steps = LookAhead(step.rows);
   return step;
 }

@@ -69,6 +69,14 @@ class Scheduler {
   bool Fits(int prefix_length, int max_tokens) const;
   void Add(uint64_t id, int prefix_length, int max_tokens, int samples);
 
+  // The groups of single turns that no plan has had a row of, oldest first. They can be withdrawn.
+  std::vector<uint64_t> Unstarted() const;
+  void Withdraw(uint64_t id);
+  // Whether the last plan left a sample waiting for a row or for pages.
+  bool is_full() const { return full_ && active_ > running_; }
+  // About how many more groups of this size could start at once.
+  int Room(int samples) const;
+
   // Adds a group whose samples are all paused.
   void AddEpisodes(uint64_t id, int prefix_length, int samples);
   // Has a paused sample go on with `length` tokens, up to a limit that Fits. No more than its first
@@ -110,6 +118,7 @@ class Scheduler {
   const Options options_;
   std::list<Group> groups_;
   std::vector<int32_t> free_, free_states_;
+  bool full_ = false;
   int running_ = 0;
   int active_ = 0;  // Running or waiting.
   int64_t preemptions_ = 0;

@@ -4,8 +4,9 @@
 #include <grpcpp/client_context.h>
 
 #include "cohort/v1/rollout.grpc.pb.h"
+#include "job/methods.h"
 #include "rollout/worker/rollout_run.h"
-#include "runtime/base/hash.h"
+#include "runtime/base/host.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/comm/adapter_link.h"
@@ -39,7 +40,10 @@ class Worker::Connection {
     hello.set_protocol(v1::PROTOCOL_CURRENT);
     hello.set_name(options_.name);
     hello.set_device(device_.str());
-    hello.set_process_id(ProcessId());
+    if (options_.rank) hello.set_rank(*options_.rank);
+    hello.set_colocated(worker_.device_.options().colocated);
+    hello.set_host(HostName());
+    hello.set_speed(options_.speed);
     stream_.Send(std::move(greeting));
 
     bool heard = false;
@@ -58,21 +62,23 @@ class Worker::Connection {
           const absl::Status status = Catching([&] { return Obey(message); });
           if (status.ok()) return;
           Fail(message.run(), status);
-          EndRun();
+          EndRun(/*orderly=*/false);
         });
       }
       wanted_run_ = 0;
     }
-    EndRun();
+    stream_.Close();
+    EndRun(/*orderly=*/false);
     return heard;
   }
 
  private:
   absl::Status Obey(v1::LeaderMessage& message) {
     if (message.has_start()) return StartRun(message.run(), message.start());
-    if (message.has_end()) EndRun();
+    if (message.has_end()) EndRun(/*orderly=*/true);
     if (run_ == nullptr) return absl::OkStatus();
     if (message.has_assignments()) run_->Assign(std::move(*message.mutable_assignments()));
+    if (message.has_recall()) run_->Recall(message.recall());
     if (!message.has_adapter()) return absl::OkStatus();
     v1::WorkerMessage receipt;
     receipt.set_run(message.run());
@@ -84,59 +90,105 @@ class Worker::Connection {
     } else {
       // This may be a passing fault, so the worker starts afresh and does not give the job up.
       LogWarning("the adapter did not arrive: ", status.message());
-      EndRun();
       stream_.Close();
+      EndRun(/*orderly=*/false);
     }
     return absl::OkStatus();
   }
 
+  absl::StatusOr<std::string> OwnHost() const {
+    if (!options_.advertise_host.empty()) return options_.advertise_host;
+    ASSIGN_OR_RETURN(const Address learner, Address::Parse(options_.learner));
+    return LocalAddressToward(learner.host);
+  }
+
+  void Send(uint64_t run, v1::WorkerMessage message) {
+    message.set_run(run);
+    stream_.Send(std::move(message));
+  }
+
+  absl::StatusOr<ShardLine> MeetShards(uint64_t id, const v1::StartRollout& start,
+                                       const std::function<bool()>& cancelled) {
+    ASSIGN_OR_RETURN(const std::string host, OwnHost());
+    const ShardLine::Options options = {
+        {start.shard(), ShardsOf(start.spec()), device_, host, options_.shard_timeout},
+        /*needs_meeting=*/!options_.rank,
+        cancelled};
+    if (start.shard() > 0) return ShardLine::Join(options, start.meeting());
+    return ShardLine::Open(options, [&](std::string ticket) {
+      v1::WorkerMessage message;
+      message.set_meeting(std::move(ticket));
+      Send(id, std::move(message));
+    });
+  }
+
   absl::Status StartRun(uint64_t id, const v1::StartRollout& start) {
-    EndRun();
+    EndRun(/*orderly=*/false);
     worker_.SetPhase("loading");
     const auto cancelled = [&] { return wanted_run_ != id || stop_requested_(); };
+    std::optional<ShardLine> line;
+    sharded_ = ShardsOf(start.spec()) > 1;
+    if (sharded_) {
+      ASSIGN_OR_RETURN(line, MeetShards(id, start, cancelled));
+    }
+    JobDevice& device = worker_.device_;
     ASSIGN_OR_RETURN(const JobDevice::Loaded loaded,
-                     worker_.device_.LoadForWorker(start.spec(), start.rows(), cancelled));
-    RolloutRun::Output output{.deliver =
-                                  [this, id](v1::Group group) {
-                                    v1::WorkerMessage message;
-                                    message.set_run(id);
-                                    *message.mutable_group() = std::move(group);
-                                    stream_.Send(std::move(message));
-                                  },
-                              .fail = [this, id](const absl::Status& status) { Fail(id, status); }};
+                     device.LoadForWorker(start.spec(), start.rows(), cancelled,
+                                          line ? line->meeting() : std::nullopt));
+    RolloutRun::Output output{std::bind_front(&Connection::Send, this, id),
+                              std::bind_front(&Connection::Fail, this, id)};
     ASSIGN_OR_RETURN(auto run,
-                     RolloutRun::Start(loaded.model, start, loaded.plan, std::move(output)));
+                     RolloutRun::Start(device, loaded, start, std::move(line), std::move(output)));
     v1::WorkerMessage message;
-    message.set_run(id);
     message.mutable_ready()->set_fingerprint(loaded.model->fingerprint);
     message.mutable_ready()->set_capacity(run->capacity());
     SwapRun(std::move(run));
     worker_.SetPhase("generating");
-    stream_.Send(std::move(message));
+    Send(id, std::move(message));
     return absl::OkStatus();
   }
 
-  absl::Status ReceiveAdapter(const v1::AdapterNotice& notice) {
+  absl::StatusOr<at::Tensor> FetchAdapter(const v1::AdapterNotice& notice) {
+    if (options_.rank) {
+      const at::Tensor learners = worker_.device_.shared_adapter();
+      if (!learners.defined()) return Fault("the learner has none");
+      // The default stream orders this copy before the next update.
+      return run_->takes_turns() ? learners : learners.clone();
+    }
     if (!notice.ticket().empty()) {
-      std::string host = options_.advertise_host;
-      if (host.empty()) {
-        ASSIGN_OR_RETURN(const Address learner, Address::Parse(options_.learner));
-        ASSIGN_OR_RETURN(host, LocalAddressToward(learner.host));
-      }
+      ASSIGN_OR_RETURN(const std::string host, OwnHost());
       ASSIGN_OR_RETURN(link_, AcceptLink(notice.ticket(), host));
     }
     if (link_ == nullptr) return Fault("the learner offered no link");
     at::Tensor flat = run_->NewStagingBuffer();
     Synchronize(device_);  // The link writes from a stream of its own.
-    RETURN_IF_ERROR(link_->Transfer(flat, absl::Seconds(notice.timeout_seconds())));
+    const absl::Duration timeout = absl::Seconds(notice.timeout_seconds());
+    const auto transfer = [&] { return link_->Transfer(flat, timeout); };
+    const bool must_pause = link_->UsesNccl() && sharded_;
+    RETURN_IF_ERROR(must_pause ? run_->WhilePaused(timeout, transfer) : transfer());
+    return flat;
+  }
+
+  absl::Status ReceiveAdapter(const v1::AdapterNotice& notice) {
+    ASSIGN_OR_RETURN(at::Tensor flat, FetchAdapter(notice));
     if (AdapterChecksum(flat) != notice.checksum()) return Fault("its checksum is wrong");
     run_->StageAdapter(std::move(flat), notice.version());
     return absl::OkStatus();
   }
 
-  void EndRun() {
-    link_.reset();
+  // It is `orderly` if the leader has ended the run, and so all shards are there.
+  void EndRun(bool orderly) {
+    // The process of a learner is ended by the leader, which may first want to save.
+    const absl::Duration wait =
+        orderly || options_.rank ? options_.shard_timeout : options_.peer_timeout;
+    if (run_ != nullptr && sharded_ && !run_->Stop(orderly, wait)) {
+      options_.exit_at_once(
+          Fault("another shard of this worker was lost, and did not finish a sum in ",
+                absl::FormatDuration(wait)));
+    }
     SwapRun(nullptr);
+    link_.reset();
+    worker_.device_.LeaveShards();
     worker_.SetPhase("idle");
   }
 
@@ -156,12 +208,13 @@ class Worker::Connection {
       worker_.device_fault_.Update(status);
       return stream_.Close();
     }
+    // If the cause is a lost shard, the leader hears of that first, and can name it.
+    if (sharded_ && ExitCode(status) != 2) absl::SleepFor(absl::Milliseconds(300));
     if (wanted_run_ != run || stop_requested_()) return;
     if (options_.log_connections) LogError(status.message());
     v1::WorkerMessage message;
-    message.set_run(run);
     *message.mutable_failed() = ToFailure(status);
-    stream_.Send(std::move(message));
+    Send(run, std::move(message));
   }
 
   v1::WorkerMessage Heartbeat() {
@@ -186,6 +239,7 @@ class Worker::Connection {
   const at::Device device_;
   const std::function<bool()>& stop_requested_;
   std::atomic<uint64_t> wanted_run_ = 0;
+  std::atomic<bool> sharded_ = false;
   absl::Mutex run_mutex_;  // The control thread changes run_, and takes this only then.
   std::unique_ptr<RolloutRun> run_;
   std::unique_ptr<AdapterLink> link_;

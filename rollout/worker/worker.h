@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "absl/synchronization/mutex.h"
@@ -20,7 +21,12 @@ class Worker {
     ClientAccess access;
     std::string name;
     std::string advertise_host;  // Empty takes the interface that leads to the learner.
+    std::optional<int> rank;     // Of a learner in this process.
+    double speed = 1;
     absl::Duration peer_timeout = absl::Seconds(30);
+    absl::Duration shard_timeout = absl::Minutes(5);
+    // Ends the process, when a thread is stuck in a sum with a lost shard.
+    std::function<void(const absl::Status&)> exit_at_once;
     bool log_connections = true;
   };
 

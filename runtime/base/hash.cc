@@ -18,9 +18,4 @@ std::string RandomHex(int bytes) {
   return absl::BytesToHexString(random);
 }
 
-const std::string& ProcessId() {
-  static const auto* const id = new std::string(RandomHex(16));
-  return *id;
-}
-
 }  // namespace cohort

@@ -15,7 +15,4 @@ inline uint64_t Checksum(absl::string_view bytes) { return Checksum(bytes.data()
 // Hexadecimal digits from the system's secure generator, for ids and secrets.
 std::string RandomHex(int bytes);
 
-// Tells this process from every other, on any machine.
-const std::string& ProcessId();
-
 }  // namespace cohort

@@ -34,7 +34,7 @@ struct LinkOffer {
   std::string ticket;  // For the worker.
 };
 
-// `transport` is "nccl", "gloo", or "local" within one process. `host` is this process's address,
+// `transport` is "nccl" or "gloo". `host` is this process's address,
 // as its peer reaches it.
 absl::StatusOr<LinkOffer> OfferLink(const std::string& transport, const std::string& host);
 absl::StatusOr<std::unique_ptr<AdapterLink>> AcceptLink(const std::string& ticket,

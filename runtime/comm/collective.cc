@@ -80,6 +80,11 @@ Rendezvous Rendezvous::Pair(Socket connection) {
   return {std::make_shared<Store>(MakePairStore(std::move(connection))), port};
 }
 
+Rendezvous Rendezvous::Within(const std::string& name) const {
+  return {std::make_shared<Store>(c10::make_intrusive<c10d::PrefixStore>(name, store_->store)),
+          port_};
+}
+
 absl::Status Rendezvous::Set(const std::string& key, const std::string& value) const {
   return Catching([&] {
     store_->store->set(key, value);
@@ -124,7 +129,10 @@ Collective::~Collective() {
 absl::Status Collective::Sum(const at::Tensor& tensor) {
   return Catching([&] {
     std::vector tensors = {tensor};
-    group_->backend->allreduce(tensors)->wait();
+    // NCCL then runs on the caller's stream, where a CUDA graph can capture it, and gives no work.
+    c10d::AllreduceOptions options;
+    options.asyncOp = false;
+    if (const auto work = group_->backend->allreduce(tensors, options)) work->wait();
     return absl::OkStatus();
   });
 }

@@ -24,6 +24,9 @@ class Rendezvous {
   // For the two ends of a connection.
   static Rendezvous Pair(Socket connection);
 
+  // Shares no key with any other name's.
+  Rendezvous Within(const std::string& name) const;
+
   absl::Status Set(const std::string& key, const std::string& value) const;
   // Waits for the key.
   absl::StatusOr<std::string> Get(const std::string& key) const;

@@ -2,6 +2,7 @@
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -104,6 +105,11 @@ absl::Status Socket::Receive(std::span<char> buffer) const {
     buffer = buffer.subspan(count);
   }
   return absl::OkStatus();
+}
+
+bool Socket::AwaitInput(absl::Duration timeout) const {
+  pollfd wanted = {.fd = fd_, .events = POLLIN};
+  return ::poll(&wanted, 1, static_cast<int>(absl::ToInt64Milliseconds(timeout))) > 0;
 }
 
 int Socket::port() const {

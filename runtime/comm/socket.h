@@ -36,6 +36,9 @@ class Socket {
   // Fills all of `buffer` or fails.
   absl::Status Receive(std::span<char> buffer) const;
 
+  // Whether Accept or Receive would now not wait.
+  bool AwaitInput(absl::Duration timeout) const;
+
   int port() const;
   // Gives the descriptor away.
   int Release() { return std::exchange(fd_, -1); }

@@ -35,7 +35,7 @@ Finding JudgeFit(const CostModel& plan, int gpus) {
       absl::StrCat("a learner needs at least ", HumanBytes(need.learner), ", a worker ",
                    HumanBytes(need.worker), ", and both on one GPU ", HumanBytes(need.both));
   if (gpus == 0) return {Verdict::kSkipped, "no GPU; " + sizes};
-  const absl::Status fits = plan.Fits(gpus);
+  const absl::Status fits = Choose(plan, gpus).status();
   if (fits.ok()) return {Verdict::kOk, sizes};
   return {Verdict::kFail, "the job does not fit: " + sizes, std::string(fits.message())};
 }
@@ -76,6 +76,7 @@ Card CardOf(const v1::MachineReadings& machine) {
     const Card other = MeasuredCard(gpu);
     card.memory_bytes = std::min(card.memory_bytes, other.memory_bytes);
     card.hopper |= other.hopper;
+    card.node_bandwidth = std::min(card.node_bandwidth, other.node_bandwidth);
     card.flops = std::min(card.flops, other.flops);
     card.bandwidth = std::min(card.bandwidth, other.bandwidth);
   }
@@ -93,10 +94,12 @@ Forecast ForecastJob(const CostModel& plan, const v1::MachineReadings& machine) 
   Forecast forecast{.card = own == 0 ? "H100 80GB (there is no GPU here)" : gpus.front().name(),
                     .lengths = plan.lengths()};
   for (const int count : std::set{1, 2, 4, 8, 64, std::max(1, own)}) {
-    if (!plan.Fits(count).ok()) continue;
-    const Split split = plan.ChooseSplit(count);
-    forecast.rows.push_back({count, split, plan.Predict(split)});
+    const absl::StatusOr<Decision> decision = Choose(plan, count);
+    if (!decision.ok()) continue;
+    forecast.rows.push_back({count, decision->choice.split, decision->choice.time});
+    if (count == own) forecast.decision = decision->reason;
   }
+  forecast.choices = ListChoices(plan, own);
   forecast.checks = {{JudgeFit(plan, own), "job_memory"},
                      {JudgeScaling(forecast.rows), "job_scaling"}};
   return forecast;

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "job/placement/cost_model.h"
+#include "job/placement/choices.h"
 #include "services/checks/rules.h"
 
 // What the doctor says of a job on a machine.
@@ -27,6 +27,8 @@ struct Forecast {
   Lengths lengths;
   // For 1, 2, 4, 8 and 64 GPUs and the machine's own number, where the job fits.
   std::vector<Row> rows;
+  std::vector<Choice> choices;  // For the machine's own GPUs.
+  std::string decision;
   std::vector<Check> checks;
 };
 

@@ -26,4 +26,14 @@ absl::StatusOr<CostModel> PlanJob(const v1::JobSpec& spec, const Card& card, Row
   return CostModel(job.config, job.spec, sizes, card, efficiency, job.teacher);
 }
 
+absl::StatusOr<Decision> DecideForJob(const v1::JobSpec& spec, const Card& card, int gpus,
+                                      bool only_colocated) {
+  ASSIGN_OR_RETURN(const CostModel sampled, PlanJob(spec, card, Rows::kSample));
+  ASSIGN_OR_RETURN(Decision decision, Choose(sampled, gpus, only_colocated));
+  // A row that the sample missed would have to take all the rest to change the answer.
+  if (decision.choice.least_bytes < card.memory_bytes / 4 * 3) return decision;
+  ASSIGN_OR_RETURN(const CostModel exact, PlanJob(spec, card, Rows::kAll));
+  return Choose(exact, gpus, only_colocated);
+}
+
 }  // namespace cohort

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "job/placement/cost_model.h"
+#include "job/placement/choices.h"
 
 namespace cohort {
 
@@ -13,5 +13,9 @@ enum class Rows {
 // The plan for a job on such cards. Loads no weights.
 absl::StatusOr<CostModel> PlanJob(const v1::JobSpec& spec, const Card& card, Rows rows,
                                   const Efficiency& efficiency = {});
+
+// How to use `gpus` of those. It reads all rows only where memory is tight.
+absl::StatusOr<Decision> DecideForJob(const v1::JobSpec& spec, const Card& card, int gpus,
+                                      bool only_colocated);
 
 }  // namespace cohort

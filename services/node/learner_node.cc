@@ -59,6 +59,15 @@ absl::StatusOr<std::unique_ptr<OutputFolder>> OpenOutput(const v1::JobSpec& spec
                             [&control](const std::string& text) { Reporter(control).Warn(text); });
 }
 
+std::jthread StartWorker(Process& process, Process::WorkerOptions options) {
+  options.name = process.colocated() ? absl::StrCat("rank ", *options.rank) : "local worker";
+  options.quiet = true;
+  return std::jthread([worker = process.MakeWorker(options)](const std::stop_token& stop) {
+    const absl::Status status = worker.run([&] { return stop.stop_requested(); });
+    if (!status.ok()) ExitAtOnce(status);
+  });
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, Options options) {
@@ -72,6 +81,7 @@ absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, 
     node->master_port_ = rendezvous->port();
   }
   options.cluster.ranks = place.world_size;
+  options.cluster.colocated = process.colocated();
   options.cluster.start_rewards = RewardStarter(options);
   node->cluster_ =
       std::make_unique<Cluster>(std::move(options.cluster),
@@ -81,8 +91,9 @@ absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, 
     // Like the store and the collectives beside it, this needs a trusted network.
     const ServerAccess access{.token = RandomHex(16), .insecure = true};
     const Address own{Address{host}.IsLoopback() ? host : "::"};
-    ASSIGN_OR_RETURN(node->rank_server_,
-                     RpcServer::Start(own.ToString(), access, {node->cluster_->rank_service()}));
+    ASSIGN_OR_RETURN(node->rank_server_, RpcServer::Start(own.ToString(), access,
+                                                          {node->cluster_->rank_service(),
+                                                           node->cluster_->rollout_service()}));
     RETURN_IF_ERROR(rendezvous->Set(
         kLeaderKey,
         absl::StrCat(Address{host, node->rank_server_->port()}.ToString(), " ", access.token)));
@@ -92,14 +103,10 @@ absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, 
                    RpcServer::Start("127.0.0.1:0", {.token = node->worker_token_},
                                     {node->cluster_->rollout_service()}));
   if (!options.local_worker) return node;
-  const LocalWorker worker = process.MakeWorker({.learner = node->worker_address(),
-                                                 .access = {.token = node->worker_token_},
-                                                 .name = "local worker",
-                                                 .quiet = true});
-  node->worker_ = std::jthread([worker](const std::stop_token& stop) {
-    const absl::Status status = worker.run([&] { return stop.stop_requested(); });
-    if (!status.ok()) ExitAtOnce(status);
-  });
+  node->worker_ = StartWorker(process, {.learner = node->worker_address(),
+                                        .access = {.token = node->worker_token_},
+                                        .advertise_host = host,
+                                        .rank = 0});
   return node;
 }
 
@@ -152,10 +159,17 @@ absl::Status RunFollower(Process& process, const RankEnvironment& place, const s
   const LocalRank local = process.MakeRank(place, host, &rendezvous);
   joined = &local;
   if (!quiet) LogInfo("following rank 0 at ", words.first);
+  const ClientAccess access = {.token = words.second, .insecure = true};
+  std::jthread worker;
+  if (process.colocated()) {
+    worker = StartWorker(
+        process,
+        {.learner = words.first, .access = access, .advertise_host = host, .rank = place.rank});
+  }
   // Until here a signal ends the process, as nothing would be lost and the waits cannot be cut
   // short.
-  Follow(local, words.first, {.token = words.second, .insecure = true}, process.deadlines(),
-         watch_signals(), [quiet](const absl::Status& status) {
+  Follow(local, words.first, access, process.deadlines(), watch_signals(),
+         [quiet](const absl::Status& status) {
            ExitAtOnce(quiet ? absl::Status(status.code(), "") : status);
          });
 }

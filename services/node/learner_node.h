@@ -49,7 +49,8 @@ class LeaderNode {
   std::jthread worker_;
 };
 
-// Every other rank. Returns only an error in joining the leader; once joined, it ends the process.
+// Every other rank, with its worker if it is colocated. Returns only an error in joining the
+// leader; once joined, it ends the process.
 absl::Status RunFollower(Process& process, const RankEnvironment& place, const std::string& host,
                          Monitor::Options monitor, bool quiet,
                          const std::function<std::function<bool()>()>& watch_signals);

@@ -19,11 +19,11 @@ namespace {
 
 // Processes that share a card have equal parts of it.
 double TensorGibOnSharedCard(const v1::MachineReadings& machine, const std::string& device,
-                             int processes, bool learner) {
+                             int processes, bool learner, int shards) {
   const int index = c10::Device(device).index();
   if (index >= machine.gpus_size()) return 0;
   const int64_t part = NominalCard(machine.gpus(index)).memory_bytes / processes;
-  const int64_t beside = BytesBesideTensors({.learns = learner, .networked = true});
+  const int64_t beside = BytesBesideTensors({.learns = learner, .networked = true}, shards);
   return static_cast<double>(std::max<int64_t>(part - beside, 1 << 20)) / (1 << 30);
 }
 
@@ -35,11 +35,13 @@ ProcessOptions OptionsFor(const std::string& device, bool learner, const Placeme
   // On-policy, learners and workers take turns, so each side can have all the CPUs.
   const size_t own = learner ? placement.learners.size() : placement.workers.size();
   const size_t all = placement.learners.size() + std::max<size_t>(placement.workers.size(), 1);
-  const auto rivals = static_cast<int>(spec.max_staleness() == 0 ? own : all);
+  const bool in_turns = placement.colocated ? placement.workers.empty() : spec.max_staleness() == 0;
+  const auto rivals = static_cast<int>(in_turns ? own : all);
   if (options.threads == 0) options.threads = std::max(UsableCpus() / rivals, 1);
   if (const int sharing = placement.Sharing(device);
       device.starts_with("cuda:") && sharing > 1 && options.gpu_memory_gib == 0) {
-    options.gpu_memory_gib = TensorGibOnSharedCard(machine, device, sharing, learner);
+    options.gpu_memory_gib =
+        TensorGibOnSharedCard(machine, device, sharing, learner, placement.shards);
   }
   return options;
 }
@@ -64,6 +66,8 @@ class Children {
   absl::Status Start(const LocalClusterOptions& options, const Placement& placement,
                      const v1::MachineReadings& machine, const v1::JobSpec& spec,
                      const LeaderNode& leader) {
+    shards_ = placement.shards;
+    colocated_ = placement.colocated ? static_cast<int>(placement.learners.size()) : 0;
     const auto start = [&](bool learner, int index,
                            std::vector<std::string> arguments) -> absl::Status {
       const std::string name = absl::StrCat(learner ? "learner rank " : "worker ", index);
@@ -76,6 +80,7 @@ class Children {
                         absl::StrCat("--threads=", own.threads),
                         absl::StrCat("--gpu-memory-gib=", own.gpu_memory_gib),
                         absl::StrCat("--heartbeat-timeout=", own.heartbeat_seconds)});
+      if (learner && placement.colocated) arguments.emplace_back("--colocate");
       if (options.log_json) arguments.emplace_back("--log-json");
       auto environment = NcclEnvironment(placement, name);
       environment[kTokenVariable] = leader.worker_token();
@@ -99,9 +104,9 @@ class Children {
     return absl::OkStatus();
   }
 
-  // The workers that still run. An error if a rank has ended, or the last worker.
+  // The processes that still generate. An error if a rank has ended, or the last worker.
   absl::StatusOr<int> Check() {
-    int workers = 0;
+    int workers = colocated_;
     absl::Status last_worker;
     for (Child& child : children_) {
       const std::optional<int> code = child.process->Wait(absl::ZeroDuration());
@@ -113,7 +118,7 @@ class Children {
       if (child.learner) return absl::AbortedError(ending);
       last_worker = *code == 2 ? InputError(ending) : Fault(ending, ", and no worker is left");
     }
-    if (workers == 0) RETURN_IF_ERROR(last_worker);
+    if (workers < shards_) RETURN_IF_ERROR(last_worker);
     return std::max(workers, 1);
   }
 
@@ -130,6 +135,8 @@ class Children {
     std::unique_ptr<Subprocess> process;
   };
   std::vector<Child> children_;
+  int shards_ = 1;
+  int colocated_ = 0;
 };
 
 absl::StatusOr<Placement> PlaceJob(const LocalClusterOptions& options,
@@ -140,37 +147,39 @@ absl::StatusOr<Placement> PlaceJob(const LocalClusterOptions& options,
     LogInfo("GPU ", index, " (", DescribeGpu(index).name, ") is too old, and is left out");
   }
   const auto choose = [&](int count) -> absl::StatusOr<Split> {
-    if (count == 1) return Split{};
-    ASSIGN_OR_RETURN(const CostModel plan, PlanJob(spec, CardOf(machine), Rows::kSample));
-    RETURN_IF_ERROR(plan.Fits(count));
-    return plan.ChooseSplit(count);
+    ASSIGN_OR_RETURN(const Decision decision,
+                     DecideForJob(spec, CardOf(machine), count, options.layout.colocate));
+    if (count > 1) LogInfo(decision.reason);
+    return decision.choice.split;
   };
-  if (MethodOf(spec).samples) return Place(options.layout, options.process.device, gpus, choose);
-  return PlaceLearners(options.layout, options.process.device, gpus, Generates(spec));
+  return Place(options.layout, spec, options.process.device, gpus, choose);
 }
 
 }  // namespace
 
-absl::Status WithLocalCluster(const LocalClusterOptions& options, const v1::JobSpec& spec,
+absl::Status WithLocalCluster(const LocalClusterOptions& options, v1::JobSpec& spec,
                               const std::function<bool()>& stop_requested,
                               const std::function<absl::Status(LeaderNode&, Monitor&)>& work) {
   v1::MachineReadings machine;  // Before any of the processes takes memory.
   if (options.process.device != "cpu") ReadGpus(machine);
   ASSIGN_OR_RETURN(const Placement placement, PlaceJob(options, machine, spec));
+  if (placement.shards > 1) spec.set_tensor_parallel_size(placement.shards);
   for (const auto& [name, value] : NcclEnvironment(placement, "learner rank 0")) {
     ::setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
   }
   const ProcessOptions own =
       OptionsFor(placement.learners[0], true, placement, machine, spec, options.process);
-  const bool local_worker = placement.workers.empty() && Generates(spec);
+  const bool local_worker = placement.colocated || (placement.workers.empty() && Generates(spec));
   const Process::Roles roles = {
       .learns = true,
       .generates = local_worker,
+      .colocated = placement.colocated,
       .networked = placement.learners.size() + placement.workers.size() > 1};
   ASSIGN_OR_RETURN(const auto process,
                    Process::Start(own, roles, 0, /*checks=*/true, {spec.output_dir()}));
   LogInfo("learning on ", absl::StrJoin(placement.learners, ", "),
           local_worker ? "; generating in the same process" : "",
+          placement.colocated && placement.learners.size() > 1 ? "es" : "",
           placement.workers.empty() ? "" : "; generating on ",
           absl::StrJoin(placement.workers, ", "));
 

@@ -14,8 +14,9 @@ struct LocalClusterOptions {
 };
 
 // Starts ranks and workers on this machine for one job, with this process as the leader, and calls
-// `work`. No process is left when this returns. If the ranks break, it ends this one too.
-absl::Status WithLocalCluster(const LocalClusterOptions& options, const v1::JobSpec& spec,
+// `work`. No process is left when this returns. If the ranks break, it ends this one too. Where it
+// chooses to split the model, it sets the job's tensor_parallel_size.
+absl::Status WithLocalCluster(const LocalClusterOptions& options, v1::JobSpec& spec,
                               const std::function<bool()>& stop_requested,
                               const std::function<absl::Status(LeaderNode&, Monitor&)>& work);
 

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "job/placement/cost_model.h"
 #include "kernels/backend.h"
 #include "learner/rank/rank.h"
 #include "rollout/worker/worker.h"
@@ -10,6 +11,7 @@
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/device/device.h"
+#include "runtime/machine/readings.h"
 #include "services/checks/quick_checks.h"
 
 namespace cohort {
@@ -33,16 +35,26 @@ absl::StatusOr<std::unique_ptr<Process>> Process::Start(const ProcessOptions& op
         .device = device,
         .learns = roles.learns,
         .generates = roles.generates,
+        .colocated = roles.colocated,
         .networked = roles.networked,
         .most_tensor_bytes = static_cast<int64_t>(options.gpu_memory_gib * (1 << 30))});
     return absl::OkStatus();
   }));
+  v1::MachineReadings machine = process->machine_;
+  if (device.is_cuda() && !checks) ReadGpus(machine);
+  if (device.is_cuda() && device.index() < machine.gpus_size()) {
+    const Card card = NominalCard(machine.gpus(device.index()));
+    process->flops_ = card.flops;
+    process->bandwidth_ = card.bandwidth;
+  }
   process->deadlines_.heartbeat = absl::Seconds(options.heartbeat_seconds);
   process->deadlines_.adapter = std::max(2 * process->deadlines_.heartbeat, absl::Seconds(10));
   process->deadlines_.collective =
       std::max(process->deadlines_.collective, 2 * process->deadlines_.adapter);
   return process;
 }
+
+bool Process::colocated() const { return device_->options().colocated; }
 
 LocalRank Process::MakeRank(const RankEnvironment& place, const std::string& host,
                             const Rendezvous* rendezvous) {
@@ -53,6 +65,7 @@ LocalRank Process::MakeRank(const RankEnvironment& place, const std::string& hos
   const auto rank = std::make_shared<Rank>(std::move(options), *device_);
   return {.rank = place.rank,
           .device = device.str(),
+          .speed = flops_,
           .execute =
               [rank](v1::RankCommand command, const std::function<bool()>& interrupted) {
                 return rank->Execute(std::move(command), interrupted);
@@ -66,7 +79,11 @@ LocalWorker Process::MakeWorker(const WorkerOptions& options) {
                                                .access = options.access,
                                                .name = options.name,
                                                .advertise_host = options.advertise_host,
+                                               .rank = options.rank,
+                                               .speed = bandwidth_,
                                                .peer_timeout = deadlines_.heartbeat,
+                                               .shard_timeout = deadlines_.collective,
+                                               .exit_at_once = ExitAtOnce,
                                                .log_connections = !options.quiet},
                                *device_);
   return {[worker](const std::function<bool()>& stop) { return worker->Run(stop); },

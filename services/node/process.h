@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -31,11 +32,13 @@ class Process {
     std::string name;
     std::string advertise_host;
     bool quiet = false;
+    std::optional<int> rank;  // Of a learner in this process.
   };
 
   struct Roles {
     bool learns = false;
     bool generates = false;
+    bool colocated = false;
     bool networked = true;  // It exchanges tensors with other processes.
   };
 
@@ -53,6 +56,7 @@ class Process {
 
   JobDevice& device() { return *device_; }
   const v1::MachineReadings& machine() const { return machine_; }
+  bool colocated() const;
   const Deadlines& deadlines() const { return deadlines_; }
 
  private:
@@ -61,6 +65,7 @@ class Process {
   std::unique_ptr<JobDevice> device_;
   v1::MachineReadings machine_;
   Deadlines deadlines_;
+  double flops_ = 1, bandwidth_ = 1;  // Of its card, which decide its share of the work.
 };
 
 // Logs the error and ends the process without running destructors, which would wait for a thread

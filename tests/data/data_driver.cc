@@ -62,6 +62,7 @@ absl::StatusOr<Json> Image(const Json& request) {
   Json answer = image.ok() ? Save(*image, request["out"]) : Describe(image.status());
   const absl::StatusOr<ImageSize> size = MeasureImage(file);
   answer["measured"] = size.ok() ? Json{size->width, size->height} : Describe(size.status());
+  answer["sound"] = HasSoundChecksums(file);
   answer["verified"] = VerifyImage(file).ok();
   answer["peak_bytes"] = PeakBytes();
   return answer;

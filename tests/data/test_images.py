@@ -181,6 +181,7 @@ def test_too_many_pixels_are_refused_before_any_are_allocated(decode):
 def test_a_damaged_file_is_refused_or_decodes_at_its_measured_size(decode, format):
     generator = random.Random(format)
     original = encoded(noise(24, 16), format)
+    assert decode(original)["sound"] == (format == "PNG")
     refused = 0
     for _ in range(150):
         file = bytearray(original)
@@ -189,6 +190,7 @@ def test_a_damaged_file_is_refused_or_decodes_at_its_measured_size(decode, forma
         answer = decode(file)
         # What the leader verifies, a worker must be able to decode.
         assert answer["verified"] == ("error" not in answer), answer
+        assert answer["sound"] == (format == "PNG" and file == original)
         if "error" in answer:
             assert answer["code"] == "INVALID_ARGUMENT"
             refused += 1

@@ -153,20 +153,46 @@ def test_a_run_resumes_and_its_adapter_is_evaluated(tmp_path, tiny):
 @pytest.mark.parametrize(
     ("count", "flags"),
     [
-        (2, []),
+        (2, ["--workers", 1]),
+        (2, ["--colocate"]),
+        (3, ["--colocate", "--workers", 1]),
+        (4, ["--workers", 1, "--set=tensor_parallel_size=2"]),
+        (4, ["--colocate", "--workers", 1, "--set=tensor_parallel_size=2"]),
         (4, ["--learners", 2, "--workers", 2]),
         (4, ["--learners", 1, "--workers", 3]),
         (1, ["--learner-gpus", "0", "--rollout-gpus", "0"]),
     ],
-    ids=["two cards", "two of each", "one rank sends to three", "two processes on a card"],
+    ids=[
+        "two cards",
+        "colocated",
+        "colocated beside a worker",
+        "split",
+        "split and colocated",
+        "two of each",
+        "one rank sends to three",
+        "two processes on a card",
+    ],
 )
 def test_several_processes_keep_one_order_of_nccl_calls(tmp_path, tiny, count, flags):
     cards = StandIn(tmp_path / "cards", *["89:23.6"] * count)
-    run = cards.train(write_job(tmp_path, tiny(), max_staleness=1, max_steps=3), *flags)
+    run = cards.train(write_job(tmp_path, tiny(), max_staleness=1, max_steps=3, **UNEVEN), *flags)
     assert len(run.metrics) == 3
     assert "dropped" not in run.log
     assert cards.counts["nccl_calls"] >= 4
     assert all(cards.peak_bytes(card) > 0 for card in range(count))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("qwen3_5_moe", {"top_k": 9}), ("gemma4_moe", {"load_in_4bit": True}), ("qwen3_vl", {})],
+)
+def test_a_split_model_decodes_in_graphs(tmp_path, tiny, family, settings):
+    rows = picture_rows(tmp_path, 8) if family in VISION_FAMILIES else QUESTIONS
+    job = write_job(tmp_path, tiny(family), rows, tensor_parallel_size=2, **settings, **UNEVEN)
+    cards = StandIn(tmp_path / "cards", "90:79", "90:79")
+    assert len(cards.train(job).metrics) == 2
+    assert cards.counts["graph_launches"] > 50
+    assert cards.counts["nccl_calls"] > 4 * cards.counts["graph_launches"]
 
 
 @pytest.mark.parametrize(
@@ -218,7 +244,8 @@ def test_an_old_display_card_is_left_out(tmp_path, tiny):
     job = write_job(tmp_path, tiny())
     run = StandIn(tmp_path / "cards", "61:2", "86:23.6", "86:23.6").train(job)
     assert "GPU 0 (Stand-in 61) is too old, and is left out" in run.log
-    assert "learning on cuda:1; generating on cuda:2" in run.log
+    assert "learning on cuda:1, cuda:2; generating in the same processes" in run.log
+    assert "2 colocated learners: a step is predicted to take" in run.log
     assert "Use an Ampere card" not in run.log
     alone = StandIn(tmp_path / "alone", "61:2").train(job, code=2)
     assert "Ampere" in alone.log

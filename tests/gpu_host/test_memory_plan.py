@@ -158,6 +158,32 @@ def test_a_job_that_the_plan_takes_fits_the_card(tmp_path, shapes, seed):
 
 
 @pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, len(JOBS)))]
+)
+def test_a_split_job_that_the_plan_takes_fits_its_cards(tmp_path, shapes, seed):
+    draw = random.Random(-seed)
+    job = draw_job(draw, tmp_path, shapes, *JOBS[seed])
+    shards = draw.choice([2, 4])
+    job.write_text(json.dumps(json.loads(job.read_text()) | {"tensor_parallel_size": shards}))
+    capability = draw.choice(["80", "86", "90"])
+    checker = StandIn(tmp_path / "check", *[f"{capability}:1000"] * shards)
+    need = json.loads(checker.run("check", job, "--json").stdout)["gpu_memory_bytes"]["one_gpu"]
+    size = need + draw.choice([0, 0, GIB // 2, 2 * GIB])
+    cards = StandIn(tmp_path / "cards", *[card_of(capability, size)] * shards)
+    assert len(cards.train(job).metrics) == 2
+    assert max(map(cards.peak_bytes, range(shards))) <= size - LIBRARY_BYTES - GIB + GIB / 100
+
+
+def test_a_model_that_no_card_holds_is_split_without_being_asked(tmp_path, shapes):
+    job = write_job(tmp_path, shapes["math"], [{"prompt": text(20)}], **random_weights([8, 8]))
+    cards = StandIn(tmp_path / "cards", "86:4.8", "86:4.8")
+    assert "1 colocated learner, split 2 ways" in cards.run("check", job).stdout
+    report = json.loads(cards.run("doctor", job, "--quick", "--json").stdout)["prediction"]
+    assert [(c["shards"], c["fits"]) for c in report["choices"]] == [(1, 0), (1, 0), (2, 1)]
+    assert "Unsplit, a GPU would need" in cards.train(job).log
+
+
+@pytest.mark.parametrize(
     ("workload", "card", "changes"),
     [
         ("forms", "89:23.6", []),

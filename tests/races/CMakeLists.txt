@@ -2,6 +2,7 @@
 unit_test(races_test without_tensors *_test.cc)
 set(parts
   learner/batch/dispatcher.cc
+  learner/batch/well_formed.cc
   learner/cluster/rank_group.cc
   learner/cluster/worker_hub.cc
   runtime/base/thread_pool.cc

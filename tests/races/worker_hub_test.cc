@@ -80,7 +80,7 @@ Outcome Lead(WorkerHub& hub, int groups, const std::function<void(const Outcome&
     assignment->set_id(id);
     assignment->mutable_sampling()->set_samples(1);
     assignment->mutable_sampling()->set_max_tokens(1);
-    hub.Submit({assignment});
+    hub.Submit({assignment}, {});
   }
   Outcome outcome;
   const absl::Time deadline = absl::Now() + absl::Seconds(60);

@@ -51,14 +51,16 @@ class Soak:
         episodes = {"agent": {"python": f"{agent}:run", "processes": 1}, "num_generations": 2}
         episodes |= {"max_prompt_length": 200, "max_completion_length": 100}
         # Jobs take these in turn.
-        self.specs = [spec, spec | episodes, spec | {"max_staleness": 2}]
+        split = {"tensor_parallel_size": 2}
+        self.specs = [spec, spec | episodes, spec | split]
+        self.specs += [spec | {"max_staleness": 2}, spec | split | {"max_staleness": 2}]
 
         common = ("--device=cpu", "--insecure", f"--heartbeat-timeout={HEARTBEAT}")
         learner = (
             *("learner", *common, f"--listen={LEADER}:7000", "--max-crashes=1000"),
             *(f"--state-dir={self.disk}/state", f"--data-root={self.disk}", f"--model-dir={model}"),
             *(f"--allow-reward={REWARDS}:5000", "--world-size=2", f"--master-addr={LEADER}"),
-            *("--allow-python-rewards", f"--python={sys.executable}"),
+            *("--colocate", "--allow-python-rewards", f"--python={sys.executable}"),
         )
         worker = ("rollout", *common, f"--learner={LEADER}:7000")
         self.ranks = [
@@ -144,7 +146,7 @@ class Soak:
             host.signal(signal.SIGCONT)
 
     def check_jobs(self):
-        """The first two jobs ran before any fault, so later ones of their kind must equal them."""
+        """Three jobs ran before any fault, so later ones of their kind must equal them."""
         jobs = {job.id: Run(job.spec.output_dir) for job in self.jobs}
         assert sorted(jobs) == sorted(self.acknowledged)
         for number, job_id in enumerate(self.acknowledged):
@@ -156,7 +158,7 @@ class Soak:
             assert all(sample["reward"] is not None for sample in samples), job_id
             state = json.loads((output.checkpoint(STEPS) / "state.json").read_text())
             assert int(state["updates"]) == STEPS, job_id
-            if (kind := number % len(self.specs)) < 2:
+            if (kind := number % len(self.specs)) < 3:
                 first = jobs[self.acknowledged[kind]]
                 for sample, undisturbed in zip(samples, first.completions(), strict=True):
                     if "agent" in self.specs[kind]:
@@ -191,7 +193,7 @@ def growth(readings):
 def main(folder, model, faults, seed):
     began, rng = time.monotonic(), random.Random(seed)
     soak = Soak(folder, model)
-    wait_until(lambda: soak.tend(2) is not None and len(soak.acknowledged) >= 2, HANG_SECONDS)
+    wait_until(lambda: soak.tend(2) is not None and len(soak.acknowledged) >= 3, HANG_SECONDS)
     soak.drain()
 
     def deck(hosts):

@@ -55,7 +55,7 @@ TEST_F(JobFileTest, FillsInTheDocumentedDefaults) {
                                  "chat_template", "chat_template_text", "environment", "agent",
                                  "max_tool_calling_iterations", "tool_schemas", "delta",
                                  "assistant_only_loss", "routing_replay", "gradient_checkpointing",
-                                 "metric_for_best_model", "benchmark"));
+                                 "tensor_parallel_size", "metric_for_best_model", "benchmark"));
 }
 
 TEST_F(JobFileTest, SomeDefaultsFollowOtherSettings) {

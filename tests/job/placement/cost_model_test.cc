@@ -1,5 +1,6 @@
 #include "job/placement/cost_model.h"
 
+#include "job/placement/choices.h"
 #include "model/config/qwen_vl.h"
 #include "tests/support/testing.h"
 
@@ -97,17 +98,19 @@ TEST(CostModel, SaysWhatToChangeWhenAJobDoesNotFit) {
   const auto fits = [](const v1::JobSpec& job, int gib, int gpus) {
     Card card = kH100;
     card.memory_bytes = gib * kGiB;
-    return CostModel(Large(), job, Rows(256), card).Fits(gpus);
+    return Choose(CostModel(Large(), job, Rows(256), card), gpus).status();
   };
   EXPECT_OK(fits(Job(8, 512), 24, 1));
-  EXPECT_THAT(fits(Job(8, 512), 16, 8),
-              AllOf(IsInputError("15.3 GiB"), IsInputError("load_in_4bit")));
-  EXPECT_THAT(fits(Job(8, 512), 6, 8), IsInputError("smaller"));
+  EXPECT_THAT(
+      fits(Job(8, 512), 16, 1),
+      AllOf(IsInputError("15.3 GiB"), IsInputError("load_in_4bit"), IsInputError("2 GPUs")));
+  EXPECT_OK(fits(Job(8, 512), 16, 2));
+  EXPECT_THAT(fits(Job(8, 512), 6, 1), IsInputError("smaller"));
   EXPECT_THAT(fits(Job(8, 32768), 24, 1), IsInputError("max_completion_length"));
-  EXPECT_THAT(fits(Job(8, 14000, 1), 24, 1),
-              AllOf(IsInputError("two GPUs"), IsInputError("max_staleness to 0")));
-  EXPECT_OK(fits(Job(8, 14000, 1), 24, 2));
-  EXPECT_OK(fits(Job(8, 14000, 0), 24, 1));
+  // Too little to generate and learn at once, so they take turns.
+  const CostModel tight(Large(), Job(8, 14000, 1), Rows(256), {24 * kGiB, 1e14, 1e12});
+  EXPECT_THAT(tight.Fits({}), IsInputError("max_staleness to 0"));
+  EXPECT_TRUE(Choose(tight, 1)->choice.split.colocated);
   v1::JobSpec job = Job(8, 4096);
   EXPECT_OK(fits(job, 24, 1));
   job.set_gradient_checkpointing(false);
@@ -115,13 +118,39 @@ TEST(CostModel, SaysWhatToChangeWhenAJobDoesNotFit) {
 }
 
 TEST(CostModel, GivesGpusToTheSideThatHasTheWork) {
-  const auto split = [](int prompt, int completion) {
-    return CostModel(Small(), Job(64, completion, 1), Rows(prompt), kH100).ChooseSplit(8);
+  const auto apart = [](int prompt, int completion) {
+    return ListChoices(CostModel(Small(), Job(64, completion, 1), Rows(prompt), kH100), 8)[1].split;
   };
-  EXPECT_GT(split(8000, 16).learners, 4);
-  EXPECT_LT(split(100, 8000).learners, 4);
-  EXPECT_EQ(split(256, 512).learners + split(256, 512).workers, 8);
-  EXPECT_EQ(CostModel(Small(), Job(8, 64), Rows(9), kH100).ChooseSplit(1), (Split{1, 0}));
+  EXPECT_GT(apart(8000, 16).learners, 4);
+  EXPECT_LT(apart(100, 8000).learners, 4);
+  EXPECT_EQ(apart(256, 512).learners + apart(256, 512).workers, 8);
+  EXPECT_EQ(Choose(CostModel(Small(), Job(8, 64), Rows(9), kH100), 1)->choice.split, (Split{1, 0}));
+}
+
+TEST(Choices, AnOnPolicyJobIsColocatedAndGainsFromASecondGpu) {
+  const CostModel plan(Small(), Job(32, 512, 0), Rows(256), {24 * kGiB, 1e14, 1e12});
+  const Decision two = *Choose(plan, 2);
+  EXPECT_EQ(two.choice.split, (Split{2, 0, 1, true}));
+  EXPECT_LT(two.choice.time.step, 0.65 * Choose(plan, 1)->choice.time.step);
+  EXPECT_THAT(two.reason, testing::HasSubstr("s for 1 learner and 1 worker"));
+}
+
+TEST(Choices, OverPcieAModelIsSplitOnlyAsFarAsItMustBe) {
+  const auto shards = [](const ModelConfig& model, int gib, double link) {
+    const Card card = {gib * kGiB, 1e14, 1e12, link};
+    return Choose(CostModel(model, Job(4, 4000), Rows(100), card), 8)->choice.split.shards;
+  };
+  EXPECT_EQ(shards(Large(), 48, 10e9), 1);
+  EXPECT_GT(shards(Large(), 48, 300e9), 1);
+  EXPECT_EQ(shards(Qwen3(64, 5120, 25600, 64), 24, 10e9), 4);
+}
+
+TEST(Choices, AGivenSizeHolds) {
+  v1::JobSpec job = Job(8, 64);
+  job.set_tensor_parallel_size(4);
+  const CostModel plan(Small(), job, Rows(100), kH100);
+  EXPECT_EQ(Choose(plan, 5)->choice.split, (Split{1, 0, 4, true}));
+  EXPECT_THAT(Choose(plan, 2), IsInputError("has 2 GPUs"));
 }
 
 TEST(CostModel, ASecondGpuHelpsOnlyWhenGenerationRunsAhead) {
@@ -135,7 +164,7 @@ TEST(CostModel, ASlowLinkMakesMoreGpusSlower) {
   Card card = kH100;
   card.network_bandwidth = 0.1e9;
   const CostModel plan(Large(), Job(8, 128, 1), Rows(256), card);
-  EXPECT_GT(plan.Predict(plan.ChooseSplit(64)).step, plan.Predict(plan.ChooseSplit(8)).step);
+  EXPECT_GT(Choose(plan, 64)->choice.time.step, Choose(plan, 8)->choice.time.step);
 }
 
 TEST(CostModel, ASmallCacheMakesGroupsTakeTurns) {

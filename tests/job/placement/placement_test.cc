@@ -10,14 +10,17 @@ namespace cohort {
 namespace {
 
 absl::StatusOr<std::string> Placed(const LayoutOptions& layout, int gpus,
-                                   const std::string& device = "auto", int too_old = -1) {
+                                   const std::string& device = "auto", int too_old = -1,
+                                   int shards = 1) {
+  v1::JobSpec job;
+  job.set_tensor_parallel_size(shards);
   Gpus all = {gpus};
   for (int index = 0; index < gpus; ++index) {
     if (index != too_old) all.usable.push_back(index);
   }
   ASSIGN_OR_RETURN(const Placement placement,
-                   Place(layout, device, all, [](int count) { return Split{1, count - 1}; }));
-  return absl::StrCat(absl::StrJoin(placement.learners, ","), " | ",
+                   Place(layout, job, device, all, [](int count) { return Split{1, count - 1}; }));
+  return absl::StrCat(absl::StrJoin(placement.learners, ","), placement.colocated ? " + " : " | ",
                       absl::StrJoin(placement.workers, ","));
 }
 
@@ -34,7 +37,14 @@ TEST(Placement, FollowsTheGpusAndTheFlags) {
 
 TEST(Placement, WithoutSamplesEveryGpuLearns) {
   const auto counts = [](const LayoutOptions& layout, bool generates, const char* device = "auto") {
-    const Placement placement = PlaceLearners(layout, device, {3, {0, 1, 2}}, generates).value();
+    v1::JobSpec job;
+    job.set_method("sft");
+    if (generates) {
+      job.add_rewards();
+      job.mutable_eval();
+    }
+    const auto all = [](int gpus) { return Split{gpus}; };
+    const Placement placement = Place(layout, job, device, {3, {0, 1, 2}}, all).value();
     return Split{static_cast<int>(placement.learners.size()),
                  static_cast<int>(placement.workers.size())};
   };
@@ -45,6 +55,17 @@ TEST(Placement, WithoutSamplesEveryGpuLearns) {
   EXPECT_EQ(counts({.workers = 1}, true), (Split{2, 1}));
   EXPECT_EQ(counts({.workers = 1}, false), (Split{3, 0}));
   EXPECT_EQ(counts({.rollout_gpus = {2}}, false), (Split{3, 0}));
+}
+
+TEST(Placement, ColocatesAndSplits) {
+  EXPECT_EQ(*Placed({.learners = 2, .colocate = true}, 0), "cpu,cpu + ");
+  EXPECT_EQ(*Placed({.workers = 1, .colocate = true}, 3), "cuda:0,cuda:1 + cuda:2");
+  EXPECT_EQ(*Placed({.learner_gpus = {1}, .colocate = true}, 3), "cuda:1 + ");
+  EXPECT_EQ(*Placed({}, 0, "cpu", -1, 2), "cpu,cpu | cpu,cpu");
+  EXPECT_EQ(*Placed({.workers = 0}, 5, "auto", -1, 2), "cuda:0,cuda:1,cuda:2,cuda:3 + ");
+  EXPECT_EQ(*Placed({.learner_gpus = {0, 1}}, 5, "auto", -1, 2), "cuda:0,cuda:1 | cuda:2,cuda:3");
+  EXPECT_THAT(Placed({1, 1}, 3, "auto", -1, 2), IsInputError("need 2 GPUs each"));
+  EXPECT_THAT(Placed({.learner_gpus = {0}}, 3, "auto", -1, 2), IsInputError("a multiple of"));
 }
 
 TEST(Placement, LeavesOutACardThatIsTooOld) {

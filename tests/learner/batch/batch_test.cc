@@ -1,7 +1,6 @@
 #include <map>
 #include <random>
 
-#include "learner/batch/dispatcher.h"
 #include "learner/batch/packing.h"
 #include "learner/batch/schedule.h"
 #include "learner/batch/step_window.h"
@@ -76,7 +75,7 @@ TEST(Packing, CoversEachSampleOnceWithinTheBudgetAndEvenly) {
     }
     double total = 0;
     int64_t busiest = 0;
-    for (const Parts& share : SpreadOverRanks(groups, ranks)) {
+    for (const Parts& share : SpreadOverRanks(groups, std::vector(ranks, 1.0))) {
       total += static_cast<double>(CountTokens(groups, share));
       busiest = std::max(busiest, CountTokens(groups, share));
       for (const Parts& batch : FillMicroBatches(groups, share, budget)) {
@@ -94,25 +93,15 @@ TEST(Packing, CoversEachSampleOnceWithinTheBudgetAndEvenly) {
 
 TEST(Packing, KeepsGroupsWholeWhenThatIsEven) {
   const std::vector<GroupShape> groups(6, {1000, {10, 20, 30}});
-  for (const Parts& share : SpreadOverRanks(groups, 3)) EXPECT_EQ(CountTokens(groups, share), 2120);
+  for (const Parts& share : SpreadOverRanks(groups, std::vector(3, 1.0)))
+    EXPECT_EQ(CountTokens(groups, share), 2120);
 }
 
-TEST(Dispatcher, GivesALostWorkersGroupsOutAgainAndIgnoresItsLateAnswer) {
-  Dispatcher dispatcher;
-  dispatcher.AddWorker(7, "b", 2);
-  dispatcher.AddWorker(9, "a", 2);
-  for (uint64_t group = 1; group <= 5; ++group) dispatcher.AddGroup(group);
-  EXPECT_THAT(dispatcher.Dispatch(),
-              ElementsAre(Pair(7, ElementsAre(2, 4)), Pair(9, ElementsAre(1, 3))));
-  EXPECT_THAT(dispatcher.Dispatch(), IsEmpty());
-
-  EXPECT_THAT(dispatcher.RemoveWorker(9), ElementsAre(1, 3));
-  EXPECT_FALSE(dispatcher.Complete(9, 1));
-  EXPECT_FALSE(dispatcher.Complete(7, 1));
-  EXPECT_TRUE(dispatcher.Complete(7, 2));
-  EXPECT_FALSE(dispatcher.Complete(7, 2));
-  EXPECT_THAT(dispatcher.Dispatch(), ElementsAre(Pair(7, ElementsAre(1))));
-  EXPECT_EQ(dispatcher.waiting(), 2);
+TEST(Packing, AFasterRankGetsMoreInProportion) {
+  const std::vector<GroupShape> groups(12, {100, {50, 150, 200}});
+  const std::vector<Parts> shares = SpreadOverRanks(groups, std::vector{70e12, 140e12, 70e12});
+  EXPECT_EQ(CountTokens(groups, shares[0]), 1500);
+  EXPECT_EQ(CountTokens(groups, shares[1]), 3000);
 }
 
 TEST(StepWindow, WaitsForALateGroupAndRunsAheadOnlySoFar) {

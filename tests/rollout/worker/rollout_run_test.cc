@@ -15,15 +15,17 @@ class RolloutRunTest : public testing::Test {
                  "job")
             .value();
     EXPECT_OK(CompleteJob(spec, "/"));
-    const auto deliver = [this](v1::Group group) {
+    const auto deliver = [this](const v1::WorkerMessage& message) {
       absl::MutexLock lock(&mutex_);
-      groups_.push_back(std::move(group));
+      if (message.has_group()) groups_.push_back(message.group());
+      for (const uint64_t id : message.returned().ids()) groups_.emplace_back().set_id(id);
     };
     v1::StartRollout start;
     *start.mutable_spec() = spec;
-    run_ = RolloutRun::Start(TinyModel(), start,
-                             {.decode_rows = 8, .cache_pages = 100, .prefill_tokens = 100},
-                             {deliver, [](const absl::Status& status) { ADD_FAILURE() << status; }})
+    run_ = RolloutRun::Start(
+               device_,
+               {TinyModel(), {.decode_rows = 8, .cache_pages = 100, .prefill_tokens = 100}}, start,
+               std::nullopt, {deliver, [](const absl::Status& status) { ADD_FAILURE() << status; }})
                .value();
   }
 
@@ -49,6 +51,7 @@ class RolloutRunTest : public testing::Test {
     return groups_;
   }
 
+  JobDevice device_{{}};
   absl::Mutex mutex_;
   std::vector<v1::Group> groups_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<RolloutRun> run_;
@@ -67,6 +70,22 @@ TEST_F(RolloutRunTest, EachGroupIsScoredOnceAndNeverComesFromAnOlderAdapter) {
     for (const v1::Sample& sample : group.samples()) EXPECT_GE(sample.policy_version(), group.id());
   }
   EXPECT_EQ(ids.size(), 20);
+}
+
+TEST_F(RolloutRunTest, ARecalledGroupIsReturnedOrSampledButNeverBoth) {
+  v1::GroupIds all;
+  for (int id = 0; id < 40; ++id) {
+    StageAndAssign(id, 200);
+    all.add_ids(id);
+  }
+  ASSERT_FALSE(Await(1).empty());
+  run_->Recall(all);
+  const std::vector<v1::Group> groups = Await(40);
+  std::set<uint64_t> ids;
+  for (const v1::Group& group : groups) ids.insert(group.id());
+  EXPECT_EQ(ids.size(), 40);
+  EXPECT_EQ(groups.size(), 40);
+  EXPECT_GT(std::ranges::count(groups, 0, &v1::Group::samples_size), 0);
 }
 
 TEST_F(RolloutRunTest, ItEndsWithoutFinishingItsGroups) {

@@ -58,12 +58,5 @@ TEST(AdapterLink, APeerThatNeverSpeaksCostsOnlyTheDeadline) {
   EXPECT_THAT(Pair("gloo").receiver->Transfer(flat, brief).ToString(), HasSubstr("timed out"));
 }
 
-TEST(AdapterLink, ALocalOneEndsAtItsDeadline) {
-  const Pair pair("local");
-  EXPECT_TRUE(pair.Carries(1));
-  const at::Tensor flat = at::zeros({1}, at::kFloat);
-  EXPECT_TRUE(absl::IsDeadlineExceeded(pair.receiver->Transfer(flat, absl::Milliseconds(1))));
-}
-
 }  // namespace
 }  // namespace cohort

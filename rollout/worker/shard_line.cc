@@ -1,0 +1,86 @@
+#include "rollout/worker/shard_line.h"
+
+#include <bit>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
+#include "runtime/base/hash.h"
+#include "runtime/base/status.h"
+
+namespace cohort {
+namespace {
+
+constexpr absl::Duration kLinePoll = absl::Milliseconds(50);
+using Length = std::array<char, sizeof(uint64_t)>;
+
+}  // namespace
+
+absl::StatusOr<ShardLine> ShardLine::Open(const Options& options,
+                                          const std::function<void(std::string)>& publish) {
+  const Collective::Options& place = options.place;
+  ShardLine line;
+  if (options.needs_meeting) {
+    ASSIGN_OR_RETURN(const Rendezvous store, Rendezvous::Serve(place.host, 0, place.timeout));
+    line.meeting_ = {store, place};
+  }
+  ASSIGN_OR_RETURN(const Socket listener, Socket::Listen(place.host, 0));
+  const std::string secret = RandomHex(16);
+  publish(absl::StrCat(place.host, " ", listener.port(), " ",
+                       line.meeting_ ? line.meeting_->rendezvous.port() : 0, " ", secret));
+  const absl::Time deadline = absl::Now() + place.timeout;
+  while (std::ssize(line.peers_) + 1 < place.size) {
+    if (options.cancelled()) return absl::CancelledError("stopped while waiting for the shards");
+    if (absl::Now() > deadline)
+      return Fault("the other shards did not connect in ", absl::FormatDuration(place.timeout));
+    if (!listener.AwaitInput(kLinePoll)) continue;
+    ASSIGN_OR_RETURN(Socket peer, listener.Accept(place.timeout));
+    std::string given(secret.size(), '\0');
+    if (peer.AwaitInput(absl::Seconds(5)) && peer.Receive(given).ok() && given == secret)
+      line.peers_.push_back(std::move(peer));
+  }
+  return line;
+}
+
+absl::StatusOr<ShardLine> ShardLine::Join(const Options& options, const std::string& ticket) {
+  const std::vector<std::string> words = absl::StrSplit(ticket, ' ');
+  int port = 0, store_port = 0;
+  if (words.size() != 4 || !absl::SimpleAtoi(words[1], &port) ||
+      !absl::SimpleAtoi(words[2], &store_port))
+    return Fault("the first shard's ticket is not valid");
+  ShardLine line;
+  ASSIGN_OR_RETURN(Socket first, Socket::Connect(words[0], port, options.place.timeout));
+  if (options.needs_meeting) {
+    ASSIGN_OR_RETURN(const Rendezvous store,
+                     Rendezvous::Join(words[0], store_port, options.place.timeout));
+    line.meeting_ = {store, options.place};
+  }
+  RETURN_IF_ERROR(first.Send(words[3]));
+  line.peers_.push_back(std::move(first));
+  return line;
+}
+
+absl::Status ShardLine::Send(const v1::EngineCall& call) const {
+  const auto length = std::bit_cast<Length>(uint64_t{call.ByteSizeLong()});
+  std::string frame(length.begin(), length.end());
+  call.AppendToString(&frame);
+  for (const Socket& peer : peers_) RETURN_IF_ERROR(peer.Send(frame));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<v1::EngineCall>> ShardLine::Receive(
+    const std::function<bool()>& stop) const {
+  const Socket& first = peers_.front();
+  do {
+    if (stop()) return std::nullopt;
+  } while (!first.AwaitInput(kLinePoll));
+  Length length;
+  if (!first.Receive(length).ok()) return std::nullopt;
+  std::string bytes(std::bit_cast<uint64_t>(length), '\0');
+  RETURN_IF_ERROR(first.Receive(bytes));
+  v1::EngineCall call;
+  if (!call.ParseFromString(bytes)) return Fault("the first shard sent a malformed call");
+  return call;
+}
+
+}  // namespace cohort
