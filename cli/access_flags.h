@@ -21,6 +21,11 @@ class AccessFlags {
   absl::StatusOr<ServerAccess> Server(const std::string& address) const;
   absl::StatusOr<ClientAccess> Client(const std::string& address) const;
 
+  // The files that hold this process's secrets.
+  std::vector<std::filesystem::path> secrets() const {
+    return {token_file_, given_.tls_key, DefaultTokenFile()};
+  }
+
  private:
   void AddSharedFlags(Command& command);
 

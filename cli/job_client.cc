@@ -59,6 +59,32 @@ absl::StatusOr<std::vector<std::string>> ReceiveFiles(grpc::ClientReader<v1::Fil
   return names;
 }
 
+absl::StatusOr<std::vector<fs::path>> SaveFiles(
+    const std::function<std::unique_ptr<grpc::ClientReader<v1::FileChunk>>(grpc::ClientContext&)>&
+        open,
+    const fs::path& folder, bool replace) {
+  RETURN_IF_ERROR(CreateFolders(folder));
+  ASSIGN_OR_RETURN(const TemporaryFolder staging, TemporaryFolder::Create(folder));
+  grpc::ClientContext context;
+  const auto stream = open(context);
+  const absl::StatusOr<std::vector<std::string>> names = ReceiveFiles(*stream, staging.path());
+  if (!names.ok()) context.TryCancel();
+  const absl::Status ending = FromGrpc(stream->Finish());
+  RETURN_IF_ERROR(names.status());
+  RETURN_IF_ERROR(ending);
+
+  std::vector<fs::path> paths;
+  for (const std::string& name : *names) {
+    const fs::path& path = paths.emplace_back(folder / name);
+    if (replace || !IsTaken(path) || SameBytes(path, staging.path() / name)) continue;
+    return InputError(path.string(), " exists. Choose another folder, or pass --force.");
+  }
+  for (const std::string& name : *names) {
+    RETURN_IF_ERROR(RenameDurably(staging.path() / name, folder / name));
+  }
+  return paths;
+}
+
 }  // namespace
 
 absl::StatusOr<JobClient> JobClient::Create(const std::string& address, const ClientAccess& access,
@@ -135,28 +161,17 @@ absl::StatusOr<std::vector<fs::path>> JobClient::Download(const std::string& id,
       return InputError(id, " has no adapter, since its state is ", StateName(job.state()));
     LogInfo(id, " has not succeeded, so this is the adapter of its newest checkpoint");
   }
-  RETURN_IF_ERROR(CreateFolders(folder));
-  ASSIGN_OR_RETURN(const TemporaryFolder staging, TemporaryFolder::Create(folder));
   v1::DownloadAdapterRequest request;
   request.set_id(id);
-  grpc::ClientContext context;
-  const auto stream = stub_->DownloadAdapter(&context, request);
-  const absl::StatusOr<std::vector<std::string>> names = ReceiveFiles(*stream, staging.path());
-  if (!names.ok()) context.TryCancel();
-  const absl::Status ending = FromGrpc(stream->Finish());
-  RETURN_IF_ERROR(names.status());
-  RETURN_IF_ERROR(ending);
+  return SaveFiles([&](auto& context) { return stub_->DownloadAdapter(&context, request); }, folder,
+                   replace);
+}
 
-  std::vector<fs::path> paths;
-  for (const std::string& name : *names) {
-    const fs::path& path = paths.emplace_back(folder / name);
-    if (replace || !IsTaken(path) || SameBytes(path, staging.path() / name)) continue;
-    return InputError(path.string(), " exists. Choose another folder, or pass --force.");
-  }
-  for (const std::string& name : *names) {
-    RETURN_IF_ERROR(RenameDurably(staging.path() / name, folder / name));
-  }
-  return paths;
+absl::StatusOr<std::vector<fs::path>> JobClient::BackUp(const fs::path& folder,
+                                                        bool replace) const {
+  RETURN_IF_ERROR(Call(&Stub::GetUsage, v1::GetUsageRequest()).status());  // As in Watch.
+  return SaveFiles([&](auto& context) { return stub_->BackUpStore(&context, {}); }, folder,
+                   replace);
 }
 
 }  // namespace cohort

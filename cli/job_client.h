@@ -49,6 +49,10 @@ class JobClient {
                                                               const std::filesystem::path& folder,
                                                               bool replace) const;
 
+  // The same for a copy of the job store.
+  absl::StatusOr<std::vector<std::filesystem::path>> BackUp(const std::filesystem::path& folder,
+                                                            bool replace) const;
+
  private:
   JobClient(std::string address, std::shared_ptr<grpc::Channel> channel, absl::Duration patience)
       : address_(std::move(address)),

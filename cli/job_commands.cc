@@ -13,6 +13,7 @@
 #include "runtime/base/hash.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
+#include "runtime/base/strings.h"
 #include "services/jobs/job_state.h"
 
 namespace cohort {
@@ -28,13 +29,17 @@ struct Flags {
 
   std::string id;
   std::filesystem::path path;
-  std::vector<std::string> overrides;
+  std::vector<std::string> overrides, axes;
   int priority = 0;
+  double weight = 0;
   std::string request_id;
   std::vector<std::string> states;
+  std::string sweep, user;
   int limit = 0;
   double reconnect = 600;
   bool force = false;
+  bool output = false;
+  bool is_backup = false;
 };
 
 Flags& DefineClient(Command& command, absl::Status (*body)(const JobClient&, const Flags&)) {
@@ -83,18 +88,44 @@ void ExplainWait(const v1::Job& job) {
     LogInfo("waiting for its turn. `cohort jobs` shows the queue.");
 }
 
-absl::Status Submit(const JobClient& client, const Flags& flags) {
-  v1::SubmitJobRequest request;
-  ASSIGN_OR_RETURN(*request.mutable_spec(), ReadJob(flags.path, flags.overrides));
-  request.set_priority(flags.priority);
-  request.set_request_id(flags.request_id.empty() ? RandomHex(16) : flags.request_id);
-  const absl::StatusOr<v1::Job> job = client.Call(&Stub::SubmitJob, request);
-  if (absl::IsUnavailable(job.status())) {
-    return Fault(job.status().message(), "\nTo try again without queueing the job twice, pass ",
-                 "--request-id ", request.request_id());
+// Makes what checks it can of a whole sweep before any of it is queued.
+absl::Status ValidateAll(const JobClient& client, const std::vector<v1::JobSpec>& specs) {
+  for (const v1::JobSpec& spec : specs) {
+    v1::ValidateJobRequest request;
+    *request.mutable_spec() = spec;
+    const absl::Status status = client.Call(&Stub::ValidateJob, request).status();
+    // These two may come of an earlier try of the same sweep, and SubmitJob knows.
+    if (!absl::IsAlreadyExists(status) && !absl::IsResourceExhausted(status))
+      RETURN_IF_ERROR(WithContext(status, spec.run_name()));
   }
-  if (job.ok()) PrintLine(flags.json ? ToJson(*job) : job->id());
-  return job.status();
+  return absl::OkStatus();
+}
+
+absl::Status Submit(const JobClient& client, const Flags& flags) {
+  ASSIGN_OR_RETURN(const auto specs, ReadSweep(ReadJob, flags.path, flags.overrides, flags.axes));
+  const std::string id = flags.request_id.empty() ? RandomHex(16) : flags.request_id;
+  const bool is_sweep = !flags.axes.empty();
+  v1::SubmitJobRequest request;
+  request.set_priority(flags.priority);
+  request.set_weight(flags.weight);
+  if (is_sweep) {
+    RETURN_IF_ERROR(ValidateAll(client, specs));
+    request.set_sweep(absl::StrCat("sweep-", absl::Hex(Checksum(id) >> 32, absl::kZeroPad8)));
+  }
+  for (size_t i = 0; i < specs.size(); ++i) {
+    *request.mutable_spec() = specs[i];
+    request.set_request_id(is_sweep ? absl::StrCat(id, "/", i) : id);
+    const absl::StatusOr<v1::Job> job = client.Call(&Stub::SubmitJob, request);
+    if (!job.ok() && (i > 0 || absl::IsUnavailable(job.status()))) {
+      return {job.status().code(),
+              absl::StrCat(job.status().message(), "\nTo try again without queueing ",
+                           is_sweep ? "a" : "the", " job twice, pass --request-id ", id)};
+    }
+    RETURN_IF_ERROR(job.status());
+    PrintLine(flags.json ? ToJson(*job) : job->id());
+  }
+  if (is_sweep) LogInfo("compare them with `cohort jobs --sweep ", request.sweep(), "`");
+  return absl::OkStatus();
 }
 
 absl::Status Validate(const JobClient& client, const Flags& flags) {
@@ -114,6 +145,10 @@ absl::Status ShowJob(const JobClient& client, const Flags& flags) {
   } else {
     PrintJobTable(list);
     PrintLine("\noutput: " + job.spec().output_dir());
+    if (!job.sweep().empty()) PrintLine("sweep: " + job.sweep());
+    PrintLine(absl::StrCat("used: ", Counted(job.usage().generated_tokens(), "generated token"),
+                           ", ", Counted(job.usage().trained_tokens(), "trained token"), " and ",
+                           ShortDuration(job.usage().gpu_seconds()), " of GPU time"));
     if (job.state() == v1::Job::FAILED) PrintLine("error: " + job.error());
   }
   return absl::OkStatus();
@@ -122,6 +157,8 @@ absl::Status ShowJob(const JobClient& client, const Flags& flags) {
 absl::Status Jobs(const JobClient& client, const Flags& flags) {
   if (!flags.id.empty()) return ShowJob(client, flags);
   v1::ListJobsRequest request;
+  request.set_sweep(flags.sweep);
+  request.set_user(flags.user);
   for (const std::string& name : flags.states) {
     v1::Job::State state;
     COHORT_CHECK(v1::Job::State_Parse(absl::AsciiStrToUpper(name), &state));
@@ -135,7 +172,11 @@ absl::Status Jobs(const JobClient& client, const Flags& flags) {
     list.mutable_jobs()->MergeFrom(page.jobs());
     request.set_page_token(page.next_page_token());
   } while (!request.page_token().empty() && list.jobs_size() < limit);
-  flags.json ? PrintLine(ToJson(list)) : PrintJobTable(list);
+  if (flags.json) {
+    PrintLine(ToJson(list));
+  } else {
+    flags.sweep.empty() ? PrintJobTable(list) : PrintComparison(list);
+  }
   return absl::OkStatus();
 }
 
@@ -163,8 +204,26 @@ absl::Status ChangeState(const JobClient& client, const Flags& flags) {
   return absl::OkStatus();
 }
 
+absl::Status Delete(const JobClient& client, const Flags& flags) {
+  v1::DeleteJobRequest request;
+  request.set_id(flags.id);
+  request.set_output(flags.output);
+  ASSIGN_OR_RETURN(const v1::Job job, client.Call(&Stub::DeleteJob, request));
+  PrintLine(flags.json ? ToJson(job) : job.id() + ": deleted");
+  if (!flags.output) LogInfo("its output stays in ", job.spec().output_dir());
+  return absl::OkStatus();
+}
+
+absl::Status Usage(const JobClient& client, const Flags& flags) {
+  ASSIGN_OR_RETURN(const auto usage, client.Call(&Stub::GetUsage, v1::GetUsageRequest()));
+  flags.json ? PrintLine(ToJson(usage)) : PrintUsage(usage);
+  return absl::OkStatus();
+}
+
 absl::Status Download(const JobClient& client, const Flags& flags) {
-  ASSIGN_OR_RETURN(const auto paths, client.Download(flags.id, flags.path, flags.force));
+  ASSIGN_OR_RETURN(const auto paths, flags.is_backup
+                                         ? client.BackUp(flags.path, flags.force)
+                                         : client.Download(flags.id, flags.path, flags.force));
   google::protobuf::Struct json;
   for (const std::filesystem::path& path : paths) {
     (*json.mutable_fields())["files"].mutable_list_value()->add_values()->set_string_value(
@@ -180,6 +239,11 @@ absl::Status Download(const JobClient& client, const Flags& flags) {
 void DefineSubmit(Command& command) {
   Flags& flags = DefineClient(command, Submit);
   AddJobFile(command, flags);
+  AddSweepFlag(command, flags.axes);
+  command
+      .Option("--weight", &flags.weight,
+              "Its share of the learners against your other jobs. 0 is 1")
+      .Between(0, 1000);
   command.Option("--priority", &flags.priority, "A higher one runs first");
   command.Option("--request-id", &flags.request_id,
                  "Submitting again under it queues no second job");
@@ -196,6 +260,8 @@ void DefineJobs(Command& command) {
   }
   command.Option("--state", &flags.states, "Only jobs in this state. May be repeated")
       .OneOf(states);
+  command.Option("--sweep", &flags.sweep, "Compare the jobs of this sweep").ValueName("NAME");
+  command.Option("--user", &flags.user, "Only this user's jobs").ValueName("NAME");
   command.Option("--limit", &flags.limit, "Only the newest jobs. 0 is all").Between(0, 1e9);
 }
 
@@ -217,6 +283,21 @@ void DefinePause(Command& command) {
 
 void DefineResume(Command& command) {
   AddId(command, DefineClient(command, ChangeState<v1::ResumeJobRequest, &Stub::ResumeJob>));
+}
+
+void DefineDelete(Command& command) {
+  Flags& flags = DefineClient(command, Delete);
+  AddId(command, flags);
+  command.Flag("--output", &flags.output, "Also delete its adapter, checkpoints and logs");
+}
+
+void DefineUsage(Command& command) { DefineClient(command, Usage); }
+
+void DefineBackup(Command& command) {
+  Flags& flags = DefineClient(command, Download);
+  flags.is_backup = true;
+  command.Argument("DIR", &flags.path, "The folder for the copy, which can serve as a --state-dir");
+  command.Flag("--force", &flags.force, "Replace a copy that is there");
 }
 
 void DefineDownload(Command& command) {

@@ -13,5 +13,8 @@ void DefinePause(Command& command);
 void DefineResume(Command& command);
 void DefineCancel(Command& command);
 void DefineDownload(Command& command);
+void DefineDelete(Command& command);
+void DefineUsage(Command& command);
+void DefineBackup(Command& command);
 
 }  // namespace cohort

@@ -1,6 +1,7 @@
 #include "cli/job_table.h"
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 #include <map>
 
@@ -54,25 +55,105 @@ std::vector<std::string> NamesOf(const v1::ListJobsResponse& list) {
   return names;
 }
 
+using Table = std::vector<std::vector<std::string>>;
+
+void PrintTable(const Table& rows) {
+  const auto width = [](const std::string& text) {
+    return std::ranges::count_if(text, [](char c) { return (c & 0xC0) != 0x80; });
+  };
+  std::vector<int64_t> widths(rows[0].size());
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], width(row[i]));
+  }
+  for (const auto& row : rows) {
+    std::string line;
+    for (size_t i = 0; i < row.size(); ++i) {
+      line += row[i].empty() ? "-" : row[i];
+      if (i + 1 < row.size()) line.append(widths[i] + 2 - std::max<int64_t>(width(row[i]), 1), ' ');
+    }
+    PrintLine(line);
+  }
+}
+
+std::string StepOf(const v1::Job& job) {
+  return job.total_steps() == 0 ? "" : absl::StrCat(job.step(), "/", job.total_steps());
+}
+
+std::string RewardOf(const v1::Job& job) {
+  return job.has_reward() ? absl::StrFormat("%.3f", job.reward()) : "";
+}
+
+std::string BestText(const v1::Job& job) {
+  const v1::Point* const best = BestOf(job);
+  if (best == nullptr) return "";
+  return absl::StrFormat("%s%.3f@%d", job.has_best_held_out_reward() ? "" : "loss=", best->value(),
+                         best->step());
+}
+
+// One for each job, on one scale.
+std::vector<std::string> Sparklines(const v1::ListJobsResponse& list,
+                                    const v1::Curve& (v1::Job::*curve)() const) {
+  double low = INFINITY, high = -INFINITY;
+  for (const v1::Job& job : list.jobs()) {
+    for (const v1::Point& point : (job.*curve)().points()) {
+      low = std::min(low, point.value());
+      high = std::max(high, point.value());
+    }
+  }
+  std::vector<std::string> lines;
+  for (const v1::Job& job : list.jobs()) {
+    std::string& line = lines.emplace_back();
+    for (const v1::Point& point : (job.*curve)().points())
+      AppendUtf8(U'▁' + (high > low ? std::lround(7 * (point.value() - low) / (high - low)) : 0),
+                 line);
+  }
+  return lines;
+}
+
 }  // namespace
 
 void PrintJobTable(const v1::ListJobsResponse& list) {
-  constexpr absl::string_view kRow = "%-16s  %-10s  %8s  %11s  %7s  %-16s  %-*s  %s";
-  int width = 5;
-  for (const v1::Job& job : list.jobs()) width = std::max<int>(width, job.spec().model().size());
-  PrintLine(absl::StrFormat(kRow, "ID", "STATE", "PRIORITY", "STEP", "REWARD", "SUBMITTED", width,
-                            "MODEL", "NAME"));
+  Table rows = {{"ID", "STATE", "PRIORITY", "STEP", "REWARD", "HELD-OUT", "SUBMITTED", "USER",
+                 "MODEL", "NAME"}};
   const std::vector<std::string> names = NamesOf(list);
   for (int i = 0; i < list.jobs_size(); ++i) {
     const v1::Job& job = list.jobs(i);
     const absl::Time created = absl::FromUnixSeconds(job.create_time().seconds());
-    PrintLine(absl::StrFormat(
-        kRow, job.id(), StateName(job.state()), absl::StrCat(job.priority()),
-        job.total_steps() == 0 ? "-" : absl::StrCat(job.step(), "/", job.total_steps()),
-        job.has_reward() ? absl::StrFormat("%.3f", job.reward()) : "-",
-        absl::FormatTime("%Y-%m-%d %H:%M", created, absl::LocalTimeZone()), width,
-        job.spec().model(), names[i].empty() ? "-" : names[i]));
+    rows.push_back({job.id(), StateName(job.state()), absl::StrCat(job.priority()), StepOf(job),
+                    RewardOf(job), BestText(job),
+                    absl::FormatTime("%Y-%m-%d %H:%M", created, absl::LocalTimeZone()), job.user(),
+                    job.spec().model(), names[i]});
   }
+  PrintTable(rows);
+}
+
+void PrintComparison(v1::ListJobsResponse list) {
+  const auto rank = [](const v1::Job& job) {
+    const v1::Point* const best = BestOf(job);
+    if (best == nullptr) return std::pair(1, job.has_reward() ? -job.reward() : INFINITY);
+    return std::pair(0, job.has_best_held_out_reward() ? -best->value() : best->value());
+  };
+  std::stable_sort(list.mutable_jobs()->begin(), list.mutable_jobs()->end(),
+                   [&](const v1::Job& a, const v1::Job& b) { return rank(a) < rank(b); });
+  const auto names = NamesOf(list), training = Sparklines(list, &v1::Job::training_curve),
+             held_out = Sparklines(list, &v1::Job::held_out_curve);
+  Table rows = {{"ID", "STATE", "STEP", "REWARD", "BEST HELD-OUT", "TRAINING", "HELD-OUT", "NAME"}};
+  for (int i = 0; i < list.jobs_size(); ++i) {
+    const v1::Job& job = list.jobs(i);
+    rows.push_back({job.id(), StateName(job.state()), StepOf(job), RewardOf(job), BestText(job),
+                    training[i], held_out[i], names[i]});
+  }
+  PrintTable(rows);
+}
+
+void PrintUsage(const v1::GetUsageResponse& usage) {
+  Table rows = {{"USER", "GENERATED TOKENS", "TRAINED TOKENS", "GPU-HOURS"}};
+  for (const auto& [name, used] : usage.users()) {
+    rows.push_back({name, WithCommas(used.generated_tokens()), WithCommas(used.trained_tokens()),
+                    absl::StrFormat("%.3f", used.gpu_seconds() / 3600)});
+  }
+  std::sort(rows.begin() + 1, rows.end());
+  PrintTable(rows);
 }
 
 }  // namespace cohort

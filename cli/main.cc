@@ -55,6 +55,9 @@ int main(int argc, char** argv) {
       {"resume", cohort::DefineResume, "Queue a paused, failed or cancelled job again"},
       {"cancel", cohort::DefineCancel, "End a job"},
       {"download", cohort::DefineDownload, "Fetch a finished job's adapter"},
+      {"delete", cohort::DefineDelete, "Remove a finished job, and if asked its output"},
+      {"usage", cohort::DefineUsage, "Show the tokens and GPU time that users have had"},
+      {"backup", cohort::DefineBackup, "Copy a running learner's job store"},
       {"doctor", cohort::DefineDoctor, "Check this machine, and predict a job's speed on it"},
       {"completion", cohort::DefineCompletion, "Print a script that completes commands in a shell"},
   };

@@ -1,5 +1,8 @@
 #include "cli/process_flags.h"
 
+#include "job/file/sweep.h"
+#include "runtime/base/status.h"
+
 namespace cohort {
 
 void AddDeviceFlags(Command& command, ProcessOptions& options) {
@@ -43,6 +46,26 @@ void AddLocalClusterFlags(Command& command, ProcessOptions& process, LayoutOptio
 void AddSetFlag(Command& command, std::vector<std::string>& overrides) {
   command.Option("--set", &overrides, "Change a setting of the job. May be repeated")
       .ValueName("KEY=VALUE");
+}
+
+void AddSweepFlag(Command& command, std::vector<std::string>& axes) {
+  command.Option("--sweep", &axes, "A job for each value. Repeated, one for each combination")
+      .ValueName("KEY=A,B");
+}
+
+absl::StatusOr<std::vector<v1::JobSpec>> ReadSweep(JobReader read,
+                                                   const std::filesystem::path& file,
+                                                   const std::vector<std::string>& overrides,
+                                                   const std::vector<std::string>& axes) {
+  ASSIGN_OR_RETURN(const std::vector<SweepRun> runs, ExpandSweep(axes));
+  std::vector<v1::JobSpec> jobs;
+  for (const SweepRun& run : runs) {
+    std::vector<std::string> all = overrides;
+    all.insert(all.end(), run.overrides.begin(), run.overrides.end());
+    ASSIGN_OR_RETURN(jobs.emplace_back(), read(file, all));
+    if (!axes.empty()) run.Name(jobs.back());
+  }
+  return jobs;
 }
 
 void AddPythonFlag(Command& command, std::string& python) {

@@ -106,8 +106,9 @@ std::string ProgressPrinter::Describe(const v1::JobEvent& event) {
 }
 
 void ProgressPrinter::Print(const v1::JobEvent& event) {
-  const std::string line = Describe(event);
+  std::string line = Describe(event);
   if (line.empty()) return;
+  line.insert(0, prefix_);
   if (event.has_warning()) return LogWarning(line);
   if (LogJsonRequested()) return LogInfo(line);
   PrintLine(line, /*bold=*/event.has_evaluation() && CanStyle());

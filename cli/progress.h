@@ -12,6 +12,9 @@ namespace cohort {
 // write to the same terminal or log. Not thread-safe.
 class ProgressPrinter {
  public:
+  // `prefix` starts each line that is printed.
+  explicit ProgressPrinter(std::string prefix = "") : prefix_(std::move(prefix)) {}
+
   // Warnings go to the log, and so does everything with --log-json. The rest goes to standard
   // output, with evaluations in bold on a terminal.
   void Print(const v1::JobEvent& event);
@@ -23,6 +26,7 @@ class ProgressPrinter {
   std::string DescribeStep(const v1::Measures& step);
   std::string DescribeEvaluation(const v1::Measures& evaluation);
 
+  std::string prefix_;
   std::deque<double> recent_step_seconds_;
   std::optional<double> starting_reward_;
 };

@@ -62,4 +62,9 @@ inline std::string BestMetric(const v1::JobSpec& job) {
 // How many processes hold one copy of the model between them.
 inline int ShardsOf(const v1::JobSpec& job) { return std::max(job.tensor_parallel_size(), 1); }
 
+// Whether other jobs on its base model may run at the same time.
+inline bool CanShare(const v1::JobSpec& job) {
+  return ShardsOf(job) == 1 && !job.teacher().has_model();
+}
+
 }  // namespace cohort

@@ -189,6 +189,20 @@ void Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) {
   call.ops().Dequantize(matrix, out);
 }
 
+at::Tensor LowRankByRow(const at::Tensor& x, const FactorTable& table, const at::Tensor& adapters,
+                        int64_t outputs) {
+  const Call call(__func__, x, 2, /*rows_may_lie_apart=*/true);
+  call.Check("adapters", adapters, {x.size(0)}, at::kInt);
+  call.Check("addresses", table.addresses, {std::ssize(table.factors), 5}, at::kLong);
+  for (const auto& [a, b] : table.factors) {
+    if (!a.defined()) continue;
+    call.CheckKind("a", a, {a.size(0), x.size(1)}, x.scalar_type());
+    call.CheckKind("b", b, {outputs, a.size(0)}, x.scalar_type());
+    TORCH_CHECK(a.stride(1) == 1 && b.stride(1) == 1, "LowRankByRow: rows must be contiguous");
+  }
+  return call.ops().LowRankByRow(x, table, adapters, outputs);
+}
+
 void AddQuantizedProduct(const at::Tensor& x, const QuantizedMatrix& matrix,
                          const at::Tensor& sum) {
   const Call call(__func__, x, 2, /*rows_may_lie_apart=*/true);

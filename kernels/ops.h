@@ -9,6 +9,7 @@
 #include "kernels/logits.h"
 #include "kernels/packed_attention.h"
 #include "kernels/quantized.h"
+#include "kernels/row_adapters.h"
 
 namespace cohort::kernels {
 
@@ -41,6 +42,8 @@ class Ops {
                                    const at::Tensor& sum) const;
   virtual at::Tensor ExpertProduct(const at::Tensor& x, const Experts& experts,
                                    const at::Tensor& ends, ExpertPass pass) const;
+  virtual at::Tensor LowRankByRow(const at::Tensor& x, const FactorTable& table,
+                                  const at::Tensor& adapters, int64_t outputs) const;
   virtual at::Tensor DeltaNetStep(const at::Tensor& joined, const DeltaNetWeights& weights,
                                   const DeltaStates& states, const at::Tensor& sources,
                                   const at::Tensor& targets, Margins margins = {}) const;

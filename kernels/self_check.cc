@@ -90,6 +90,15 @@ class Trial {
     return results;
   }
 
+  Results RowAdapters() {
+    FactorTable table;
+    for (const int ranks : {3, 70})
+      table.factors.push_back({Random({ranks, shapes_.hidden}), Random({kProductOutputs, ranks})});
+    table.addresses = FactorAddresses(table.factors).to(device_);
+    const at::Tensor adapters = at::tensor({1, 1, 1, 0, -1, 0, 0, 0, 0}, at::kInt).to(device_);
+    return {ops_.LowRankByRow(Random({9, shapes_.hidden}), table, adapters, kProductOutputs)};
+  }
+
   Results ExpertProducts() {
     const at::Tensor ends = at::tensor({2, 2, kProductRows}, at::kInt).to(device_);
     const int rows = 3 * kProductOutputs, inputs = shapes_.expert_inner;
@@ -261,23 +270,25 @@ std::vector<Case> CasesFor(const KernelShapes& shapes) {
   const double product = shapes.bfloat16 ? kTensorCoreTolerance : kFloatTolerance;
   // The rounding of a float32 sum grows with the root of its length.
   const double long_sum = kFloatTolerance * std::sqrt(std::max(shapes.vocabulary / 5000.0, 1.0));
-  return {{"norm", &Trial::Norms, rounded},
-          {"rotary", &Trial::Rotation, rounded},
-          {"tower_rotary", &Trial::TowerRotation, rounded, shapes.tower_head_dim > 0},
-          {"gated_activation", &Trial::Gates, rounded},
-          {"dropout", &Trial::Dropouts, rounded, shapes.learns && shapes.dropout},
-          {"dequantize", &Trial::Dequantization, rounded, shapes.quantized},
-          {"quantized_product", &Trial::QuantizedProducts, rounded, shapes.quantized},
-          {"expert_product", &Trial::ExpertProducts, rounded, shapes.expert_inner > 0},
-          {"delta_step", &Trial::DeltaStep, rounded, shapes.generates && shapes.delta_key_dim > 0},
-          {"delta_chunks", &Trial::DeltaChunks, rounded, shapes.delta_key_dim > 0},
-          {"gradient_product", &Trial::GradientProduct, kFloatTolerance, shapes.learns},
-          {"sample", &Trial::Sampling, kFloatTolerance, shapes.generates},
-          {"log_probs", &Trial::LogProbs, std::max(product, long_sum), shapes.learns},
-          {"decode_attention", &Trial::Decode, product, shapes.generates},
-          {"prefill_attention", &Trial::Prefill, product, shapes.generates},
-          {"packed_attention", &Trial::ShortPrompt, product, shapes.learns},
-          {"packed_attention_long_prompt", &Trial::LongPrompt, product, shapes.learns}};
+  return {
+      {"norm", &Trial::Norms, rounded},
+      {"rotary", &Trial::Rotation, rounded},
+      {"tower_rotary", &Trial::TowerRotation, rounded, shapes.tower_head_dim > 0},
+      {"gated_activation", &Trial::Gates, rounded},
+      {"dropout", &Trial::Dropouts, rounded, shapes.learns && shapes.dropout},
+      {"dequantize", &Trial::Dequantization, rounded, shapes.quantized},
+      {"quantized_product", &Trial::QuantizedProducts, rounded, shapes.quantized},
+      {"expert_product", &Trial::ExpertProducts, rounded, shapes.expert_inner > 0},
+      {"row_adapters", &Trial::RowAdapters, product, shapes.generates && shapes.several_adapters},
+      {"delta_step", &Trial::DeltaStep, rounded, shapes.generates && shapes.delta_key_dim > 0},
+      {"delta_chunks", &Trial::DeltaChunks, rounded, shapes.delta_key_dim > 0},
+      {"gradient_product", &Trial::GradientProduct, kFloatTolerance, shapes.learns},
+      {"sample", &Trial::Sampling, kFloatTolerance, shapes.generates},
+      {"log_probs", &Trial::LogProbs, std::max(product, long_sum), shapes.learns},
+      {"decode_attention", &Trial::Decode, product, shapes.generates},
+      {"prefill_attention", &Trial::Prefill, product, shapes.generates},
+      {"packed_attention", &Trial::ShortPrompt, product, shapes.learns},
+      {"packed_attention_long_prompt", &Trial::LongPrompt, product, shapes.learns}};
 }
 
 double Difference(const Results& actual, const Results& expected) {

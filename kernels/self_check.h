@@ -32,6 +32,7 @@ struct KernelShapes {
   bool windowed = false;
   bool dropout = true;
   bool quantized = true;
+  bool several_adapters = true;
   bool learns = true;
   bool generates = true;
 };

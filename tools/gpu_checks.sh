@@ -87,6 +87,7 @@ check_steps() {
     versus_trl "$workload" --without-trl || status=1
   done
   "$build/cohort" bench forms --set load_in_4bit=true --device cuda:0 --warmup 1 --steps 2 || status=1
+  COHORT_BUILD=$build "$python" "$root/bench/concurrent_jobs.py" --device cuda:0 || status=1
   return "$status"
 }
 

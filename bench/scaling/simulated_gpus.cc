@@ -124,6 +124,7 @@ void SimulatedGpus::Serve(int index, const v1::LeaderMessage& message) {
     reply.set_meeting("");
     send(absl::Now());
     reply.mutable_ready()->set_capacity(plan_.job().prompts_per_step());
+    reply.mutable_ready()->set_takes_turns(split_.colocated);
     send(absl::Now());
   } else if (message.has_adapter()) {
     reply.set_adapter_received(message.adapter().version());
@@ -165,7 +166,6 @@ void SimulatedGpus::Connect(Cluster& cluster) {
     hello.set_protocol(v1::PROTOCOL_CURRENT);
     hello.set_name(absl::StrCat("worker ", index));
     hello.set_device("cuda:0");
-    hello.set_colocated(split_.colocated);
     if (split_.colocated) hello.set_rank(index);
     const auto send = [this, index](const v1::LeaderMessage& message) {
       FromLeader<v1::LeaderMessage>(message, std::bind_front(&SimulatedGpus::Serve, this, index));

@@ -62,7 +62,10 @@ absl::Status AddTimes(v1::JobSpec spec, const BenchFlags& flags, Json& result) {
   RETURN_IF_ERROR(WithLocalCluster(flags.cluster, spec, control.stop_requested,
                                    [&](LeaderNode& leader, Monitor& monitor) {
                                      cluster = &leader.cluster();
-                                     return leader.Train("bench", spec, control, monitor);
+                                     v1::Job job;
+                                     job.set_id("bench");
+                                     *job.mutable_spec() = spec;
+                                     return leader.Train(job, control, monitor);
                                    }));
 
   constexpr std::pair<const char*, const char*> kMedians[] = {{"step_s", "step_time"},

@@ -17,7 +17,7 @@ struct LearnerFlags {
   std::string advertise;
   RankFlags rank;
   ProcessOptions process;
-  JobServerOptions jobs;
+  JobServerFlags jobs;
   AccessFlags access;
   std::string python;
   bool local_worker = false;
@@ -28,22 +28,28 @@ struct LearnerFlags {
 };
 
 absl::Status Lead(const LearnerFlags& flags, Process& process, const RankEnvironment& place,
-                  const Address& listen, const ServerAccess& access, Monitor::Options shown) {
-  ASSIGN_OR_RETURN(const auto jobs, JobServer::Open(flags.jobs));
+                  const Address& listen, const JobServerOptions& service, Monitor::Options shown) {
+  ASSIGN_OR_RETURN(const auto jobs, JobServer::Open(service));
   const int workers = std::max(flags.min_workers, flags.colocate ? place.world_size : 1);
   Cluster::Options options{.deadlines = process.deadlines(),
-                           .expected_workers = [workers] { return workers; }};
+                           .expected_workers = [workers] { return workers; },
+                           .most_jobs = service.limits.concurrent_jobs};
   options.deadlines.no_worker = absl::Seconds(flags.worker_wait_seconds);
   ASSIGN_OR_RETURN(
       const auto leader,
       LeaderNode::Start(process, {place, std::move(options), flags.local_worker || flags.colocate,
                                   flags.python, flags.advertise, listen.host}));
   Cluster& cluster = leader->cluster();
-  ASSIGN_OR_RETURN(
-      const auto server,
-      RpcServer::Start(flags.listen, access, {jobs->service(), cluster.rollout_service()}));
+  const auto workers_service = MakeRolloutService(
+      cluster.workers(), process.deadlines().heartbeat, [&](const grpc::ServerContext& call) {
+        return CallerOf(call, service.access, "cohort.v1.RolloutService").status();
+      });
+  ASSIGN_OR_RETURN(const auto server, RpcServer::Start(flags.listen, service.access,
+                                                       {jobs->service(), workers_service.get()}));
   shown.status = [&] { return cluster.status(); };
-  shown.jobs = [&] { return jobs->Summaries(); };
+  shown.jobs = std::bind_front(&JobServer::Recent, jobs.get());
+  shown.is_deleted = std::bind_front(&JobServer::Lacks, jobs.get());
+  shown.usage = std::bind_front(&JobServer::Usage, jobs.get());
   ASSIGN_OR_RETURN(const auto monitor, Monitor::Start(std::move(shown)));
   const std::function<bool()> signalled = StopOnSignal();
   monitor->Announce();
@@ -52,11 +58,10 @@ absl::Status Lead(const LearnerFlags& flags, Process& process, const RankEnviron
   RankGroup& ranks = cluster.ranks();
   absl::Status status = ranks.Connect(signalled);
   if (status.ok()) {
-    cluster.SetPhase("idle");
-    status =
-        jobs->Run([&](const std::string& id, const v1::JobSpec& spec,
-                      JobControl& control) { return leader->Train(id, spec, control, *monitor); },
-                  [&] { return signalled() || !ranks.health().ok(); });
+    cluster.SetReady();
+    status = jobs->Run([&](const v1::Job& job,
+                           JobControl& control) { return leader->Train(job, control, *monitor); },
+                       [&] { return signalled() || !ranks.health().ok(); });
   }
   if (absl::IsCancelled(status)) status = absl::OkStatus();
   // Under a launcher all ranks get the signal, and one that leaves first is no fault.
@@ -72,15 +77,16 @@ absl::Status Learner(LearnerFlags& flags) {
   Monitor::Options shown{.http_address = flags.http};
   ASSIGN_OR_RETURN(shown.access, flags.access.Server(flags.http));
   // Only rank 0 listens there.
-  ASSIGN_OR_RETURN(const ServerAccess access,
-                   flags.access.Server(place.rank == 0 ? flags.listen : ""));
+  ASSIGN_OR_RETURN(const JobServerOptions service,
+                   flags.jobs.Complete(flags.access, place.rank == 0 ? flags.listen : ""));
+  shown.access.users = service.access.users;
   ASSIGN_OR_RETURN(const Address listen, Address::Parse(flags.listen));
-  RETURN_IF_ERROR(access.Check(listen));
+  RETURN_IF_ERROR(service.access.Check(listen));
   if (flags.advertise.empty()) {
     ASSIGN_OR_RETURN(flags.advertise, GuessOwnAddress(place, listen.host));
   }
   std::vector<std::filesystem::path> folders;
-  if (place.rank == 0) folders = {flags.jobs.state_dir, flags.jobs.admission.data_root};
+  if (place.rank == 0) folders = {service.state_dir, service.admission.data_root};
   const bool generates = flags.colocate || (flags.local_worker && place.rank == 0);
   const Process::Roles roles = {
       .learns = true,
@@ -90,7 +96,7 @@ absl::Status Learner(LearnerFlags& flags) {
   ASSIGN_OR_RETURN(const auto process,
                    Process::Start(flags.process, roles, place.local_rank, !flags.child, folders));
   shown.machine = process->machine();
-  if (place.rank == 0) return Lead(flags, *process, place, listen, access, std::move(shown));
+  if (place.rank == 0) return Lead(flags, *process, place, listen, service, std::move(shown));
 
   // A launcher gives all of a node's ranks one command line.
   if (!flags.http.empty()) {

@@ -60,7 +60,7 @@ groups:
             > ignoring (rank) group_left 1.3 * min without (rank) (cohort:rank_seconds_per_token:mean10m)
           and avg_over_time(cohort_rank_compute_seconds[10m])
             > ignoring (rank) group_left avg without (rank) (avg_over_time(cohort_rank_compute_seconds[10m]))
-          and ignoring (rank) cohort_job_running == 1
+          and ignoring (rank, slot) cohort_job_running == 1
         for: 10m
         labels: {severity: warning}
         annotations:

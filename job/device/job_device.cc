@@ -7,6 +7,7 @@
 #include "absl/time/clock.h"
 #include "job/device/kernel_check.h"
 #include "job/lora_options.h"
+#include "job/methods.h"
 #include "kernels/backend.h"
 #include "model/config/sharding.h"
 #include "model/hub/hub.h"
@@ -32,6 +33,7 @@ ProcessKind KindOf(const JobDevice::Options& options) {
 // The allocator gets a little more than the plan where the card has it, so that an error in the
 // plan need not end a job. The limit still keeps its cache from filling the card.
 int64_t AllocatorLimit(const MemoryPlan& plan, int64_t most) {
+  if (plan.most_jobs > 1) return most;
   return std::min(most, plan.tensor_bytes + plan.tensor_bytes / 16 + (int64_t{1} << 28));
 }
 
@@ -39,6 +41,15 @@ int64_t AllocatorLimit(const MemoryPlan& plan, int64_t most) {
 int64_t HostBudget(const ProcessKind& kind, double reach, double weight_bytes) {
   const double share = kind.learns && kind.generates ? 0.9 : 0.45;
   return static_cast<int64_t>(std::min(reach, weight_bytes + share * (reach - weight_bytes)));
+}
+
+std::pair<int64_t, int64_t> EngineSettings(const v1::JobSpec& spec) {
+  return {spec.max_decode_batch(), spec.kv_cache_tokens()};
+}
+
+TeacherShape TeachersAdapter(const v1::StartLearning& start) {
+  if (!start.has_teacher_lora()) return {};
+  return {.adapter = ToLoraConfig(start.teacher_lora())};
 }
 
 }  // namespace
@@ -72,47 +83,45 @@ absl::Status JobDevice::Agree(ProcessKind& kind, int64_t& bytes) {
                     "model's processes, and --colocate in place of --local-worker.");
 }
 
-absl::Status JobDevice::EndLastJob() {
-  const std::shared_ptr<const Model> model = std::exchange(loaded_, {}).model;
-  if (model == nullptr) return absl::OkStatus();
-  // A worker in this process ends its part on a thread of its own, after its current decode step.
+absl::StatusOr<std::vector<JobDevice::Job>> JobDevice::AwaitRetired() {
+  // A worker ends its part on a thread of its own, after its current decode step.
   constexpr absl::Duration kLongestStep = absl::Minutes(10);
-  const absl::Time deadline = absl::Now() + kLongestStep;
-  for (constexpr int kCacheAndThis = 2; model.use_count() > kCacheAndThis;) {
-    if (absl::Now() > deadline) {
-      return Fault("the last job did not free its memory in ", absl::FormatDuration(kLongestStep));
+  for (const absl::Time deadline = absl::Now() + kLongestStep; absl::Now() < deadline;
+       absl::SleepFor(absl::Milliseconds(5))) {
+    absl::MutexLock lock(&mutex_);
+    std::erase_if(jobs_, [](const auto& entry) { return entry.second.hold.expired(); });
+    std::vector<Job> left;
+    for (const auto& [id, job] : jobs_) {
+      if (job.loaded.hold != nullptr) left.push_back(job);
     }
-    absl::SleepFor(absl::Milliseconds(5));
+    if (left.size() == jobs_.size()) return left;
   }
-  if (model->images != nullptr) model->images->Reset(0);
-  return absl::OkStatus();
+  return Fault("the last job did not free its memory in ", absl::FormatDuration(kLongestStep));
 }
 
-absl::StatusOr<JobDevice::Loaded> JobDevice::Load(
-    const v1::StartLearning& start, const std::function<bool()>& cancelled,
+absl::StatusOr<JobDevice::Loaded> JobDevice::LoadFirst(
+    const v1::StartLearning& start, ModelRequest request, const std::function<bool()>& cancelled,
     const std::optional<ShardGroup::Meeting>& shards) {
   const v1::JobSpec& spec = start.spec();
   const at::Device device = options_.device;
   const auto find = [&](const auto& named, bool weights) {
     return FindModel(named.model(), {named.model_revision(), weights, cancelled});
   };
-  RETURN_IF_ERROR(EndLastJob());
   shards_->Leave();
   if (shards) RETURN_IF_ERROR(shards_->Join(*shards));
   const Shard shard = {shards_->index(), shards_->count()};
   ProcessKind kind = kind_;
   int64_t budget = ReachableBytes(shard.count);
   RETURN_IF_ERROR(Agree(kind, budget));
-  ASSIGN_OR_RETURN(const ModelFolder folder, find(spec, /*weights=*/false));
-  ASSIGN_OR_RETURN(const ModelConfig config, LoadModelConfig(folder.path));
+  ASSIGN_OR_RETURN(const ModelConfig config, LoadModelConfig(request.folder));
   RETURN_IF_ERROR(CheckSplits(config, shard.count));
-  TeacherShape teacher;
-  if (start.has_teacher_lora()) teacher.adapter = ToLoraConfig(start.teacher_lora());
+  TeacherShape teacher = TeachersAdapter(start);
   if (kind_.learns && spec.teacher().has_model()) {
     ASSIGN_OR_RETURN(const ModelFolder teachers, find(spec.teacher(), /*weights=*/false));
     ASSIGN_OR_RETURN(teacher.model, LoadModelConfig(teachers.path));
   }
-  const MemoryPlanner planner(config, spec, start.rows(), kind, teacher, start.trains());
+  const MemoryPlanner planner(config, spec, start.rows(), kind, teacher, start.trains(),
+                              {CanShare(spec) ? std::max(start.most_jobs(), 1) : 1});
   if (!kind.gpu) budget = HostBudget(kind, budget, planner.footprint().Weights());
   ASSIGN_OR_RETURN(const MemoryPlan plan, planner.Fit(budget));
   if (const int64_t free = ReadHostLimits().available_memory_bytes; plan.host_bytes > free) {
@@ -121,21 +130,18 @@ absl::StatusOr<JobDevice::Loaded> JobDevice::Load(
                       " is free. Lower max_completion_length or max_prompt_length.");
   }
 
-  ModelRequest request{.folder = folder.path,
-                       .device = device,
-                       .dtype = spec.dtype() == "bfloat16" ? at::kBFloat16 : at::kFloat,
-                       .random_weights = spec.benchmark().random_weights(),
-                       .load_in_4bit = spec.load_in_4bit(),
-                       .room = plan.room,
-                       .shard = shard,
-                       .shards = shards_};
+  budget_ = budget;
+  request.room = plan.room;
+  request.shard = shard;
   models_.KeepOnly(request);
   ReleaseCachedMemory(device);
   if (kind_.gpu) {
     const int64_t most = budget - BytesBesideTensors(kind_, shard.count);
     LimitGpuMemory(device, most);
+    const bool shared = plan.most_jobs > 1;
     if (!kind_.twins)
-      RETURN_IF_ERROR(CheckJobKernels(device, ShardOf(config, shard), spec, planner.process()));
+      RETURN_IF_ERROR(CheckJobKernels(device, ShardOf(config, shard), spec,
+                                      shared ? kind : planner.process(), shared));
     if (!kind_.twins && teacher.model)
       RETURN_IF_ERROR(
           CheckJobKernels(device, ShardOf(*teacher.model, shard), spec, {.generates = false}));
@@ -157,44 +163,98 @@ absl::StatusOr<JobDevice::Loaded> JobDevice::Load(
   Synchronize(device);
   ReleaseCachedMemory(device);
   if (model->images != nullptr) model->images->Reset(plan.image_feature_bytes);
-  return loaded_ = {std::move(model), plan, std::move(teachers_model)};
+  return Loaded{nullptr, std::move(model), plan, std::move(teachers_model), ++last_engine_};
 }
 
-absl::StatusOr<JobDevice::Loaded> JobDevice::LoadForLearner(
-    const v1::StartLearning& start, const std::function<bool()>& cancelled,
+absl::StatusOr<JobDevice::Loaded> JobDevice::Join(const v1::StartLearning& start,
+                                                  ModelRequest request,
+                                                  const std::vector<Job>& others) {
+  const v1::JobSpec& spec = start.spec();
+  const Loaded& first = others[0].loaded;
+  if (!CanShare(spec) || std::ssize(others) >= first.plan.most_jobs)
+    return NoRoom("it cannot run beside the running jobs");
+  request.room = first.plan.room;
+  if (!models_.Holds(request)) return NoRoom("the running jobs have other base weights");
+  Sharing sharing = {first.plan.most_jobs};
+  uint64_t engine = ++last_engine_;
+  for (const Job& other : others) {
+    sharing.others.push_back(other.loaded.plan);
+    if (other.loaded.plan.decode_rows == 0) continue;
+    engine = other.loaded.engine;
+    if (Generates(spec) && other.engine_settings != EngineSettings(spec))
+      return NoRoom("the running jobs have another max_decode_batch or kv_cache_tokens");
+  }
+  ASSIGN_OR_RETURN(const ModelConfig config, LoadModelConfig(request.folder));
+  ASSIGN_OR_RETURN(const MemoryPlan plan,
+                   MemoryPlanner(config, spec, start.rows(), kind_, TeachersAdapter(start),
+                                 start.trains(), std::move(sharing))
+                       .Fit(budget_));
+  return Loaded{nullptr, first.model, plan, nullptr, engine};
+}
+
+absl::StatusOr<JobDevice::Loaded> JobDevice::Load(
+    uint64_t job, const v1::StartLearning& start, const std::function<bool()>& cancelled,
     const std::optional<ShardGroup::Meeting>& shards) {
+  absl::MutexLock loading(&loading_);
+  const v1::JobSpec& spec = start.spec();
+  ASSIGN_OR_RETURN(const ModelFolder folder,
+                   FindModel(spec.model(), {spec.model_revision(), /*weights=*/false, cancelled}));
+  const ModelRequest request{.folder = folder.path,
+                             .device = options_.device,
+                             .dtype = spec.dtype() == "bfloat16" ? at::kBFloat16 : at::kFloat,
+                             .random_weights = spec.benchmark().random_weights(),
+                             .load_in_4bit = spec.load_in_4bit(),
+                             .shards = shards_};
+  ASSIGN_OR_RETURN(const std::vector<Job> others, AwaitRetired());
+  ASSIGN_OR_RETURN(Loaded loaded, others.empty() ? LoadFirst(start, request, cancelled, shards)
+                                                 : Join(start, request, others));
+  loaded.hold = std::make_shared<char>();
   absl::MutexLock lock(&mutex_);
-  return Load(start, cancelled, shards);
+  jobs_[job] = {loaded, loaded.hold, EngineSettings(spec)};
+  return loaded;
 }
 
 absl::StatusOr<JobDevice::Loaded> JobDevice::LoadForWorker(
-    const v1::JobSpec& spec, const v1::RowSizes& rows, const std::function<bool()>& cancelled,
+    uint64_t job, const v1::StartRollout& start, const std::function<bool()>& cancelled,
     const std::optional<ShardGroup::Meeting>& shards) {
-  absl::MutexLock lock(&mutex_);
   if (!options_.learns) {
-    v1::StartLearning start;
-    *start.mutable_spec() = spec;
-    *start.mutable_rows() = rows;
-    return Load(start, cancelled, shards);
+    v1::StartLearning same;
+    *same.mutable_spec() = start.spec();
+    *same.mutable_rows() = start.rows();
+    same.set_most_jobs(start.most_jobs());
+    return Load(job, same, cancelled, shards);
   }
-  if (loaded_.model == nullptr) return absl::CancelledError("the learner has no model");
-  return loaded_;
+  absl::MutexLock lock(&mutex_);
+  const auto found = jobs_.find(job);
+  if (found != jobs_.end() && found->second.loaded.hold != nullptr) return found->second.loaded;
+  return absl::CancelledError("the learner has no model");
+}
+
+void JobDevice::Retire(uint64_t job) {
+  absl::MutexLock lock(&mutex_);
+  if (const auto found = jobs_.find(job); found != jobs_.end())
+    found->second = {{.plan = found->second.loaded.plan}, found->second.hold};
 }
 
 void JobDevice::LeaveShards() {
-  if (options_.learns) return;
+  if (!options_.learns) shards_->Leave();
+}
+
+void JobDevice::ShareAdapter(uint64_t job, at::Tensor flat) {
   absl::MutexLock lock(&mutex_);
-  shards_->Leave();
+  jobs_.at(job).adapter = std::move(flat);
 }
 
-void JobDevice::ShareAdapter(at::Tensor flat) {
-  absl::MutexLock lock(&adapter_mutex_);
-  adapter_ = std::move(flat);
+at::Tensor JobDevice::shared_adapter(uint64_t job) const {
+  absl::MutexLock lock(&mutex_);
+  const auto found = jobs_.find(job);
+  return found == jobs_.end() ? at::Tensor() : found->second.adapter;
 }
 
-at::Tensor JobDevice::shared_adapter() const {
-  absl::MutexLock lock(&adapter_mutex_);
-  return adapter_;
+bool JobDevice::takes_turns() const {
+  absl::MutexLock lock(&mutex_);
+  return std::ranges::any_of(
+      jobs_, [](const auto& entry) { return entry.second.loaded.plan.takes_turns; });
 }
 
 }  // namespace cohort

@@ -14,7 +14,7 @@ namespace cohort {
 namespace {
 
 kernels::KernelShapes ShapesOf(const ModelConfig& model, int layer, const v1::JobSpec& job,
-                               const ProcessKind& process) {
+                               const ProcessKind& process, bool shared) {
   kernels::KernelShapes shapes{.bfloat16 = job.dtype() == "bfloat16",
                                .hidden = model.hidden_size,
                                .inner = std::max(model.intermediate_size, model.mixture.inner),
@@ -32,8 +32,9 @@ kernels::KernelShapes ShapesOf(const ModelConfig& model, int layer, const v1::Jo
                                .attention_softcap = model.attention_softcap,
                                .logit_softcap = model.logit_softcap,
                                .windowed = std::ranges::any_of(model.layers, &LayerConfig::window),
-                               .dropout = job.lora().lora_dropout() > 0,
+                               .dropout = shared || job.lora().lora_dropout() > 0,
                                .quantized = model.quantization || job.load_in_4bit(),
+                               .several_adapters = shared,
                                .learns = process.learns,
                                .generates = process.generates};
   if (model.vision && !model.vision->is_gemma())
@@ -44,14 +45,14 @@ kernels::KernelShapes ShapesOf(const ModelConfig& model, int layer, const v1::Jo
 }  // namespace
 
 absl::Status CheckJobKernels(c10::Device gpu, const ModelConfig& model, const v1::JobSpec& job,
-                             const ProcessKind& process) {
+                             const ProcessKind& process, bool shared) {
   if (EnvironmentVariable({"COHORT_SKIP_KERNEL_CHECK"}) == "1") return absl::OkStatus();
   std::vector<std::string> failures;
   std::vector<kernels::KernelCheck> checks;
   std::set<std::pair<int, int>> heads;
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
     if (!heads.emplace(model.HeadDim(layer), model.KvHeads(layer)).second) continue;
-    std::ranges::move(CheckKernels(gpu, ShapesOf(model, layer, job, process)),
+    std::ranges::move(CheckKernels(gpu, ShapesOf(model, layer, job, process, shared)),
                       std::back_inserter(checks));
   }
   for (const kernels::KernelCheck& check : checks) {

@@ -41,7 +41,7 @@ Footprint::Footprint(const ModelConfig& whole, const v1::JobSpec& job, const v1:
     keys_ = std::max<double>(keys_, model.KvHeads(part.layer) * dim);
     on_tensor_cores_ &= kernels::FitsTensorCores(dim);
   }
-  if (GetTuning().fold_lora && !model_.quantization) {
+  if (GetTuning().fold_lora && process.has_room && !model_.quantization) {
     const bool learner = process.learns && lora_.dropout == 0;
     room_ =
         AdapterRoom::For(model, lora_, learner, process.generates && !(learner && takes_turns()));
@@ -81,6 +81,17 @@ double Footprint::Weights() const {
   return matrices + value_ * (layers + tables + tower) + (teacher_ ? teacher_->Weights() : 0);
 }
 
+double Footprint::Room() const {
+  const std::vector<LinearSite> sites = LinearSites(model_);
+  double values = 0;
+  for (int index = 0; index < std::ssize(sites); ++index) {
+    const double inputs = sites[index].inputs, outputs = sites[index].outputs();
+    values += (outputs + room_.Below(index)) * (room_.Before(index) + inputs + room_.After(index)) -
+              outputs * inputs;
+  }
+  return value_ * values;
+}
+
 double Footprint::Resident() const {
   const bool has_reference = process_.learns && job_.beta() > 0 && job_.lora().has_init_from();
   const int separate = has_reference + (process_.learns && !room_.learner) +
@@ -89,9 +100,6 @@ double Footprint::Resident() const {
   double factors = 0;
   for (int index = 0; index < std::ssize(sites); ++index) {
     const double inputs = sites[index].inputs, outputs = sites[index].outputs();
-    factors +=
-        (outputs + room_.Below(index)) * (room_.Before(index) + inputs + room_.After(index)) -
-        outputs * inputs;
     if (room_.sampler) factors += room_.Width(index) * inputs;
     factors += separate * lora_.Ranks(sites[index]) * (inputs + outputs);
   }
@@ -102,7 +110,7 @@ double Footprint::Resident() const {
   }
   // The adapter, its gradient and two moments. A step of several iterations keeps the state before.
   const int flat = process_.learns ? 4 + has_reference + (job_.num_iterations() > 1 ? 3 : 0) : 0;
-  return Weights() + teacher_adapter_bytes_ + value_ * factors +
+  return Weights() + Room() + teacher_adapter_bytes_ + value_ * factors +
          flat * kFloat * static_cast<double>(adapter_);
 }
 

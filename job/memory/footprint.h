@@ -19,6 +19,9 @@ struct ProcessKind {
   bool gpu = true;
   bool hopper = false;
   bool twins = false;  // --kernels reference
+  // What jobs that were there first may have settled.
+  bool has_room = true;
+  std::optional<bool> in_turns;
 };
 
 // What a job's teacher adds to a learner.
@@ -40,7 +43,7 @@ class Footprint {
   const AdapterRoom& room() const { return room_; }
   bool takes_turns() const {
     return process_.learns && process_.generates &&
-           (process_.colocated || job_.max_staleness() == 0);
+           process_.in_turns.value_or(process_.colocated || job_.max_staleness() == 0);
   }
   int64_t adapter_values() const { return adapter_; }
 
@@ -48,6 +51,8 @@ class Footprint {
   double Weights() const;
   // Of one weight of a module, as it is held.
   double BytesPerWeight(const LinearSite& site, const LinearSite::Module& module) const;
+  // The spare columns and rows around them.
+  double Room() const;
   // What stays for the whole job: the weights with their room, the adapters and the optimizer.
   double Resident() const;
 

@@ -14,11 +14,15 @@ namespace {
 
 constexpr int64_t kMiB = 1 << 20;
 
-// These four are estimates, which no card has confirmed.
+// These five are estimates, which no card has confirmed.
 constexpr int64_t kLibraryBytes = 512 * kMiB;
 constexpr int64_t kLearnerNcclBytes = 640 * kMiB;
 constexpr int64_t kWorkerNcclBytes = 256 * kMiB;
 constexpr int64_t kShardNcclBytes = 512 * kMiB;
+constexpr int64_t kFurtherLinkBytes = 128 * kMiB;
+
+// Of what the first job could grow into, at most this is left for those that may join it.
+constexpr double kShareForOthers = 0.3;
 
 // cuBLAS's workspace for each stream, and the unused ends of the allocator's segments.
 constexpr double kAllocatorBytes = 256 * kMiB;
@@ -30,8 +34,16 @@ int64_t PlentyOfTokens(const ProcessKind& process) { return process.gpu ? 16384 
 constexpr int64_t kPlentyOfCpuRows = 64;
 constexpr int64_t kRowsForEvaluation = 64;
 
-ProcessKind ForJob(ProcessKind process, const v1::JobSpec& job) {
+std::optional<MemoryPlan> EngineAmong(const std::vector<MemoryPlan>& plans) {
+  const auto found =
+      std::ranges::find_if(plans, [](const MemoryPlan& plan) { return plan.decode_rows > 0; });
+  return found == plans.end() ? std::nullopt : std::optional(*found);
+}
+
+ProcessKind ForJob(ProcessKind process, const v1::JobSpec& job, const Sharing& sharing) {
   process.generates &= Generates(job);
+  process.has_room &= sharing.others.empty();
+  if (const auto engine = EngineAmong(sharing.others)) process.in_turns = engine->takes_turns;
   return process;
 }
 
@@ -79,14 +91,30 @@ int64_t BytesBesideTensors(const ProcessKind& process, int shards) {
          (shards > 1 ? kShardNcclBytes : 0);
 }
 
+void MemoryParts::Add(const MemoryParts& other) {
+  own += other.own;
+  using Parts = MemoryParts;
+  for (const auto part : {&Parts::weights, &Parts::image_features, &Parts::learning, &Parts::cache,
+                          &Parts::sampling, &Parts::graphs})
+    this->*part = std::max(this->*part, other.*part);
+}
+
+double MemoryParts::Total(bool in_turns) const {
+  const double generating = cache + sampling;
+  return own + weights + image_features + graphs +
+         (in_turns ? std::max(learning, generating) : learning + generating);
+}
+
 MemoryPlanner::MemoryPlanner(const ModelConfig& model, const v1::JobSpec& job,
                              const v1::RowSizes& rows, const ProcessKind& process,
-                             const TeacherShape& teacher, bool trains)
+                             const TeacherShape& teacher, bool trains, Sharing sharing)
     : model_(model),
       job_(job),
       given_rows_(rows),
       rows_(WithEpisodes(rows, job, model)),
-      process_(ForJob(process, job)),
+      sharing_(std::move(sharing)),
+      engine_(EngineAmong(sharing_.others)),
+      process_(ForJob(process, job, sharing_)),
       teacher_(teacher),
       trains_((trains || HasHeldOutLoss(job)) && process.learns),
       footprint_(model, job, rows_, process_, teacher),
@@ -98,15 +126,26 @@ MemoryPlanner::MemoryPlanner(const ModelConfig& model, const v1::JobSpec& job,
               (footprint_.takes_turns() ? 1 : job.max_staleness() + 1)) {}
 
 MemoryPlan MemoryPlanner::Least() const {
-  MemoryPlan plan{.room = footprint_.room(), .takes_turns = footprint_.takes_turns()};
+  MemoryPlan plan{.room = footprint_.room(),
+                  .takes_turns = engine_ ? engine_->takes_turns : footprint_.takes_turns(),
+                  .joined = !sharing_.others.empty(),
+                  .most_jobs = sharing_.most_jobs};
+  if (plan.joined) {
+    plan.room = sharing_.others[0].room;
+    plan.image_feature_bytes = sharing_.others[0].image_feature_bytes;
+  }
   if (trains_) {
-    plan.offloads = process_.gpu;
+    plan.offloads = process_.gpu && !plan.joined;
     plan.micro_batch_tokens = std::max(job_.micro_batch_tokens(), 1);
     if (job_.has_gradient_checkpointing() && !job_.gradient_checkpointing()) {
       plan.most_kept_tokens = LargestMicroBatch(plan);
     }
   }
-  if (process_.generates) {
+  if (process_.generates && engine_) {
+    plan.decode_rows = engine_->decode_rows;
+    plan.cache_pages = engine_->cache_pages;
+    plan.prefill_tokens = engine_->prefill_tokens;
+  } else if (process_.generates) {
     plan.decode_rows = std::max(job_.max_decode_batch(), 1);
     plan.cache_pages = job_.kv_cache_tokens() > 0
                            ? PagesFor(job_.kv_cache_tokens())
@@ -119,6 +158,7 @@ MemoryPlan MemoryPlanner::Least() const {
 // One for each row, and one for each of their groups' prompts.
 int64_t MemoryPlanner::StateSlots(const MemoryPlan& plan) const {
   if (!model_.is_recurrent() || !process_.generates) return 0;
+  if (engine_) return engine_->state_slots;
   const int64_t samples = std::max(MethodOf(job_).samples ? job_.num_generations() : 1, 1);
   return plan.decode_rows + (plan.decode_rows + samples - 1) / samples;
 }
@@ -133,30 +173,50 @@ double MemoryPlanner::GraphBytes(const MemoryPlan& plan) const {
   return kWithGaps * footprint_.DecodeStep(rows) + footprint_.GraphInputs(rows);
 }
 
-double MemoryPlanner::TensorBytes(const MemoryPlan& plan) const {
-  double learning = 0;
+MemoryParts MemoryPlanner::Parts(const MemoryPlan& plan) const {
+  MemoryParts parts = {.weights = footprint_.Weights() + footprint_.Room(),
+                       .image_features = kWithGaps * plan.image_feature_bytes,
+                       .graphs = GraphBytes(plan)};
+  parts.own = footprint_.Resident() - parts.weights;
+  if (plan.joined) {
+    parts.weights = sharing_.others[0].parts.weights;
+    if (process_.gpu && process_.networked) parts.own += kFurtherLinkBytes;
+  }
   if (trains_) {
     using enum Footprint::Activations;
     const int64_t largest = LargestMicroBatch(plan);
-    learning = footprint_.Learning(plan.most_kept_tokens, kKept);
+    parts.learning = footprint_.Learning(plan.most_kept_tokens, kKept);
     if (largest > plan.most_kept_tokens) {
-      learning = std::max(learning,
-                          footprint_.Learning(largest, plan.offloads ? kOffloaded : kRecomputed));
+      parts.learning = std::max(
+          parts.learning, footprint_.Learning(largest, plan.offloads ? kOffloaded : kRecomputed));
     }
-    learning *= kWithGaps;
+    parts.learning *= kWithGaps;
   }
-  double generating = 0;
   if (process_.generates) {
     // The last prefill of a step may begin just within the budget.
     const double prefill =
         footprint_.Prefill(plan.prefill_tokens + rows_.longest_prompt() + longest_completion_);
     const double decode = footprint_.DecodeStep(PaddedRows(static_cast<int>(plan.decode_rows)));
-    generating = footprint_.CachePages(plan.cache_pages) + footprint_.States(StateSlots(plan)) +
-                 footprint_.ArrivingAdapters() + kWithGaps * std::max(prefill, decode);
+    parts.own += footprint_.ArrivingAdapters();
+    parts.cache = footprint_.CachePages(plan.cache_pages) + footprint_.States(StateSlots(plan));
+    parts.sampling = kWithGaps * std::max(prefill, decode);
   }
-  return footprint_.Resident() + (process_.gpu ? kAllocatorBytes : 0) + GraphBytes(plan) +
-         kWithGaps * plan.image_feature_bytes +
-         (plan.takes_turns ? std::max(learning, generating) : learning + generating);
+  return parts;
+}
+
+double MemoryPlanner::TensorBytes(const MemoryPlan& plan) const {
+  MemoryParts all = Parts(plan);
+  for (const MemoryPlan& other : sharing_.others) all.Add(other.parts);
+  // One job's optimizer may step while another decodes.
+  if (plan.joined && plan.takes_turns) all.own += 2 * sizeof(float) * kernels::kOptimizerValues;
+  return all.Total(plan.takes_turns) + (process_.gpu ? kAllocatorBytes : 0);
+}
+
+double MemoryPlanner::BytesToJoin() const {
+  MemoryPlan least = Least();
+  least.parts = Parts(least);
+  const MemoryPlanner next(model_, job_, given_rows_, process_, teacher_, trains_, {2, {least}});
+  return next.Parts(next.Least()).own + 2 * sizeof(float) * kernels::kOptimizerValues;
 }
 
 int64_t MemoryPlanner::LeastBytes() const {
@@ -201,8 +261,8 @@ void MemoryPlanner::GrowMicroBatch(MemoryPlan& plan, double budget) const {
 }
 
 // Room for a full batch, and for the longest prompt besides.
-int64_t MemoryPlanner::UsefulPages(int64_t rows) const {
-  const int64_t prompts = job_.has_eval() ? rows : std::min(groups_, rows);
+int64_t MemoryPlanner::UsefulPages(int64_t rows, int64_t groups) const {
+  const int64_t prompts = job_.has_eval() ? rows : std::min(groups, rows);
   const auto typical = HasOpenPrompts(job_)
                            ? rows_.longest_prompt()
                            : std::min<int64_t>(2 * rows_.mean_prompt() + 1, rows_.longest_prompt());
@@ -262,7 +322,11 @@ std::string MemoryPlanner::Remedy(int64_t bytes) const {
                       fits_in_4_bits ? ", or set load_in_4bit: true" : "");
 }
 
-absl::StatusOr<MemoryPlan> MemoryPlanner::Fit(int64_t bytes) const {
+absl::Status MemoryPlanner::CheckFits(int64_t bytes) const {
+  const int least_pages = PagesFor(rows_.longest_prompt()) + PagesFor(longest_completion_);
+  const bool cache_holds_one = !process_.generates || Least().cache_pages >= least_pages;
+  if (!sharing_.others.empty() && (LeastBytes() > bytes || !cache_holds_one))
+    return NoRoom("the running jobs leave too little memory");
   if (LeastBytes() > bytes) {
     const char* const who = !process_.generates ? "a learner"
                             : !process_.learns  ? "a rollout worker"
@@ -272,25 +336,24 @@ absl::StatusOr<MemoryPlan> MemoryPlanner::Fit(int64_t bytes) const {
                       HumanBytes(static_cast<int64_t>(footprint_.Weights())), ", but ",
                       HumanBytes(std::max<int64_t>(bytes, 0)), " is free. ", Remedy(bytes), ".");
   }
-  MemoryPlan plan = Least();
-  const int least_pages = PagesFor(rows_.longest_prompt()) + PagesFor(longest_completion_);
-  if (process_.generates && plan.cache_pages < least_pages) {
-    return InputError("kv_cache_tokens is ", WithCommas(job_.kv_cache_tokens()),
-                      ", but one prompt and completion need ",
-                      WithCommas(int64_t{least_pages} * kernels::kPageTokens));
-  }
+  if (cache_holds_one) return absl::OkStatus();
+  return InputError("kv_cache_tokens is ", WithCommas(job_.kv_cache_tokens()),
+                    ", but one prompt and completion need ",
+                    WithCommas(int64_t{least_pages} * kernels::kPageTokens));
+}
 
-  const auto budget = static_cast<double>(bytes - BytesBesideTensors(process_, ShardsOf(job_)));
-  // Offloading is the last resort.
-  plan.offloads = false;
-  plan.offloads = TensorBytes(plan) > budget && process_.gpu;
+void MemoryPlanner::GrowAll(MemoryPlan& plan, double budget, int jobs) const {
+  const int64_t groups = groups_ * jobs;
   const double features = footprint_.ImageFeatures(rows_.most_image_tokens());
-  const int64_t prompts = process_.generates ? groups_ : job_.prompts_per_step();
-  Grow(plan, &MemoryPlan::image_feature_bytes, static_cast<int64_t>(features) * prompts, budget,
-       0.2);
-  const bool sizes_cache = process_.generates && job_.kv_cache_tokens() == 0;
-  if (process_.generates) {
-    int64_t rows = std::max(groups_ * job_.num_generations(),
+  const int64_t prompts = process_.generates ? groups : job_.prompts_per_step();
+  if (!plan.joined) {
+    Grow(plan, &MemoryPlan::image_feature_bytes, static_cast<int64_t>(features) * prompts, budget,
+         0.2);
+  }
+  const bool sizes_engine = process_.generates && !engine_;
+  const bool sizes_cache = sizes_engine && job_.kv_cache_tokens() == 0;
+  if (sizes_engine) {
+    int64_t rows = std::max(groups * job_.num_generations(),
                             job_.has_eval() ? kRowsForEvaluation : int64_t{1});
     rows = std::min<int64_t>(rows, process_.gpu ? PlentyOfTokens(process_) : kPlentyOfCpuRows);
     // A recurrent model's rows hold most of what its cache has.
@@ -298,15 +361,33 @@ absl::StatusOr<MemoryPlan> MemoryPlanner::Fit(int64_t bytes) const {
     if (job_.max_decode_batch() == 0) Grow(plan, &MemoryPlan::decode_rows, rows, budget, share);
     Grow(plan, &MemoryPlan::prefill_tokens, process_.gpu ? 8192 : 2048, budget, 0.1);
   }
-  const int64_t pages = UsefulPages(plan.decode_rows);
+  const int64_t pages = UsefulPages(plan.decode_rows, groups);
   // Where both run at once, the cache first takes half, and in the end what the learner leaves.
   if (sizes_cache) Grow(plan, &MemoryPlan::cache_pages, pages, budget, 0.5);
   if (trains_) GrowMicroBatch(plan, budget);
   if (sizes_cache) Grow(plan, &MemoryPlan::cache_pages, pages, budget, 1);
+}
+
+absl::StatusOr<MemoryPlan> MemoryPlanner::Fit(int64_t bytes) const {
+  RETURN_IF_ERROR(CheckFits(bytes));
+  MemoryPlan plan = Least();
+  auto budget = static_cast<double>(bytes - BytesBesideTensors(process_, ShardsOf(job_)));
+  // Offloading is the last resort.
+  plan.offloads = false;
+  plan.offloads = TensorBytes(plan) > budget && process_.gpu;
+  int to_come = sharing_.most_jobs - 1 - static_cast<int>(sharing_.others.size());
+  if (to_come > 0) {
+    const double spare = (budget - TensorBytes(plan)) * (plan.joined ? 1 : kShareForOthers);
+    const double each = std::max(BytesToJoin(), 1.0);
+    to_come = static_cast<int>(std::clamp<double>(spare / each, 0, to_come));
+    budget -= to_come * each;
+  }
+  GrowAll(plan, budget, 1 + to_come);
   plan.state_slots = StateSlots(plan);
   if (plan.offloads)
     plan.host_bytes = static_cast<int64_t>(footprint_.Offloaded(LargestMicroBatch(plan)));
-  plan.graph_bytes = static_cast<int64_t>(GraphBytes(plan));
+  plan.parts = Parts(plan);
+  plan.graph_bytes = static_cast<int64_t>(plan.parts.graphs);
   plan.tensor_bytes = static_cast<int64_t>(TensorBytes(plan));
   return plan;
 }

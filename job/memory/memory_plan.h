@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "job/memory/footprint.h"
@@ -15,6 +16,18 @@ inline constexpr int64_t kGpuContextBytes = int64_t{1} << 29;
 // What a process takes of a GPU besides its tensors: the context, the libraries' code, the graphs'
 // launch data and NCCL's buffers.
 int64_t BytesBesideTensors(const ProcessKind& process, int shards = 1);
+
+// The parts of a plan's bytes, by how jobs in one process add up.
+struct MemoryParts {
+  // Puts another job beside this one.
+  void Add(const MemoryParts& other);
+  double Total(bool in_turns) const;
+
+  double own = 0;  // Adapters and the optimizer. Of each part below, all jobs use one.
+  double weights = 0, image_features = 0;
+  double learning = 0;
+  double cache = 0, sampling = 0, graphs = 0;
+};
 
 struct MemoryPlan {
   AdapterRoom room;
@@ -34,6 +47,17 @@ struct MemoryPlan {
   int64_t state_slots = 0;  // For a recurrent model.
 
   int64_t tensor_bytes = 0;  // The most that all of it takes at once.
+
+  MemoryParts parts;    // Of this job alone.
+  bool joined = false;  // Another job loaded the weights, and the room is shaped for that one.
+  int most_jobs = 1;
+};
+
+// A process's jobs on one base model. The first leaves memory for the others, and the first that
+// generates sizes the decode batch and the cache for all.
+struct Sharing {
+  int most_jobs = 1;
+  std::vector<MemoryPlan> others;
 };
 
 class MemoryPlanner {
@@ -41,7 +65,8 @@ class MemoryPlanner {
   // `job` has its defaults filled in. Without `trains`, as in `cohort eval`, no step is taken.
   // A job that samples nothing leaves a process's worker idle.
   MemoryPlanner(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,
-                const ProcessKind& process, const TeacherShape& teacher = {}, bool trains = true);
+                const ProcessKind& process, const TeacherShape& teacher = {}, bool trains = true,
+                Sharing sharing = {});
 
   const ProcessKind& process() const { return process_; }
   const Footprint& footprint() const { return footprint_; }
@@ -49,12 +74,15 @@ class MemoryPlanner {
   int64_t LeastBytes() const;
 
   // The fastest sizes within `bytes`, which include BytesBesideTensors. If there are none, an input
-  // error that gives the amounts and names the setting to change.
+  // error that gives the amounts and names the setting to change, or beside other jobs NoRoom.
   absl::StatusOr<MemoryPlan> Fit(int64_t bytes) const;
 
  private:
   MemoryPlan Least() const;
+  MemoryParts Parts(const MemoryPlan& plan) const;
   double TensorBytes(const MemoryPlan& plan) const;
+  // What a job like this one would add.
+  double BytesToJoin() const;
   int64_t StateSlots(const MemoryPlan& plan) const;
   int64_t LargestMicroBatch(const MemoryPlan& plan) const;
   double GraphBytes(const MemoryPlan& plan) const;
@@ -62,12 +90,16 @@ class MemoryPlanner {
   void Grow(MemoryPlan& plan, int64_t MemoryPlan::* size, int64_t wanted, double budget,
             double share) const;
   void GrowMicroBatch(MemoryPlan& plan, double budget) const;
-  int64_t UsefulPages(int64_t rows) const;
+  void GrowAll(MemoryPlan& plan, double budget, int jobs) const;
+  int64_t UsefulPages(int64_t rows, int64_t groups) const;
+  absl::Status CheckFits(int64_t bytes) const;
   std::string Remedy(int64_t bytes) const;
 
   ModelConfig model_;
   v1::JobSpec job_;
   v1::RowSizes given_rows_, rows_;
+  Sharing sharing_;
+  std::optional<MemoryPlan> engine_;  // That of another job which generates.
   ProcessKind process_;
   TeacherShape teacher_;
   bool trains_;

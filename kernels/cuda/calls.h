@@ -115,6 +115,21 @@ struct ProductCall {
   int x_stride, out_stride;
 };
 
+struct FactorAddress {
+  const void *a, *b;
+  int64_t a_stride, b_stride, ranks;
+};
+
+struct LowRankCall {
+  bool is_bf16;
+  int rows, width, outputs;
+  const void* x;
+  int x_stride;
+  const int* adapters;
+  const FactorAddress* table;
+  void* out;
+};
+
 struct DeltaStepCall {
   bool is_bf16;
   int rows, key_heads, value_heads, key_dim, value_dim, history, channels, columns;
@@ -233,8 +248,8 @@ struct SumCopiesCall {
 
 using KernelCall =
     std::variant<NormCall, NormBackwardCall, RotaryCall, GateCall, DropoutCall, DequantizeCall,
-                 ProductCall, DeltaStepCall, SampleCall, LogProbsCall, DecodeCall, PackedCall,
-                 PackedBackwardCall, SumCopiesCall>;
+                 ProductCall, LowRankCall, DeltaStepCall, SampleCall, LogProbsCall, DecodeCall,
+                 PackedCall, PackedBackwardCall, SumCopiesCall>;
 
 // Queues the call on a stream of the current device. Throws if CUDA refuses it.
 void LaunchOnGpu(const KernelCall& call, Stream stream);

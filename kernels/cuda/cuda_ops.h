@@ -30,6 +30,8 @@ class CudaOps : public Ops {
                            const at::Tensor& sum) const override;
   at::Tensor ExpertProduct(const at::Tensor& x, const Experts& experts, const at::Tensor& ends,
                            ExpertPass pass) const override;
+  at::Tensor LowRankByRow(const at::Tensor& x, const FactorTable& table, const at::Tensor& adapters,
+                          int64_t outputs) const override;
   at::Tensor DeltaNetStep(const at::Tensor& joined, const DeltaNetWeights& weights,
                           const DeltaStates& states, const at::Tensor& sources,
                           const at::Tensor& targets, Margins margins) const override;

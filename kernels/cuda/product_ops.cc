@@ -1,4 +1,4 @@
-// Chooses how the products of quantised weights and of experts run on a GPU.
+// Chooses how the products of quantised weights, experts and adapters run on a GPU.
 
 #include <ATen/ops/_grouped_mm.h>
 
@@ -38,6 +38,22 @@ void CudaOps::AddQuantizedProduct(const at::Tensor& x, const QuantizedMatrix& ma
   const cuda::ProductCall call = ProductCall(x, {.count = 1, .quantized = matrix}, {}, sum);
   if (!call.FitsTensorCores()) return Ops::AddQuantizedProduct(x, matrix, sum);
   Launch(call, x.device());
+}
+
+at::Tensor CudaOps::LowRankByRow(const at::Tensor& x, const FactorTable& table,
+                                 const at::Tensor& adapters, int64_t outputs) const {
+  at::Tensor out = x.new_empty({x.size(0), outputs});
+  Launch(cuda::LowRankCall{.is_bf16 = !IsFloat32(x),
+                           .rows = Size(x, 0),
+                           .width = Size(x, 1),
+                           .outputs = Size(out, 1),
+                           .x = x.data_ptr(),
+                           .x_stride = Stride(x),
+                           .adapters = Data<int>(adapters),
+                           .table = Data<cuda::FactorAddress>(table.addresses),
+                           .out = out.data_ptr()},
+         x.device());
+  return out;
 }
 
 at::Tensor CudaOps::ExpertProduct(const at::Tensor& x, const Experts& experts,

@@ -3,8 +3,7 @@
 #include <functional>
 #include <map>
 
-#include "learner/cluster/rank_group.h"
-#include "learner/cluster/worker_hub.h"
+#include "learner/cluster/cluster_job.h"
 
 namespace cohort {
 
@@ -17,28 +16,32 @@ struct AdapterVersion {
 // a link to one rank, both of whose ends are told of a transfer.
 class AdapterSync {
  public:
-  // A transfer may take `timeout`.
-  AdapterSync(RankGroup& ranks, WorkerHub& workers, absl::Duration timeout)
-      : ranks_(ranks), workers_(workers), timeout_(timeout) {}
-
-  // Before the first Run.
-  void set_ranks_sum(bool sum) { ranks_sum_ = sum; }
+  // The arguments must outlive this. `ranks_sum` says that split workers run in the ranks'
+  // processes.
+  AdapterSync(ClusterJob& job, RunWorkers& workers, bool ranks_sum)
+      : job_(job),
+        ranks_(job.ranks()),
+        workers_(workers),
+        timeout_(job.options().deadlines.adapter),
+        ranks_sum_(ranks_sum) {}
 
   // Returns once every worker has `adapter` or is dropped, or with the error of `check`.
   absl::Status Run(AdapterVersion adapter, const std::function<absl::Status()>& check);
 
  private:
-  std::string TransportOf(const WorkerHub::Member& member) const;
+  std::string TransportOf(const RunWorkers::Member& member) const;
   // Returns the tickets of the links that are new.
   absl::StatusOr<std::map<uint64_t, std::string>> OpenLinks(
-      const std::vector<WorkerHub::Member>& members);
+      const std::vector<RunWorkers::Member>& members);
   // Sends to `workers`, and closes the links of those that are no longer members.
   absl::Status Send(const std::vector<uint64_t>& workers);
+  void CloseLinks();
 
-  RankGroup& ranks_;
-  WorkerHub& workers_;
+  ClusterJob& job_;
+  const RankGroup& ranks_;
+  RunWorkers& workers_;
   const absl::Duration timeout_;
-  bool ranks_sum_ = false;
+  const bool ranks_sum_;
   std::map<uint64_t, int> rank_of_worker_;
 };
 

@@ -1,27 +1,28 @@
 #include "learner/cluster/cluster.h"
 
-#include "absl/time/clock.h"
-
 namespace cohort {
 
-void Cluster::SetPhase(const char* phase) {
+void Cluster::SetReady() {
   absl::MutexLock lock(&mutex_);
-  status_.set_phase(phase);
-  phase_began_ = absl::Now();
-}
-
-void Cluster::Edit(const std::function<void(v1::ClusterStatus&)>& edit) {
-  absl::MutexLock lock(&mutex_);
-  edit(status_);
+  ready_ = true;
 }
 
 v1::ClusterStatus Cluster::status() const {
   mutex_.Lock();
-  v1::ClusterStatus status = status_;
-  const absl::Time phase_began = phase_began_;
+  v1::ClusterStatus status = last_step_;
+  status.set_phase(ready_ || last_job_ > 0 ? "idle" : "starting");
+  // The phase is the latest of any job's. One that loads beside others leaves the service ready.
+  std::pair latest(false, began_);
+  for (const auto& [id, job] : jobs_) {
+    status.set_groups_ready(status.groups_ready() + job.groups_ready);
+    const std::pair own(absl::string_view(job.phase) != "loading", job.phase_began);
+    if (own < latest) continue;
+    latest = own;
+    status.set_phase(job.phase);
+  }
   mutex_.Unlock();
   ranks_.Describe(status);
-  const absl::Time last_progress = std::max(phase_began, workers_.Describe(status));
+  const absl::Time last_progress = std::max(latest.second, workers_.Describe(status));
   if (status.phase() != "idle") {
     status.set_seconds_since_progress(absl::ToDoubleSeconds(absl::Now() - last_progress));
   }

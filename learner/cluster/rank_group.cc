@@ -163,7 +163,7 @@ absl::Status RankGroup::AwaitReplies(absl::Duration limit, bool collective, cons
   absl::Status error;
   for (const Rank& rank : ranks_) {
     // The ranks that were interrupted because another failed are not the cause.
-    if (!failed(rank) || !(error.ok() || absl::IsCancelled(error))) continue;
+    if (!failed(rank) || !(error.ok() || (absl::IsCancelled(error) && !IsNoRoom(error)))) continue;
     error = rank.reply.status();
     if (size() > 1 && ExitCode(error) != 2) {
       error = WithContext(error, absl::StrCat("learner rank ", rank.status.rank()));

@@ -23,7 +23,8 @@ struct LocalRank {
   std::function<v1::MemoryUse()> memory;  // From any thread.
 };
 
-// The leader's hold on all ranks: its own on a thread, and the others through their streams.
+// The leader's hold on all ranks: its own on a thread, and the others through their streams. One
+// thread at a time may give commands.
 //
 // Once a rank is lost, or a collective fails, the group is broken for good and its calls fail with
 // kAborted. A thread may then be stuck in the collective, so the process must end without

@@ -11,7 +11,7 @@ namespace {
 // Passes a stream's hello, its messages and its end to `peers`.
 template <typename Peers, typename In, typename Out>
 grpc::Status Serve(Peers& peers, absl::Duration timeout, grpc::ServerContext* context,
-                   grpc::ServerReaderWriter<Out, In>* call) {
+                   grpc::ServerReaderWriter<Out, In>* call, const StreamCheck& still_allowed = {}) {
   LiveStream<In, Out> stream(call, context, timeout, [] { return Out(); });
   In message;
   while (!message.has_hello()) {
@@ -20,7 +20,10 @@ grpc::Status Serve(Peers& peers, absl::Duration timeout, grpc::ServerContext* co
   const auto peer = peers.Join(message.hello(), [&](Out out) { stream.Send(std::move(out)); });
   if (!peer.ok()) return ToGrpc(peer.status());
   absl::Status status;
-  while (status.ok() && stream.Read(&message)) status = peers.Receive(*peer, message);
+  while (status.ok() && stream.Read(&message)) {
+    if (still_allowed) status = still_allowed(*context);
+    if (status.ok()) status = peers.Receive(*peer, message);
+  }
   peers.Leave(*peer, stream.timed_out() ? "it was silent for " + absl::FormatDuration(timeout)
                                         : "its connection closed");
   return ToGrpc(status);
@@ -42,17 +45,18 @@ class RankService : public v1::RankService::Service {
 
 class RolloutService : public v1::RolloutService::Service {
  public:
-  RolloutService(WorkerHub& workers, absl::Duration timeout)
-      : workers_(workers), timeout_(timeout) {}
+  RolloutService(WorkerHub& workers, absl::Duration timeout, StreamCheck still_allowed)
+      : workers_(workers), timeout_(timeout), still_allowed_(std::move(still_allowed)) {}
 
   grpc::Status Work(grpc::ServerContext* context,
                     grpc::ServerReaderWriter<v1::LeaderMessage, v1::WorkerMessage>* call) override {
-    return Serve(workers_, timeout_, context, call);
+    return Serve(workers_, timeout_, context, call, still_allowed_);
   }
 
  private:
   WorkerHub& workers_;
   const absl::Duration timeout_;
+  const StreamCheck still_allowed_;
 };
 
 }  // namespace
@@ -61,8 +65,9 @@ std::shared_ptr<grpc::Service> MakeRankService(RankGroup& ranks, absl::Duration 
   return std::make_shared<RankService>(ranks, timeout);
 }
 
-std::shared_ptr<grpc::Service> MakeRolloutService(WorkerHub& workers, absl::Duration timeout) {
-  return std::make_shared<RolloutService>(workers, timeout);
+std::shared_ptr<grpc::Service> MakeRolloutService(WorkerHub& workers, absl::Duration timeout,
+                                                  StreamCheck still_allowed) {
+  return std::make_shared<RolloutService>(workers, timeout, std::move(still_allowed));
 }
 
 }  // namespace cohort

@@ -149,8 +149,9 @@ absl::StatusOr<Evaluation> Evaluator::Run(Samplers& samplers, Learners& learners
   return result;
 }
 
-absl::StatusOr<Evaluation> EvaluateJob(Cluster& cluster, const v1::JobSpec& spec, int step,
+absl::StatusOr<Evaluation> EvaluateJob(Cluster& whole, const v1::JobSpec& spec, int step,
                                        const JobControl& control) {
+  ClusterJob cluster(whole, control);
   const Reporter reporter(control);
   const bool gpu = cluster.ranks().on_gpu();
   ASSIGN_OR_RETURN(ResolvedJob job, ResolveJob(spec, nullptr, gpu, control.stop_requested));

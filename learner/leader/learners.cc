@@ -54,10 +54,10 @@ absl::Status CheckWeights(const v1::JobSpec& spec, double largest) {
                                               : "Lower learning_rate.");
 }
 
-void ShowRanks(Cluster& cluster, const Batch& batch, const std::vector<double>& seconds,
+void ShowRanks(ClusterJob& cluster, const Batch& batch, const std::vector<double>& seconds,
                int shards) {
   const double slowest = std::ranges::max(seconds);
-  cluster.Edit([&](v1::ClusterStatus& status) {
+  cluster.EditLastStep([&](v1::ClusterStatus& status) {
     status.clear_ranks();
     for (size_t number = 0; number < seconds.size() * shards; ++number) {
       const size_t index = number / shards;
@@ -72,9 +72,10 @@ void ShowRanks(Cluster& cluster, const Batch& batch, const std::vector<double>& 
 }  // namespace
 
 Learners::~Learners() {
+  if (!started_) return;
   v1::RankCommand end;
   end.set_end(true);
-  ranks_.RunOnAll(end).IgnoreError();
+  cluster_.RunOnAll(end).IgnoreError();
 }
 
 absl::Status Learners::Load(const v1::StartLearning& start, int version) {
@@ -83,9 +84,13 @@ absl::Status Learners::Load(const v1::StartLearning& start, int version) {
     return InputError("tensor_parallel_size is ", shards_, ", which does not divide the ",
                       Counted(ranks_.size(), "learner rank"), " that there are");
   }
+  ASSIGN_OR_RETURN(const ClusterJob::Turn turn, cluster_.AwaitTurn(FairShare::Work::kBrief));
+  started_ = true;
   v1::RankCommand command;
   *command.mutable_start() = start;
-  ASSIGN_OR_RETURN(const auto loaded, ranks_.RunOnAll(command, reporter_.control().stop_requested));
+  command.mutable_start()->set_most_jobs(cluster_.options().most_jobs);
+  ASSIGN_OR_RETURN(const auto loaded,
+                   cluster_.RunOnAll(command, reporter_.control().stop_requested));
   for (int first = 0; first < ranks_.size(); first += shards_) {
     v1::RankResult whole = loaded[first];
     LearnerSize& size = sizes_.emplace_back(ranks_.SpeedOf(first), whole.micro_batch_tokens());
@@ -103,7 +108,7 @@ absl::Status Learners::Load(const v1::StartLearning& start, int version) {
                       " than rank 0");
   }
   command.set_share_state(true);
-  ASSIGN_OR_RETURN(const auto shared, ranks_.RunOnAll(command));
+  ASSIGN_OR_RETURN(const auto shared, cluster_.RunOnAll(command));
   return Adopt(shared, version);
 }
 
@@ -138,6 +143,7 @@ absl::StatusOr<StepResult> Learners::Learn(const v1::CheckpointState& state,
   metrics["learning_rate"] = learning_rate;
   double tokens = 0;
   for (const int64_t share : batch.tokens) tokens += static_cast<double>(share);
+  Charge({}, static_cast<int64_t>(tokens) * spec.num_iterations());
   metrics["rank_tokens/mean"] = tokens / size();
   metrics["rank_tokens/max"] = static_cast<double>(std::ranges::max(batch.tokens));
   ShowRanks(cluster_, batch, seconds, shards_);
@@ -148,6 +154,7 @@ absl::Status Learners::Score(const v1::JobSpec& spec, std::span<const Rollout> r
                              v1::LossSums& sums) {
   Batch batch = PlanBatch(spec, rollouts, sizes_);
   for (v1::ComputeGradient& share : batch.work) share.set_held_out(true);
+  ASSIGN_OR_RETURN(const ClusterJob::Turn turn, cluster_.AwaitTurn(FairShare::Work::kStep));
   ASSIGN_OR_RETURN(const auto computed, Compute(std::move(batch.work)));
   const double tokens = Total(computed, &v1::LossSums::tokens);
   sums.set_tokens(sums.tokens() + tokens);
@@ -165,11 +172,20 @@ absl::StatusOr<std::vector<v1::RankResult>> Learners::Compute(
     if (rank % shards_ != 0) commands[rank] = commands[rank - 1];
   }
   ASSIGN_OR_RETURN(auto results,
-                   ranks_.Run(std::move(commands), reporter_.control().stop_requested));
+                   cluster_.Run(std::move(commands), reporter_.control().stop_requested));
+  Charge(results, /*tokens=*/0);
   for (int index = 1; index < size() && shards_ > 1; ++index)
     results[index] = results[index * shards_];
   results.resize(size());
   return results;
+}
+
+void Learners::Charge(const std::vector<v1::RankResult>& results, int64_t tokens) const {
+  v1::Usage usage;
+  usage.set_trained_tokens(tokens);
+  for (const v1::RankResult& result : results)
+    usage.set_gpu_seconds(usage.gpu_seconds() + result.seconds());
+  reporter_.control().charge(usage);
 }
 
 absl::StatusOr<double> Learners::Update(const v1::JobSpec& spec, double learning_rate,
@@ -179,7 +195,8 @@ absl::StatusOr<double> Learners::Update(const v1::JobSpec& spec, double learning
   command.mutable_update()->set_number(number);
   RETURN_IF_ERROR(ranks_.health());
   updating_ = true;
-  ASSIGN_OR_RETURN(const auto updated, ranks_.RunOnAll(command));
+  ASSIGN_OR_RETURN(const auto updated, cluster_.RunOnAll(command));
+  Charge(updated, /*tokens=*/0);
   RETURN_IF_ERROR(CheckWeights(spec, updated[0].largest_weight()));
   RETURN_IF_ERROR(Adopt(updated, version));
   updating_ = false;
@@ -188,7 +205,7 @@ absl::StatusOr<double> Learners::Update(const v1::JobSpec& spec, double learning
 
 absl::Status Learners::Adopt(const std::vector<v1::RankResult>& results, int version) {
   adapter_ = {version, results[0].adapter_checksum()};
-  cluster_.Edit([&](v1::ClusterStatus& status) { status.set_policy_version(version); });
+  cluster_.EditLastStep([&](v1::ClusterStatus& status) { status.set_policy_version(version); });
   for (int rank = 1; rank < std::ssize(results); ++rank) {
     if (results[rank].adapter_checksum() == adapter_.checksum) continue;
     return Fault("the adapter of learner rank ", rank, " has come to differ from that of rank 0. ",
@@ -201,7 +218,7 @@ absl::Status Learners::Save(const std::filesystem::path& folder) {
   cluster_.SetPhase("saving");
   v1::RankCommand command;
   command.set_save_state(folder);
-  return ranks_.RunLocally(std::move(command));
+  return cluster_.RunLocally(std::move(command));
 }
 
 }  // namespace cohort

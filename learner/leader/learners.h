@@ -5,7 +5,7 @@
 #include "cohort/v1/checkpoint.pb.h"
 #include "learner/batch/batch.h"
 #include "learner/cluster/adapter_sync.h"
-#include "learner/cluster/cluster.h"
+#include "learner/cluster/cluster_job.h"
 #include "learner/leader/reporter.h"
 
 namespace cohort {
@@ -20,13 +20,13 @@ struct StepResult {
 class Learners {
  public:
   // The arguments must outlive this.
-  Learners(Cluster& cluster, const Reporter& reporter)
+  Learners(ClusterJob& cluster, const Reporter& reporter)
       : cluster_(cluster), ranks_(cluster.ranks()), reporter_(reporter) {}
   ~Learners();
 
   // Returns once every rank holds the starting policy, which is called `version`.
   absl::Status Load(const v1::StartLearning& start, int version);
-  // Takes the step after `state`.
+  // Takes the step after `state`. The job must have the turn.
   absl::StatusOr<StepResult> Learn(const v1::CheckpointState& state,
                                    std::span<const Rollout> rollouts, double learning_rate);
   // Adds each target's held-out loss to `sums`, as `loss` and `tokens`. Changes no weight.
@@ -50,16 +50,18 @@ class Learners {
  private:
   // Gives each learner's work to all its shards, and returns the first's result.
   absl::StatusOr<std::vector<v1::RankResult>> Compute(std::vector<v1::ComputeGradient> work);
+  void Charge(const std::vector<v1::RankResult>& results, int64_t tokens) const;
   // Returns the gradient's norm.
   absl::StatusOr<double> Update(const v1::JobSpec& spec, double learning_rate, int64_t number,
                                 int version);
   // Takes the ranks' answers to a command that changed the adapter. Fails if they disagree.
   absl::Status Adopt(const std::vector<v1::RankResult>& results, int version);
 
-  Cluster& cluster_;
-  RankGroup& ranks_;
+  ClusterJob& cluster_;
+  const RankGroup& ranks_;
   const Reporter& reporter_;
   v1::RankResult loaded_;  // The first learner's.
+  bool started_ = false;
   int shards_ = 1;
   std::vector<LearnerSize> sizes_;
   AdapterVersion adapter_;

@@ -125,7 +125,7 @@ bool RunSetup::EvaluationDue() const {
   return step == 0 || step == total_steps || (every > 0 && step % every == 0);
 }
 
-absl::StatusOr<RunSetup> SetUpRun(Cluster& cluster, const v1::JobSpec& spec,
+absl::StatusOr<RunSetup> SetUpRun(ClusterJob& cluster, const v1::JobSpec& spec,
                                   const OutputFolder& output, const Reporter& reporter) {
   const std::function<bool()>& stop = reporter.control().stop_requested;
   const std::optional<v1::CheckpointState>& before = output.resumed();

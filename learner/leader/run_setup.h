@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "data/prompt_source.h"
-#include "learner/cluster/cluster.h"
+#include "learner/cluster/cluster_job.h"
 #include "learner/leader/reporter.h"
 #include "learner/leader/resolve.h"
 #include "learner/output/identity.h"
@@ -27,7 +27,7 @@ struct RunSetup {
 
 // Opens a job's inputs, and refuses it if it is not the run that `output` holds. Of a run that is
 // not finished, the weights are left for the caller to compare, who loads them anyway.
-absl::StatusOr<RunSetup> SetUpRun(Cluster& cluster, const v1::JobSpec& spec,
+absl::StatusOr<RunSetup> SetUpRun(ClusterJob& cluster, const v1::JobSpec& spec,
                                   const OutputFolder& output, const Reporter& reporter);
 
 // Refuses the changes that neither the job allows nor an error asked for, and reports the others.

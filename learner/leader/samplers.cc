@@ -6,35 +6,36 @@
 
 namespace cohort {
 
-Samplers::Samplers(Cluster& cluster, const Reporter& reporter)
-    : cluster_(cluster),
-      workers_(cluster.workers()),
-      reporter_(reporter),
-      deadlines_(cluster.options().deadlines),
-      sync_(cluster.ranks(), workers_, deadlines_.adapter) {}
+Samplers::Samplers(ClusterJob& cluster, const Reporter& reporter)
+    : cluster_(cluster), reporter_(reporter), deadlines_(cluster.options().deadlines) {}
+
+Samplers::~Samplers() {
+  if (workers_ != nullptr) cluster_.workers().EndRun(cluster_.id());
+}
 
 void Samplers::Begin(const v1::JobSpec& job, const v1::RowSizes& rows, int total_steps,
                      int vocabulary, int64_t start_time) {
   shards_ = ShardsOf(job);
-  sync_.set_ranks_sum(shards_ > 1 && cluster_.options().colocated);
   v1::StartRollout start;
   *start.mutable_spec() = job;
   // Rewards may follow a schedule, also in a job whose length is given in epochs.
   start.mutable_spec()->set_max_steps(total_steps);
   *start.mutable_rows() = rows;
   start.set_start_time(start_time);
-  workers_.BeginRun(std::move(start), vocabulary);
+  start.set_most_jobs(cluster_.options().most_jobs);
+  workers_ = &cluster_.workers().BeginRun(cluster_.id(), std::move(start), vocabulary);
+  sync_.emplace(cluster_, *workers_, shards_ > 1 && cluster_.options().colocated);
 }
 
 absl::Status Samplers::AwaitWorkers(uint64_t model_fingerprint, AdapterVersion adapter) {
-  workers_.Admit(model_fingerprint);
+  workers_->Admit(model_fingerprint);
   adapter_ = adapter;
   last_worker_seen_ = absl::Now();
   const absl::Time deadline = absl::Now() + deadlines_.no_worker;
   while (true) {
     RETURN_IF_ERROR(Collect().status());
     ASSIGN_OR_RETURN(const int expected, cluster_.options().expected_workers());
-    const int present = workers_.Answered();
+    const int present = workers_->Answered();
     if (present >= expected) return absl::OkStatus();
     if (present == 0 || absl::Now() < deadline) continue;
     reporter_.Warn(absl::StrCat("going on with ", present, " of ", expected, " workers"));
@@ -44,7 +45,7 @@ absl::Status Samplers::AwaitWorkers(uint64_t model_fingerprint, AdapterVersion a
 
 absl::Status Samplers::SetAdapter(AdapterVersion adapter) {
   adapter_ = adapter;
-  return sync_.Run(adapter, [this] { return Check(); });
+  return sync_->Run(adapter, [this] { return Check(); });
 }
 
 std::shared_ptr<const v1::Assignment> Samplers::NewAssignment(v1::Prompt prompt,
@@ -62,15 +63,23 @@ std::shared_ptr<const v1::Assignment> Samplers::NewAssignment(v1::Prompt prompt,
 void Samplers::Submit(const Assignments& assignments) {
   std::vector<uint64_t> ids;
   for (const auto& assignment : assignments) ids.push_back(assignment->id());
-  workers_.Submit(assignments, ids);
+  workers_->Submit(assignments, ids);
+}
+
+void Samplers::SubmitAhead(const Assignments& assignments, std::span<const uint64_t> due) {
+  // Where generating must wait for learning anyway, jobs that learn one after another then generate
+  // in one batch.
+  if (!due.empty() && workers_->AnyTakesTurns()) cluster_.AwaitOthersTurns();
+  workers_->Submit(assignments, due);
 }
 
 absl::StatusOr<std::vector<v1::Group>> Samplers::Collect() {
   RETURN_IF_ERROR(Check());
-  ASSIGN_OR_RETURN(WorkerHub::News news, workers_.Poll(kPollInterval));
+  ASSIGN_OR_RETURN(RunWorkers::News news, workers_->Poll(kPollInterval));
+  if (!news.groups.empty()) reporter_.control().charge(news.usage);
   for (const std::string& warning : news.warnings) reporter_.Warn(warning);
   RETURN_IF_ERROR(SetAdapter(adapter_));  // For workers that are new.
-  if (workers_.AnyActive() || !news.groups.empty()) {
+  if (workers_->AnyActive() || !news.groups.empty()) {
     last_worker_seen_ = absl::Now();
     told_of_waiting_ = false;
   } else {

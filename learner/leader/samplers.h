@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "learner/cluster/adapter_sync.h"
-#include "learner/cluster/cluster.h"
+#include "learner/cluster/cluster_job.h"
 #include "learner/leader/reporter.h"
 
 namespace cohort {
@@ -14,8 +14,8 @@ namespace cohort {
 class Samplers {
  public:
   // The arguments must outlive this.
-  Samplers(Cluster& cluster, const Reporter& reporter);
-  ~Samplers() { workers_.EndRun(); }
+  Samplers(ClusterJob& cluster, const Reporter& reporter);
+  ~Samplers();
 
   // Workers in other processes begin to load.
   void Begin(const v1::JobSpec& job, const v1::RowSizes& rows, int total_steps, int vocabulary,
@@ -31,25 +31,23 @@ class Samplers {
   // For groups that will all be back before the learners next compute.
   void Submit(const Assignments& assignments);
   // For those that need not be. `due` names the ones, of these or earlier, that now will be.
-  void SubmitAhead(const Assignments& assignments, std::span<const uint64_t> due) {
-    workers_.Submit(assignments, due);
-  }
+  void SubmitAhead(const Assignments& assignments, std::span<const uint64_t> due);
   // Waits briefly for groups.
   absl::StatusOr<std::vector<v1::Group>> Collect();
 
   // How many groups the workers take at once.
-  int capacity() const { return workers_.capacity(); }
+  int capacity() const { return workers_->capacity(); }
 
  private:
   // Fails once the ranks are broken, or the job is asked to stop.
   absl::Status Check() const;
   absl::Status WaitWithoutWorkers();
 
-  Cluster& cluster_;
-  WorkerHub& workers_;
+  ClusterJob& cluster_;
   const Reporter& reporter_;
   const Deadlines& deadlines_;
-  AdapterSync sync_;
+  RunWorkers* workers_ = nullptr;  // Both are there from Begin on.
+  std::optional<AdapterSync> sync_;
   AdapterVersion adapter_;
   uint64_t last_assignment_ = 0;
   absl::Time last_worker_seen_;

@@ -9,7 +9,7 @@ namespace {
 
 class SampledSteps : public StepSource {
  public:
-  SampledSteps(Cluster& cluster, const RunSetup& setup, TrainingRows& rows, Samplers& samplers,
+  SampledSteps(ClusterJob& cluster, const RunSetup& setup, TrainingRows& rows, Samplers& samplers,
                const Reporter& reporter)
       : cluster_(cluster),
         setup_(setup),
@@ -26,7 +26,7 @@ class SampledSteps : public StepSource {
       RETURN_IF_ERROR(rows_.Poll());
       Assignments again;
       ASSIGN_OR_RETURN(std::optional<StepWindow::Step> step, window_.TakeStep(again));
-      cluster_.Edit([&](v1::ClusterStatus& status) { status.set_groups_ready(window_.arrived()); });
+      cluster_.SetGroupsReady(window_.arrived());
       if (step) return *std::move(step);
       samplers_.Submit(again);
       RETURN_IF_ERROR(Release());
@@ -63,7 +63,7 @@ class SampledSteps : public StepSource {
   void Deliver(v1::Group group) override { window_.Deliver(std::move(group)); }
 
  private:
-  Cluster& cluster_;
+  ClusterJob& cluster_;
   const RunSetup& setup_;
   const v1::JobSpec& spec_;
   TrainingRows& rows_;
@@ -97,7 +97,7 @@ class AnsweredSteps : public StepSource {
 
 }  // namespace
 
-std::unique_ptr<StepSource> StepSource::For(Cluster& cluster, const RunSetup& setup,
+std::unique_ptr<StepSource> StepSource::For(ClusterJob& cluster, const RunSetup& setup,
                                             TrainingRows& rows, Samplers& samplers,
                                             const Reporter& reporter) {
   const v1::JobSpec& spec = setup.job.spec;

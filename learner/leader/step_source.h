@@ -13,7 +13,7 @@ namespace cohort {
 class StepSource {
  public:
   // The arguments must outlive the result.
-  static std::unique_ptr<StepSource> For(Cluster& cluster, const RunSetup& setup,
+  static std::unique_ptr<StepSource> For(ClusterJob& cluster, const RunSetup& setup,
                                          TrainingRows& rows, Samplers& samplers,
                                          const Reporter& reporter);
   virtual ~StepSource() = default;

@@ -1,6 +1,5 @@
 #include "learner/leader/training_run.h"
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "job/file/job_file.h"
 #include "job/methods.h"
@@ -20,7 +19,7 @@ double SecondsBetween(absl::Time from, absl::Time to) { return absl::ToDoubleSec
 
 class TrainingRun {
  public:
-  TrainingRun(Cluster& cluster, const Reporter& reporter, RunSetup& setup, OutputFolder& output)
+  TrainingRun(ClusterJob& cluster, const Reporter& reporter, RunSetup& setup, OutputFolder& output)
       : cluster_(cluster),
         reporter_(reporter),
         setup_(setup),
@@ -67,6 +66,8 @@ class TrainingRun {
     const absl::Time sampled = absl::Now();
 
     // The ranks share the groups, and make one update.
+    ASSIGN_OR_RETURN(ClusterJob::Turn turn, cluster_.AwaitTurn(FairShare::Work::kStep));
+    const absl::Time admitted = absl::Now();
     const double learning_rate = LearningRate(spec_, state_.step(), setup_.total_steps);
     ASSIGN_OR_RETURN(StepResult result, learners_.Learn(state_, groups.rollouts, learning_rate));
     const absl::Time learned = absl::Now();
@@ -75,11 +76,12 @@ class TrainingRun {
     // The workers get the new adapter, and with it more prompts.
     absl::Status status = steps_->SetAdapter(learners_.adapter());
     const absl::Time synced = absl::Now();
+    turn.reset();
     if (status.ok() && !setup_.EvaluationDue()) status = steps_->Release();
 
     // The step has been taken, so it is logged whatever came of that.
     result.metrics.insert({{"time/rollout", SecondsBetween(step_began_, sampled)},
-                           {"time/learn", SecondsBetween(sampled, learned)},
+                           {"time/learn", SecondsBetween(admitted, learned)},
                            {"time/sync", SecondsBetween(learned, synced)},
                            {"step_time", SecondsBetween(step_began_, synced)}});
     step_began_ = synced;
@@ -150,7 +152,7 @@ class TrainingRun {
     return status;
   }
 
-  Cluster& cluster_;
+  ClusterJob& cluster_;
   const Reporter& reporter_;
   const RunSetup& setup_;
   const v1::JobSpec& spec_;
@@ -170,15 +172,11 @@ class TrainingRun {
 
 absl::Status TrainJob(Cluster& cluster, const v1::JobSpec& spec, OutputFolder& output,
                       const JobControl& control) {
-  cluster.SetPhase("loading");
-  const absl::Cleanup idle = [&] {
-    cluster.Edit([](v1::ClusterStatus& status) { status.set_groups_ready(0); });
-    cluster.SetPhase("idle");
-  };
+  ClusterJob job(cluster, control);
   const Reporter reporter(control);
   return Catching([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(RunSetup setup, SetUpRun(cluster, spec, output, reporter));
-    return TrainingRun(cluster, reporter, setup, output).Run();
+    ASSIGN_OR_RETURN(RunSetup setup, SetUpRun(job, spec, output, reporter));
+    return TrainingRun(job, reporter, setup, output).Run();
   });
 }
 

@@ -79,6 +79,29 @@ absl::StatusOr<Ownership> Ownership::Take(const fs::path& folder,
   return own;
 }
 
+bool IsOutputFolder(const fs::path& folder) {
+  return IsFile(folder / kListFile) || HoldsCheckpoints(folder / kCheckpointsFolder);
+}
+
+absl::Status Ownership::Clear(const fs::path& folder) {
+  if (!IsFolder(folder)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(Ownership own, Take(folder, {}));
+  if (!own.job_checksums_.contains(Checksum(ReadFile(folder / kJobFile).value_or(""))))
+    own.names_.erase(kJobFile);  // The user has edited it.
+  // The list goes last, so that a removal that is cut short can be repeated.
+  RETURN_IF_ERROR(own.WriteList());
+  std::vector<std::string> names(own.names_.begin(), own.names_.end());
+  names.insert(names.end(), {kListFile, kLockFile});
+  std::error_code error;
+  for (const std::string& name : names) {
+    if (fs::path(name).filename() != name || name == "." || name == ".." || name.empty()) continue;
+    fs::remove_all(folder / name, error);
+    if (error) return FileError("delete", folder / name, error.value());
+  }
+  fs::remove(folder, error);  // It stays if it holds anything else.
+  return absl::OkStatus();
+}
+
 absl::Status Ownership::ReadList() {
   if (IsTaken(folder_ / kListFile)) {
     ASSIGN_OR_RETURN(const Json list, ReadJsonFile(folder_ / kListFile));

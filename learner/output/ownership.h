@@ -23,12 +23,18 @@ inline constexpr const char* kCompletionsLog = "completions.jsonl";
 inline constexpr const char* kHeldOutCompletionsLog = "eval_completions.jsonl";
 inline constexpr const char* kTrackerEvents = "events.jsonl";  // In kTrackersFolder.
 
+// Whether a run has written in this folder.
+bool IsOutputFolder(const fs::path& folder);
+
 // A hold on an output folder, which no other job can get while this lives, and the list of the
 // entries in it that runs have written. Nothing else in it is ever changed.
 class Ownership {
  public:
   // Fails, before it writes anything, if one of `names` is someone else's.
   static absl::StatusOr<Ownership> Take(const fs::path& folder, std::span<const std::string> names);
+
+  // Removes what runs have written, and the folder if that was all.
+  static absl::Status Clear(const fs::path& folder);
 
   bool Owns(const std::string& name) const { return names_.contains(name); }
 

@@ -9,15 +9,23 @@
 
 namespace cohort {
 
-Rank::Rank(Options options, JobDevice& device)
-    : options_(std::move(options)),
-      device_(device),
-      sender_(std::make_unique<AdapterSender>(options_.place.host)) {}
+struct Rank::Job {
+  Job(JobDevice::Loaded given, const v1::StartLearning& start, const std::string& host)
+      : loaded(std::move(given)), trainer(loaded, start), sender(host) {}
+
+  const JobDevice::Loaded loaded;
+  Trainer trainer;
+  AdapterSender sender;
+};
+
+Rank::Rank(Options options, JobDevice& device) : options_(std::move(options)), device_(device) {}
 
 Rank::~Rank() = default;
 
 absl::StatusOr<v1::RankResult> Rank::Execute(v1::RankCommand command,
                                              const std::function<bool()>& interrupted) {
+  std::unique_lock turn(device_.turn(), std::defer_lock);
+  if (command.has_compute() && device_.takes_turns()) turn.lock();
   const absl::Time began = absl::Now();
   v1::RankResult result;
   RETURN_IF_ERROR(Catching([&] {
@@ -28,81 +36,82 @@ absl::StatusOr<v1::RankResult> Rank::Execute(v1::RankCommand command,
   return result;
 }
 
+void Rank::AwaitLinks() {
+  for (const auto& [id, job] : jobs_) job->sender.AwaitNccl();
+}
+
 absl::Status Rank::Obey(v1::RankCommand& command, const std::function<bool()>& interrupted,
                         v1::RankResult& result) {
   if (command.has_connect()) {
     ASSIGN_OR_RETURN(ranks_, Collective::Create(*options_.rendezvous, options_.place));
-  } else if (command.has_start()) {
-    return Start(command.start(), interrupted, result);
-  } else if (command.has_end()) {
-    sender_->CloseAll();
-    device_.ShareAdapter({});
-    trainer_.reset();
-  } else if (command.has_share_state()) {
-    sender_->AwaitNccl();
-    RETURN_IF_ERROR(trainer_->ShareState(ranks_.get()));
-    device_.ShareAdapter(trainer_->adapter());
-    result.set_adapter_checksum(AdapterChecksum(trainer_->adapter()));
+    return absl::OkStatus();
+  }
+  if (command.has_start()) return Start(command.job(), command.start(), interrupted, result);
+  if (command.has_end()) {
+    device_.Retire(command.job());
+    jobs_.erase(command.job());
+    return absl::OkStatus();
+  }
+  Job& job = *jobs_.at(command.job());
+  Trainer& trainer = job.trainer;
+  if (command.has_share_state()) {
+    AwaitLinks();
+    RETURN_IF_ERROR(trainer.ShareState(ranks_.get()));
+    device_.ShareAdapter(command.job(), trainer.adapter());
+    result.set_adapter_checksum(AdapterChecksum(trainer.adapter()));
   } else if (command.has_compute()) {
-    return Compute(std::move(*command.mutable_compute()), interrupted, result);
+    return Compute(job, std::move(*command.mutable_compute()), interrupted, result);
   } else if (command.has_update()) {
-    sender_->AwaitNccl();
-    ASSIGN_OR_RETURN(const double norm, trainer_->Update(command.update(), ranks_.get()));
+    AwaitLinks();
+    ASSIGN_OR_RETURN(const double norm, trainer.Update(command.update(), ranks_.get()));
     result.set_grad_norm(norm);
-    result.set_largest_weight(trainer_->adapter().abs().amax().item<double>());
-    result.set_adapter_checksum(AdapterChecksum(trainer_->adapter()));
+    result.set_largest_weight(trainer.adapter().abs().amax().item<double>());
+    result.set_adapter_checksum(AdapterChecksum(trainer.adapter()));
   } else if (command.has_open_links()) {
-    return sender_->Open(command.open_links(), result);
+    return job.sender.Open(command.open_links(), result);
   } else if (command.has_send_adapter()) {
-    sender_->Send(command.send_adapter(), trainer_->adapter());
+    job.sender.Send(command.send_adapter(), trainer.adapter());
   } else if (command.has_save_state()) {
-    return trainer_->Save(command.save_state());
+    return trainer.Save(command.save_state());
   }
   return absl::OkStatus();
 }
 
-absl::Status Rank::Start(const v1::StartLearning& start, const std::function<bool()>& interrupted,
-                         v1::RankResult& result) {
-  trainer_.reset();
+absl::Status Rank::Start(uint64_t id, const v1::StartLearning& start,
+                         const std::function<bool()>& interrupted, v1::RankResult& result) {
   const int shards = ShardsOf(start.spec()), rank = options_.place.rank;
   std::optional<ShardGroup::Meeting> meeting;
-  ++jobs_;
   if (shards > 1) {
-    sender_->AwaitNccl();
-    meeting = {options_.rendezvous->Within(absl::StrCat("job ", jobs_, " copy ", rank / shards)),
+    meeting = {options_.rendezvous->Within(absl::StrCat("job ", id, " copy ", rank / shards)),
                options_.place};
     meeting->place.rank = rank % shards;
     meeting->place.size = shards;
   }
-  ASSIGN_OR_RETURN(const JobDevice::Loaded loaded,
-                   device_.LoadForLearner(start, interrupted, meeting));
-  sharded_ = shards > 1;
-  takes_turns_ = loaded.plan.takes_turns;
+  ASSIGN_OR_RETURN(const JobDevice::Loaded loaded, device_.Load(id, start, interrupted, meeting));
   result.set_fingerprint(loaded.model->fingerprint);
   result.set_micro_batch_tokens(static_cast<int>(loaded.plan.micro_batch_tokens));
-  trainer_ = std::make_unique<Trainer>(loaded, start);
-  if (trainer_->teacher() != nullptr)
-    result.set_teacher_fingerprint(trainer_->teacher()->fingerprint);
+  auto job = std::make_unique<Job>(loaded, start, options_.place.host);
+  Trainer& trainer = (jobs_[id] = std::move(job))->trainer;
+  if (trainer.teacher() != nullptr) result.set_teacher_fingerprint(trainer.teacher()->fingerprint);
   if (rank > 0) return absl::OkStatus();
-  RETURN_IF_ERROR(trainer_->Initialise(start.checkpoint()));
+  RETURN_IF_ERROR(trainer.Initialise(start.checkpoint()));
   if (start.has_teacher_lora())
-    result.set_teacher_adapter_checksum(AdapterChecksum(trainer_->teacher_adapter()));
+    result.set_teacher_adapter_checksum(AdapterChecksum(trainer.teacher_adapter()));
   return absl::OkStatus();
 }
 
-absl::Status Rank::Compute(v1::ComputeGradient work, const std::function<bool()>& interrupted,
-                           v1::RankResult& result) {
-  std::unique_lock turn(device_.turn(), std::defer_lock);
-  if (takes_turns_) turn.lock();
-  if (sharded_) sender_->AwaitNccl();
+absl::Status Rank::Compute(Job& job, v1::ComputeGradient work,
+                           const std::function<bool()>& interrupted, v1::RankResult& result) {
+  const bool sharded = job.loaded.model->config.shard.count > 1;
+  if (sharded) AwaitLinks();
   try {
     ASSIGN_OR_RETURN(*result.mutable_sums(),
-                     trainer_->ComputeGradient(std::move(work), interrupted));
+                     job.trainer.ComputeGradient(std::move(work), interrupted));
     return absl::OkStatus();
   } catch (const std::exception& error) {
     // The other shards are left waiting in a sum.
     const absl::Status status = ExceptionToStatus(error);
-    return sharded_ ? DeviceFault(status.message()) : status;
+    return sharded ? DeviceFault(status.message()) : status;
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 
@@ -9,9 +10,6 @@
 #include "runtime/comm/collective.h"
 
 namespace cohort {
-
-class AdapterSender;
-class Trainer;
 
 // One learner rank. It holds the tensors and does as the leader says, on one thread.
 class Rank {
@@ -29,21 +27,21 @@ class Rank {
                                          const std::function<bool()>& interrupted);
 
  private:
+  struct Job;
+
   absl::Status Obey(v1::RankCommand& command, const std::function<bool()>& interrupted,
                     v1::RankResult& result);
-  absl::Status Start(const v1::StartLearning& start, const std::function<bool()>& interrupted,
-                     v1::RankResult& result);
-  absl::Status Compute(v1::ComputeGradient work, const std::function<bool()>& interrupted,
+  absl::Status Start(uint64_t id, const v1::StartLearning& start,
+                     const std::function<bool()>& interrupted, v1::RankResult& result);
+  absl::Status Compute(Job& job, v1::ComputeGradient work, const std::function<bool()>& interrupted,
                        v1::RankResult& result);
+  // Returns once no job's link to a worker has work on the GPU.
+  void AwaitLinks();
 
   const Options options_;
   JobDevice& device_;
   std::unique_ptr<Collective> ranks_;
-  int jobs_ = 0;
-  bool sharded_ = false;
-  bool takes_turns_ = false;
-  std::unique_ptr<Trainer> trainer_;
-  const std::unique_ptr<AdapterSender> sender_;
+  std::map<uint64_t, std::unique_ptr<Job>> jobs_;
 };
 
 }  // namespace cohort

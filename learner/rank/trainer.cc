@@ -17,7 +17,9 @@ Trainer::Trainer(const JobDevice::Loaded& loaded, const v1::StartLearning& start
     : model_(loaded.model),
       spec_(start.spec()),
       plan_(loaded.plan),
-      policy_(model_->decoder.NewAdapter(ToLoraConfig(spec_.lora()), Decoder::Role::kLearner)) {
+      policy_(model_->decoder.NewAdapter(
+          ToLoraConfig(spec_.lora()),
+          plan_.joined ? Decoder::Role::kApart : Decoder::Role::kLearner)) {
   const auto zeros = [&] {
     return at::zeros({policy_.layout().size()}, model_->options.dtype(at::kFloat));
   };

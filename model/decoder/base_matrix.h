@@ -24,10 +24,9 @@ class BaseMatrix {
   // undefined.
   at::Tensor Product(const at::Tensor& x, at::Tensor sum, const at::Tensor& bias) const;
   const at::Tensor& with_room() const { return with_room_; }
-
- private:
   int64_t rows() const;
 
+ private:
   at::Tensor values_;  // Without rows if `modules_` holds them.
   at::Tensor with_room_;
   // Each with its outputs. A checkpoint may leave some of them unquantised.

@@ -42,7 +42,8 @@ class Decoder {
 
   // The adapter lies in that role's part of the room, unless there is none or another adapter has
   // it. A sampler that takes turns with the learner reads the learner's, if that is in the room.
-  enum class Role { kLearner, kSampler, kSamplerInTurn };
+  // The room is shaped for one job, so the adapters of those that join it lie apart.
+  enum class Role { kLearner, kSampler, kSamplerInTurn, kApart };
   AdapterWeights NewAdapter(const LoraConfig& lora, Role role) const;
 
   // The hidden states after the last norm: [output rows, hidden].

@@ -118,6 +118,7 @@ absl::StatusOr<Decoder> Decoder::Load(const ModelConfig& published, const Adapte
 }
 
 AdapterWeights Decoder::NewAdapter(const LoraConfig& lora, Role role) const {
+  if (role == Role::kApart) return {config_, lora, embeddings_.options()};
   const bool learner = role == Role::kLearner;
   AdapterSlot slot{.room = room_, .before = learner && room_.sampler, .backward = learner};
   if (role == Role::kSamplerInTurn && room_.learner && !room_.sampler) {

@@ -65,6 +65,11 @@ kernels::Margins Linear::GradientMargins(const LoraPass& lora) const {
 
 at::Tensor Linear::Forward(const at::Tensor& x, const LoraPass& lora, Saved& saved,
                            bool result) const {
+  if (lora.table != nullptr) {
+    return weight_.Product(
+        x, kernels::LowRankByRow(x, lora.table->site(site_), lora.row_adapters, weight_.rows()),
+        bias_);
+  }
   if (lora.weights == nullptr || !lora.weights->factors(site_).a.defined()) {
     return result ? weight_.Product(x, {}, bias_) : at::Tensor();
   }

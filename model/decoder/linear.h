@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "model/decoder/adapter_weights.h"
+#include "model/decoder/adapter_table.h"
 #include "model/decoder/base_matrix.h"
 
 namespace cohort {
@@ -11,6 +11,9 @@ namespace cohort {
 struct LoraPass {
   const AdapterWeights* weights = nullptr;  // Null for the base model.
   at::Tensor dropout_keys;                  // [tokens] int64. Undefined for no dropout.
+  // For decoding, in place of `weights`: each row's number in the table, as [rows] int32.
+  const AdapterTable* table = nullptr;
+  at::Tensor row_adapters;
 };
 
 // The frozen product of one LinearSite, with the adapter's low-rank product beside it.

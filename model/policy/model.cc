@@ -109,6 +109,12 @@ absl::StatusOr<std::shared_ptr<const Model>> ModelCache::Get(const ModelRequest&
 void ModelCache::KeepOnly(const ModelRequest& request) {
   absl::MutexLock lock(&mutex_);
   if (request != request_ || FilesStamp(request.folder) != files_) model_.reset();
+  if (model_ != nullptr && model_->images != nullptr) model_->images->Reset(0);
+}
+
+bool ModelCache::Holds(const ModelRequest& request) {
+  absl::MutexLock lock(&mutex_);
+  return model_ != nullptr && request == request_ && FilesStamp(request.folder) == files_;
 }
 
 }  // namespace cohort

@@ -58,7 +58,9 @@ class ModelCache {
   // Loads again if a file in the folder has changed. Thread-safe.
   absl::StatusOr<std::shared_ptr<const Model>> Get(const ModelRequest& request,
                                                    std::function<bool()> cancelled);
-  // Frees the kept model unless Get would return it.
+  // Whether Get would return the kept model.
+  bool Holds(const ModelRequest& request);
+  // Frees the kept model unless it would, and else its image features.
   void KeepOnly(const ModelRequest& request);
 
  private:

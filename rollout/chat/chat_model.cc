@@ -166,8 +166,9 @@ class EngineChatModel : public ChatModel {
 
   absl::Status Decode(const MemoryPlan& plan, const at::Tensor& adapter) {
     UseDeviceWithOwnStream(model_->device());
-    Engine engine(model_, job_, plan);
-    engine.SetAdapter(adapter.to(model_->device()), /*version=*/0);
+    Engine engine(model_, plan);
+    engine.AddJob(/*job=*/0, job_);
+    engine.SetAdapter(/*job=*/0, adapter.to(model_->device()), /*version=*/0);
     const auto woken = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
       return closing_ || !queue_.empty() || engine.scheduler().has_work();
     };
@@ -179,7 +180,8 @@ class EngineChatModel : public ChatModel {
         std::swap(requests, queue_);
       }
       for (Engine::Request& request : requests) RETURN_IF_ERROR(engine.Add(std::move(request)));
-      ASSIGN_OR_RETURN(const std::vector<v1::Group> ended, engine.Step());
+      const auto [ended, faults] = engine.Step();
+      if (!faults.empty()) return faults.begin()->second;
       const absl::MutexLock lock(&mutex_);
       for (const v1::Group& group : ended)
         drafts_.extract(group.id()).mapped()->result = group.samples(0);
@@ -224,12 +226,14 @@ absl::StatusOr<std::unique_ptr<ChatModel>> ChatModel::Load(JobDevice& device, v1
   job.set_num_generations(1);
   job.set_max_staleness(0);
   job.set_routing_replay(false);
-  v1::RowSizes sizes;
+  v1::StartRollout start;
+  *start.mutable_spec() = job;
+  v1::RowSizes& sizes = *start.mutable_rows();
   sizes.set_longest_prompt(context);
   sizes.set_mean_prompt(context / 8.0);
   sizes.set_largest_image(static_cast<int>(std::min<int64_t>(context, builder.MostImageTokens())));
   sizes.set_most_image_tokens(builder.takes_images() ? context : 0);
-  ASSIGN_OR_RETURN(JobDevice::Loaded loaded, device.LoadForWorker(job, sizes, cancelled));
+  ASSIGN_OR_RETURN(JobDevice::Loaded loaded, device.LoadForWorker(/*job=*/0, start, cancelled));
   return std::make_unique<EngineChatModel>(std::move(loaded), std::move(job), std::move(builder),
                                            std::move(adapter));
 }

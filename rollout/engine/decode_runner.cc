@@ -19,7 +19,7 @@ namespace cohort {
 // All of a step's inputs lie in one buffer, so that one copy takes them to the device.
 struct DecodeRunner::Inputs {
   static int64_t Bytes(const Shape& shape) {
-    return shape.rows * (4 * 8 + int64_t{4} * (8 + shape.prefix_pages + shape.own_pages)) / 8 * 8 +
+    return shape.rows * (4 * 8 + int64_t{4} * (9 + shape.prefix_pages + shape.own_pages)) / 8 * 8 +
            16;
   }
 
@@ -37,6 +37,7 @@ struct DecodeRunner::Inputs {
     keys = next(at::kLong, {rows});
     sampling = next(at::kFloat, {rows, 3});
     states = next(at::kInt, {2, rows});
+    adapters = next(at::kInt, {rows});
     layout = {.group_starts = next(at::kInt, {rows + 1}),
               .prompt_lengths = next(at::kInt, {rows}),
               .prompt_pages = next(at::kInt, {rows, shape.prefix_pages}),
@@ -59,6 +60,8 @@ struct DecodeRunner::Inputs {
     auto* const own_lengths = layout.own_lengths.data_ptr<int32_t>();
     auto* const own_pages = layout.own_pages.data_ptr<int32_t>();
     auto* const row_states = states.data_ptr<int32_t>();
+    auto* const row_adapters = adapters.data_ptr<int32_t>();
+    std::fill_n(row_adapters, adapters.size(0), -1);
     int64_t groups = 0;
     for (int64_t i = 0; i < std::ssize(rows); ++i) {
       const Row& row = rows[i];
@@ -73,6 +76,7 @@ struct DecodeRunner::Inputs {
                          static_cast<float>(row.sampling->top_p())};
       row_states[i] = row.generated + ahead == 0 ? row.prefix_state : row.state;
       row_states[states.size(1) + i] = row.state;
+      row_adapters[i] = row.adapter;
       own_lengths[i] = index + 1;
       std::ranges::copy(row.own_pages, own_pages + i * layout.own_pages.size(1));
       if (!row.starts_group) continue;
@@ -85,7 +89,7 @@ struct DecodeRunner::Inputs {
   }
 
   at::Tensor buffer;
-  at::Tensor tokens, positions, slots, keys, sampling;
+  at::Tensor tokens, positions, slots, keys, sampling, adapters;
   at::Tensor states;  // Their sources, and their targets.
   kernels::DecodeLayout layout;
 };
@@ -102,10 +106,10 @@ struct DecodeRunner::GraphPool {
   at::cuda::MempoolId_t id = at::cuda::graph_pool_handle();
 };
 
-DecodeRunner::DecodeRunner(const Model& model, const AdapterWeights& adapter, const KvCache& cache,
+DecodeRunner::DecodeRunner(const Model& model, const AdapterTable& adapters, const KvCache& cache,
                            int64_t graph_bytes, bool pad)
     : model_(model),
-      adapter_(adapter),
+      adapters_(adapters),
       cache_(cache),
       graph_bytes_(graph_bytes),
       use_graphs_(model.device().is_cuda() && kernels::GetBackend() == kernels::Backend::kFused),
@@ -118,9 +122,10 @@ void DecodeRunner::ForgetGraphs() {
   pool_.reset();
 }
 
-DecodeRunner::Step& DecodeRunner::StepFor(std::span<const Row> rows) {
+DecodeRunner::Step& DecodeRunner::StepFor(std::span<const Row> rows, const AdapterWeights* only) {
   const auto count = static_cast<int>(rows.size());
-  Shape shape{.rows = pad_ ? PaddedRows(count) : count, .prefix_pages = PaddedPages(1)};
+  Shape shape{
+      .rows = pad_ ? PaddedRows(count) : count, .prefix_pages = PaddedPages(1), .only = only};
   for (const Row& row : rows) {
     shape.prefix_pages =
         std::max(shape.prefix_pages, PaddedPages(static_cast<int>(row.prefix_pages.size())));
@@ -141,6 +146,9 @@ DecodeRunner::Step& DecodeRunner::StepFor(std::span<const Row> rows) {
 
 DecodeRunner::Result DecodeRunner::Compute(const Step& step) const {
   const at::Tensor routing = ZeroRouting(model_.config, step.shape.rows, model_.options);
+  const LoraPass lora = step.shape.only != nullptr
+                            ? LoraPass{step.shape.only}
+                            : LoraPass{.table = &adapters_, .row_adapters = step.inputs.adapters};
   const at::Tensor hidden = model_.decoder.Forward({.tokens = step.inputs.tokens,
                                                     .positions = step.inputs.positions,
                                                     .decode = &step.inputs.layout,
@@ -149,7 +157,7 @@ DecodeRunner::Result DecodeRunner::Compute(const Step& step) const {
                                                     .state_sources = step.inputs.states[0],
                                                     .state_targets = step.inputs.states[1],
                                                     .routing = routing,
-                                                    .lora = {&adapter_}});
+                                                    .lora = lora});
   const auto [tokens, logprobs] =
       model_.Sample(hidden, step.inputs.keys, step.inputs.sampling, step.shape.narrows);
   return {tokens, logprobs, routing};
@@ -186,8 +194,9 @@ DecodeRunner::Result DecodeRunner::Launch(Step& step) {
   return sampled;
 }
 
-DecodeRunner::Result DecodeRunner::Run(std::span<const Row> rows, int steps) {
-  Step& step = StepFor(rows);
+DecodeRunner::Result DecodeRunner::Run(std::span<const Row> rows, int steps,
+                                       const AdapterWeights* only) {
+  Step& step = StepFor(rows, only);
   Inputs& inputs = step.inputs;
   const at::TensorOptions host = at::TensorOptions().pinned_memory(model_.device().is_cuda());
   const at::Tensor staged = at::zeros({steps, inputs.buffer.numel()}, host.dtype(at::kByte));

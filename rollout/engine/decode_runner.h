@@ -28,6 +28,7 @@ class DecodeRunner {
     int prefix_length = 0;
     std::span<const int32_t> prefix_pages, own_pages;
     int prefix_state = 0, state = 0;
+    int adapter = 0;  // Its number in the table.
   };
 
   struct Result {
@@ -37,34 +38,36 @@ class DecodeRunner {
 
   // The arguments must outlive the runner. A capture takes up to `graph_bytes`. `pad` is for tests
   // of the padded shapes on a CPU.
-  DecodeRunner(const Model& model, const AdapterWeights& adapter, const KvCache& cache,
+  DecodeRunner(const Model& model, const AdapterTable& adapters, const KvCache& cache,
                int64_t graph_bytes, bool pad = false);
   ~DecodeRunner();
 
   // Waits for the device once. The result is on the CPU, as [steps, at least as many rows as were
-  // given]. What a row gets after its last token means nothing.
-  Result Run(std::span<const Row> rows, int steps);
+  // given]. What a row gets after its last token means nothing. `only` is null, or the adapter
+  // of all rows, which then takes its own products in place of the table.
+  Result Run(std::span<const Row> rows, int steps, const AdapterWeights* only);
 
-  // Graphs hold the cache's address, so this must follow a change of it.
+  // Graphs hold the addresses of the cache and of `only`, so this must follow a change of either.
   void ForgetGraphs();
 
  private:
   struct Shape {
     int rows, prefix_pages, own_pages, group_size;
     bool narrows;  // Only a split vocabulary takes other ops for top_k and top_p.
+    const AdapterWeights* only;
     auto operator<=>(const Shape&) const = default;
   };
   struct Inputs;
   struct Step;
   struct GraphPool;
 
-  Step& StepFor(std::span<const Row> rows);
+  Step& StepFor(std::span<const Row> rows, const AdapterWeights* only);
   Result Compute(const Step& step) const;
   Result Launch(Step& step);
   void Capture(Step& step);
 
   const Model& model_;
-  const AdapterWeights& adapter_;
+  const AdapterTable& adapters_;
   const KvCache& cache_;
   const int64_t graph_bytes_;
   const bool use_graphs_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/time/clock.h"
 #include "job/lora_options.h"
 #include "job/methods.h"
 #include "runtime/base/random.h"
@@ -17,20 +18,23 @@ std::span<const int32_t> Tokens(const v1::Sample& sample) {
   return {sample.token_ids().data(), static_cast<size_t>(sample.token_ids_size())};
 }
 
+absl::Status NotFinite(int version, bool has_init_from) {
+  return InputError("the logits under policy version ", version, " are not finite. ",
+                    version > 0     ? "Lower learning_rate."
+                    : has_init_from ? "The adapter in lora.init_from, or the model, is damaged."
+                                    : "The model's weights are damaged.");
+}
+
+void AddSeconds(v1::Usage& usage, absl::Duration time) {
+  usage.set_gpu_seconds(usage.gpu_seconds() + absl::ToDoubleSeconds(time));
+}
+
 }  // namespace
 
-Engine::Engine(std::shared_ptr<const Model> model, const v1::JobSpec& spec, const MemoryPlan& plan,
-               bool as_on_gpu)
+Engine::Engine(std::shared_ptr<const Model> model, const MemoryPlan& plan, bool as_on_gpu)
     : model_(std::move(model)),
-      has_init_from_(spec.lora().has_init_from()),
-      routing_bytes_(ReplaysRouting(spec) ? model_->config.RoutingBytes() : 0),
-      stop_strings_(spec.stop_strings().begin(), spec.stop_strings().end()),
-      forced_lengths_(spec.benchmark().completion_lengths().begin(),
-                      spec.benchmark().completion_lengths().end()),
-      adapter_(model_->decoder.NewAdapter(
-          ToLoraConfig(spec.lora()),
-          plan.takes_turns ? Decoder::Role::kSamplerInTurn : Decoder::Role::kSampler)),
       takes_turns_(plan.takes_turns),
+      adapters_(model_->config, model_->device(), plan.most_jobs),
       cache_(*model_, static_cast<int>(plan.cache_pages), static_cast<int>(plan.state_slots)),
       scheduler_(
           {.pages = static_cast<int>(plan.cache_pages),
@@ -39,14 +43,50 @@ Engine::Engine(std::shared_ptr<const Model> model, const v1::JobSpec& spec, cons
            .prefill_tokens = static_cast<int>(plan.prefill_tokens),
            .most_steps = as_on_gpu || model_->device().is_cuda() ? GetTuning().decode_steps : 1,
            .states = static_cast<int>(plan.state_slots)}),
-      runner_(*model_, adapter_, cache_, plan.graph_bytes, as_on_gpu) {}
+      runner_(*model_, adapters_, cache_, plan.graph_bytes, as_on_gpu) {}
 
-void Engine::SetAdapter(const at::Tensor& flat, int version) {
-  Announce(v1::EngineCall::SET_ADAPTER, 0, version);
+void Engine::AddJob(uint64_t id, const v1::JobSpec& spec, bool joined) {
+  using enum Decoder::Role;
+  const Decoder::Role role = joined ? kApart : takes_turns_ ? kSamplerInTurn : kSampler;
+  const auto& lengths = spec.benchmark().completion_lengths();
+  Job job = {model_->decoder.NewAdapter(ToLoraConfig(spec.lora()), role),
+             joined,
+             spec.lora().has_init_from(),
+             static_cast<size_t>(ReplaysRouting(spec) ? model_->config.RoutingBytes() : 0),
+             {spec.stop_strings().begin(), spec.stop_strings().end()},
+             {lengths.begin(), lengths.end()}};
+  Job& added = jobs_.emplace(id, std::move(job)).first->second;
+  added.number = adapters_.Add(added.adapter);
+}
+
+void Engine::DropGroups(uint64_t job) {
+  for (auto next = active_.lower_bound(GroupId(job, 0));
+       next != active_.end() && JobOf(next->first) == job;) {
+    const uint64_t id = (next++)->first;
+    scheduler_.Withdraw(id);
+    Forget(id);
+  }
+}
+
+void Engine::RemoveJob(uint64_t id) {
+  DropGroups(id);
+  const Job& job = jobs_.at(id);
+  if (!job.joined) runner_.ForgetGraphs();
+  adapters_.Remove(job.number);
+  jobs_.erase(id);
+}
+
+void Engine::DropCache() {
+  scheduler_.EvictAll();
+  cache_.Release();
+}
+
+void Engine::SetAdapter(uint64_t job, const at::Tensor& flat, int version) {
+  Announce(v1::EngineCall::SET_ADAPTER, job, version);
   if (!takes_turns_) model_->decoder.shards().BroadcastFromFirst(flat);
-  adapter_.Load(flat);
+  jobs_.at(job).adapter.Load(flat);
   Synchronize(model_->device());  // `flat` belongs to another stream, and may be freed next.
-  version_ = version;
+  jobs_.at(job).version = version;
 }
 
 absl::Status Engine::CheckFits(int prefix, int own_tokens) const {
@@ -58,6 +98,7 @@ absl::Status Engine::CheckFits(int prefix, int own_tokens) const {
 
 Engine::Active& Engine::Activate(Request request) {
   Active& active = active_[request.id];
+  active.job = &jobs_.at(JobOf(request.id));
   active.last_position = LastPosition(model_->config, request.prompt);
   active.samples.resize(request.sampling.samples());
   active.request = std::move(request);
@@ -113,7 +154,7 @@ absl::Status Engine::Continue(Turn turn) {
   // A row holds the token before the one that it predicts, so one more row than tokens is as it
   // was.
   own.routing.resize(
-      std::min(own.routing.size(), std::min(turn.kept + 1, length) * routing_bytes_));
+      std::min(own.routing.size(), std::min(turn.kept + 1, length) * active.job->routing_bytes));
   scheduler_.Resume(turn.id, turn.sample, length, turn.kept + 1, length + turn.max_tokens);
   own.turn = std::move(turn);
   return absl::OkStatus();
@@ -125,23 +166,25 @@ void Engine::Close(uint64_t id, int sample) {
   if (scheduler_.Finish(id, sample)) Forget(id);
 }
 
-void Engine::Prefill(const std::vector<Scheduler::Prefill>& prefills) {
-  RowPacker packer(*model_, &adapter_);
+void Engine::Prefill(Job& job, const std::vector<Scheduler::Prefill>& prefills) {
+  const absl::Time began = absl::Now();
+  RowPacker packer(*model_, &job.adapter);
   std::vector<int64_t> slots;
   // Rows whose routing is not known yet.
   std::vector<std::tuple<std::string*, size_t, size_t>> unrouted;
   const auto note_rows = [&](std::string& routing, int rows) {
-    const size_t missing = rows * routing_bytes_ - routing.size();
+    const size_t missing = rows * job.routing_bytes - routing.size();
     if (missing > 0)
-      unrouted.emplace_back(&routing, packer.rows() * routing_bytes_ - missing, missing);
+      unrouted.emplace_back(&routing, packer.rows() * job.routing_bytes - missing, missing);
   };
   for (const auto& [group, cache_prefix, resumed] : prefills) {
     Active& active = active_.at(group->id);
+    if (active.job != &job) continue;
     active.prefilled_tokens -= packer.rows();
     if (cache_prefix) {
       packer.AddPrefix(active.request.prompt, group->prefix_state);
       note_rows(active.routing, group->prefix_length);
-      active.prefix_version = version_;
+      active.prefix_version = job.version;
     } else {
       packer.AddCachedPrefix(active.request.prompt, group->prefix_state);
     }
@@ -155,6 +198,7 @@ void Engine::Prefill(const std::vector<Scheduler::Prefill>& prefills) {
     }
     active.prefilled_tokens += packer.rows();
   }
+  if (slots.empty()) return;
   DecoderInput input = packer.Finish(/*training=*/false);
   input.cache = cache_.layers();
   input.slots = Upload(slots, model_->device());
@@ -166,16 +210,18 @@ void Engine::Prefill(const std::vector<Scheduler::Prefill>& prefills) {
     input.routing = ZeroRouting(model_->config, packer.rows(), model_->options);
   model_->decoder.Prefill(input);
   prefilled_tokens_ += packer.rows();
+  if (jobs_.size() > 1) Synchronize(model_->device());  // So that each pays for its own.
+  AddSeconds(job.usage, absl::Now() - began);
   if (unrouted.empty()) return;
   const at::Tensor routed = input.routing.cpu();
   for (const auto& [routing, first, bytes] : unrouted)
     routing->append(static_cast<const char*>(routed.data_ptr()) + first, bytes);
 }
 
-bool Engine::Stops(const Own& own, int index) const {
+bool Engine::Stops(const Job& job, const Own& own, int index) const {
   const std::span<const int32_t> tokens = Tokens(own.answer.sample);
-  if (!forced_lengths_.empty()) {
-    return std::ssize(tokens) >= forced_lengths_[index % forced_lengths_.size()];
+  if (!job.forced_lengths.empty()) {
+    return std::ssize(tokens) >= job.forced_lengths[index % job.forced_lengths.size()];
   }
   const std::vector<int32_t>& ends = model_->config.end_token_ids;
   if (std::ranges::find(ends, tokens.back()) != ends.end()) return true;
@@ -185,7 +231,7 @@ bool Engine::Stops(const Own& own, int index) const {
     return model_->tokenizer->Decode(tail, /*skip_special_tokens=*/false).find(stop) !=
            std::string::npos;
   };
-  return std::ranges::any_of(stop_strings_, is_complete) ||
+  return std::ranges::any_of(job.stop_strings, is_complete) ||
          std::ranges::any_of(own.turn.stop_strings, is_complete);
 }
 
@@ -209,7 +255,8 @@ std::vector<DecodeRunner::Row> Engine::DescribeRows(const std::vector<Scheduler:
          .prefix_pages = group->prefix_pages,
          .own_pages = sample.pages,
          .prefix_state = group->prefix_state,
-         .state = sample.state_slot});
+         .state = sample.state_slot,
+         .adapter = active.job->number});
     previous = group;
   }
   return described;
@@ -219,14 +266,14 @@ bool Engine::Append(Active& active, int index, int32_t token, float logprob) con
   Own& own = active.samples[index];
   v1::Sample& sample = own.answer.sample;
   if (sample.token_ids().empty()) {
-    sample.set_policy_version(std::min(version_, active.prefix_version));
+    sample.set_policy_version(std::min(active.job->version, active.prefix_version));
   }
   sample.add_token_ids(token);
   sample.add_logprobs(logprob);
   own.path.tokens.push_back(token);
-  own.answer.versions.push_back(version_);
+  own.answer.versions.push_back(active.job->version);
   const bool unwanted = active.request.on_token && !active.request.on_token(token);
-  const bool stops = unwanted || Stops(own, index);
+  const bool stops = unwanted || Stops(*active.job, own, index);
   sample.set_truncated(!stops && sample.token_ids_size() == own.turn.max_tokens);
   if (!stops && !sample.truncated()) return false;
   sample.set_routing(own.turn.done ? active.routing + own.routing : std::move(own.routing));
@@ -237,45 +284,60 @@ bool Engine::Append(Active& active, int index, int32_t token, float logprob) con
   return true;
 }
 
-absl::StatusOr<std::vector<v1::Group>> Engine::Step() {
-  std::vector<v1::Group> ended;
+DecodeRunner::Result Engine::Decode(const std::vector<Scheduler::Row>& rows, int steps) {
+  const absl::Time began = absl::Now();
+  std::map<Job*, int64_t> counts;
+  for (const Scheduler::Row& row : rows) ++counts[active_.at(row.group->id).job];
+  const Job& first = *counts.begin()->first;
+  DecodeRunner::Result sampled = runner_.Run(
+      DescribeRows(rows), steps, counts.size() == 1 && !first.joined ? &first.adapter : nullptr);
+  const absl::Duration each = (absl::Now() - began) / std::ssize(rows);
+  for (const auto& [job, count] : counts) AddSeconds(job->usage, count * each);
+  return sampled;
+}
+
+void Engine::TakeTokens(const Scheduler::Step& plan, int64_t index,
+                        const DecodeRunner::Result& sampled, Outcome& outcome) {
+  const Scheduler::Row& row = plan.rows[index];
+  Active& active = active_.at(row.group->id);
+  Job& job = *active.job;
+  bool finished = false;
+  for (int step = 0; step < plan.steps && !finished; ++step) {
+    const int64_t token = sampled.tokens.accessor<int64_t, 2>()[step][index];
+    if (token < 0) {
+      outcome.faults[JobOf(row.group->id)] = NotFinite(job.version, job.has_init_from);
+      return;
+    }
+    if (job.routing_bytes > 0) {
+      active.samples[row.sample].routing.append(
+          static_cast<const char*>(sampled.routing[step][index].data_ptr()), job.routing_bytes);
+    }
+    finished = Append(active, row.sample, static_cast<int32_t>(token),
+                      sampled.logprobs.accessor<float, 2>()[step][index]);
+    ++generated_tokens_;
+    job.usage.set_generated_tokens(job.usage.generated_tokens() + 1);
+    if (!scheduler_.Advance(row, finished)) continue;
+    v1::Group& group = outcome.ended.emplace_back();
+    group.set_id(active.request.id);
+    group.set_routing(std::move(active.routing));
+    for (Own& own : active.samples) *group.add_samples() = std::move(own.answer.sample);
+    Forget(group.id());
+  }
+}
+
+Engine::Outcome Engine::Step() {
+  Outcome outcome;
   Announce(v1::EngineCall::STEP);
   const Scheduler::Step plan = scheduler_.Plan();
-  if (plan.rows.empty()) return ended;
+  if (plan.rows.empty()) return outcome;
   if (cache_.Acquire()) runner_.ForgetGraphs();
-  if (!plan.prefills.empty()) Prefill(plan.prefills);
-
-  const DecodeRunner::Result sampled = runner_.Run(DescribeRows(plan.rows), plan.steps);
-  const auto tokens = sampled.tokens.accessor<int64_t, 2>();
-  const auto logprobs = sampled.logprobs.accessor<float, 2>();
-  for (int64_t i = 0; i < std::ssize(plan.rows); ++i) {
-    const Scheduler::Row& row = plan.rows[i];
-    Active& active = active_.at(row.group->id);
-    bool finished = false;
-    for (int step = 0; step < plan.steps && !finished; ++step) {
-      if (tokens[step][i] < 0) {
-        return InputError("the logits under policy version ", version_, " are not finite. ",
-                          version_ > 0 ? "Lower learning_rate."
-                          : has_init_from_
-                              ? "The adapter in lora.init_from, or the model, is damaged."
-                              : "The model's weights are damaged.");
-      }
-      if (routing_bytes_ > 0) {
-        active.samples[row.sample].routing.append(
-            static_cast<const char*>(sampled.routing[step][i].data_ptr()), routing_bytes_);
-      }
-      finished =
-          Append(active, row.sample, static_cast<int32_t>(tokens[step][i]), logprobs[step][i]);
-      ++generated_tokens_;
-      if (!scheduler_.Advance(row, finished)) continue;
-      v1::Group& group = ended.emplace_back();
-      group.set_id(active.request.id);
-      group.set_routing(std::move(active.routing));
-      for (Own& own : active.samples) *group.add_samples() = std::move(own.answer.sample);
-      Forget(group.id());
-    }
+  for (auto& [id, job] : jobs_) {
+    if (!plan.prefills.empty()) Prefill(job, plan.prefills);
   }
-  return ended;
+  const DecodeRunner::Result sampled = Decode(plan.rows, plan.steps);
+  for (int64_t i = 0; i < std::ssize(plan.rows); ++i) TakeTokens(plan, i, sampled, outcome);
+  for (const auto& [job, fault] : outcome.faults) DropGroups(job);
+  return outcome;
 }
 
 }  // namespace cohort

@@ -16,10 +16,16 @@
 
 namespace cohort {
 
-// Samples groups of completions with continuous batching. It lives on one thread, whose stream it
-// uses, and may throw what LibTorch throws.
+// Samples groups of completions with continuous batching, for one job or several on one base model.
+// It lives on one thread, whose stream it uses, and may throw what LibTorch throws.
 class Engine {
  public:
+  // A group's id holds the number of its job.
+  static constexpr int kJobShift = 36;
+  static uint64_t GroupId(uint64_t job, uint64_t number) { return job << kJobShift | number; }
+  static uint64_t JobOf(uint64_t id) { return id >> kJobShift; }
+  static uint64_t NumberOf(uint64_t id) { return id - GroupId(JobOf(id), 0); }
+
   struct Request {
     uint64_t id = 0;
     ModelPrompt prompt;
@@ -49,10 +55,21 @@ class Engine {
     std::function<void(Answer)> done;       // Called by Step.
   };
 
-  // `spec` gives the adapter's shape, the stop strings and a benchmark's lengths. `as_on_gpu` is
-  // for tests on a CPU: batches are padded, and several decode steps are run at once.
-  Engine(std::shared_ptr<const Model> model, const v1::JobSpec& spec, const MemoryPlan& plan,
-         bool as_on_gpu = false);
+  struct Outcome {
+    std::vector<v1::Group> ended;  // Without text.
+    // By job. Such a job's groups are gone, and the others go on.
+    std::map<uint64_t, absl::Status> faults;
+  };
+
+  // `as_on_gpu` is for tests on a CPU: batches are padded, and several decode steps are run at
+  // once.
+  Engine(std::shared_ptr<const Model> model, const MemoryPlan& plan, bool as_on_gpu = false);
+
+  // `spec` gives the adapter's shape, the stop strings and a benchmark's lengths. `joined` is as in
+  // the job's plan.
+  void AddJob(uint64_t job, const v1::JobSpec& spec, bool joined = false);
+  // Drops its groups too.
+  void RemoveJob(uint64_t job);
 
   // Shards each have an engine, and the same calls keep them in step. So the first passes each of
   // the calls below to `mirror` before it acts, and the others Repeat them.
@@ -63,7 +80,7 @@ class Engine {
 
   // Samples under way go on under the new adapter, with the cache that they have. Shards that do
   // not take turns with a learner fill their `flat` from the first's.
-  void SetAdapter(const at::Tensor& flat, int version);
+  void SetAdapter(uint64_t job, const at::Tensor& flat, int version);
 
   absl::Status Add(Request request);
   // Takes back one of scheduler().Unstarted().
@@ -75,15 +92,30 @@ class Engine {
   absl::Status Continue(Turn turn);
   void Close(uint64_t id, int sample);
 
-  // Gives every running sample at least one more token. Returns the groups that ended, without
-  // text. If the plan takes turns and no group is left, the cache's memory is free by then.
-  absl::StatusOr<std::vector<v1::Group>> Step();
+  // Gives every running sample at least one more token. If the plan takes turns and no group is
+  // left, the cache's memory is free by then.
+  Outcome Step();
+  // Frees the cache's memory. What was in it is computed again when it is needed.
+  void DropCache();
 
   const Scheduler& scheduler() const { return scheduler_; }
+  const v1::Usage& usage(uint64_t job) const { return jobs_.at(job).usage; }
   int64_t generated_tokens() const { return generated_tokens_; }
   int64_t prefilled_tokens() const { return prefilled_tokens_; }
 
  private:
+  struct Job {
+    AdapterWeights adapter;
+    bool joined = false;
+    bool has_init_from = false;
+    size_t routing_bytes = 0;  // For each row. 0 unless the job replays routing.
+    std::vector<std::string> stop_strings;
+    std::vector<int> forced_lengths;
+    int number = 0;  // In the table.
+    int version = 0;
+    v1::Usage usage;
+  };
+
   // What follows a group's prompt in one sample.
   struct Own {
     ModelPrompt path;
@@ -94,6 +126,7 @@ class Engine {
   };
 
   struct Active {
+    Job* job = nullptr;
     Request request;
     int64_t last_position = 0;
     int prefix_version = INT_MAX;  // Of the adapter that the cached prefix was computed under.
@@ -109,20 +142,22 @@ class Engine {
   Active& Activate(Request request);
   absl::Status CheckFits(int prefix, int own_tokens) const;
   void Forget(uint64_t id);
-  void Prefill(const std::vector<Scheduler::Prefill>& prefills);
+  void DropGroups(uint64_t job);
+  // Of those that are this job's.
+  void Prefill(Job& job, const std::vector<Scheduler::Prefill>& prefills);
+  DecodeRunner::Result Decode(const std::vector<Scheduler::Row>& rows, int steps);
+  // Takes what was drawn for the plan's row `index`.
+  void TakeTokens(const Scheduler::Step& plan, int64_t index, const DecodeRunner::Result& sampled,
+                  Outcome& outcome);
   std::vector<DecodeRunner::Row> DescribeRows(const std::vector<Scheduler::Row>& rows) const;
   // Returns whether the sample has ended.
   bool Append(Active& active, int index, int32_t token, float logprob) const;
-  bool Stops(const Own& own, int index) const;
+  bool Stops(const Job& job, const Own& own, int index) const;
 
   const std::shared_ptr<const Model> model_;
-  const bool has_init_from_;
-  const size_t routing_bytes_;  // For each row. 0 unless the job replays routing.
-  const std::vector<std::string> stop_strings_;
-  const std::vector<int> forced_lengths_;
-  AdapterWeights adapter_;
-  int version_ = 0;
   const bool takes_turns_;
+  std::map<uint64_t, Job> jobs_;
+  AdapterTable adapters_;
   KvCache cache_;
   Scheduler scheduler_;
   DecodeRunner runner_;

@@ -76,7 +76,7 @@ absl::Status Engine::Repeat(const EngineCall& call, const std::function<at::Tens
   };
   switch (call.method()) {
     case EngineCall::SET_ADAPTER:
-      SetAdapter(adapter(), call.version());
+      SetAdapter(call.id(), adapter(), call.version());
       break;
     case EngineCall::ADD:
       return Add(request());
@@ -93,7 +93,8 @@ absl::Status Engine::Repeat(const EngineCall& call, const std::function<at::Tens
       Close(call.id(), call.sample());
       break;
     default:
-      return Step().status();
+      if (const Outcome outcome = Step(); !outcome.faults.empty())
+        return outcome.faults.begin()->second;
   }
   return absl::OkStatus();
 }

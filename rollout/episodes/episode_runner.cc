@@ -184,6 +184,7 @@ class GroupPlay {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<EpisodeRunner>> EpisodeRunner::Create(const Model& model,
+                                                                     uint64_t job,
                                                                      const v1::StartRollout& start,
                                                                      Scorer& scorer,
                                                                      PostToEngine post, Done done) {
@@ -193,6 +194,7 @@ absl::StatusOr<std::unique_ptr<EpisodeRunner>> EpisodeRunner::Create(const Model
   std::unique_ptr<EpisodeContext> context(new EpisodeContext{
       model, spec, builder, builder.call_syntax(), ParseJson(spec.tool_schemas()).value_or(Json()),
       std::move(post), Environment(spec.environment())});
+  context->last_engine_group = Engine::GroupId(job, 0);
   return std::unique_ptr<EpisodeRunner>(
       new EpisodeRunner(std::move(context), scorer, std::move(done)));
 }

@@ -15,7 +15,7 @@ class EpisodeRunner {
   using Done = std::function<void(absl::StatusOr<v1::Group>)>;
 
   // `model` and `scorer` must outlive the runner, and `post` must work until it is gone.
-  static absl::StatusOr<std::unique_ptr<EpisodeRunner>> Create(const Model& model,
+  static absl::StatusOr<std::unique_ptr<EpisodeRunner>> Create(const Model& model, uint64_t job,
                                                                const v1::StartRollout& start,
                                                                Scorer& scorer, PostToEngine post,
                                                                Done done);

@@ -59,7 +59,7 @@ absl::StatusOr<Engine::Answer> TurnSampler::Sample(const v1::Prompt& input, int 
 }
 
 void TurnSampler::Close() {
-  // A run that is closing may have left a turn under way, and drops the whole engine.
+  // A run that is closing may have left a turn under way, and drops all its groups.
   if (slots_.empty() || context_.closing) return;
   auto promise = std::make_shared<std::promise<bool>>();
   std::future<bool> closed = promise->get_future();

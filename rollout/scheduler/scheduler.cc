@@ -37,8 +37,15 @@ std::vector<uint64_t> Scheduler::Unstarted() const {
 
 void Scheduler::Withdraw(uint64_t id) {
   Group& group = Find(id);
-  active_ -= static_cast<int>(group.samples.size());
+  for (const Sample& sample : group.samples) {
+    running_ -= sample.state == State::kRunning;
+    active_ -= sample.state == State::kRunning || sample.state == State::kWaiting;
+  }
   for (size_t index = 0; !End(group, group.samples[index]);) ++index;
+}
+
+void Scheduler::EvictAll() {
+  while (std::ssize(free_) < options_.pages) EvictNewest(nullptr, nullptr);
 }
 
 int Scheduler::Room(int samples) const {

@@ -69,9 +69,12 @@ class Scheduler {
   bool Fits(int prefix_length, int max_tokens) const;
   void Add(uint64_t id, int prefix_length, int max_tokens, int samples);
 
-  // The groups of single turns that no plan has had a row of, oldest first. They can be withdrawn.
+  // The groups of single turns that no plan has had a row of, oldest first.
   std::vector<uint64_t> Unstarted() const;
+  // Drops a group, however far it has come.
   void Withdraw(uint64_t id);
+  // Takes every page back. The samples are prefilled again when they next run.
+  void EvictAll();
   // Whether the last plan left a sample waiting for a row or for pages.
   bool is_full() const { return full_ && active_ > running_; }
   // About how many more groups of this size could start at once.

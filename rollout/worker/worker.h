@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <optional>
 #include <string>
@@ -8,7 +7,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "cohort/v1/status.pb.h"
-#include "job/device/job_device.h"
+#include "rollout/worker/shared_loop.h"
 #include "runtime/rpc/access.h"
 
 namespace cohort {
@@ -31,7 +30,8 @@ class Worker {
   };
 
   // `device` must outlive the worker. A learner in this process shares its weights through it.
-  Worker(Options options, JobDevice& device) : options_(std::move(options)), device_(device) {}
+  Worker(Options options, JobDevice& device)
+      : options_(std::move(options)), device_(device), loop_(device) {}
 
   // Connects again whenever the stream breaks. Returns once asked to stop, with the reason why
   // the leader refuses this worker, or with a fault of the GPU that only a new process clears.
@@ -48,9 +48,7 @@ class Worker {
 
   const Options options_;
   JobDevice& device_;
-  // Of the runs that have ended.
-  std::atomic<int64_t> earlier_tokens_ = 0;
-  std::atomic<int64_t> earlier_preemptions_ = 0;
+  SharedLoop loop_;
   mutable absl::Mutex mutex_;
   const char* phase_ ABSL_GUARDED_BY(mutex_) = "starting";
   absl::Time last_progress_ ABSL_GUARDED_BY(mutex_) = absl::Now();

@@ -8,7 +8,8 @@ namespace cohort {
 
 namespace v1 {
 class JobEvent;
-}
+class Usage;
+}  // namespace v1
 
 // Ties a running job to whoever started it. The functions are called on the job's thread.
 struct JobControl {
@@ -17,6 +18,10 @@ struct JobControl {
   std::function<void(const v1::JobEvent&)> report = [](const v1::JobEvent&) {};
   // For the paths that only the dataset reveals: globbed files and images.
   PathPolicy paths;
+  // Told what the job has used since the last call.
+  std::function<void(const v1::Usage&)> charge = [](const v1::Usage&) {};
+  // Its claim on the learners' time, against those of the other jobs.
+  std::function<double()> weight = [] { return 1.0; };
 };
 
 }  // namespace cohort

@@ -32,18 +32,25 @@ fs::path Resolve(const fs::path& path) {
 
 }  // namespace
 
-PathPolicy::PathPolicy(const std::vector<fs::path>& roots) {
+bool IsWithin(const fs::path& path, const fs::path& folder) {
+  return !folder.empty() && std::ranges::mismatch(folder, path).in1 == folder.end();
+}
+
+PathPolicy::PathPolicy(const std::vector<fs::path>& roots, IsHidden is_hidden)
+    : is_hidden_(std::move(is_hidden)) {
   for (const fs::path& root : roots) roots_.push_back(Resolve(root));
 }
 
 absl::Status PathPolicy::Check(const fs::path& path) const {
   if (roots_.empty()) return absl::OkStatus();
   const fs::path resolved = Resolve(path);
-  const auto contains = [&](const fs::path& root) {
-    return !root.empty() && std::ranges::mismatch(root, resolved).in1 == root.end();
-  };
+  const auto contains = [&](const fs::path& root) { return IsWithin(resolved, root); };
   const bool has_nul = path.native().find('\0') != std::string::npos;
-  if (!has_nul && std::ranges::any_of(roots_, contains)) return absl::OkStatus();
+  if (!has_nul && std::ranges::any_of(roots_, contains)) {
+    if (!is_hidden_ || !is_hidden_(resolved)) return absl::OkStatus();
+    return absl::PermissionDeniedError(
+        absl::StrCat(path.string(), " belongs to another user, or to the service"));
+  }
   return absl::PermissionDeniedError(
       absl::StrCat(path.string(), " leads outside the folders that this service may use"));
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -11,13 +12,19 @@ namespace cohort {
 class PathPolicy {
  public:
   PathPolicy() = default;
-  explicit PathPolicy(const std::vector<std::filesystem::path>& roots);
+  // Picks paths within the roots that are refused too. It gets them with their links followed.
+  using IsHidden = std::function<bool(const std::filesystem::path&)>;
+  explicit PathPolicy(const std::vector<std::filesystem::path>& roots, IsHidden is_hidden = {});
 
   // Fails if the path, with its links followed, lies outside the roots. It need not exist.
   absl::Status Check(const std::filesystem::path& path) const;
 
  private:
   std::vector<std::filesystem::path> roots_;
+  IsHidden is_hidden_;
 };
+
+// Whether `path` is `folder` or lies in it, going by their names alone.
+bool IsWithin(const std::filesystem::path& path, const std::filesystem::path& folder);
 
 }  // namespace cohort

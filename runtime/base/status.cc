@@ -27,9 +27,20 @@ bool IsDeviceFault(const absl::Status& status) {
   return status.GetPayload(kDeviceFaultPayload).has_value();
 }
 
+constexpr absl::string_view kNoRoomPayload = "cohort/no-room";
+
+absl::Status NoRoom(absl::string_view message) {
+  absl::Status status = absl::CancelledError(message);
+  status.SetPayload(kNoRoomPayload, {});
+  return status;
+}
+
+bool IsNoRoom(const absl::Status& status) { return status.GetPayload(kNoRoomPayload).has_value(); }
+
 absl::Status WithContext(const absl::Status& status, absl::string_view context) {
   if (status.ok()) return status;
   const std::string message = absl::StrCat(context, ": ", status.message());
+  if (IsNoRoom(status)) return NoRoom(message);
   return IsDeviceFault(status) ? DeviceFault(message) : absl::Status(status.code(), message);
 }
 

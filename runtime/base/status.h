@@ -45,6 +45,10 @@ absl::Status Fault(const Parts&... parts) {
 absl::Status DeviceFault(absl::string_view message);
 bool IsDeviceFault(const absl::Status& status);
 
+// The job cannot run beside those that are running. It counts as stopped, and may run later.
+absl::Status NoRoom(absl::string_view message);
+bool IsNoRoom(const absl::Status& status);
+
 // Puts "context: " before an error's message and keeps its kind.
 absl::Status WithContext(const absl::Status& status, absl::string_view context);
 

@@ -95,7 +95,7 @@ absl::Status ServerAccess::Check(const Address& address) const {
   if (!tls() && !tls_client_ca.empty()) {
     return InputError("--tls-client-ca needs --tls-cert and --tls-key");
   }
-  const bool authenticates = !token.empty() || !tls_client_ca.empty();
+  const bool authenticates = !token.empty() || !tls_client_ca.empty() || users;
   if (address.IsLoopback() || insecure || (tls() && authenticates)) return absl::OkStatus();
   return InputError(
       "other machines can reach ", address.ToString(),
@@ -103,13 +103,23 @@ absl::Status ServerAccess::Check(const Address& address) const {
       "client certificates (--tls-client-ca). On a trusted network, pass --insecure.");
 }
 
-bool ServerAccess::Admits(absl::string_view authorization) const {
-  if (token.empty()) return true;
+std::optional<User> ServerAccess::Identify(absl::string_view authorization,
+                                           absl::string_view certificate) const {
+  if (token.empty() && !users) return User();
   constexpr absl::string_view kScheme = "Bearer ";
-  if (!absl::StartsWithIgnoreCase(authorization, kScheme)) return false;
+  const bool is_bearer = absl::StartsWithIgnoreCase(authorization, kScheme);
   // Comparing digests also hides the token's length.
-  const auto given = Digest(authorization.substr(kScheme.size()));
-  return CRYPTO_memcmp(given.data(), Digest(token).data(), given.size()) == 0;
+  const auto given = Digest(is_bearer ? authorization.substr(kScheme.size()) : "");
+  const auto is_given = [&](const std::string& known) {
+    return !known.empty() && CRYPTO_memcmp(given.data(), Digest(known).data(), given.size()) == 0;
+  };
+  if (is_given(token)) return User();
+  if (!users) return std::nullopt;
+  const std::shared_ptr<const std::vector<User>> named = users();
+  auto found = std::ranges::find_if(*named, is_given, &User::token);
+  if (found == named->end() && !certificate.empty())
+    found = std::ranges::find(*named, certificate, &User::certificate);
+  return found == named->end() ? std::nullopt : std::optional(*found);
 }
 
 absl::Status ClientAccess::Check(const Address& address) const {

@@ -1,10 +1,14 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "runtime/rpc/user.h"
 
 // Who may connect to what. These rules hold for gRPC and for HTTP.
 namespace cohort {
@@ -26,8 +30,10 @@ struct ServerAccess {
   // usable.
   absl::Status Check(const Address& address) const;
 
-  // Whether a request with this Authorization header is let in. Takes constant time.
-  bool Admits(absl::string_view authorization) const;
+  // Who sent a request with this Authorization header and a certificate of this name, if they are
+  // let in. Its time does not depend on how near a token is.
+  std::optional<User> Identify(absl::string_view authorization,
+                               absl::string_view certificate) const;
 
   bool tls() const { return !tls_cert.empty(); }
 
@@ -38,6 +44,8 @@ struct ServerAccess {
   bool insecure = false;                // Allows any address without TLS or authentication.
   // The token is the user's own, which they did not ask for. It guards only what may show rows.
   bool default_token = false;
+  // If set, the named users as they are now. Nobody is then let in without being known.
+  std::function<std::shared_ptr<const std::vector<User>>()> users;
 };
 
 struct ClientAccess {

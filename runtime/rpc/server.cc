@@ -6,6 +6,7 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <grpcpp/server_context.h>
 #include <netdb.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -19,6 +20,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
+#include "absl/strings/strip.h"
 #include "runtime/base/files.h"
 #include "runtime/base/status.h"
 #include "runtime/rpc/transport.h"
@@ -30,8 +32,26 @@ absl::string_view SliceText(const grpc_slice& slice) {
   return {reinterpret_cast<const char*>(GRPC_SLICE_START_PTR(slice)), GRPC_SLICE_LENGTH(slice)};
 }
 
+absl::StatusOr<User> Authorize(const ServerAccess& access, absl::string_view authorization,
+                               absl::string_view certificate, absl::string_view service) {
+  std::optional<User> user = access.Identify(authorization, certificate);
+  if (!user) {
+    return absl::UnauthenticatedError(
+        authorization.empty() ? "the service needs a token. Pass --token-file or set COHORT_TOKEN."
+                              : "the service does not accept this token. It needs a token from its "
+                                "owner: pass --token-file or set COHORT_TOKEN.");
+  }
+  const bool is_worker = user->role == User::kWorker;
+  if (user->is_admin() || absl::StartsWith(service, "grpc.") ||
+      service == (is_worker ? "cohort.v1.RolloutService" : "cohort.v1.JobService"))
+    return *std::move(user);
+  return absl::PermissionDeniedError(
+      absl::StrCat(user->name, is_worker ? " has the role worker, which cannot use the job API"
+                                         : " has the role user, which cannot join as a worker"));
+}
+
 // Runs on each call's headers, before any message is read.
-void Authenticate(void* access, grpc_auth_context*, const grpc_metadata* headers, size_t count,
+void Authenticate(void* access, grpc_auth_context* peer, const grpc_metadata* headers, size_t count,
                   grpc_process_auth_metadata_done_cb done, void* call) {
   absl::string_view authorization;
   absl::string_view method;
@@ -40,16 +60,19 @@ void Authenticate(void* access, grpc_auth_context*, const grpc_metadata* headers
     if (SliceText(header.key) == "authorization") authorization = SliceText(header.value);
   }
   const auto& rules = *static_cast<const ServerAccess*>(access);
-  const bool holds_no_rows =
-      absl::StartsWith(method, "/grpc.health.") || absl::StartsWith(method, "/grpc.reflection.");
-  if (rules.Admits(authorization) || (rules.default_token && holds_no_rows)) {
-    done(call, nullptr, 0, nullptr, 0, GRPC_STATUS_OK, nullptr);
-    return;
-  }
-  done(call, nullptr, 0, nullptr, 0, GRPC_STATUS_UNAUTHENTICATED,
-       authorization.empty() ? "the service needs a token. Pass --token-file or set COHORT_TOKEN."
-                             : "the service does not accept this token. It needs a token from its "
-                               "owner: pass --token-file or set COHORT_TOKEN.");
+  absl::string_view service = absl::StripPrefix(method, "/");
+  service = service.substr(0, service.find('/'));
+  grpc_auth_property_iterator names =
+      grpc_auth_context_find_properties_by_name(peer, GRPC_X509_CN_PROPERTY_NAME);
+  const grpc_auth_property* const name = grpc_auth_property_iterator_next(&names);
+  const absl::Status status =
+      rules.default_token && absl::StartsWith(service, "grpc.")  // Health and reflection.
+          ? absl::OkStatus()
+          : Authorize(rules, authorization,
+                      name ? absl::string_view(name->value, name->value_length) : "", service)
+                .status();
+  done(call, nullptr, 0, nullptr, 0, static_cast<grpc_status_code>(status.raw_code()),
+       status.ok() ? nullptr : std::string(status.message()).c_str());
 }
 
 // Built on gRPC's C interface, because the C++ one checks headers only under TLS.
@@ -116,6 +139,19 @@ absl::Status ListenError(const Address& address) {
 }
 
 }  // namespace
+
+absl::StatusOr<User> CallerOf(const grpc::ServerContext& call, const ServerAccess& access,
+                              absl::string_view service) {
+  absl::string_view authorization, certificate;
+  for (const auto& [key, value] : call.client_metadata()) {
+    if (key == "authorization") authorization = {value.data(), value.size()};
+  }
+  if (const auto peer = call.auth_context()) {
+    const auto names = peer->FindPropertyValues(GRPC_X509_CN_PROPERTY_NAME);
+    if (!names.empty()) certificate = {names[0].data(), names[0].size()};
+  }
+  return Authorize(access, authorization, certificate, service);
+}
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
     absl::string_view address_text, const ServerAccess& access,

@@ -8,10 +8,16 @@
 
 namespace grpc {
 class Server;
+class ServerContext;
 class Service;
 }  // namespace grpc
 
 namespace cohort {
+
+// Who makes a call, if they may call `service`, as in "cohort.v1.JobService". The server has asked
+// that before the handler runs. A stream asks again, as its caller may since have lost the right.
+absl::StatusOr<User> CallerOf(const grpc::ServerContext& call, const ServerAccess& access,
+                              absl::string_view service);
 
 // A gRPC server with health checks and reflection. The access rules cover every method.
 class RpcServer {

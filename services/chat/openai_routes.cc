@@ -129,9 +129,11 @@ std::vector<HttpServer::Route> OpenAiRoutes(ChatModel& model, const std::string&
   const Json listed = {
       {"id", name}, {"object", "model"}, {"created", std::time(nullptr)}, {"owned_by", "cohort"}};
   return {
-      {"/healthz", true, [] { return HttpServer::Reply{200, "text/plain", "ok\n"}; }},
+      {"/healthz", true, [](const auto&) { return HttpServer::Reply{200, "text/plain", "ok\n"}; }},
       {"/v1/models", false,
-       [listed] { return JsonReply({{"object", "list"}, {"data", Json::array({listed})}}); }},
+       [listed](const auto&) {
+         return JsonReply({{"object", "list"}, {"data", Json::array({listed})}});
+       }},
       {.path = "/v1/chat/completions", .post = complete(true)},
       {.path = "/v1/completions", .post = complete(false)},
   };

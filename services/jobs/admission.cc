@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "job/file/job_file.h"
+#include "learner/output/ownership.h"
 #include "model/hub/hub_dataset.h"
 #include "rewards/spec/episode_spec.h"
 #include "rewards/spec/reward_spec.h"
@@ -19,6 +20,7 @@ namespace {
 
 // Bounds the work of one request. A model or a run has far fewer.
 constexpr int kMaxFolderEntries = 100'000;
+constexpr const char* kUsersFolder = "users";
 
 template <typename... Parts>
 absl::Status Denied(const Parts&... parts) {
@@ -71,15 +73,53 @@ std::string HostAndPort(absl::string_view text) {
   return address.ok() ? address->ToString() : "";
 }
 
+std::vector<fs::path> ReadableRoots(const AdmissionOptions& options) {
+  std::vector<fs::path> roots(options.model_folders.begin(), options.model_folders.end());
+  roots.push_back(options.data_root);
+  return roots;
+}
+
+bool IsAnothers(const fs::path& path, const fs::path& home, const AdmissionOptions& options,
+                const fs::path& state_dir) {
+  std::error_code ignored;
+  const auto is_it = [&](const fs::path& secret) { return fs::equivalent(secret, path, ignored); };
+  if (std::ranges::any_of(options.secrets, is_it)) return true;
+  if (path.filename().string().starts_with("jobs.sqlite") &&
+      fs::equivalent(path.parent_path(), state_dir, ignored))
+    return true;
+  if (IsWithin(path, home)) return false;
+  if (IsWithin(path, home.parent_path())) return true;
+  for (fs::path folder = path;
+       IsWithin(folder.parent_path(), options.data_root) && folder.has_filename();
+       folder = folder.parent_path()) {
+    if (IsOutputFolder(folder)) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 Admission::Admission(AdmissionOptions options, fs::path state_dir)
     : options_(std::move(options)),
       state_dir_(std::move(state_dir)),
-      writable_(std::vector{options_.data_root}) {
-  std::vector<fs::path> roots(options_.model_folders.begin(), options_.model_folders.end());
-  roots.push_back(options_.data_root);
-  readable_ = PathPolicy(roots);
+      home_(options_.data_root),
+      readable_(ReadableRoots(options_)),
+      writable_(std::vector{home_}) {}
+
+Admission Admission::For(const User& user) const {
+  Admission own = *this;
+  if (user.is_admin()) return own;
+  std::error_code ignored;
+  own.home_ = fs::weakly_canonical(options_.data_root / kUsersFolder, ignored) / user.name;
+  own.may_run_python_ = user.python_rewards;
+  own.writable_ = PathPolicy({own.home_});
+  std::vector<fs::path> roots = ReadableRoots(options_);
+  roots.push_back(own.home_);
+  own.readable_ = PathPolicy(
+      roots, [home = own.home_, options = options_, state_dir = state_dir_](const fs::path& path) {
+        return IsAnothers(path, home, options, state_dir);
+      });
+  return own;
 }
 
 absl::StatusOr<Admission> Admission::Create(AdmissionOptions options, const fs::path& state_dir) {
@@ -102,6 +142,17 @@ absl::StatusOr<v1::JobSpec> Admission::Admit(v1::JobSpec spec, const std::string
     return InputError("the job has settings that this service does not know. Upgrade the service.");
   }
   if (spec.output_dir().empty()) spec.set_output_dir("runs/" + id);
+  if (home_ != options_.data_root) {
+    // An adapter is most often one that an earlier job of the same user wrote.
+    const auto find_adapter = [this](std::string& path) {
+      const fs::path shared = options_.data_root / path;
+      if (IsTaken(home_ / path) || !IsTaken(shared) || !readable_.Check(shared).ok())
+        path = home_ / path;
+    };
+    if (spec.lora().has_init_from()) find_adapter(*spec.mutable_lora()->mutable_init_from());
+    if (spec.teacher().has_adapter()) find_adapter(*spec.mutable_teacher()->mutable_adapter());
+    spec.set_output_dir(home_ / spec.output_dir());
+  }
   const auto look_up = [this](std::string& name) {
     for (const fs::path folder : options_.model_folders) {
       if (name.empty() || IsFolder(options_.data_root / name)) break;
@@ -159,7 +210,7 @@ absl::Status Admission::Check(const v1::JobSpec& spec) const {
 absl::Status Admission::CheckInputFolder(const fs::path& folder) const {
   RETURN_IF_ERROR(readable_.Check(folder));
   // The links inside a model folder are the operator's own, as in a Hugging Face cache.
-  return writable_.Check(folder).ok() ? CheckLinksIn(folder, readable_) : absl::OkStatus();
+  return Holds(options_.data_root, folder) ? CheckLinksIn(folder, readable_) : absl::OkStatus();
 }
 
 absl::Status Admission::CheckModel(const std::string& model) const {
@@ -186,6 +237,8 @@ absl::Status Admission::CheckRows(const std::string& path) const {
 }
 
 absl::Status Admission::CheckOutput(const fs::path& folder) const {
+  if (home_ != options_.data_root && (!writable_.Check(folder).ok() || Holds(folder, home_)))
+    return Denied("choose a folder inside your own, ", home_.string());
   RETURN_IF_ERROR(writable_.Check(folder));
   if (Holds(folder, options_.data_root)) return Denied("choose a folder inside the data root");
   std::vector<fs::path> reserved = {state_dir_};
@@ -206,6 +259,10 @@ absl::Status Admission::CheckReward(const v1::RewardSpec& reward) const {
     if (!options_.python_rewards) {
       return Denied("this service runs no Python rewards. Serve the function as a reward server, ",
                     "or ask the operator for --allow-python-rewards.");
+    }
+    if (!may_run_python_) {
+      return Denied("Python code could read every user's files. Serve the function as a reward ",
+                    "server, or ask the operator for python_rewards: true in the users file.");
     }
     const PythonTarget target = PythonTarget::Parse(reward.python());
     return target.is_file() ? readable_.Check(target.source) : absl::OkStatus();

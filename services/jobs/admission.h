@@ -17,6 +17,10 @@ class Admission {
   static absl::StatusOr<Admission> Create(AdmissionOptions options,
                                           const std::filesystem::path& state_dir);
 
+  // The rules for one user's jobs. Those of any but an admin write only in users/NAME, and read
+  // nothing that another's wrote.
+  Admission For(const User& user) const;
+
   // Completes a spec as it was sent, and checks it. The output folder defaults to runs/ID.
   absl::StatusOr<v1::JobSpec> Admit(v1::JobSpec spec, const std::string& id) const;
 
@@ -26,7 +30,7 @@ class Admission {
 
   // The data root and the model folders.
   const PathPolicy& readable() const { return readable_; }
-  // The data root.
+  // The data root, or the user's folder in it.
   const PathPolicy& writable() const { return writable_; }
 
  private:
@@ -40,6 +44,8 @@ class Admission {
 
   AdmissionOptions options_;  // With the links in its folders followed.
   std::filesystem::path state_dir_;
+  std::filesystem::path home_;  // Where output_dir starts.
+  bool may_run_python_ = true;
   PathPolicy readable_;
   PathPolicy writable_;
 };

@@ -100,6 +100,22 @@ absl::StatusOr<int64_t> Database::Number(absl::string_view sql,
   return number;
 }
 
+absl::Status Database::BackUp(const std::filesystem::path& to, const std::function<void()>& pause) {
+  constexpr int kPagesAtOnce = 256;
+  sqlite3* connection = nullptr;
+  int result = sqlite3_open(to.c_str(), &connection);
+  Database copy(connection, to);
+  if (result != SQLITE_OK) return copy.Error();
+  RETURN_IF_ERROR(copy.Run("PRAGMA journal_mode = OFF"));
+  RETURN_IF_ERROR(copy.Run("PRAGMA synchronous = OFF"));
+  sqlite3_backup* const backup = sqlite3_backup_init(connection, "main", connection_.get(), "main");
+  if (backup == nullptr) return copy.Error();
+  while ((result = sqlite3_backup_step(backup, kPagesAtOnce)) == SQLITE_OK) pause();
+  sqlite3_backup_finish(backup);
+  return result == SQLITE_DONE ? absl::OkStatus()
+                               : Fault("cannot copy the job store: ", sqlite3_errstr(result));
+}
+
 absl::Status Database::Transaction(Sync sync, const std::function<absl::Status()>& body) {
   RETURN_IF_ERROR(Run(sync == Sync::kNow ? "PRAGMA synchronous = FULL"  //
                                          : "PRAGMA synchronous = NORMAL"));

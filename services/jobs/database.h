@@ -48,6 +48,10 @@ class Database {
   enum class Sync { kNow, kLater };
   absl::Status Transaction(Sync sync, const std::function<absl::Status()>& body);
 
+  // Copies the database to a new file, a few pages at a time. After each it calls `pause`, during
+  // which this connection may be used. The copy has those changes too.
+  absl::Status BackUp(const std::filesystem::path& to, const std::function<void()>& pause);
+
   const std::filesystem::path& file() const { return file_; }
 
  private:

@@ -36,19 +36,6 @@ absl::StatusOr<std::vector<File>> OpenFilesIn(const fs::path& folder, const Path
   return files;
 }
 
-absl::Status SendFile(const File& file, const SendChunk& send) {
-  ASSIGN_OR_RETURN(const int64_t size, file.Size());
-  v1::FileChunk chunk;
-  chunk.set_name(file.path().filename());
-  chunk.set_size(size);
-  for (int64_t offset = 0; offset == 0 || offset < size; offset += kChunkBytes) {
-    chunk.mutable_data()->resize(std::min(kChunkBytes, size - offset));
-    RETURN_IF_ERROR(file.ReadAt(offset, *chunk.mutable_data()));
-    RETURN_IF_ERROR(send(chunk));
-  }
-  return absl::OkStatus();
-}
-
 absl::Status SendCheckpoint(const v1::Job& job, const PathPolicy& policy, const SendChunk& send) {
   const fs::path folder = fs::path(job.spec().output_dir()) / kCheckpointsFolder;
   RETURN_IF_ERROR(policy.Check(folder));
@@ -62,7 +49,7 @@ absl::Status SendCheckpoint(const v1::Job& job, const PathPolicy& policy, const 
                    OpenFilesIn(checkpoints.PathOf(state->step()), policy));
   for (const File& file : files) {
     if (std::ranges::count(kAdapterFiles, file.path().filename().string()) > 0)
-      RETURN_IF_ERROR(SendFile(file, send));
+      RETURN_IF_ERROR(SendFile(file, file.path().filename(), send));
   }
   v1::FileChunk record;
   record.set_name(kAdapterRecordFile);
@@ -73,11 +60,24 @@ absl::Status SendCheckpoint(const v1::Job& job, const PathPolicy& policy, const 
 
 }  // namespace
 
+absl::Status SendFile(const File& file, const std::string& name, const SendChunk& send) {
+  ASSIGN_OR_RETURN(const int64_t size, file.Size());
+  v1::FileChunk chunk;
+  chunk.set_name(name);
+  chunk.set_size(size);
+  for (int64_t offset = 0; offset == 0 || offset < size; offset += kChunkBytes) {
+    chunk.mutable_data()->resize(std::min(kChunkBytes, size - offset));
+    RETURN_IF_ERROR(file.ReadAt(offset, *chunk.mutable_data()));
+    RETURN_IF_ERROR(send(chunk));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status SendAdapter(const v1::Job& job, const PathPolicy& policy, const SendChunk& send) {
   if (job.state() != v1::Job::SUCCEEDED) return SendCheckpoint(job, policy, send);
   ASSIGN_OR_RETURN(const std::vector<File> files,
                    OpenFilesIn(fs::path(job.spec().output_dir()) / kAdapterFolder, policy));
-  for (const File& file : files) RETURN_IF_ERROR(SendFile(file, send));
+  for (const File& file : files) RETURN_IF_ERROR(SendFile(file, file.path().filename(), send));
   return absl::OkStatus();
 }
 

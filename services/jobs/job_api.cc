@@ -1,5 +1,7 @@
 #include "services/jobs/job_api.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <atomic>
 
@@ -7,8 +9,11 @@
 #include "absl/strings/numbers.h"
 #include "cohort/v1/job_service.grpc.pb.h"
 #include "job/file/job_file.h"
+#include "learner/output/ownership.h"
 #include "runtime/base/files.h"
+#include "runtime/base/hash.h"
 #include "runtime/base/status.h"
+#include "runtime/rpc/server.h"
 #include "runtime/rpc/transport.h"
 #include "services/jobs/admission.h"
 #include "services/jobs/download.h"
@@ -21,7 +26,7 @@ namespace {
 
 using grpc::ServerContext;
 
-constexpr size_t kMaxRequestIdBytes = 128;
+constexpr size_t kMaxNameBytes = 128;
 constexpr int kDefaultPageSize = 50;
 constexpr int kMaxPageSize = 200;
 // With these two, no message reaches the 4 MiB that clients accept by default.
@@ -40,12 +45,29 @@ absl::Status Send(grpc::ServerWriter<Message>& stream, const Message& message) {
   return stream.Write(message) ? absl::OkStatus() : absl::CancelledError("the client has gone");
 }
 
-absl::StatusOr<v1::ListJobsResponse> ListPage(JobQueue& queue, const v1::ListJobsRequest& request) {
+absl::Status CheckRequest(const User& user, const v1::SubmitJobRequest& request) {
+  if (request.request_id().size() > kMaxNameBytes)
+    return InputError("request_id is over ", kMaxNameBytes, " bytes");
+  if (request.sweep().size() > kMaxNameBytes)
+    return InputError("sweep is over ", kMaxNameBytes, " bytes");
+  if (request.weight() != 0 && !(request.weight() >= 0.001 && request.weight() <= 1000))
+    return InputError("weight must be from 0.001 to 1000");
+  if (user.is_admin() || request.priority() <= user.max_priority) return absl::OkStatus();
+  return absl::PermissionDeniedError(
+      absl::StrCat(user.name, " may give a priority of at most ", user.max_priority));
+}
+
+absl::StatusOr<v1::ListJobsResponse> ListPage(JobQueue& queue, const User& user,
+                                              const v1::ListJobsRequest& request) {
   if (request.page_size() < 0) return InputError("page_size is negative");
   JobStore::Filter filter = {.max_jobs = request.page_size() == 0
                                              ? kDefaultPageSize  //
                                              : std::min(request.page_size(), kMaxPageSize),
-                             .max_bytes = kMaxPageBytes};
+                             .max_bytes = kMaxPageBytes,
+                             .user = user.is_admin() ? request.user() : user.name,
+                             .sweep = request.sweep()};
+  if (!request.user().empty() && !user.MaySee(request.user()))
+    return absl::PermissionDeniedError("only an admin may list another user's jobs");
   if (!request.page_token().empty() &&
       !absl::SimpleAtoi(request.page_token(), &filter.before_number)) {
     return InputError("page_token is not one that this service gave out");
@@ -67,11 +89,13 @@ absl::StatusOr<v1::ListJobsResponse> ListPage(JobQueue& queue, const v1::ListJob
 }
 
 absl::Status Watch(JobQueue& queue, const v1::WatchJobRequest& request, ServerContext& context,
-                   grpc::ServerWriter<v1::WatchJobResponse>& stream) {
+                   grpc::ServerWriter<v1::WatchJobResponse>& stream,
+                   const std::function<absl::Status()>& still_allowed) {
   int64_t sequence = request.after_sequence();
   v1::Job::State told = v1::Job::STATE_UNSPECIFIED;
   while (!context.IsCancelled()) {
     ASSIGN_OR_RETURN(JobQueue::News news, queue.Await(request.id(), sequence, told, kWatchPoll));
+    RETURN_IF_ERROR(still_allowed());
     const v1::Job::State state = news.job.state();
     // At the start the job goes first. Later, and at its end, the events that led there do.
     const bool starting = told == v1::Job::STATE_UNSPECIFIED;
@@ -94,101 +118,172 @@ absl::Status Watch(JobQueue& queue, const v1::WatchJobRequest& request, ServerCo
 
 class JobApi final : public v1::JobService::Service {
  public:
-  JobApi(JobQueue& queue, const Admission& admission, const JobLimits& limits)
-      : queue_(queue), admission_(admission), limits_(limits), rate_(limits.requests_per_second) {}
+  JobApi(JobQueue& queue, const Admission& admission, const JobServerOptions& options)
+      : queue_(queue),
+        admission_(admission),
+        options_(options),
+        rate_(options.limits.requests_per_second) {}
 
   grpc::Status SubmitJob(ServerContext* context, const v1::SubmitJobRequest* request,
                          v1::Job* job) override {
-    return Call(*context, [&] {
-      if (request->request_id().size() > kMaxRequestIdBytes) {
-        return InputError("request_id is over ", kMaxRequestIdBytes, " bytes");
-      }
+    return Call(*context, [&](const User& user) {
+      RETURN_IF_ERROR(CheckRequest(user, *request));
       v1::SubmitJobRequest known = *request;
       known.GetReflection()->MutableUnknownFields(&known)->Clear();
-      return Reply(queue_.Submit(known, Admitting(known.spec())), job);
+      return Reply(queue_.Submit(user, known, Admitting(user, known.spec())), job);
     });
   }
 
   grpc::Status ValidateJob(ServerContext* context, const v1::ValidateJobRequest* request,
                            v1::JobSpec* spec) override {
-    return Call(*context, [&] { return Reply(queue_.Validate(Admitting(request->spec())), spec); });
+    return Call(*context, [&](const User& user) {
+      return Reply(queue_.Validate(user, Admitting(user, request->spec())), spec);
+    });
   }
 
   grpc::Status ParseJob(ServerContext* context, const v1::ParseJobRequest* request,
                         v1::JobSpec* spec) override {
-    return Call(*context,
-                [&] { return Reply(ParseSettings(request->content(), request->name()), spec); });
+    return Call(*context, [&](const User&) {
+      return Reply(ParseSettings(request->content(), request->name()), spec);
+    });
   }
 
   grpc::Status GetJob(ServerContext* context, const v1::GetJobRequest* request,
                       v1::Job* job) override {
-    return Call(*context, [&] { return Reply(queue_.Get(request->id()), job); });
+    return Call(*context, [&](const User& user) { return Reply(Find(user, request->id()), job); });
   }
 
   grpc::Status ListJobs(ServerContext* context, const v1::ListJobsRequest* request,
                         v1::ListJobsResponse* page) override {
-    return Call(*context, [&] { return Reply(ListPage(queue_, *request), page); });
+    return Call(*context,
+                [&](const User& user) { return Reply(ListPage(queue_, user, *request), page); });
   }
 
   grpc::Status CancelJob(ServerContext* context, const v1::CancelJobRequest* request,
                          v1::Job* job) override {
-    return Call(*context, [&] { return Reply(queue_.Cancel(request->id()), job); });
+    return Change(*context, request->id(), &JobQueue::Cancel, job);
   }
 
   grpc::Status PauseJob(ServerContext* context, const v1::PauseJobRequest* request,
                         v1::Job* job) override {
-    return Call(*context, [&] { return Reply(queue_.Pause(request->id()), job); });
+    return Change(*context, request->id(), &JobQueue::Pause, job);
   }
 
   grpc::Status ResumeJob(ServerContext* context, const v1::ResumeJobRequest* request,
                          v1::Job* job) override {
-    return Call(*context, [&] { return Reply(queue_.Resume(request->id()), job); });
+    return Change(*context, request->id(), &JobQueue::Resume, job);
+  }
+
+  grpc::Status DeleteJob(ServerContext* context, const v1::DeleteJobRequest* request,
+                         v1::Job* job) override {
+    return Call(*context, [&](const User& user) {
+      RETURN_IF_ERROR(Find(user, request->id()).status());
+      const std::function clear = [&](const std::string& folder) {
+        RETURN_IF_ERROR(admission_.For(user).writable().Check(folder));
+        return Ownership::Clear(folder);
+      };
+      return Reply(queue_.Delete(request->id(), request->output() ? clear : nullptr), job);
+    });
+  }
+
+  grpc::Status GetUsage(ServerContext* context, const v1::GetUsageRequest*,
+                        v1::GetUsageResponse* reply) override {
+    return Call(*context, [&](const User& user) -> absl::Status {
+      ASSIGN_OR_RETURN(const v1::GetUsageResponse all, queue_.Usage());
+      for (const auto& [name, usage] : all.users()) {
+        if (user.MaySee(name)) (*reply->mutable_users())[name] = usage;
+      }
+      return absl::OkStatus();
+    });
   }
 
   grpc::Status WatchJob(ServerContext* context, const v1::WatchJobRequest* request,
                         grpc::ServerWriter<v1::WatchJobResponse>* stream) override {
-    return Stream(*context, [&] { return Watch(queue_, *request, *context, *stream); });
+    return Stream(*context, [&](const User& user) -> absl::Status {
+      ASSIGN_OR_RETURN(const v1::Job job, Find(user, request->id()));
+      return Watch(queue_, *request, *context, *stream, [&]() -> absl::Status {
+        ASSIGN_OR_RETURN(const User now, Caller(*context));
+        return now.MaySee(job.user()) ? absl::OkStatus() : NoSuchJob(job.id());
+      });
+    });
   }
 
   grpc::Status DownloadAdapter(ServerContext* context, const v1::DownloadAdapterRequest* request,
                                grpc::ServerWriter<v1::FileChunk>* stream) override {
-    return Stream(*context, [&]() -> absl::Status {
+    return Stream(*context, [&](const User& user) -> absl::Status {
+      RETURN_IF_ERROR(Find(user, request->id()).status());
       ASSIGN_OR_RETURN(const v1::Job job, queue_.ForDownload(request->id()));
-      return SendAdapter(job, admission_.writable(),
+      return SendAdapter(job, admission_.For(user).writable(),
                          [&](const v1::FileChunk& chunk) { return Send(*stream, chunk); });
     });
   }
 
- private:
-  using Body = std::function<absl::Status()>;
+  grpc::Status BackUpStore(ServerContext* context, const v1::BackUpStoreRequest*,
+                           grpc::ServerWriter<v1::FileChunk>* stream) override {
+    return Stream(*context, [&](const User& user) -> absl::Status {
+      if (!user.is_admin()) return absl::PermissionDeniedError("only an admin may make a backup");
+      const fs::path path = options_.state_dir / ("jobs.sqlite.copy-" + RandomHex(8));
+      const absl::Status copied = queue_.BackUp(path);
+      const absl::StatusOr<File> file = File::Open(path, O_RDONLY);
+      std::error_code ignored;
+      fs::remove(path, ignored);
+      RETURN_IF_ERROR(copied);
+      RETURN_IF_ERROR(file.status());
+      return SendFile(*file, "jobs.sqlite",
+                      [&](const v1::FileChunk& chunk) { return Send(*stream, chunk); });
+    });
+  }
 
-  JobQueue::Admit Admitting(const v1::JobSpec& spec) const {
-    return [this, &spec](const std::string& id) { return admission_.Admit(spec, id); };
+ private:
+  using Body = std::function<absl::Status(const User&)>;
+
+  absl::StatusOr<User> Caller(const ServerContext& context) const {
+    return CallerOf(context, options_.access, v1::JobService::service_full_name());
+  }
+
+  absl::StatusOr<v1::Job> Find(const User& user, const std::string& id) const {
+    ASSIGN_OR_RETURN(v1::Job job, queue_.Get(id));
+    if (!user.MaySee(job.user())) return NoSuchJob(id);
+    return job;
+  }
+
+  JobQueue::Admit Admitting(const User& user, const v1::JobSpec& spec) const {
+    return [&](const std::string& id) { return admission_.For(user).Admit(spec, id); };
   }
 
   grpc::Status Call(const ServerContext& context, const Body& body) {
     const std::string peer = context.peer();
     const auto now = absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
     if (!rate_.Allows(peer.substr(0, peer.rfind(':')), now)) {
-      return {grpc::RESOURCE_EXHAUSTED, absl::StrCat("over ", limits_.requests_per_second,
+      return {grpc::RESOURCE_EXHAUSTED, absl::StrCat("over ", options_.limits.requests_per_second,
                                                      " requests a second from this address")};
     }
-    return ToGrpc(Catching(body));
+    const absl::StatusOr<User> user = Caller(context);
+    return ToGrpc(user.ok() ? Catching([&] { return body(*user); }) : user.status());
+  }
+
+  grpc::Status Change(const ServerContext& context, const std::string& id,
+                      absl::StatusOr<v1::Job> (JobQueue::*change)(const std::string&),
+                      v1::Job* job) {
+    return Call(context, [&](const User& user) {
+      RETURN_IF_ERROR(Find(user, id).status());
+      return Reply((queue_.*change)(id), job);
+    });
   }
 
   // A stream holds a thread for as long as it lasts.
   grpc::Status Stream(const ServerContext& context, const Body& body) {
-    return Call(context, [&] {
+    return Call(context, [&](const User& user) {
       const absl::Cleanup leave = [this] { --streams_; };
-      if (++streams_ <= limits_.streams) return body();
+      if (++streams_ <= options_.limits.streams) return body(user);
       return absl::ResourceExhaustedError(
-          absl::StrCat("over ", limits_.streams, " watches and downloads at once"));
+          absl::StrCat("over ", options_.limits.streams, " watches and downloads at once"));
     });
   }
 
   JobQueue& queue_;
   const Admission& admission_;
-  const JobLimits limits_;
+  const JobServerOptions options_;
   RateLimiter rate_;
   std::atomic<int> streams_ = 0;
 };
@@ -196,8 +291,8 @@ class JobApi final : public v1::JobService::Service {
 }  // namespace
 
 std::shared_ptr<grpc::Service> MakeJobApi(JobQueue& queue, const Admission& admission,
-                                          const JobLimits& limits) {
-  return std::make_shared<JobApi>(queue, admission, limits);
+                                          const JobServerOptions& options) {
+  return std::make_shared<JobApi>(queue, admission, options);
 }
 
 }  // namespace cohort

@@ -15,6 +15,6 @@ class JobQueue;
 
 // JobService over a queue. The queue and the admission rules must outlive it.
 std::shared_ptr<grpc::Service> MakeJobApi(JobQueue& queue, const Admission& admission,
-                                          const JobLimits& limits);
+                                          const JobServerOptions& options);
 
 }  // namespace cohort

@@ -1,35 +1,20 @@
 #include "services/jobs/job_queue.h"
 
-#include <google/protobuf/util/time_util.h>
-
-#include <cmath>
-#include <thread>
-
-#include "absl/time/clock.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
+#include "services/jobs/job_progress.h"
 #include "services/jobs/job_state.h"
-#include "services/monitor/measure.h"
 
 namespace cohort {
 namespace {
 
 using v1::Job;
 
-constexpr auto kPollInterval = std::chrono::milliseconds(100);
-constexpr auto kStorePatience = std::chrono::seconds(60);
-constexpr size_t kMaxBacklog = 1000;
-constexpr size_t kMaxErrorBytes = 16 << 10;
 constexpr int kEventsPerRead = 100;
 
 std::string NewId() { return "job-" + RandomHex(6); }
-
-// TimeUtil::GetCurrentTime counts only whole seconds.
-google::protobuf::Timestamp Now() {
-  return google::protobuf::util::TimeUtil::NanosecondsToTimestamp(absl::GetCurrentTimeNanos());
-}
 
 absl::Status WrongState(const Job& job, absl::string_view verb) {
   const bool ended = job.state() == Job::SUCCEEDED || job.state() == Job::FAILED;
@@ -37,55 +22,15 @@ absl::Status WrongState(const Job& job, absl::string_view verb) {
       job.id(), ended ? " has " : " is ", StateName(job.state()), ", so it cannot be ", verb));
 }
 
-void SetState(Job& job, Job::State state) {
-  job.set_state(state);
-  if (IsFinished(state)) *job.mutable_end_time() = Now();
-}
-
-void Fail(Job& job, const absl::Status& error) {
-  SetState(job, Job::FAILED);
-  job.set_error(ToValidUtf8(error.message().substr(0, kMaxErrorBytes)));
-  job.set_error_code(error.raw_code());
-}
-
-void Apply(const v1::JobEvent& event, StoredJob& stored) {
-  Job& job = stored.job;
-  if (event.has_checkpoint()) stored.crashes = 0;
-  if (event.has_resumed_from() && event.resumed_from() != job.step()) {
-    job.set_step(event.resumed_from());
-    job.clear_reward();
-    job.clear_loss();
-  }
-  if (!event.has_step()) return;
-  job.set_step(event.step().step());
-  job.set_total_steps(event.step().total_steps());
-  job.clear_reward();
-  job.clear_loss();
-  if (const auto reward = FindMeasure(event.step(), "reward")) job.set_reward(*reward);
-  if (const auto loss = FindMeasure(event.step(), "loss")) job.set_loss(*loss);
-}
-
-// Outlasts a short fault of the store, such as a full disk.
-absl::Status Persist(const std::function<absl::Status()>& write,
-                     const std::function<bool()>& stopping) {
-  const auto deadline = std::chrono::steady_clock::now() + kStorePatience;
-  absl::Status status = write();
-  if (!status.ok()) LogWarning(status.message(), "; trying again");
-  while (!status.ok() && !stopping() && std::chrono::steady_clock::now() < deadline) {
-    std::this_thread::sleep_for(kPollInterval);
-    status = write();
-  }
-  return status;
-}
-
 }  // namespace
 
 // For a job that has stopped short of its end. `crash` is OK if it stopped in good order.
-void JobQueue::Settle(StoredJob& stored, const absl::Status& crash) const {
+void JobQueue::Settle(StoredJob& stored, const absl::Status& crash, bool had_company) const {
   Job& job = stored.job;
   if (job.state() == Job::PAUSING) return SetState(job, Job::PAUSED);
   if (job.state() == Job::CANCELLING) return SetState(job, Job::CANCELLED);
-  if (!crash.ok() && ++stored.crashes >= limits_.crashes) {
+  // A neighbour may be the cause, so a job has its last try alone.
+  if (!crash.ok() && ++stored.crashes >= limits_.crashes && !had_company) {
     return Fail(job, WithContext(crash, absl::StrCat("the service died ", stored.crashes,
                                                      " times before the job's next checkpoint")));
   }
@@ -96,7 +41,9 @@ void JobQueue::Settle(StoredJob& stored, const absl::Status& crash) const {
 absl::Status JobQueue::Save(const StoredJob& stored) {
   RETURN_IF_ERROR(store_.Update(stored));
   const Job& job = stored.job;
-  if (job.state() == Job::PAUSING || job.state() == Job::CANCELLING) running_job_must_stop_ = true;
+  if (job.state() == Job::PAUSING || job.state() == Job::CANCELLING)
+    running_.at(job.id()).must_stop = true;
+  line_changed_ = true;
   LogInfo(job.id(), ": ", StateName(job.state()),
           job.state() == Job::FAILED ? ": " + job.error() : "");
   changed_.notify_all();
@@ -108,20 +55,29 @@ absl::Status JobQueue::Recover() {
   ASSIGN_OR_RETURN(std::vector<StoredJob> jobs,
                    store_.List({.states = {Job::RUNNING, Job::PAUSING, Job::CANCELLING}}));
   for (StoredJob& stored : jobs) {
-    Settle(stored, absl::AbortedError("the learner was killed. It may have run out of memory."));
+    Settle(stored, absl::AbortedError("the learner was killed. It may have run out of memory."),
+           jobs.size() > 1);
     RETURN_IF_ERROR(Save(stored));
   }
   return absl::OkStatus();
 }
 
-absl::Status JobQueue::CheckRoom(const v1::JobSpec& spec) {
+absl::Status JobQueue::CheckRoom(const User& user, const v1::JobSpec& spec) {
   ASSIGN_OR_RETURN(const std::vector<StoredJob> others, store_.Overlapping(spec.output_dir()));
   for (const StoredJob& other : others) {
     // A finished job's own folder may be taken over, which is how max_steps is raised.
     const std::string& folder = other.job.spec().output_dir();
     if (folder == spec.output_dir() && IsFinished(other.job.state())) continue;
-    return absl::AlreadyExistsError(absl::StrCat(other.job.id(), " has the output folder ", folder,
-                                                 ". Choose an output_dir apart from it."));
+    return absl::AlreadyExistsError(
+        absl::StrCat(user.MaySee(other.job.user()) ? other.job.id() : "another user's job",
+                     " has the output folder ", folder, ". Choose an output_dir apart from it."));
+  }
+  if (const double most = user.max_queued_jobs.value_or(limits_.queued_jobs_per_user); most > 0) {
+    ASSIGN_OR_RETURN(const int64_t queued, store_.CountQueued(user.name));
+    if (queued >= static_cast<int64_t>(most)) {
+      return absl::ResourceExhaustedError(absl::StrCat(user.name, " has ", Counted(queued, "job"),
+                                                       " queued or paused, and may have no more"));
+    }
   }
   ASSIGN_OR_RETURN(const int64_t unfinished, store_.CountUnfinished());
   if (unfinished < limits_.unfinished_jobs) return absl::OkStatus();
@@ -129,30 +85,35 @@ absl::Status JobQueue::CheckRoom(const v1::JobSpec& spec) {
       absl::StrCat("the queue is full, with ", unfinished, " unfinished jobs"));
 }
 
-absl::StatusOr<Job> JobQueue::Submit(const v1::SubmitJobRequest& request, const Admit& admit) {
+absl::StatusOr<Job> JobQueue::Submit(const User& user, const v1::SubmitJobRequest& request,
+                                     const Admit& admit) {
   Job job;
   job.set_id(NewId());
   absl::StatusOr<v1::JobSpec> spec = admit(job.id());  // It reads folders, so it goes unlocked.
 
   const Lock lock(mutex_);
-  ASSIGN_OR_RETURN(const std::optional<StoredJob> repeat, store_.FindRepeat(request));
+  ASSIGN_OR_RETURN(const std::optional<StoredJob> repeat, store_.FindRepeat(user.name, request));
   if (repeat) return repeat->job;
   ASSIGN_OR_RETURN(*job.mutable_spec(), std::move(spec));
-  RETURN_IF_ERROR(CheckRoom(job.spec()));
+  RETURN_IF_ERROR(CheckRoom(user, job.spec()));
+  job.set_user(user.name);
+  job.set_sweep(request.sweep());
+  job.set_weight(request.weight() > 0 ? request.weight() : 1);
   job.set_state(Job::QUEUED);
   job.set_priority(request.priority());
   job.set_request_id(request.request_id());
-  *job.mutable_create_time() = Now();
+  *job.mutable_create_time() = TimestampNow();
   RETURN_IF_ERROR(store_.Add(job, request));
+  line_changed_ = true;
   LogInfo(job.id(), ": queued");
   changed_.notify_all();
   return job;
 }
 
-absl::StatusOr<v1::JobSpec> JobQueue::Validate(const Admit& admit) {
+absl::StatusOr<v1::JobSpec> JobQueue::Validate(const User& user, const Admit& admit) {
   ASSIGN_OR_RETURN(v1::JobSpec spec, admit(NewId()));
   const Lock lock(mutex_);
-  RETURN_IF_ERROR(CheckRoom(spec));
+  RETURN_IF_ERROR(CheckRoom(user, spec));
   return spec;
 }
 
@@ -198,7 +159,7 @@ absl::StatusOr<Job> JobQueue::Resume(const std::string& id) {
       SetState(job, Job::RUNNING);  // It still stops, and then starts again at once.
       return absl::OkStatus();
     }
-    if (IsFinished(state)) RETURN_IF_ERROR(CheckRoom(job.spec()));
+    if (IsFinished(state)) RETURN_IF_ERROR(CheckRoom(find_user_(job.user()), job.spec()));
     SetState(job, Job::QUEUED);
     job.clear_end_time();
     job.clear_error();
@@ -207,6 +168,39 @@ absl::StatusOr<Job> JobQueue::Resume(const std::string& id) {
     stored.crashes = 0;
     return absl::OkStatus();
   });
+}
+
+absl::StatusOr<Job> JobQueue::Delete(
+    const std::string& id, const std::function<absl::Status(const std::string&)>& clear_output) {
+  const Lock lock(mutex_);
+  ASSIGN_OR_RETURN(const StoredJob stored, store_.Get(id));
+  const Job& job = stored.job;
+  if (!IsFinished(job.state())) return WrongState(job, "deleted. Cancel it first.");
+  if (clear_output) {
+    ASSIGN_OR_RETURN(const auto sharing, store_.Overlapping(job.spec().output_dir()));
+    if (sharing.size() > 1) {
+      return absl::FailedPreconditionError(
+          "another job has the same output folder, so only the last of them can delete it");
+    }
+    RETURN_IF_ERROR(clear_output(job.spec().output_dir()));
+  }
+  RETURN_IF_ERROR(store_.Delete(stored));
+  LogInfo(id, ": deleted");
+  return job;
+}
+
+absl::Status JobQueue::BackUp(const std::filesystem::path& to) {
+  Lock lock(mutex_);
+  return store_.BackUp(to, [&] {
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    lock.lock();
+  });
+}
+
+absl::StatusOr<v1::GetUsageResponse> JobQueue::Usage() {
+  const Lock lock(mutex_);
+  return store_.Usage();
 }
 
 absl::StatusOr<Job> JobQueue::Get(const std::string& id) {
@@ -256,97 +250,6 @@ absl::StatusOr<JobQueue::News> JobQueue::Await(const std::string& id, int64_t se
       return News{std::move(stored.job), std::move(events)};
     }
   }
-}
-
-absl::StatusOr<std::optional<Job>> JobQueue::StartNext() {
-  Lock lock(mutex_);
-  ASSIGN_OR_RETURN(std::optional<StoredJob> next, store_.NextInLine());
-  if (!next) {
-    changed_.wait_for(lock, kPollInterval);
-    return std::nullopt;
-  }
-  Job& job = next->job;
-  SetState(job, Job::RUNNING);
-  job.set_attempts(job.attempts() + 1);
-  if (!job.has_start_time()) *job.mutable_start_time() = Now();
-  next->interrupted = false;
-  running_job_must_stop_ = false;
-  RETURN_IF_ERROR(Save(*next));
-  return std::move(job);
-}
-
-absl::Status JobQueue::StoreBacklog(const std::string& id) {
-  for (; !backlog_.empty(); backlog_.pop_front()) {
-    ASSIGN_OR_RETURN(StoredJob stored, store_.Get(id));
-    Apply(backlog_.front(), stored);
-    RETURN_IF_ERROR(store_.AddEvent(stored, backlog_.front()));
-    changed_.notify_all();
-  }
-  return absl::OkStatus();
-}
-
-void JobQueue::Report(const std::string& id, const v1::JobEvent& event) {
-  const Lock lock(mutex_);
-  if (!backlog_.empty() && event.has_example()) return;
-  backlog_.push_back(event);
-  // A message with text that is not UTF-8 could not be read back.
-  if (event.has_warning()) backlog_.back().set_warning(ToValidUtf8(event.warning()));
-  if (event.has_phase()) backlog_.back().set_phase(ToValidUtf8(event.phase()));
-  if (backlog_.size() > kMaxBacklog) {
-    backlog_.pop_front();
-    backlog_.front().set_warning("the job store could not be written, so some events are missing");
-  }
-  const bool was_writable = backlog_.size() == 1;
-  const absl::Status status = StoreBacklog(id);
-  if (!status.ok() && was_writable) LogWarning(status.message(), "; events are held back");
-}
-
-absl::Status JobQueue::Finish(const std::string& id, const absl::Status& result,
-                              bool service_stops) {
-  const Lock lock(mutex_);
-  RETURN_IF_ERROR(StoreBacklog(id));
-  ASSIGN_OR_RETURN(StoredJob stored, store_.Get(id));
-  if (result.ok()) {
-    SetState(stored.job, Job::SUCCEEDED);
-  } else if (absl::IsCancelled(result) && (service_stops || running_job_must_stop_)) {
-    Settle(stored, absl::OkStatus());
-  } else if (absl::IsAborted(result)) {
-    Settle(stored, service_stops ? absl::OkStatus() : result);
-  } else {
-    Fail(stored.job, result);
-  }
-  return Save(stored);
-}
-
-absl::Status JobQueue::RunJobs(const JobRunner& runner, const std::function<bool()>& stopping) {
-  while (!stopping()) {
-    absl::StatusOr<std::optional<Job>> next;
-    RETURN_IF_ERROR(Persist([&] { return (next = StartNext()).status(); }, stopping));
-    if (!next->has_value()) continue;
-    const Job& job = **next;
-    JobControl control = {.stop_requested = [&] { return running_job_must_stop_ || stopping(); },
-                          .report = [&](const v1::JobEvent& event) { Report(job.id(), event); }};
-    absl::Status result = Catching([&] { return runner(job.id(), job.spec(), control); });
-    RETURN_IF_ERROR(Persist([&] { return Finish(job.id(), result, stopping()); }, stopping));
-    if (absl::IsAborted(result)) return result;
-  }
-  return absl::OkStatus();
-}
-
-absl::Status JobQueue::Run(const JobRunner& runner, const std::function<bool()>& stop_requested) {
-  absl::Status status = RunJobs(runner, [&] {
-    if (stop_requested && stop_requested()) stopping_ = true;
-    return stopping_.load();
-  });
-  const Lock lock(mutex_);
-  closed_ = true;
-  changed_.notify_all();
-  return status;
-}
-
-void JobQueue::Stop() {
-  stopping_ = true;
-  changed_.notify_all();
 }
 
 }  // namespace cohort

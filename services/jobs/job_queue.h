@@ -5,9 +5,12 @@
 #include <condition_variable>
 #include <deque>
 #include <functional>
+#include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -21,7 +24,8 @@ namespace cohort {
 //   QUEUED -> RUNNING -> SUCCEEDED or FAILED
 //                     -> PAUSING -> PAUSED, or CANCELLING -> CANCELLED
 //
-// Resume queues a job again, and so does the end of the service under a running one.
+// Resume queues a job again, and so do the end of the service under a running one, and a job of
+// higher priority that it must make way for. Who may do what is the caller's to check.
 class JobQueue {
  public:
   // Turns a request's spec into the one that the job with this id runs.
@@ -32,16 +36,28 @@ class JobQueue {
     std::vector<v1::WatchJobResponse> events;  // Empty only if the reader has seen them all.
   };
 
-  JobQueue(JobStore store, const JobLimits& limits) : limits_(limits), store_(std::move(store)) {}
+  // Gives a user's present rights, by name.
+  using FindUser = std::function<User(const std::string&)>;
 
-  // Settles the job that the last process left running. Call it first.
+  JobQueue(
+      JobStore store, const JobLimits& limits,
+      FindUser find_user = [](const std::string&) { return User(); })
+      : limits_(limits), find_user_(std::move(find_user)), store_(std::move(store)) {}
+
+  // Settles the jobs that the last process left running. Call it first.
   absl::Status Recover();
 
-  absl::StatusOr<v1::Job> Submit(const v1::SubmitJobRequest& request, const Admit& admit);
-  absl::StatusOr<v1::JobSpec> Validate(const Admit& admit);
+  absl::StatusOr<v1::Job> Submit(const User& user, const v1::SubmitJobRequest& request,
+                                 const Admit& admit);
+  absl::StatusOr<v1::JobSpec> Validate(const User& user, const Admit& admit);
   absl::StatusOr<v1::Job> Cancel(const std::string& id);
   absl::StatusOr<v1::Job> Pause(const std::string& id);
   absl::StatusOr<v1::Job> Resume(const std::string& id);
+  // If given, `clear_output` gets the job's folder, unless another job has it too.
+  absl::StatusOr<v1::Job> Delete(
+      const std::string& id, const std::function<absl::Status(const std::string&)>& clear_output);
+  absl::Status BackUp(const std::filesystem::path& to);
+  absl::StatusOr<v1::GetUsageResponse> Usage();
 
   absl::StatusOr<v1::Job> Get(const std::string& id);
   absl::StatusOr<std::vector<StoredJob>> List(const JobStore::Filter& filter);
@@ -60,29 +76,53 @@ class JobQueue {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  struct Running {
+    v1::Job job;  // As it started.
+    bool alone = false;
+    bool had_company = false;
+    std::atomic<bool> must_stop = false;
+    absl::Status over_limit;
+    std::deque<v1::JobEvent> backlog;  // While the store cannot be written.
+    v1::Usage unsaved;
+    std::chrono::steady_clock::time_point began, charged_until, measured_disk;
+    std::optional<absl::Status> result;
+    std::jthread thread;
+  };
+
   // Applies `change` to the job, stores it and wakes those who wait. It holds the lock throughout.
   absl::StatusOr<v1::Job> Change(const std::string& id,
                                  const std::function<absl::Status(StoredJob&)>& change);
-  absl::Status RunJobs(const JobRunner& runner, const std::function<bool()>& stopping);
-  absl::StatusOr<std::optional<v1::Job>> StartNext();
-  void Report(const std::string& id, const v1::JobEvent& event);
-  absl::Status Finish(const std::string& id, const absl::Status& result, bool service_stops);
-
   // These need the lock.
-  absl::Status CheckRoom(const v1::JobSpec& spec);
+  absl::Status CheckRoom(const User& user, const v1::JobSpec& spec);
   absl::Status Save(const StoredJob& stored);
-  absl::Status StoreBacklog(const std::string& id);
-  void Settle(StoredJob& stored, const absl::Status& crash) const;
+  void Settle(StoredJob& stored, const absl::Status& crash, bool had_company) const;
+
+  // The rest is in running_jobs.cc.
+  void RunOne(Running& running, const JobRunner& runner);
+  void Report(Running& running, const v1::JobEvent& event);
+  void LimitDisk(Running& running, bool has_saved);
+  double WeightOf(const v1::Job& job);
+  absl::Status Finish(Running& running, bool service_stops);
+  absl::Status StartOrPreempt(const JobRunner& runner);
+  // These need the lock.
+  absl::StatusOr<std::optional<StoredJob>> FirstThatMayRun();
+  absl::Status Start(StoredJob next, bool alone, const JobRunner& runner);
+  void LimitTime();
+  // With what the job has used since it was last written.
+  absl::StatusOr<StoredJob> Charged(Running& running);
+  absl::Status StoreBacklog(Running& running);
 
   const JobLimits limits_;
+  const FindUser find_user_;
   std::atomic<bool> stopping_ = false;
-  std::atomic<bool> running_job_must_stop_ = false;
 
   std::mutex mutex_;  // Guards all that follows.
   std::condition_variable changed_;
   JobStore store_;
-  std::deque<v1::JobEvent> backlog_;  // Of the running job, while the store cannot be written.
+  bool line_changed_ = true;
+  std::set<std::string> crowded_out_;  // They found no room beside the jobs that now run.
   bool closed_ = false;
+  std::map<std::string, Running> running_;
 };
 
 }  // namespace cohort

@@ -4,18 +4,31 @@
 #include "services/jobs/admission.h"
 #include "services/jobs/job_api.h"
 #include "services/jobs/job_queue.h"
-#include "services/jobs/job_state.h"
-#include "services/monitor/monitor.h"
 
 namespace cohort {
+namespace {
+
+// One who has been removed keeps a user's least rights, for the jobs that they leave.
+User FindUser(const ServerAccess& access, const std::string& name) {
+  if (access.users) {
+    const auto users = access.users();
+    const auto found = std::ranges::find(*users, name, &User::name);
+    if (found != users->end()) return *found;
+  }
+  return name == User().name ? User() : User{.name = name, .role = User::kUser};
+}
+
+}  // namespace
 
 struct JobServer::Parts {
-  Parts(Admission rules, JobStore store, const JobLimits& limits)
+  Parts(Admission rules, JobStore store, const JobServerOptions& options)
       : admission(std::move(rules)),
-        queue(std::move(store), limits),
-        api(MakeJobApi(queue, admission, limits)) {}
+        find_user(std::bind_front(FindUser, options.access)),
+        queue(std::move(store), options.limits, find_user),
+        api(MakeJobApi(queue, admission, options)) {}
 
   const Admission admission;
+  const JobQueue::FindUser find_user;
   JobQueue queue;
   const std::shared_ptr<grpc::Service> api;
 };
@@ -27,7 +40,7 @@ absl::StatusOr<std::unique_ptr<JobServer>> JobServer::Open(const JobServerOption
   if (options.state_dir.empty()) return InputError("--state-dir is missing");
   ASSIGN_OR_RETURN(Admission admission, Admission::Create(options.admission, options.state_dir));
   ASSIGN_OR_RETURN(JobStore store, JobStore::Open(options.state_dir));
-  auto parts = std::make_unique<Parts>(std::move(admission), std::move(store), options.limits);
+  auto parts = std::make_unique<Parts>(std::move(admission), std::move(store), options);
   RETURN_IF_ERROR(parts->queue.Recover());
   return std::unique_ptr<JobServer>(new JobServer(std::move(parts)));
 }
@@ -35,31 +48,36 @@ absl::StatusOr<std::unique_ptr<JobServer>> JobServer::Open(const JobServerOption
 grpc::Service* JobServer::service() { return parts_->api.get(); }
 
 absl::Status JobServer::Run(const JobRunner& runner, const std::function<bool()>& stop_requested) {
-  const auto confined = [&](const std::string& id, const v1::JobSpec& spec, JobControl& control) {
-    RETURN_IF_ERROR(parts_->admission.Check(spec));
-    control.paths = parts_->admission.readable();
-    return runner(id, spec, control);
+  const auto confined = [&](const v1::Job& job, JobControl& control) {
+    const Admission rules = parts_->admission.For(parts_->find_user(job.user()));
+    RETURN_IF_ERROR(rules.Check(job.spec()));
+    control.paths = rules.readable();
+    return runner(job, control);
   };
   return parts_->queue.Run(confined, stop_requested);
 }
 
-std::vector<JobSummary> JobServer::Summaries() const {
+std::vector<v1::Job> JobServer::Recent(const std::string& user) const {
   constexpr int kLatest = 50;
-  JobQueue& queue = parts_->queue;
-  std::vector<JobSummary> summaries;
-  JobStore::Filter older = {.states = UnfinishedStates()};
-  const auto add = [&](const absl::StatusOr<std::vector<StoredJob>>& jobs) {
-    if (!jobs.ok()) return;  // The API reports a store that cannot be read.
-    for (const StoredJob& stored : *jobs) {
-      const v1::Job& job = stored.job;
-      summaries.push_back({job.id(), job.spec().model(), StateName(job.state()), job.step(),
-                           job.total_steps(), job.spec().run_name()});
+  std::vector<v1::Job> recent;
+  JobStore::Filter older = {.states = UnfinishedStates(), .user = user};
+  const auto add = [&](const JobStore::Filter& filter) {
+    for (StoredJob& stored : parts_->queue.List(filter).value_or(std::vector<StoredJob>())) {
+      recent.push_back(std::move(stored.job));
       older.before_number = stored.number;
     }
   };
-  add(queue.List({.max_jobs = kLatest}));
-  add(queue.List(older));
-  return summaries;
+  add({.max_jobs = kLatest, .user = user});
+  add(older);
+  return recent;
+}
+
+bool JobServer::Lacks(const std::string& id) const {
+  return absl::IsNotFound(parts_->queue.Get(id).status());
+}
+
+v1::GetUsageResponse JobServer::Usage() const {
+  return parts_->queue.Usage().value_or(v1::GetUsageResponse());
 }
 
 }  // namespace cohort

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "cohort/v1/job_service.pb.h"
 #include "services/jobs/options.h"
 
 namespace grpc {
@@ -13,31 +14,25 @@ class Service;
 
 namespace cohort {
 
-struct JobSummary;
-
 // The durable queue with its API. Thread-safe.
-//
-//   JobServerOptions options;
-//   AddJobServerFlags(command, options);  // cli/job_server_flags.h
-//   ...
-//   ASSIGN_OR_RETURN(const auto jobs, JobServer::Open(options));
-//   ASSIGN_OR_RETURN(const auto server, RpcServer::Start(address, access, {jobs->service()}));
-//   return jobs->Run(runner, StopOnSignal());
 class JobServer {
  public:
-  // Only one process at a time may hold a state folder. A job that was running is first in line.
+  // Only one process at a time may hold a state folder. Jobs that were running are first in line.
   static absl::StatusOr<std::unique_ptr<JobServer>> Open(const JobServerOptions& options);
   ~JobServer();
 
   grpc::Service* service();
 
-  // Runs jobs one after another on this thread, until `stop_requested`, which is polled on this
-  // thread, is true. The running job then saves, and goes on at the next start.
-  // Fails with a runner's kAborted, or if the store stays unwritable.
+  // Runs jobs until `stop_requested`, which is polled on this thread, is true. The running jobs
+  // then save, and go on at the next start. Fails with a runner's kAborted, or if the store stays
+  // unwritable.
   absl::Status Run(const JobRunner& runner, const std::function<bool()>& stop_requested);
 
-  // For Monitor::Options::jobs: every unfinished job and the latest finished ones, newest first.
-  std::vector<JobSummary> Summaries() const;
+  // For the monitor. Of a user's jobs, or with "" of all: every unfinished one and the latest
+  // finished ones, newest first. They are empty if the store cannot be read.
+  std::vector<v1::Job> Recent(const std::string& user) const;
+  v1::GetUsageResponse Usage() const;
+  bool Lacks(const std::string& id) const;
 
  private:
   struct Parts;

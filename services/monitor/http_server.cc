@@ -3,6 +3,7 @@
 #include <httplib.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "absl/strings/escaping.h"
@@ -31,14 +32,27 @@ std::unique_ptr<httplib::Server> MakeServer(const ServerAccess& access) {
   });
 }
 
-bool HasToken(const ServerAccess& access, const std::string& authorization) {
+std::optional<User> Identify(const ServerAccess& access, const httplib::Request& request) {
+  std::string authorization = request.get_header_value("Authorization"), login;
   constexpr absl::string_view kBasic = "Basic ";
-  std::string login;
   if (absl::StartsWithIgnoreCase(authorization, kBasic) &&
       absl::Base64Unescape(authorization.substr(kBasic.size()), &login)) {
-    return access.Admits("Bearer " + login.substr(login.find(':') + 1));
+    authorization = "Bearer " + login.substr(login.find(':') + 1);
   }
-  return access.Admits(authorization);
+  std::array<char, 256> name = {};
+  int length = 0;
+  if (!access.tls_client_ca.empty()) {
+    length =
+        X509_NAME_get_text_by_NID(X509_get_subject_name(SSL_get0_peer_certificate(request.ssl)),
+                                  NID_commonName, name.data(), name.size());
+  }
+  return access.Identify(authorization, absl::string_view(name.data(), std::max(length, 0)));
+}
+
+HttpServer::Reply NoSuchPage(const std::vector<HttpServer::Route>& routes) {
+  std::string text = "There is no such page. There are:\n";
+  for (const HttpServer::Route& route : routes) absl::StrAppend(&text, route.path, "\n");
+  return {404, "text/plain", text};
 }
 
 bool NamesLoopback(const std::string& host) {
@@ -72,20 +86,21 @@ std::optional<HttpServer::Reply> Answer(const ServerAccess& access,
   const bool posts = route != routes.end() && route->post;
   if (posts && request.method != "POST") return Text(405, "Use POST.\n");
   if (!posts && request.method != "GET" && request.method != "HEAD") return Text(405, "Use GET.\n");
-  if (route != routes.end() && route->open) return route->answer();
+  if (route != routes.end() && route->open) return route->answer({});
   if (!access.tls_client_ca.empty() && SSL_get0_peer_certificate(request.ssl) == nullptr) {
     return Text(403, "This needs a client certificate.\n");
   }
-  if (!HasToken(access, request.get_header_value("Authorization"))) {
+  const std::optional<User> user = Identify(access, request);
+  if (!user) {
     return Text(401, "This needs the service's token. In a browser, give it as the password.\n");
   }
   // Only loopback guards this server, and any website can point a name of its own at loopback.
-  if (access.token.empty() && !access.tls() && !access.insecure && request.has_header("Host") &&
-      !NamesLoopback(request.get_header_value("Host"))) {
+  if (access.token.empty() && !access.users && !access.tls() && !access.insecure &&
+      request.has_header("Host") && !NamesLoopback(request.get_header_value("Host"))) {
     return Text(403, "Without a token, this answers only to localhost.\n");
   }
   if (posts) return std::nullopt;
-  return route == routes.end() ? Text(404, "There is no such page.\n") : route->answer();
+  return route == routes.end() ? NoSuchPage(routes) : route->answer({user, request.params});
 }
 
 }  // namespace

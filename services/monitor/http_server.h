@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <thread>
@@ -27,11 +28,16 @@ class HttpServer {
     std::function<void(const std::function<bool(absl::string_view)>& write)> stream;
   };
 
+  struct Request {
+    std::optional<User> user;  // Unset on an open route.
+    std::multimap<std::string, std::string> query;
+  };
+
   struct Route {
     std::string path;
     // Needs neither token nor certificate, which a cluster's probes cannot present.
     bool open = false;
-    std::function<Reply()> answer;
+    std::function<Reply(const Request&)> answer;
     // Answers POST in place of GET, given the request's body.
     std::function<Reply(const std::string&)> post;
   };

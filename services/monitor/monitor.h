@@ -8,22 +8,12 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "cohort/v1/event.pb.h"
-#include "cohort/v1/job.pb.h"
+#include "cohort/v1/job_service.pb.h"
 #include "cohort/v1/machine.pb.h"
 #include "cohort/v1/status.pb.h"
 #include "runtime/rpc/access.h"
 
 namespace cohort {
-
-// A row of the page's table of jobs.
-struct JobSummary {
-  std::string id;
-  std::string model;
-  std::string state;  // In lower case, such as "queued".
-  int step = 0;
-  int total_steps = 0;
-  std::string name;  // Its run_name, if it has one.
-};
 
 // Shows what a process is doing: Prometheus metrics, health endpoints and a page, which is also
 // saved as report.html. Thread-safe.
@@ -35,10 +25,13 @@ class Monitor {
     ServerAccess access;
     // "leader", "rank" (a learner other than the leader) or "worker".
     std::string role = "leader";
-    // Both are called from any thread while the Monitor lives, `status` also from within Record.
+    // These are called from any thread while the Monitor lives, `status` also from within Record.
     // They must not wait for a step.
     std::function<v1::ClusterStatus()> status;
-    std::function<std::vector<JobSummary>()> jobs;  // The queue, if any, newest first.
+    // The queue, if any, newest first: one user's part, or with "" all of it.
+    std::function<std::vector<v1::Job>(const std::string& user)> jobs;
+    std::function<v1::GetUsageResponse()> usage;
+    std::function<bool(const std::string& id)> is_deleted;
     // From QuickChecks. Its GPUs and their links are read again at each scrape.
     v1::MachineReadings machine;
     // A process is stuck once it has made no progress for this long.
@@ -52,12 +45,12 @@ class Monitor {
   using SaveReport = std::function<absl::Status(const std::string& html)>;
 
   // `save` is called from within Record and EndJob.
-  void BeginJob(const std::string& id, const v1::JobSpec& spec, SaveReport save = {});
+  void BeginJob(const v1::Job& job, SaveReport save = {});
   // A checkpoint also saves the report, and `resumed_from` reads the earlier steps from the
   // output folder.
-  void Record(const v1::JobEvent& event);
+  void Record(const std::string& id, const v1::JobEvent& event);
   // Saves the report.
-  void EndJob(const absl::Status& result);
+  void EndJob(const std::string& id, const absl::Status& result);
 
   // 0 without a server.
   int port() const;

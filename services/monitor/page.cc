@@ -6,11 +6,40 @@
 #include "monitor_assets.h"
 #include "runtime/base/json.h"
 #include "runtime/base/version.h"
+#include "services/jobs/job_state.h"
 
 namespace cohort {
 namespace {
 
-constexpr size_t kMaxJobsShown = 50;
+constexpr size_t kMaxJobsShown = 100;
+
+Json CurveToJson(const v1::Curve& curve) {
+  Json steps = Json::array(), values = Json::array();
+  for (const v1::Point& point : curve.points()) {
+    steps.push_back(point.step());
+    values.push_back(point.value());
+  }
+  return {{"steps", steps}, {"values", values}, {"last", values.empty() ? Json() : values.back()}};
+}
+
+Json SummaryOf(const v1::Job& job) {
+  Json summary = {{"id", job.id()},
+                  {"name", job.spec().run_name()},
+                  {"user", job.user()},
+                  {"sweep", job.sweep()},
+                  {"model", job.spec().model()},
+                  {"state", StateName(job.state())},
+                  {"step", job.step()},
+                  {"total_steps", job.total_steps()},
+                  {"training", CurveToJson(job.training_curve())},
+                  {"held_out", CurveToJson(job.held_out_curve())}};
+  if (const v1::Point* const best = BestOf(job)) {
+    summary["best"] = {{"step", best->step()},
+                       {"value", best->value()},
+                       {"of", job.has_best_held_out_reward() ? "reward" : "loss"}};
+  }
+  return summary;
+}
 
 }  // namespace
 
@@ -35,14 +64,9 @@ Json SnapshotToJson(const Snapshot& now) {
                        {"host_bytes", worker.memory().host_bytes()},
                        {"gpu_bytes", worker.memory().gpu_bytes()}});
   }
-  for (const JobSummary& job : now.jobs) {
-    if (jobs.size() == kMaxJobsShown) break;
-    jobs.push_back({{"id", job.id},
-                    {"name", job.name},
-                    {"model", job.model},
-                    {"state", job.state},
-                    {"step", job.step},
-                    {"total_steps", job.total_steps}});
+  for (const v1::Job& job : now.jobs) {
+    if (jobs.size() < kMaxJobsShown || job.state() == v1::Job::RUNNING)
+      jobs.push_back(SummaryOf(job));
   }
   return {{"version", Version()},
           {"time", absl::ToUnixSeconds(absl::Now())},

@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "job/usage.h"
 #include "runtime/base/strings.h"
 #include "runtime/base/version.h"
 #include "services/checks/rules.h"
@@ -180,6 +181,28 @@ void AddProcess(Registry& gauges, const Snapshot& now) {
       now.cluster.seconds_since_progress());
 }
 
+void CountUsage(Registry& gauges, const std::string& of, const v1::Usage& usage,
+                const Labels& labels) {
+  const auto count = [&](const char* name, const char* help, double amount) {
+    Count(gauges, (of + name).c_str(), help, amount, labels);
+  };
+  count("_generated_tokens", "Tokens sampled.", usage.generated_tokens());
+  count("_trained_tokens", "Tokens that the learners computed.", usage.trained_tokens());
+  count("_gpu_seconds", "Time on devices, summed over them.", usage.gpu_seconds());
+}
+
+void AddUsers(Registry& gauges, const v1::GetUsageResponse& usage) {
+  constexpr size_t kMostUsers = 100;
+  std::map<std::string, v1::Usage> users(usage.users().begin(), usage.users().end());
+  v1::Usage rest;
+  size_t count = 0;
+  for (const auto& [name, used] : users) {
+    ++count > kMostUsers ? AddUsage(used, rest)
+                         : CountUsage(gauges, "user", used, {{"user", name}});
+  }
+  if (count > kMostUsers) CountUsage(gauges, "user", rest, {{"user", "(others)"}});
+}
+
 void AddQueues(Registry& gauges, const Snapshot& now) {
   const v1::ClusterStatus& cluster = now.cluster;
   for (const auto& [queue, depth] : {std::pair{"waiting", cluster.groups_waiting()},
@@ -189,7 +212,7 @@ void AddQueues(Registry& gauges, const Snapshot& now) {
         depth, {{"queue", queue}});
   }
   Set(gauges, "jobs_queued", "Jobs that wait for their turn.",
-      std::ranges::count(now.jobs, "queued", &JobSummary::state));
+      std::ranges::count(now.jobs, v1::Job::QUEUED, &v1::Job::state));
   Set(gauges, "policy_version", "Version of the learner's adapter.", cluster.policy_version());
   Set(gauges, "ranks", "Learner ranks.", cluster.ranks_size());
   Set(gauges, "workers", "Connected rollout workers.", cluster.workers_size());
@@ -207,19 +230,17 @@ PrometheusMetrics::PrometheusMetrics() : totals_(std::make_unique<Registry>()) {
 
 PrometheusMetrics::~PrometheusMetrics() = default;
 
-void PrometheusMetrics::BeginJob(const v1::JobSpec& spec) {
-  running_ = true;
-  start_time_ = Now();
-  step_time_ = checkpoint_time_ = 0;
-  step_.Clear();
-  evaluation_.Clear();
-  rewards_.clear();
-  reward_errors_.clear();
-  for (const v1::RewardSpec& reward : spec.rewards()) {
-    rewards_.push_back(reward.name());
-    reward_errors_[reward.name()] = 0;
-  }
-  pass_at_k_.assign(spec.eval().pass_at_k().begin(), spec.eval().pass_at_k().end());
+int PrometheusMetrics::BeginJob(const v1::Job& job) {
+  const auto slot = std::ranges::find(slots_, false, &Job::running) - slots_.begin();
+  if (slot == std::ssize(slots_)) slots_.emplace_back();
+  const auto& pass_at_k = job.spec().eval().pass_at_k();
+  slots_[slot] = {.id = job.id(),
+                  .user = job.user(),
+                  .pass_at_k = {pass_at_k.begin(), pass_at_k.end()},
+                  .start_time = Now()};
+  for (const v1::RewardSpec& reward : job.spec().rewards())
+    slots_[slot].reward_errors[reward.name()] = 0;
+  return static_cast<int>(slot);
 }
 
 void PrometheusMetrics::CountStep(const v1::Measures& step) {
@@ -249,69 +270,88 @@ void PrometheusMetrics::CountStep(const v1::Measures& step) {
   if (step.step() > 0) durations.Observe(value("step_time"));
 }
 
-void PrometheusMetrics::Record(const v1::JobEvent& event) {
+void PrometheusMetrics::Record(int slot, const v1::JobEvent& event) {
+  Job& job = slots_[slot];
   if (event.has_step()) {
-    step_ = event.step();
-    step_time_ = Now();
-    CountStep(step_);
-    for (auto& [name, errors] : reward_errors_) {
-      errors += FindMeasure(step_, "rewards/" + name + "/errors").value_or(0);
+    job.step = event.step();
+    job.step_time = Now();
+    CountStep(job.step);
+    for (auto& [name, errors] : job.reward_errors) {
+      errors += FindMeasure(job.step, "rewards/" + name + "/errors").value_or(0);
     }
   } else if (event.has_evaluation()) {
-    evaluation_ = event.evaluation();
+    job.evaluation = event.evaluation();
   } else if (event.has_resumed_from()) {
-    step_.Clear();
-    step_.set_step(event.resumed_from());
+    job.step.Clear();
+    job.step.set_step(event.resumed_from());
   } else if (event.has_checkpoint()) {
-    checkpoint_time_ = Now();
+    job.checkpoint_time = Now();
     CountCheckpoints(*totals_, 1);
   } else if (event.has_warning()) {
     CountWarnings(*totals_, 1);
   }
 }
 
-void PrometheusMetrics::EndJob(const std::string& outcome) {
-  running_ = false;
+void PrometheusMetrics::EndJob(int slot, const std::string& outcome) {
+  slots_[slot].running = false;
   CountJobs(*totals_, outcome, 1);
 }
 
-void PrometheusMetrics::AddJobGauges(Registry& gauges) const {
-  Set(gauges, "job_running", "1 while a job runs.", running_);
-  if (start_time_ == 0) return;
+void PrometheusMetrics::AddJobGauges(int slot, const Snapshot& now, Registry& gauges) const {
+  const Job& job = slots_[slot];
+  // The first slot has no label, so that a service which runs one job at a time has none at all.
+  const auto in_slot = [&](Labels labels) {
+    if (slot > 0) labels["slot"] = absl::StrCat(slot);
+    return labels;
+  };
+  const auto set = [&](const char* name, const char* help, std::optional<double> value,
+                       const Labels& labels = {}) {
+    Set(gauges, name, help, value, in_slot(labels));
+  };
+  const auto count = [&](const char* name, const char* help, double amount,
+                         const Labels& labels = {}) {
+    Count(gauges, name, help, amount, in_slot(labels));
+  };
+  if (const auto queued = std::ranges::find(now.jobs, job.id, &v1::Job::id);
+      queued != now.jobs.end()) {
+    set("job_info", "Always 1. It names the user whose job has the slot.", 1, {{"user", job.user}});
+    CountUsage(gauges, "job", queued->usage(), in_slot({}));
+  }
+  set("job_running", "1 while a job runs.", job.running);
   const auto if_set = [](double x) { return x > 0 ? std::optional(x) : std::nullopt; };
-  Set(gauges, "job_start_timestamp_seconds", "When the job started or resumed.", start_time_);
-  Set(gauges, "last_step_timestamp_seconds", "When the last step ended.", if_set(step_time_));
-  Set(gauges, "last_checkpoint_timestamp_seconds", "When the last checkpoint was saved.",
-      if_set(checkpoint_time_));
-  Set(gauges, "job_step", "The job's last step.", step_.step());
-  Set(gauges, "job_planned_steps", "The job's length in steps.", if_set(step_.total_steps()));
-  Count(gauges, "skipped_steps", "The job's steps that had a non-finite gradient.",
-        FindMeasure(step_, "skipped_steps").value_or(0));
+  set("job_start_timestamp_seconds", "When the job started or resumed.", job.start_time);
+  set("last_step_timestamp_seconds", "When the last step ended.", if_set(job.step_time));
+  set("last_checkpoint_timestamp_seconds", "When the last checkpoint was saved.",
+      if_set(job.checkpoint_time));
+  set("job_step", "The job's last step.", job.step.step());
+  set("job_planned_steps", "The job's length in steps.", if_set(job.step.total_steps()));
+  count("skipped_steps", "The job's steps that had a non-finite gradient.",
+        FindMeasure(job.step, "skipped_steps").value_or(0));
   for (const Gauge& gauge : kStepGauges) {
-    Set(gauges, gauge.name, gauge.help, FindMeasure(step_, gauge.measure));
+    set(gauge.name, gauge.help, FindMeasure(job.step, gauge.measure));
   }
   for (const std::string reason : {"answer", "turn_limit", "length_limit", "failure"}) {
-    Set(gauges, "episode_end_ratio", "Share of the last step's episodes that ended for a reason.",
-        FindMeasure(step_, "episodes/ended/" + reason), {{"reason", reason}});
+    set("episode_end_ratio", "Share of the last step's episodes that ended for a reason.",
+        FindMeasure(job.step, "episodes/ended/" + reason), {{"reason", reason}});
   }
-  for (const std::string& name : rewards_) {
+  for (const auto& [name, errors] : job.reward_errors) {
     const Labels labels = {{"reward", name}};
     for (const Gauge& gauge : kRewardGauges) {
-      Set(gauges, gauge.name, gauge.help,
-          FindMeasure(step_, "rewards/" + name + "/" + gauge.measure), labels);
+      set(gauge.name, gauge.help, FindMeasure(job.step, "rewards/" + name + "/" + gauge.measure),
+          labels);
     }
-    Count(gauges, "reward_function_errors", "Scores that one reward function failed to give.",
-          reward_errors_.at(name), labels);
-    Set(gauges, "eval_reward_function_mean", "Mean of one reward function in the last evaluation.",
-        FindMeasure(evaluation_, "rewards/" + name + "/mean"), labels);
+    count("reward_function_errors", "Scores that one reward function failed to give.", errors,
+          labels);
+    set("eval_reward_function_mean", "Mean of one reward function in the last evaluation.",
+        FindMeasure(job.evaluation, "rewards/" + name + "/mean"), labels);
   }
-  Set(gauges, "eval_reward_mean", "Mean reward of the last evaluation.",
-      FindMeasure(evaluation_, "reward"));
-  Set(gauges, "eval_loss", "Loss of the last evaluation, under sft or with a teacher.",
-      FindMeasure(evaluation_, "loss"));
-  for (const int k : pass_at_k_) {
-    Set(gauges, "eval_pass_ratio", "pass@k of the last evaluation.",
-        FindMeasure(evaluation_, absl::StrCat("pass@", k)), {{"k", absl::StrCat(k)}});
+  set("eval_reward_mean", "Mean reward of the last evaluation.",
+      FindMeasure(job.evaluation, "reward"));
+  set("eval_loss", "Loss of the last evaluation, under sft or with a teacher.",
+      FindMeasure(job.evaluation, "loss"));
+  for (const int k : job.pass_at_k) {
+    set("eval_pass_ratio", "pass@k of the last evaluation.",
+        FindMeasure(job.evaluation, absl::StrCat("pass@", k)), {{"k", absl::StrCat(k)}});
   }
 }
 
@@ -324,7 +364,9 @@ std::string PrometheusMetrics::Render(const Snapshot& now) const {
   const prometheus::TextSerializer serializer;
   if (now.role != "leader") return serializer.Serialize(gauges.Collect());
   AddQueues(gauges, now);
-  AddJobGauges(gauges);
+  AddUsers(gauges, now.usage);
+  if (slots_.empty()) Set(gauges, "job_running", "1 while a job runs.", 0);
+  for (int slot = 0; slot < std::ssize(slots_); ++slot) AddJobGauges(slot, now, gauges);
   return serializer.Serialize(gauges.Collect()) + serializer.Serialize(totals_->Collect());
 }
 

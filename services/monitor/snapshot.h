@@ -14,7 +14,8 @@ struct Snapshot {
   std::string role;
   std::string health;  // "loading", "ready" or "stuck".
   v1::ClusterStatus cluster;
-  std::vector<JobSummary> jobs;
+  std::vector<v1::Job> jobs;
+  v1::GetUsageResponse usage;
   std::vector<v1::GpuReading> gpus;
 };
 

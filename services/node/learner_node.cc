@@ -112,16 +112,16 @@ absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, 
 
 LeaderNode::~LeaderNode() = default;
 
-absl::Status LeaderNode::Train(const std::string& id, const v1::JobSpec& spec, JobControl control,
-                               Monitor& monitor) {
+absl::Status LeaderNode::Train(const v1::Job& job, JobControl control, Monitor& monitor) {
+  const v1::JobSpec& spec = job.spec();
   std::unique_ptr<OutputFolder> output;
-  monitor.BeginJob(id, spec, [&output](const std::string& html) {
+  monitor.BeginJob(job, [&output](const std::string& html) {
     return output ? output->WriteReport(html) : absl::OkStatus();
   });
   std::optional<Trackers> trackers;
   control.report = [&, report = control.report](const v1::JobEvent& event) {
     report(event);
-    monitor.Record(event);
+    monitor.Record(job.id(), event);
     if (trackers) trackers->Record(event);
   };
   const absl::Status status = Catching([&]() -> absl::Status {
@@ -130,7 +130,7 @@ absl::Status LeaderNode::Train(const std::string& id, const v1::JobSpec& spec, J
     trackers.emplace(spec, *output, python_);
     return TrainJob(*cluster_, spec, *output, control);
   });
-  monitor.EndJob(status);
+  monitor.EndJob(job.id(), status);
   if (trackers) trackers->End(status);
   return status;
 }

@@ -34,9 +34,8 @@ class LeaderNode {
   std::string worker_address() const { return worker_server_->address().ToString(); }
   const std::string& worker_token() const { return worker_token_; }
 
-  // Trains a job and shows it on `monitor`.
-  absl::Status Train(const std::string& id, const v1::JobSpec& spec, JobControl control,
-                     Monitor& monitor);
+  // Trains a job and shows it on `monitor`. Thread-safe.
+  absl::Status Train(const v1::Job& job, JobControl control, Monitor& monitor);
 
  private:
   LeaderNode() = default;

@@ -106,6 +106,7 @@ class Children {
 
   // The processes that still generate. An error if a rank has ended, or the last worker.
   absl::StatusOr<int> Check() {
+    absl::MutexLock lock(&checking_);
     int workers = colocated_;
     absl::Status last_worker;
     for (Child& child : children_) {
@@ -134,6 +135,7 @@ class Children {
     bool learner;
     std::unique_ptr<Subprocess> process;
   };
+  absl::Mutex checking_;  // Every job asks.
   std::vector<Child> children_;
   int shards_ = 1;
   int colocated_ = 0;
@@ -190,13 +192,19 @@ absl::Status WithLocalCluster(const LocalClusterOptions& options, v1::JobSpec& s
           *process,
           {.place = {.world_size = static_cast<int>(placement.learners.size()), .master_port = 0},
            .cluster = {.deadlines = process->deadlines(),
-                       .expected_workers = [&] { return children.Check(); }},
+                       .expected_workers = [&] { return children.Check(); },
+                       .most_jobs = options.most_jobs},
            .local_worker = local_worker,
            .python = options.python}));
   ASSIGN_OR_RETURN(const auto monitor,
                    Monitor::Start({.http_address = options.http_address,
                                    .access = options.http_access,
                                    .status = [&] { return leader->cluster().status(); },
+                                   .jobs =
+                                       [&](const std::string&) {
+                                         return options.jobs ? options.jobs()
+                                                             : std::vector<v1::Job>();
+                                       },
                                    .machine = process->machine()}));
   monitor->Announce();
   RankGroup& ranks = leader->cluster().ranks();

@@ -1,21 +1,9 @@
 """Clients and workers of a service with TLS."""
 
 import pytest
-from support.programs import run_program
+from support.programs import certificate
 from support.reward_servers import NO_BACKUP_POLL
 from support.training import Process, Service, write_job
-
-
-def certificate(folder, name):
-    """It is for localhost, and is its own authority."""
-    cert, key = folder / f"{name}.pem", folder / f"{name}.key"
-    run_program(
-        *("openssl", "req", "-x509", "-nodes"),
-        *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
-        *("-subj", f"/CN={name}", "-addext", "subjectAltName=DNS:localhost"),
-        *("-keyout", key, "-out", cert),
-    )
-    return f"--tls-cert={cert}", f"--tls-key={key}"
 
 
 @pytest.mark.parametrize("proof", ["token", "certificate"])

@@ -5,11 +5,10 @@ import time
 
 import psutil
 import pytest
-import torch
 from support import quantized
 from support.episodes import write_episode_job
 from support.job_service import cohort, finish, submit
-from support.parity import assert_step_matches, one_step, picture_rows
+from support.parity import assert_same_run, assert_step_matches, one_step, picture_rows
 from support.reference import KEEP_GRADIENT, Policy, random_adapter, relative_error, saved_adapter
 from support.reward_servers import wait_until
 from support.tiny_models import FAMILIES, VISION_FAMILIES, tiny_model
@@ -41,19 +40,6 @@ def train_in(layout, folder, model, **settings):
     return train(
         write_job(folder, model, tensor_parallel_size=shards, **SETTINGS | settings), *flags
     )
-
-
-def assert_same_run(ours, theirs):
-    def tokens(run):
-        return [(line["step"], line["row"], line["completion_ids"]) for line in run.completions()]
-
-    assert tokens(ours) == tokens(theirs)
-    for name in ("loss", "grad_norm", "entropy"):
-        mine, others = ([line[name] for line in run.metrics] for run in (ours, theirs))
-        assert mine == pytest.approx(others, rel=1e-4, abs=1e-6), name
-    adapters = [saved_adapter(run.folder / "adapter") for run in (ours, theirs)]
-    assert relative_error(*adapters) < 1e-4
-    torch.testing.assert_close(*adapters, rtol=0, atol=1e-4)
 
 
 @pytest.fixture(scope="module")

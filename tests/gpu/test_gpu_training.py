@@ -9,7 +9,7 @@ import pytest
 import torch
 from support.answers import CONVERSATIONS, encode, mean_loss
 from support.episodes import policy_gradient, write_episode_job
-from support.parity import TEMPERATURE, assert_step_matches, picture_rows
+from support.parity import TEMPERATURE, assert_same_run, assert_step_matches, picture_rows
 from support.paths import COHORT
 from support.reference import (
     KEEP_GRADIENT,
@@ -20,7 +20,7 @@ from support.reference import (
     relative_error,
     saved_gradient,
 )
-from support.training import QUESTIONS, Process, train, write_job, write_sft_job
+from support.training import QUESTIONS, Process, Run, train, write_job, write_sft_job
 
 # Samples end at different times and cross pages of the cache, so the decode graph changes.
 UNEVEN = {"benchmark": {"completion_lengths": [1, 7, 33, 70]}, "max_completion_length": 70}
@@ -163,6 +163,26 @@ def test_reward_rises(tmp_path, tiny, cards, learners):
         logs = [log.read_text() for log in tmp_path.glob("nccl.*")]
         joined = [set(re.findall(r"comm (\S+) rank \d nranks 2 .*Init COMPLETE", x)) for x in logs]
         assert sorted(len(communicators) for communicators in joined if communicators) == [1, 1, 2]
+
+
+@pytest.mark.parametrize("shards", [1, 2], ids=["colocated", "split"])
+def test_two_processes_sample_and_learn_as_one_does(tmp_path, tiny, cards, shards):
+    def run(name, *flags, **settings):
+        job = write_job(tmp_path / name, tiny(), dtype="float32", **UNEVEN, **settings)
+        return train(job, *flags, device=cards.device)
+
+    two = cards.place(2, 0)[:2] if cards.count else ["--learners", 2 // shards, "--workers", 0]
+    both = run("two", "--colocate", *two, tensor_parallel_size=shards)
+    assert_same_run(both, run("one", *cards.one_process()))
+
+
+def test_the_jobs_of_a_sweep_share_batches_and_end_as_they_do_alone(tmp_path, tiny, cards):
+    job = write_job(tmp_path, tiny(), dtype="float32", **UNEVEN)
+    for name, at_once in [("together", 3), ("apart", 1)]:
+        flags = ["--sweep=lora.r=2,4,16", f"--max-concurrent-jobs={at_once}"]
+        train(job, *flags, f"--set=output_dir={name}", *cards.one_process(), device=cards.device)
+    for name in ("lora.r=2", "lora.r=4", "lora.r=16"):
+        assert_same_run(Run(tmp_path / "together" / name), Run(tmp_path / "apart" / name))
 
 
 def test_a_cache_that_preempts_changes_no_token(tmp_path, tiny, cards):

@@ -222,6 +222,20 @@ def test_the_host_waits_for_few_decode_steps_and_graphs_are_kept(tmp_path, tiny)
     assert later["host_waits"] < 2 * 400 / 5
 
 
+@pytest.mark.parametrize(
+    ("count", "flags", "settings"),
+    [(1, [], {}), (1, [], {"load_in_4bit": True}), (3, ["--learners=2", "--workers=1"], {})],
+    ids=["in turns", "in 4 bits", "over NCCL"],
+)
+def test_the_jobs_of_a_sweep_decode_in_the_same_graphs(tmp_path, tiny, count, flags, settings):
+    job = write_job(tmp_path, tiny(), max_steps=3, **UNEVEN, **settings)
+    cards = StandIn(tmp_path / "cards", *["89:23.6"] * count)
+    log = cards.train(job, "--sweep=lora.r=2,4,8,32", *flags).log
+    assert log.count("step 3/3") == 4 and "dropped" not in log
+    assert cards.launches_of("LowRankKernel") > 0
+    assert cards.counts["graph_launches"] > 50
+
+
 def test_the_tower_runs_once_for_each_image(tmp_path, tiny):
     rows = picture_rows(tmp_path, 8)
     settings = {"num_iterations": 2, "micro_batch_tokens": 100, "kv_cache_tokens": 256}

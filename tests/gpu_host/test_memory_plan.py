@@ -174,6 +174,20 @@ def test_a_split_job_that_the_plan_takes_fits_its_cards(tmp_path, shapes, seed):
     assert max(map(cards.peak_bytes, range(shards))) <= size - LIBRARY_BYTES - GIB + GIB / 100
 
 
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))]
+)
+def test_the_jobs_that_the_plan_runs_at_once_fit_the_card(tmp_path, shapes, seed):
+    draw = random.Random(1000 + seed)
+    job = draw_job(draw, tmp_path, shapes, *JOBS[seed])
+    need = least_bytes(tmp_path / "check", job, "90")["one_gpu"]
+    size = need + draw.choice([GIB, 3 * GIB, 8 * GIB])
+    cards = StandIn(tmp_path / "cards", card_of("90", size))
+    log = cards.train(job, "--sweep=seed=0,1", "--sweep=lora.r=4,8").log
+    assert log.count("step 2/2") == 4
+    assert cards.peak_bytes() <= size - LIBRARY_BYTES + GIB / 100
+
+
 def test_a_model_that_no_card_holds_is_split_without_being_asked(tmp_path, shapes):
     job = write_job(tmp_path, shapes["math"], [{"prompt": text(20)}], **random_weights([8, 8]))
     cards = StandIn(tmp_path / "cards", "86:4.8", "86:4.8")

@@ -39,6 +39,26 @@ TEST_P(ProductsTest, AQuantizedProductIsAddedBeforeRounding) {
   }
 }
 
+TEST_P(ProductsTest, EachRowTakesItsOwnAdapterAndReadsNoOther) {
+  const std::vector<int> of_row = {0, 0, 0, 2, 2, -1, 1, 2, 2, 2, 0};
+  for (const auto& [inputs, outputs] : {std::pair(320, 2100), {21, 5}}) {
+    const at::Tensor x = Random({11, inputs});
+    at::Tensor expected = x.new_zeros({11, outputs});
+    FactorTable table = {std::vector<LowRankFactors>(4)};
+    for (const auto& [adapter, ranks] : {std::pair(0, 3), {2, 67}}) {
+      const at::Tensor a = Random({ranks, inputs}), b = Random({outputs, ranks});
+      table.factors[adapter] = {CopyWithMargins(Put(a), {8, 16}), CopyWithMargins(Put(b), {1, 2})};
+      const at::Tensor own = at::tensor(of_row).eq(adapter).unsqueeze(1);
+      expected += Double(x.mm(a.t()).to(type())).mm(b.t()) * own;
+    }
+    table.factors[3] = {Put(Random({2, inputs}) * NAN), Put(Random({outputs, 2}) * NAN)};
+    table.addresses = Put(FactorAddresses(table.factors));
+    const at::Tensor out = ops().LowRankByRow(CopyWithMargins(Put(x), {8, 8}), table,
+                                              Put(at::tensor(of_row, at::kInt)), outputs);
+    EXPECT_LT(RelativeError(out, expected), Rounding()) << inputs;
+  }
+}
+
 TEST_P(ProductsTest, EachRowTakesItsExpertsMatrix) {
   const std::vector<int64_t> counts = {0, 1, 35, 0, 9, 0};
   const at::Tensor ends = Put(at::tensor(counts).cumsum(0).to(at::kInt));

@@ -3,17 +3,21 @@ unit_test(races_test without_tensors *_test.cc)
 set(parts
   learner/batch/dispatcher.cc
   learner/batch/well_formed.cc
+  learner/cluster/fair_share.cc
   learner/cluster/rank_group.cc
+  learner/cluster/run_workers.cc
   learner/cluster/worker_hub.cc
   runtime/base/thread_pool.cc
   services/jobs/database.cc
+  services/jobs/job_progress.cc
   services/jobs/job_queue.cc
   services/jobs/job_store.cc
-  services/jobs/rate_limiter.cc)
+  services/jobs/rate_limiter.cc
+  services/jobs/running_jobs.cc)
 list(TRANSFORM parts PREPEND "${PROJECT_SOURCE_DIR}/")
 target_sources(races_test PRIVATE ${parts})
 list(FILTER parts EXCLUDE REGEX /services/) # These lock with the standard library.
-set_source_files_properties(${parts} rank_group_test.cc runtime_test.cc worker_hub_test.cc
+set_source_files_properties(${parts} fair_share_test.cc rank_group_test.cc runtime_test.cc worker_hub_test.cc
   PROPERTIES INCLUDE_DIRECTORIES "${CMAKE_CURRENT_SOURCE_DIR}/include")
 # Protobuf lays its messages out differently if it sees the macro, and its library did not.
 target_compile_options(races_test PRIVATE -fsanitize=thread -U__SANITIZE_THREAD__ -g1)

@@ -19,7 +19,7 @@ void Client(JobQueue& queue, int client) {
     v1::SubmitJobRequest request;
     request.mutable_spec()->set_output_dir(absl::StrCat("/", client, "-", i));
     const std::string id =
-        queue.Submit(request, [&](const std::string&) { return request.spec(); }).value().id();
+        queue.Submit({}, request, [&](const std::string&) { return request.spec(); }).value().id();
     int64_t seen = 0;
     for (v1::Job::State state = v1::Job::STATE_UNSPECIFIED; seen < kSteps || !IsFinished(state);) {
       const JobQueue::News news = queue.Await(id, seen, state, std::chrono::seconds(1)).value();
@@ -35,12 +35,14 @@ void Client(JobQueue& queue, int client) {
 TEST(JobQueueRaceTest, ClientsSeeEveryStepOnceWhileTheyPauseAndResume) {
   const Scratch scratch;
   JobQueue queue(JobStore::Open(scratch.path()).value(), {});
-  const auto runner = [&](const std::string& id, const v1::JobSpec&, JobControl& control) {
-    for (int step = queue.Get(id)->step() + 1; step <= kSteps; ++step) {
+  const auto runner = [&](const v1::Job& job, JobControl& control) {
+    for (int step = job.step() + 1; step <= kSteps; ++step) {
       if (control.stop_requested()) return absl::CancelledError();
       v1::JobEvent event;
       event.mutable_step()->set_step(step);
       control.report(event);
+      control.charge({});
+      EXPECT_LE(control.weight(), 1);
     }
     return absl::OkStatus();
   };

@@ -73,33 +73,35 @@ struct Outcome {
 };
 
 Outcome Lead(WorkerHub& hub, int groups, const std::function<void(const Outcome&)>& between = {}) {
-  hub.BeginRun({}, kVocabulary);
-  hub.Admit(kFingerprint);
-  for (int id = 1; id <= groups; ++id) {
+  static std::atomic<uint64_t> last_run = 0;
+  const uint64_t id = ++last_run;
+  RunWorkers& run = hub.BeginRun(id, {}, kVocabulary);
+  run.Admit(kFingerprint);
+  for (int group = 1; group <= groups; ++group) {
     auto assignment = std::make_shared<v1::Assignment>();
-    assignment->set_id(id);
+    assignment->set_id(group);
     assignment->mutable_sampling()->set_samples(1);
     assignment->mutable_sampling()->set_max_tokens(1);
-    hub.Submit({assignment}, {});
+    run.Submit({assignment}, {});
   }
   Outcome outcome;
   const absl::Time deadline = absl::Now() + absl::Seconds(60);
   while (std::ssize(outcome.ids) < groups && absl::Now() < deadline) {
-    const absl::StatusOr<WorkerHub::News> news = hub.Poll(absl::Milliseconds(1));
+    const absl::StatusOr<RunWorkers::News> news = run.Poll(absl::Milliseconds(1));
     outcome.status = news.status();
     if (!news.ok()) break;
     for (const v1::Group& group : news->groups) outcome.ids.insert(group.id());
     for (const std::string& warning : news->warnings) outcome.warnings += warning;
     v1::AdapterNotice notice;
     notice.set_timeout_seconds(1);
-    for (const WorkerHub::Member& member : hub.Members()) {
-      if (member.version < 0) hub.Announce(member.id, notice);
+    for (const RunWorkers::Member& member : run.Members()) {
+      if (member.version < 0) run.Announce(member.id, notice);
     }
-    while (!hub.AwaitAdapters(absl::Milliseconds(1))) {
+    while (!run.AwaitAdapters(absl::Milliseconds(1))) {
     }
     if (between) between(outcome);
   }
-  hub.EndRun();
+  hub.EndRun(id);
   return outcome;
 }
 
@@ -109,7 +111,7 @@ void ExpectEachOnce(const Outcome& outcome, int groups) {
   for (int id = 1; id <= groups; ++id) EXPECT_EQ(outcome.ids.count(id), 1) << id;
 }
 
-TEST(WorkerHubTest, EachGroupArrivesOnceWhileWorkersComeAndGoAndAreWatched) {
+TEST(WorkerHubTest, EachGroupOfEachRunArrivesOnceWhileWorkersComeAndGoAndAreWatched) {
   WorkerHub hub({});
   const FakeWorker steady(hub, {});
   std::vector<std::jthread> others;
@@ -124,7 +126,12 @@ TEST(WorkerHubTest, EachGroupArrivesOnceWhileWorkersComeAndGoAndAreWatched) {
       }
     });
   }
-  for (int run = 0; run < 3; ++run) ExpectEachOnce(Lead(hub, 1000), 1000);
+  std::vector<std::jthread> jobs;
+  for (int job = 0; job < 2; ++job) {
+    jobs.emplace_back([&] {
+      for (int run = 0; run < 2; ++run) ExpectEachOnce(Lead(hub, 1000), 1000);
+    });
+  }
 }
 
 TEST(WorkerHubTest, AWorkerThatCannotBeTrustedIsDroppedAndAnotherDoesItsWork) {

@@ -14,11 +14,12 @@ import sys
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
-import pytest
 from cohort.v1.job_service_pb2 import Job
+from safetensors.numpy import load
 from soak.hosts import Host, make_network, run
 from support.job_api import Api
 from support.job_service import small_spec
@@ -44,16 +45,16 @@ class Soak:
         run(f"mount -t tmpfs -o size=512m none {self.disk}")
         reward = {"http": f"http://{REWARDS}:5000/", "timeout_seconds": 1, "max_retries": 30}
         settings = {"max_steps": STEPS, "save_steps": 3, "save_total_limit": 2}
-        # Rounding depends on which samples are decoded together, and so on the workers at hand.
-        settings |= {"max_decode_batch": 1, "max_completion_length": 4}
+        settings |= {"max_completion_length": 4}
         spec = small_spec(self.disk, model, rewards=[reward], prompts_per_step=PROMPTS, **settings)
         agent = shutil.copy(Path(__file__).with_name("agent.py"), self.disk)
         episodes = {"agent": {"python": f"{agent}:run", "processes": 1}, "num_generations": 2}
         episodes |= {"max_prompt_length": 200, "max_completion_length": 100}
-        # Jobs take these in turn.
-        split = {"tensor_parallel_size": 2}
-        self.specs = [spec, spec | episodes, spec | split]
-        self.specs += [spec | {"max_staleness": 2}, spec | split | {"max_staleness": 2}]
+        other = {"lora": {"r": 8, "target_modules": ["v_proj", "up_proj"]}, "seed": 3}
+        split, ahead = {"tensor_parallel_size": 2}, {"max_staleness": 2}
+        # Jobs take these in turn. Those that are not split run at once.
+        kinds = [{}, episodes, other, ahead, split, {}, other, ahead, other | ahead, split | ahead]
+        self.specs = [spec | kind for kind in kinds]
 
         common = ("--device=cpu", "--insecure", f"--heartbeat-timeout={HEARTBEAT}")
         learner = (
@@ -73,7 +74,10 @@ class Soak:
         threading.Thread(target=self._supervise, daemon=True).start()
 
         self.api = Api(f"{LEADER}:7000", timeout=5)
-        self.acknowledged = []
+        self.acknowledged = {}  # The jobs that are not yet checked and deleted, with their specs.
+        self.checked = set()
+        self.submitted = self.most_at_once = 0
+        self.undisturbed = {}
         self.resumed = 0
 
     def _supervise(self):
@@ -85,24 +89,25 @@ class Soak:
     def tend(self, waiting):
         """Keeps `waiting` jobs unfinished. Returns the steps trained, or None without an answer."""
         try:
-            jobs, token = [], ""
-            while token or not jobs:
-                page = self.api.ListJobs(page_size=200, page_token=token)
-                jobs, token = [*jobs, *page.jobs], page.next_page_token
-                if not jobs:
-                    break
+            jobs = self.api.ListJobs(page_size=200).jobs
             assert set(self.acknowledged) <= {job.id for job in jobs}, "a job was lost"
+            self.most_at_once = max(self.most_at_once, sum(j.state == Job.RUNNING for j in jobs))
             for job in jobs:
                 if job.state == Job.FAILED:
                     assert re.search(EXPECTED_FAILURES, job.error), job.error
                     self.api.ResumeJob(id=job.id)
                     self.resumed += 1
-            self.jobs = jobs
-            if sum(job.state != Job.SUCCEEDED for job in jobs) < waiting:
-                count = len(self.acknowledged)
-                spec = self.specs[count % len(self.specs)]
-                self.acknowledged.append(self.api.SubmitJob(spec=spec, request_id=str(count)).id)
-            return sum(job.step for job in jobs)
+                if job.state == Job.SUCCEEDED and job.id in self.acknowledged:
+                    self.check_job(job, self.acknowledged.pop(job.id))
+                    self.checked.add(job.id)
+                if job.id in self.checked:
+                    self.api.DeleteJob(id=job.id, output=True)
+            if len(self.acknowledged) < waiting:
+                spec = self.specs[self.submitted % len(self.specs)]
+                job = self.api.SubmitJob(spec=spec, request_id=str(self.submitted))
+                self.acknowledged[job.id] = spec
+                self.submitted += 1
+            return STEPS * len(self.checked) + sum(j.step for j in jobs if j.id not in self.checked)
         except grpc.RpcError as error:
             if error.code().name not in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED"):
                 raise
@@ -115,7 +120,7 @@ class Soak:
         def moved():
             nonlocal least
             time.sleep(0.05)
-            steps = self.tend(waiting=2)
+            steps = self.tend(waiting=4)
             least = least if steps is None else min(least, steps)
             return steps is not None and steps >= least + 2
 
@@ -124,52 +129,45 @@ class Soak:
     def drain(self):
         def done():
             time.sleep(0.1)
-            return self.tend(0) is not None and all(job.state == Job.SUCCEEDED for job in self.jobs)
+            return self.tend(0) is not None and not self.acknowledged
 
         wait_until(done, HANG_SECONDS)
 
-    @contextlib.contextmanager
-    def fault(self, kind, host):
+    def strike(self, kind, host, seconds):
         if kind == "fill":
             with contextlib.suppress(OSError), (self.disk / "ballast").open("wb", 0) as ballast:
                 while ballast.write(bytes(1 << 20)):
                     pass
-            yield
+            time.sleep(seconds)
             (self.disk / "ballast").unlink()
         elif kind == "cut":
             host.connect(False)
-            yield
+            time.sleep(seconds)
             host.connect(True)
         else:
             host.signal(signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
-            yield
+            time.sleep(seconds)
             host.signal(signal.SIGCONT)
 
-    def check_jobs(self):
-        """Three jobs ran before any fault, so later ones of their kind must equal them."""
-        jobs = {job.id: Run(job.spec.output_dir) for job in self.jobs}
-        assert sorted(jobs) == sorted(self.acknowledged)
-        for number, job_id in enumerate(self.acknowledged):
-            output = jobs[job_id]
-            assert [line["step"] for line in output.metrics] == list(range(1, STEPS + 1)), job_id
-            samples = output.completions()
-            serials = [sample["serial"] for sample in samples if sample["sample"] == 0]
-            assert serials == list(range(STEPS * PROMPTS)), job_id
-            assert all(sample["reward"] is not None for sample in samples), job_id
-            state = json.loads((output.checkpoint(STEPS) / "state.json").read_text())
-            assert int(state["updates"]) == STEPS, job_id
-            if (kind := number % len(self.specs)) < 3:
-                first = jobs[self.acknowledged[kind]]
-                for sample, undisturbed in zip(samples, first.completions(), strict=True):
-                    if "agent" in self.specs[kind]:
-                        # Timing decides which turns are prefilled together, and so their rounding.
-                        assert sample.pop("logprobs") == pytest.approx(
-                            undisturbed.pop("logprobs"), abs=1e-4
-                        )
-                    assert sample == undisturbed, (job_id, sample, undisturbed)
-                assert output.adapter_bytes == first.adapter_bytes, job_id
-        for host in self.hosts:
-            assert set(host.exit_codes) <= {1, -signal.SIGKILL}, (host.name, host.exit_codes)
+    def check_job(self, job, spec):
+        """The first of each kind runs before any fault, and the later ones must equal it."""
+        output = Run(job.spec.output_dir)
+        assert [line["step"] for line in output.metrics] == list(range(1, STEPS + 1)), job.id
+        samples = output.completions()
+        serials = [sample["serial"] for sample in samples if sample["sample"] == 0]
+        assert serials == list(range(STEPS * PROMPTS)), job.id
+        assert all(sample["reward"] is not None for sample in samples), job.id
+        state = json.loads((output.checkpoint(STEPS) / "state.json").read_text())
+        assert int(state["updates"]) == STEPS, job.id
+        if spec["max_staleness"] > 0:
+            return
+        tokens = [sample["completion_ids"] for sample in samples]
+        adapter = load(output.adapter_bytes)
+        first = self.undisturbed.setdefault(json.dumps(spec), (tokens, adapter))
+        assert tokens == first[0], job.id
+        # Rounding depends on which samples are computed together, and so on the neighbours.
+        difference = max(abs(adapter[name] - first[1][name]).max() for name in adapter)
+        assert difference < 1e-4, (job.id, difference)
 
 
 def shuffled_forever(items, rng):
@@ -187,13 +185,13 @@ def growth(readings):
     result = {key: [min(use[key] for _, use in part) for part in parts] for key in life[0][1]}
     for key, (early, late) in result.items():
         assert late <= 1.05 * early + 8, f"{key} grew from {early} to {late}"
-    return result | {"faults_survived": len(life)}
+    return result | {"readings": len(life)}
 
 
 def main(folder, model, faults, seed):
     began, rng = time.monotonic(), random.Random(seed)
     soak = Soak(folder, model)
-    wait_until(lambda: soak.tend(2) is not None and len(soak.acknowledged) >= 3, HANG_SECONDS)
+    wait_until(lambda: soak.tend(2) is not None and soak.submitted >= 5, HANG_SECONDS)
     soak.drain()
 
     def deck(hosts):
@@ -209,13 +207,20 @@ def main(folder, model, faults, seed):
     applied, slowest, usage = Counter(), 0.0, {}
     for (spared, choices), count in zip(halves, (faults // 2, faults - faults // 2), strict=True):
         readings = []
-        for kind, host in itertools.islice(shuffled_forever(choices, rng), count):
-            seconds = 0 if kind == "kill" else rng.choice(DURATIONS)
-            print(f"{applied.total() + 1}: {kind} {host.name if host else 'disk'} for {seconds} s")
+        cards = shuffled_forever(choices, rng)
+        while count > 0:
+            # Up to three strike at once, on different hosts.
+            drawn = itertools.islice(cards, min(rng.randint(1, 3), count))
+            strikes = {host: kind for kind, host in drawn}
+            count -= len(strikes)
+            lengths = [0 if kind == "kill" else rng.choice(DURATIONS) for kind in strikes.values()]
+            for (host, kind), seconds in zip(strikes.items(), lengths, strict=True):
+                name = host.name if host else "disk"
+                print(f"{applied.total() + 1}: {kind} {name} for {seconds} s")
+                applied[f"{kind} {name.rstrip('01')}"] += 1
             time.sleep(rng.uniform(0, 0.3))
-            with soak.fault(kind, host):
-                time.sleep(seconds)
-            applied[f"{kind} {host.name.rstrip('01') if host else 'disk'}"] += 1
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(soak.strike, strikes.values(), strikes, lengths))
             # Sometimes the next fault strikes while the service is still recovering.
             if rng.random() < 0.75:
                 healed = time.monotonic()
@@ -227,10 +232,13 @@ def main(folder, model, faults, seed):
         usage[spared.name] = growth(readings) if readings else None
 
     soak.drain()
-    soak.check_jobs()
+    assert len(soak.checked) == soak.submitted and soak.most_at_once > 1
+    for host in soak.hosts:
+        assert set(host.exit_codes) <= {1, -signal.SIGKILL}, (host.name, host.exit_codes)
     report = {
         "faults": dict(sorted(applied.items())),
-        "jobs": len(soak.acknowledged),
+        "jobs": soak.submitted,
+        "most_at_once": soak.most_at_once,
         "resumed_after_a_full_disk": soak.resumed,
         "starts": {host.name: host.starts for host in soak.hosts},
         "slowest_recovery_s": round(slowest, 1),

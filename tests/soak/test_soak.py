@@ -1,4 +1,4 @@
-"""The long form: COHORT_SOAK_FAULTS=200 COHORT_SOAK_SEED=1 pytest -s tests/soak"""
+"""The long form: COHORT_SOAK_FAULTS=2000 COHORT_SOAK_SEED=1 pytest -s tests/soak"""
 
 import os
 import subprocess

@@ -26,7 +26,8 @@ _AFTER_A_RESTART = {
 class Api:
     """Each method of JobService, with its request's fields as keyword arguments."""
 
-    def __init__(self, address, timeout=120):
+    def __init__(self, address, timeout=120, token=None):
+        self._token = token
         options = [
             ("grpc.enable_http_proxy", 0),
             ("grpc.use_local_subchannel_pool", 1),
@@ -51,9 +52,8 @@ class Api:
             wait_for_ready=True,
         )
 
-    @staticmethod
-    def metadata():
-        return [("authorization", f"Bearer {default_token()}")]
+    def metadata(self):
+        return [("authorization", f"Bearer {self._token or default_token()}")]
 
     def await_step(self, job_id, step):
         def reached():

@@ -86,3 +86,16 @@ def assert_loads_in_peft(run, model):
         Policy(model, run.folder / "adapter").model, save_embedding_layers=False
     )
     assert relative_error(saved_adapter(run.folder / "adapter"), loaded) == 0
+
+
+def assert_same_run(ours, theirs, error=1e-4):
+    def tokens(run):
+        return [(line["step"], line["row"], line["completion_ids"]) for line in run.completions()]
+
+    assert tokens(ours) == tokens(theirs)
+    for name in ("loss", "grad_norm", "entropy"):
+        mine, others = ([line[name] for line in run.metrics] for run in (ours, theirs))
+        assert mine == pytest.approx(others, rel=1e-4, abs=1e-6), name
+    adapters = [saved_adapter(run.folder / "adapter") for run in (ours, theirs)]
+    assert relative_error(*adapters) < error
+    torch.testing.assert_close(*adapters, rtol=0, atol=error)

@@ -29,3 +29,15 @@ def run_program(name, *arguments, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, f"{command}:\n{result.stdout}{result.stderr}"
     return result.stdout
+
+
+def certificate(folder, name):
+    """It is for localhost, and is its own authority."""
+    cert, key = folder / f"{name}.pem", folder / f"{name}.key"
+    run_program(
+        *("openssl", "req", "-x509", "-nodes"),
+        *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
+        *("-subj", f"/CN={name}", "-addext", "subjectAltName=DNS:localhost"),
+        *("-keyout", key, "-out", cert),
+    )
+    return f"--tls-cert={cert}", f"--tls-key={key}"

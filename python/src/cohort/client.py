@@ -20,7 +20,7 @@ from cohort._address import Address
 from cohort._channel import FilePath, default_token, plain_channel, tls_channel
 from cohort._job_spec import to_spec
 from cohort.v1 import job_service_pb2 as api
-from cohort.v1.event_pb2 import JobEvent
+from cohort.v1.event_pb2 import JobEvent, Usage
 from cohort.v1.job_pb2 import JobSpec
 
 __all__ = ["Client", "CohortError", "Job", "JobError"]
@@ -46,6 +46,10 @@ class Job:
     create_time: datetime
     spec: dict[str, Any] = field(repr=False)  # With every default filled in.
     loss: float | None = None  # The last step's.
+    user: str = ""
+    sweep: str = ""
+    best_held_out_reward: float | None = None
+    usage: dict[str, float] = field(default_factory=dict, repr=False)
 
     @property
     def finished(self) -> bool:
@@ -81,6 +85,10 @@ def _to_dict(spec: JobSpec) -> dict[str, Any]:
     return settings | {f.name: v for f, v in spec.ListFields() if isinstance(v, int)}
 
 
+def _to_amounts(usage: Usage) -> dict[str, float]:
+    return {amount.name: getattr(usage, amount.name) for amount in usage.DESCRIPTOR.fields}
+
+
 def _to_job(job: api.Job) -> Job:
     return Job(
         id=job.id,
@@ -93,6 +101,12 @@ def _to_job(job: api.Job) -> Job:
         priority=job.priority,
         create_time=job.create_time.ToDatetime().replace(tzinfo=timezone.utc),
         spec=_to_dict(job.spec),
+        user=job.user,
+        sweep=job.sweep,
+        best_held_out_reward=(
+            job.best_held_out_reward.value if job.HasField("best_held_out_reward") else None
+        ),
+        usage=_to_amounts(job.usage),
     )
 
 
@@ -190,6 +204,8 @@ class Client:
         *,
         priority: int = 0,
         request_id: str | None = None,
+        sweep: str = "",
+        weight: float | None = None,
         **overrides: Any,
     ) -> Job:
         """Queues a job file or a mapping, whose paths start at the service's data root.
@@ -200,6 +216,8 @@ class Client:
             spec=to_spec(self._settings(job), overrides),
             request_id=request_id or uuid.uuid4().hex,
             priority=priority,
+            sweep=sweep,
+            weight=weight,
         )
         return _to_job(self._call("SubmitJob", request, api.Job))
 
@@ -211,9 +229,11 @@ class Client:
     def get(self, job: Job | str) -> Job:
         return _to_job(self._call("GetJob", api.GetJobRequest(id=_id(job)), api.Job))
 
-    def jobs(self, *states: str) -> list[Job]:
+    def jobs(self, *states: str, sweep: str = "") -> list[Job]:
         """All jobs, or those in the given states, newest first."""
-        request = api.ListJobsRequest(page_size=200, states=[state.upper() for state in states])
+        request = api.ListJobsRequest(
+            page_size=200, states=[state.upper() for state in states], sweep=sweep
+        )
         found: list[Job] = []
         while True:
             page = self._call("ListJobs", request, api.ListJobsResponse)
@@ -232,6 +252,15 @@ class Client:
     def resume(self, job: Job | str) -> Job:
         """Queues a paused, failed or cancelled job again, from its last checkpoint."""
         return _to_job(self._call("ResumeJob", api.ResumeJobRequest(id=_id(job)), api.Job))
+
+    def delete(self, job: Job | str, *, output: bool = False) -> None:
+        """Removes a finished job, and with `output` its adapter, checkpoints and logs too."""
+        self._call("DeleteJob", api.DeleteJobRequest(id=_id(job), output=output), api.Job)
+
+    def usage(self) -> dict[str, dict[str, float]]:
+        """The tokens and seconds that the caller has used, or for an admin each user."""
+        reply = self._call("GetUsage", api.GetUsageRequest(), api.GetUsageResponse)
+        return {name: _to_amounts(usage) for name, usage in reply.users.items()}
 
     def watch(self, job: Job | str) -> Iterator[dict[str, float]]:
         """Yields the lines of the job's metrics.jsonl, from the first, until the job ends.

@@ -92,7 +92,7 @@ function plot(svg, legend, curves, height) {
   curves.forEach((curve, index) => {
     const line = (heights, opacity) => {
       const points = heights.map((value, i) => `${x(curve.steps[i])},${y(value)}`).join(" ");
-      svg.append(shape("polyline", { points, opacity, style: `stroke:${color(index)}` }));
+      svg.append(shape("polyline", { points, opacity, style: `stroke:${color(index)}`, "stroke-dasharray": index < 6 ? "none" : "5 4" }));
     };
     const dense = curve.values.length >= 25;
     line(curve.values, dense ? 0.25 : 1);
@@ -253,12 +253,34 @@ function processes({ ranks, workers }) {
         percent(w.cache_use), number(w.generated_tokens), bytes(w.host_bytes), bytes(w.gpu_bytes)]))));
 }
 
-function heading({ job, live, role, health, phase }) {
+const MOST_COMPARED = 12;
+
+// The chosen job's sweep, or else the jobs that are running.
+function comparison({ job, jobs, chosen }) {
+  const sweep = jobs.find((j) => j.id === (chosen ?? job?.id))?.sweep;
+  const score = ({ best }) => (!best ? -Number.MAX_VALUE : best.of === "loss" ? -best.value : best.value);
+  const compared = jobs.filter((j) => (sweep ? j.sweep === sweep : j.state === "running" || j.id === chosen))
+    .sort((a, b) => score(b) - score(a)).slice(0, MOST_COMPARED);
+  const named = (curve) => compared.map((j) => [j.name || j.id, j[curve]]);
+  const title = sweep || "Running jobs";
+  return compared.length > (job ? 1 : 0) && fill(row("large",
+    chart(`${title}: training`, named("training"), 210),
+    chart(`${title}: held-out`, named("held_out"), 210)), { id: "comparison" }, []);
+}
+
+function queue({ jobs }) {
+  const link = (j) => el("a", { href: `?job=${encodeURIComponent(j.id)}` }, j.name ? `${j.id} (${j.name})` : j.id);
+  const best = (j) => (j.best ? `${j.best.of} ${number(j.best.value)} at step ${j.best.step}` : "–");
+  return jobs.length > 0 && card("Jobs", table(["Id", "User", "Model", "State", "Step", "Best held-out"],
+    jobs.map((j) => [link(j), j.user, j.model, badge(j.state), j.total_steps ? `${j.step} of ${j.total_steps}` : "–", best(j)])));
+}
+
+function heading({ job, chosen, live, role, health, phase }) {
   const training = () => job.method === "sft" ? [`${job.prompts_per_step} rows a step`, "supervised"]
     : [`${job.prompts_per_step} prompts × ${job.num_generations} samples`, `${job.loss_type} loss`];
   const about = job
     ? [job.id, ...training(), `LoRA rank ${job.lora_rank}`]
-    : [role === "leader" ? "No job has run yet." : "The leader's page shows the job."];
+    : [chosen ? `${chosen} has not run lately. Its output folder has its report.` : role === "leader" ? "No job has run yet." : "The leader's page shows the job."];
   return el("header", {},
     el("h1", {}, el("b", {}, "Cohort"), job ? job.model.split("/").filter(Boolean).at(-1) : role),
     job && badge(job.state),
@@ -267,17 +289,18 @@ function heading({ job, live, role, health, phase }) {
 }
 
 function draw() {
-  const { job, jobs } = data, scroll = scrollY;
+  const { job } = data, scroll = scrollY;
   const notice = (kind, text) => el("div", { class: `card notice ${kind}` }, text);
   document.title = job ? `Cohort · step ${job.step}` : "Cohort";
   plots = [];
   document.querySelector("main").replaceWith(el("main", {},
     heading(data),
     job && [job.error && notice("failed", job.error), ...job.warnings.map((text) => notice("warning", text))],
-    job && [tiles(job), ...curves(job), examples(job), worstHeldOut(job)],
+    job && tiles(job),
+    comparison(data),
+    job && [...curves(job), examples(job), worstHeldOut(job)],
     processes(data),
-    jobs.length > 0 && card("Jobs", table(["Id", "Model", "State", "Step"],
-      jobs.map((j) => [j.name ? `${j.id} (${j.name})` : j.id, j.model, badge(j.state), j.total_steps ? `${j.step} of ${j.total_steps}` : "–"]))),
+    queue(data),
     el("footer", {}, `Cohort ${data.version} · ${data.live ? "updated" : "saved"} ${new Date(data.time * 1000).toLocaleString()}`)));
   for (const drawPlot of plots) drawPlot();
   scrollTo(0, scroll);
@@ -288,7 +311,7 @@ async function refresh() {
   if (!document.hidden && getSelection().isCollapsed && !document.querySelector("pre:hover")) {
     try {
       // fetch refuses an address with a login in it, which a relative one would inherit.
-      const address = location.origin + location.pathname + "report.json";
+      const address = location.origin + location.pathname + "report.json" + location.search;
       data = await (await fetch(address, { signal: AbortSignal.timeout(2 * REFRESH_MS) })).json();
       reachable = true;
     } catch {

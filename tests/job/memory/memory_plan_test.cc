@@ -3,6 +3,7 @@
 #include <random>
 
 #include "job/memory/decode_shapes.h"
+#include "runtime/base/status.h"
 #include "tests/support/testing.h"
 
 namespace cohort {
@@ -35,6 +36,49 @@ v1::RowSizes Prompts(int longest) {
   rows.set_longest_prompt(longest);
   rows.set_mean_prompt(longest / 2.0);
   return rows;
+}
+
+TEST(MemoryPlan, JobsJoinWhileAllTheirPartsTogetherFit) {
+  std::mt19937 random(2);
+  const auto among = [&](std::vector<int> values) { return values[random() % values.size()]; };
+  int joined = 0, refused = 0;
+  for (int trial = 0; trial < 100; ++trial) {
+    const int roles = among({1, 2, 3});
+    const ProcessKind process = {.learns = roles != 2, .generates = roles != 1};
+    const int64_t bytes = among({10, 24, 80}) * kGiB;
+    Sharing sharing = {8};
+    for (int count = 0; count < 8; ++count) {
+      v1::JobSpec job = Job(among({1, 16}), among({100, 4000}), among({0, 2}));
+      job.mutable_lora()->set_r(among({4, 64}));
+      const auto plan =
+          MemoryPlanner(kModel, job, Prompts(among({50, 3000})), process, {}, true, sharing)
+              .Fit(bytes);
+      if (!plan.ok()) {
+        ASSERT_TRUE(count > 0 && IsNoRoom(plan.status())) << plan.status();
+        ++refused;
+        continue;
+      }
+      joined += plan->joined;
+      const MemoryPlan first = sharing.others.empty() ? *plan : sharing.others[0];
+      EXPECT_EQ(std::tie(plan->cache_pages, plan->decode_rows, plan->takes_turns),
+                std::tie(first.cache_pages, first.decode_rows, first.takes_turns));
+      sharing.others.push_back(*plan);
+      MemoryParts all;
+      for (const MemoryPlan& each : sharing.others) all.Add(each.parts);
+      EXPECT_LE(all.Total(first.takes_turns) + BytesBesideTensors(process), bytes);
+    }
+  }
+  EXPECT_GT(std::min(joined, refused), 100);
+}
+
+TEST(MemoryPlan, TheFirstJobLeavesRoomForSevenLikeIt) {
+  Sharing sharing = {8};
+  for (int count = 0; count < 8; ++count) {
+    const auto plan =
+        MemoryPlanner(kModel, Job(32, 512, 0), Prompts(256), {}, {}, true, sharing).Fit(24 * kGiB);
+    ASSERT_OK(plan) << count;
+    sharing.others.push_back(*plan);
+  }
 }
 
 TEST(MemoryPlan, FitsFromItsLeastOnAndNeverExceedsWhatItIsGiven) {

@@ -1,5 +1,8 @@
 #include "rollout/engine/engine.h"
 
+#include <ATen/ops/arange.h>
+
+#include "job/lora_options.h"
 #include "tests/rollout/tiny_model.h"
 
 namespace cohort {
@@ -19,12 +22,13 @@ Sampled SampleGroups(const std::shared_ptr<const Model>& model, std::span<const 
   for (const int length : {1, 9, 2 * kernels::kPageTokens - 1, kLimit, kLimit + 1}) {
     spec.mutable_benchmark()->add_completion_lengths(length);
   }
-  Engine engine(model, spec,
+  Engine engine(model,
                 {.decode_rows = 35,
                  .cache_pages = pages,
                  .prefill_tokens = 100,
                  .state_slots = model->config.is_recurrent() ? pages - 6 : 0},
                 as_on_gpu);
+  engine.AddJob(0, spec);
   Sampled sampled;
   for (uint64_t id = 0; id < prompts.size(); ++id) {
     Engine::Request request{.id = id, .random_key = id};
@@ -37,7 +41,7 @@ Sampled SampleGroups(const std::shared_ptr<const Model>& model, std::span<const 
     EXPECT_OK(engine.Add(std::move(request)));
   }
   while (!engine.scheduler().empty()) {
-    const std::vector<v1::Group> ended = engine.Step().value();
+    const std::vector<v1::Group> ended = engine.Step().ended;
     for (const v1::Group& group : ended) sampled.groups[group.id()] = group;
   }
   sampled.preemptions = engine.scheduler().preemptions();
@@ -77,12 +81,69 @@ TEST_P(EngineOf, AGpusWayOfDecodingSamplesWhatExactStepsDo) {
   ExpectSameSamples(tight, exact);
 }
 
+// Job n has an adapter of rank n, and job 4 one that is not finite.
+void AddJobAndGroup(Engine& engine, const Model& model, int job, bool joined) {
+  v1::JobSpec spec;
+  spec.mutable_lora()->set_r(job);
+  spec.mutable_lora()->set_lora_alpha(job);
+  if (job == 2) spec.mutable_lora()->add_target_modules("o_proj");
+  spec.mutable_benchmark()->add_completion_lengths(10 * job);
+  engine.AddJob(job, spec, joined);
+  const int64_t values = AdapterLayout(model.config, ToLoraConfig(spec.lora())).size();
+  const at::Tensor flat = at::arange(values, at::kFloat).mul(job).sin();
+  engine.SetAdapter(job, flat * (job == 4 ? NAN : 0.2), 1);
+  Engine::Request request{.id = Engine::GroupId(job, 1), .random_key = 1};
+  request.prompt.tokens = {10, 11, 12};
+  request.sampling.set_samples(3);
+  request.sampling.set_max_tokens(40);
+  request.sampling.set_temperature(1);
+  request.sampling.set_top_p(1);
+  EXPECT_OK(engine.Add(std::move(request)));
+}
+
+TEST_P(EngineOf, JobsInOneBatchSampleAsTheyDoAloneWhateverBefallsTheOthers) {
+  const auto model = TinyModel(GetParam());
+  const MemoryPlan plan = {.decode_rows = 16,
+                           .cache_pages = 60,
+                           .prefill_tokens = 100,
+                           .state_slots = model->config.is_recurrent() ? 24 : 0,
+                           .most_jobs = 5};
+  Engine engine(model, plan, /*as_on_gpu=*/true);
+  for (int job = 1; job <= 5; ++job) AddJobAndGroup(engine, *model, job, /*joined=*/job > 1);
+  const auto faults = engine.Step().faults;
+  ASSERT_EQ(faults.size(), 1);
+  EXPECT_THAT(faults.at(4), IsInputError("not finite"));
+  EXPECT_EQ(engine.scheduler().running(), 12);
+  engine.RemoveJob(5);
+  engine.Step();
+  engine.DropCache();
+  std::map<uint64_t, v1::Sample> together;
+  while (!engine.scheduler().empty()) {
+    for (const v1::Group& group : engine.Step().ended)
+      together[Engine::JobOf(group.id())] = group.samples(2);
+  }
+  ASSERT_EQ(together.size(), 3);
+  for (const auto& [job, sample] : together) {
+    EXPECT_EQ(engine.usage(job).generated_tokens(), 30 * job);
+    Engine alone(model, plan);
+    AddJobAndGroup(alone, *model, static_cast<int>(job), /*joined=*/false);
+    std::vector<v1::Group> ended;
+    while (ended.empty()) ended = alone.Step().ended;
+    const v1::Sample& expected = ended[0].samples(2);
+    EXPECT_THAT(sample.token_ids(), testing::ElementsAreArray(expected.token_ids()));
+    EXPECT_THAT(sample.logprobs(),
+                testing::Pointwise(testing::FloatNear(1e-4), expected.logprobs()));
+    EXPECT_GT(std::abs(sample.logprobs(0) - together[job % 3 + 1].logprobs(0)), 1e-3);
+  }
+}
+
 TEST(Engine, GroupsWithOtherSamplingSettingsShareABatchAndSampleAsTheyDoAlone) {
   const auto model = TinyModel();
   const auto sample = [&](const std::vector<int>& ids) {
     v1::JobSpec spec;
     spec.mutable_lora()->set_r(2);
-    Engine engine(model, spec, {.decode_rows = 8, .cache_pages = 50, .prefill_tokens = 100}, true);
+    Engine engine(model, {.decode_rows = 8, .cache_pages = 50, .prefill_tokens = 100}, true);
+    engine.AddJob(0, spec);
     for (const int id : ids) {
       Engine::Request request{.id = static_cast<uint64_t>(id), .random_key = 1};
       request.prompt.tokens = {10, 11, 12};
@@ -96,7 +157,7 @@ TEST(Engine, GroupsWithOtherSamplingSettingsShareABatchAndSampleAsTheyDoAlone) {
     std::map<uint64_t, std::vector<int>> tokens;
     int most_running = 0;
     while (!engine.scheduler().empty()) {
-      const std::vector<v1::Group> ended = engine.Step().value();
+      const std::vector<v1::Group> ended = engine.Step().ended;
       for (const v1::Group& group : ended) {
         const auto& last = group.samples(1).token_ids();
         tokens[group.id()] = {last.begin(), last.end()};

@@ -7,6 +7,8 @@
 namespace cohort {
 namespace {
 
+constexpr uint64_t kRun = 7;
+
 class RolloutRunTest : public testing::Test {
  protected:
   RolloutRunTest() {
@@ -22,16 +24,13 @@ class RolloutRunTest : public testing::Test {
     };
     v1::StartRollout start;
     *start.mutable_spec() = spec;
-    run_ = RolloutRun::Start(
-               device_,
-               {TinyModel(), {.decode_rows = 8, .cache_pages = 100, .prefill_tokens = 100}}, start,
-               std::nullopt, {deliver, [](const absl::Status& status) { ADD_FAILURE() << status; }})
-               .value();
+    const auto fail = [](const absl::Status& status) { ADD_FAILURE() << status; };
+    run_ = RolloutRun::Start(kRun, loop_, loaded_, start, {deliver, fail}).value();
   }
 
   // The group's id is that of the adapter that is staged before it.
   void StageAndAssign(int id, int max_tokens) {
-    run_->StageAdapter(run_->NewStagingBuffer().zero_(), id);
+    loop_.StageAdapter(kRun, run_->NewStagingBuffer().zero_(), id);
     v1::Assignments assignments;
     v1::Assignment& group = *assignments.add_groups();
     group.set_id(id);
@@ -52,6 +51,9 @@ class RolloutRunTest : public testing::Test {
   }
 
   JobDevice device_{{}};
+  const JobDevice::Loaded loaded_ = {
+      .model = TinyModel(), .plan = {.decode_rows = 8, .cache_pages = 100, .prefill_tokens = 100}};
+  DecodeLoop loop_{device_, loaded_, std::nullopt};
   absl::Mutex mutex_;
   std::vector<v1::Group> groups_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<RolloutRun> run_;
@@ -61,7 +63,7 @@ TEST_F(RolloutRunTest, EachGroupIsScoredOnceAndNeverComesFromAnOlderAdapter) {
   for (int id = 0; id < 20; ++id) {
     StageAndAssign(id, 1 + id % 4);
     absl::SleepFor(absl::Milliseconds(id % 3));
-    EXPECT_LE(run_->status().policy_version(), id);
+    EXPECT_LE(loop_.status().policy_version(), id);
   }
   std::set<uint64_t> ids;
   for (const v1::Group& group : Await(20)) {

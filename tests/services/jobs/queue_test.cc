@@ -1,5 +1,6 @@
 #include <sys/resource.h>
 
+#include <barrier>
 #include <csignal>
 #include <stdexcept>
 
@@ -59,7 +60,7 @@ class QueueTest : public testing::Test {
     request.mutable_spec()->set_output_dir(output);
     request.set_priority(priority);
     request.set_request_id(request_id);
-    return queue_->Submit(request, [&](const std::string&) { return request.spec(); });
+    return queue_->Submit({}, request, [&](const std::string&) { return request.spec(); });
   }
 
   std::string Submit(const std::string& output, int priority = 0) {
@@ -68,9 +69,9 @@ class QueueTest : public testing::Test {
 
   // Runs a job for each body, and notes their output folders in `ran_`.
   absl::Status Run(const std::vector<Body>& bodies) {
-    size_t done = 0;
-    const auto runner = [&](const std::string&, const v1::JobSpec& spec, JobControl& control) {
-      ran_.push_back(spec.output_dir());
+    std::atomic<size_t> done = 0;
+    const auto runner = [&](const Job& job, JobControl& control) {
+      ran_.push_back(job.spec().output_dir());
       absl::Status status = Catching([&] { return bodies[done](control); });
       ++done;
       return status;
@@ -102,7 +103,7 @@ class QueueTest : public testing::Test {
 
   const Body succeed_ = [](JobControl&) { return absl::OkStatus(); };
   const Scratch scratch_;
-  JobLimits limits_ = {.unfinished_jobs = 4, .crashes = 2};
+  JobLimits limits_ = {.unfinished_jobs = 4, .crashes = 2, .concurrent_jobs = 1};
   std::optional<JobQueue> queue_;
   std::vector<std::string> ran_;
 };
@@ -133,8 +134,8 @@ TEST_F(QueueTest, AFailingJobKeepsItsErrorAndTheNextOneRuns) {
   const std::string refused = Submit("/a");
   const std::string thrown = Submit("/b");
   const std::string fine = Submit("/c");
-  int started = 0;
-  const auto runner = [&](const std::string&, const v1::JobSpec&, JobControl&) {
+  std::atomic<int> started = 0;
+  const auto runner = [&](const Job&, JobControl&) {
     if (++started == 2) throw std::runtime_error("out of memory");
     return started == 1 ? InputError("row 3: \xff") : absl::OkStatus();
   };
@@ -212,6 +213,47 @@ TEST_F(QueueTest, AJobThatKeepsKillingTheServiceFailsUnlessItMakesProgress) {
   EXPECT_EQ(Get(id).state(), Job::FAILED);
   EXPECT_THAT(Get(id).error(), HasSubstr("died 2 times"));
   EXPECT_EQ(Events(id).size(), 4);
+}
+
+TEST_F(QueueTest, AJobIsNotBlamedForTheCrashesOfItsNeighbour) {
+  limits_ = {.crashes = 1};
+  Restart();
+  const std::string innocent = Submit("/a"), guilty = Submit("/b");
+  for (int life = 0; life < 2; ++life) {
+    std::atomic<bool> crashed = false;
+    const auto runner = [&](const Job& job, JobControl&) {
+      crashed = crashed || job.id() == guilty;
+      while (life == 0 && !crashed) std::this_thread::yield();
+      return crashed ? absl::AbortedError("a rank is gone") : absl::OkStatus();
+    };
+    EXPECT_FALSE(queue_->Run(runner).ok());
+    Restart();
+  }
+  EXPECT_EQ(Get(innocent).state(), Job::SUCCEEDED);
+  EXPECT_EQ(Get(guilty).state(), Job::FAILED);
+}
+
+TEST_F(QueueTest, AUsersWeightIsDividedAmongTheirRunningJobs) {
+  queue_.reset();
+  queue_.emplace(JobStore::Open(scratch_.path()).value(), JobLimits(),
+                 [](const std::string& name) { return User{.weight = name == "a" ? 2.0 : 1.0}; });
+  for (const auto& [user, weight] : {std::pair("a", 1), {"a", 3}, {"b", 5}}) {
+    v1::SubmitJobRequest request;
+    request.set_weight(weight);
+    request.mutable_spec()->set_output_dir(absl::StrCat("/", weight));
+    ASSERT_OK(queue_->Submit({user}, request, [&](const std::string&) { return request.spec(); }));
+  }
+  std::barrier all(3);
+  std::array<double, 3> weights = {};
+  const auto runner = [&](const Job& job, JobControl& control) {
+    all.arrive_and_wait();
+    weights[static_cast<int>(job.weight()) / 2] = control.weight();
+    all.arrive_and_wait();
+    queue_->Stop();
+    return absl::OkStatus();
+  };
+  ASSERT_OK(queue_->Run(runner));
+  EXPECT_THAT(weights, ElementsAre(0.5, 1.5, 1));
 }
 
 TEST_F(QueueTest, AnAcknowledgedPauseOrCancelOutlivesAKill) {

@@ -24,7 +24,7 @@ namespace {
 struct Flags {
   std::string listen;
   AccessFlags access;
-  JobServerOptions jobs;
+  JobServerFlags jobs;
 };
 
 absl::Status Act(const v1::JobSpec& spec, JobControl& control, const fs::path& release) {
@@ -51,12 +51,13 @@ absl::Status Act(const v1::JobSpec& spec, JobControl& control, const fs::path& r
 
 absl::Status Serve(const Flags& flags) {
   const auto stop = StopOnSignal();
-  ASSIGN_OR_RETURN(const ServerAccess access, flags.access.Server(flags.listen));
-  ASSIGN_OR_RETURN(const auto jobs, JobServer::Open(flags.jobs));
-  ASSIGN_OR_RETURN(const auto server, RpcServer::Start(flags.listen, access, {jobs->service()}));
+  ASSIGN_OR_RETURN(const auto options, flags.jobs.Complete(flags.access, flags.listen));
+  ASSIGN_OR_RETURN(const auto jobs, JobServer::Open(options));
+  ASSIGN_OR_RETURN(const auto server,
+                   RpcServer::Start(flags.listen, options.access, {jobs->service()}));
   LogInfo("listening on ", server->address().ToString());
-  const auto runner = [&](const std::string&, const v1::JobSpec& spec, JobControl& control) {
-    return Act(spec, control, flags.jobs.admission.data_root / "release");
+  const auto runner = [&](const v1::Job& job, JobControl& control) {
+    return Act(job.spec(), control, options.admission.data_root / "release");
   };
   return jobs->Run(runner, stop);
 }
@@ -78,7 +79,8 @@ int main(int argc, char** argv) {
       {"validate", cohort::DefineValidate, ""}, {"jobs", cohort::DefineJobs, ""},
       {"watch", cohort::DefineWatch, ""},       {"pause", cohort::DefinePause, ""},
       {"resume", cohort::DefineResume, ""},     {"cancel", cohort::DefineCancel, ""},
-      {"download", cohort::DefineDownload, ""},
+      {"download", cohort::DefineDownload, ""}, {"delete", cohort::DefineDelete, ""},
+      {"usage", cohort::DefineUsage, ""},       {"backup", cohort::DefineBackup, ""},
   };
   return cohort::RunCommandLine(commands, argc, argv);
 }

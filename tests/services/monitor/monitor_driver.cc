@@ -32,7 +32,10 @@ int main(int argc, char** argv) {
     const std::lock_guard lock(mutex);
     return status;
   };
-  options.jobs = [] { return std::vector<cohort::JobSummary>{{"next-job", "<i>m</i>", "queued"}}; };
+  options.jobs = [](const std::string&) {
+    return std::vector{
+        Read<v1::Job>(R"({"id": "next-job", "spec": {"model": "<i>m</i>"}, "state": "QUEUED"})")};
+  };
   const auto started = cohort::Monitor::Start(options);
   if (!started.ok()) {
     std::cerr << started.status().message() << "\n";
@@ -42,17 +45,18 @@ int main(int argc, char** argv) {
   std::cout << monitor.port() << std::endl;
   for (std::string verb, rest; std::cin >> verb && std::getline(std::cin, rest);) {
     if (verb == "begin") {
-      const auto spec = Read<v1::JobSpec>(rest);
-      monitor.BeginJob("this-job", spec,
-                       [folder = cohort::fs::path(spec.output_dir())](const std::string& html) {
-                         return folder.empty()
-                                    ? absl::OkStatus()
-                                    : cohort::WriteFileAtomically(folder / "report.html", html);
-                       });
+      v1::Job job;
+      job.set_id("this-job");
+      const v1::JobSpec& spec = *job.mutable_spec() = Read<v1::JobSpec>(rest);
+      monitor.BeginJob(
+          job, [folder = cohort::fs::path(spec.output_dir())](const std::string& html) {
+            return folder.empty() ? absl::OkStatus()
+                                  : cohort::WriteFileAtomically(folder / "report.html", html);
+          });
     }
-    if (verb == "event") monitor.Record(Read<v1::JobEvent>(rest));
-    if (verb == "end") monitor.EndJob(absl::OkStatus());
-    if (verb == "fail") monitor.EndJob(cohort::Fault(rest));
+    if (verb == "event") monitor.Record("this-job", Read<v1::JobEvent>(rest));
+    if (verb == "end") monitor.EndJob("this-job", absl::OkStatus());
+    if (verb == "fail") monitor.EndJob("this-job", cohort::Fault(rest));
     if (verb == "status") {
       const std::lock_guard lock(mutex);
       status = Read<v1::ClusterStatus>(rest);

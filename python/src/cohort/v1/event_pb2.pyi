@@ -26,6 +26,20 @@ class JobEvent(_message.Message):
     worst_held_out: Examples
     def __init__(self, step: _Optional[_Union[Measures, _Mapping]] = ..., evaluation: _Optional[_Union[Measures, _Mapping]] = ..., phase: _Optional[str] = ..., warning: _Optional[str] = ..., checkpoint: _Optional[int] = ..., resumed_from: _Optional[int] = ..., example: _Optional[_Union[Example, _Mapping]] = ..., worst_held_out: _Optional[_Union[Examples, _Mapping]] = ...) -> None: ...
 
+class Usage(_message.Message):
+    __slots__ = ("generated_tokens", "trained_tokens", "gpu_seconds", "run_seconds", "rollout_gpu_seconds")
+    GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TRAINED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RUN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ROLLOUT_GPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    generated_tokens: int
+    trained_tokens: int
+    gpu_seconds: float
+    run_seconds: float
+    rollout_gpu_seconds: float
+    def __init__(self, generated_tokens: _Optional[int] = ..., trained_tokens: _Optional[int] = ..., gpu_seconds: _Optional[float] = ..., run_seconds: _Optional[float] = ..., rollout_gpu_seconds: _Optional[float] = ...) -> None: ...
+
 class Examples(_message.Message):
     __slots__ = ("examples",)
     EXAMPLES_FIELD_NUMBER: _ClassVar[int]

@@ -16,43 +16,59 @@ from cohort.v1 import job_pb2 as cohort_dot_v1_dot_job__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63ohort/v1/job_service.proto\x12\tcohort.v1\x1a\x15\x63ohort/v1/event.proto\x1a\x13\x63ohort/v1/job.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xae\x04\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12#\n\x05state\x18\x02 \x01(\x0e\x32\x14.cohort.v1.Job.State\x12 \n\x04spec\x18\x03 \x01(\x0b\x32\x12.cohort.v1.JobSpec\x12\x10\n\x08priority\x18\x04 \x01(\x05\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nstart_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04step\x18\t \x01(\x05\x12\x13\n\x0btotal_steps\x18\n \x01(\x05\x12\x13\n\x06reward\x18\x0b \x01(\x01H\x00\x88\x01\x01\x12\x11\n\x04loss\x18\x0f \x01(\x01H\x01\x88\x01\x01\x12\x10\n\x08\x61ttempts\x18\x0c \x01(\x05\x12\r\n\x05\x65rror\x18\r \x01(\t\x12\x12\n\nerror_code\x18\x0e \x01(\x05\"\x8a\x01\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\n\n\x06QUEUED\x10\x01\x12\x0b\n\x07RUNNING\x10\x02\x12\x0b\n\x07PAUSING\x10\x03\x12\n\n\x06PAUSED\x10\x04\x12\x0e\n\nCANCELLING\x10\x05\x12\r\n\tCANCELLED\x10\x06\x12\r\n\tSUCCEEDED\x10\x07\x12\n\n\x06\x46\x41ILED\x10\x08\x42\t\n\x07_rewardB\x07\n\x05_loss\"Z\n\x10SubmitJobRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.cohort.v1.JobSpec\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x10\n\x08priority\x18\x03 \x01(\x05\"6\n\x12ValidateJobRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.cohort.v1.JobSpec\"0\n\x0fParseJobRequest\x12\x0f\n\x07\x63ontent\x18\x01 \x01(\x0c\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x1b\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"^\n\x0fListJobsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12$\n\x06states\x18\x03 \x03(\x0e\x32\x14.cohort.v1.Job.State\"I\n\x10ListJobsResponse\x12\x1c\n\x04jobs\x18\x01 \x03(\x0b\x32\x0e.cohort.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"5\n\x0fWatchJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\"s\n\x10WatchJobResponse\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12$\n\x05\x65vent\x18\x02 \x01(\x0b\x32\x13.cohort.v1.JobEventH\x00\x12\x1d\n\x03job\x18\x03 \x01(\x0b\x32\x0e.cohort.v1.JobH\x00\x42\x08\n\x06update\"\x1e\n\x10\x43\x61ncelJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x1d\n\x0fPauseJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x1e\n\x10ResumeJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"$\n\x16\x44ownloadAdapterRequest\x12\n\n\x02id\x18\x01 \x01(\t\"5\n\tFileChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x32\xfe\x04\n\nJobService\x12\x38\n\tSubmitJob\x12\x1b.cohort.v1.SubmitJobRequest\x1a\x0e.cohort.v1.Job\x12@\n\x0bValidateJob\x12\x1d.cohort.v1.ValidateJobRequest\x1a\x12.cohort.v1.JobSpec\x12:\n\x08ParseJob\x12\x1a.cohort.v1.ParseJobRequest\x1a\x12.cohort.v1.JobSpec\x12\x32\n\x06GetJob\x12\x18.cohort.v1.GetJobRequest\x1a\x0e.cohort.v1.Job\x12\x43\n\x08ListJobs\x12\x1a.cohort.v1.ListJobsRequest\x1a\x1b.cohort.v1.ListJobsResponse\x12\x45\n\x08WatchJob\x12\x1a.cohort.v1.WatchJobRequest\x1a\x1b.cohort.v1.WatchJobResponse0\x01\x12\x38\n\tCancelJob\x12\x1b.cohort.v1.CancelJobRequest\x1a\x0e.cohort.v1.Job\x12\x36\n\x08PauseJob\x12\x1a.cohort.v1.PauseJobRequest\x1a\x0e.cohort.v1.Job\x12\x38\n\tResumeJob\x12\x1b.cohort.v1.ResumeJobRequest\x1a\x0e.cohort.v1.Job\x12L\n\x0f\x44ownloadAdapter\x12!.cohort.v1.DownloadAdapterRequest\x1a\x14.cohort.v1.FileChunk0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63ohort/v1/job_service.proto\x12\tcohort.v1\x1a\x15\x63ohort/v1/event.proto\x1a\x13\x63ohort/v1/job.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xae\x06\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12#\n\x05state\x18\x02 \x01(\x0e\x32\x14.cohort.v1.Job.State\x12 \n\x04spec\x18\x03 \x01(\x0b\x32\x12.cohort.v1.JobSpec\x12\x10\n\x08priority\x18\x04 \x01(\x05\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nstart_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04step\x18\t \x01(\x05\x12\x13\n\x0btotal_steps\x18\n \x01(\x05\x12\x13\n\x06reward\x18\x0b \x01(\x01H\x00\x88\x01\x01\x12\x11\n\x04loss\x18\x0f \x01(\x01H\x01\x88\x01\x01\x12\x10\n\x08\x61ttempts\x18\x0c \x01(\x05\x12\r\n\x05\x65rror\x18\r \x01(\t\x12\x12\n\nerror_code\x18\x0e \x01(\x05\x12\x0c\n\x04user\x18\x10 \x01(\t\x12\r\n\x05sweep\x18\x11 \x01(\t\x12\x0e\n\x06weight\x18\x12 \x01(\x01\x12\x1f\n\x05usage\x18\x13 \x01(\x0b\x32\x10.cohort.v1.Usage\x12.\n\x14\x62\x65st_held_out_reward\x18\x14 \x01(\x0b\x32\x10.cohort.v1.Point\x12,\n\x12\x62\x65st_held_out_loss\x18\x15 \x01(\x0b\x32\x10.cohort.v1.Point\x12(\n\x0etraining_curve\x18\x16 \x01(\x0b\x32\x10.cohort.v1.Curve\x12(\n\x0eheld_out_curve\x18\x17 \x01(\x0b\x32\x10.cohort.v1.Curve\"\x8a\x01\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\n\n\x06QUEUED\x10\x01\x12\x0b\n\x07RUNNING\x10\x02\x12\x0b\n\x07PAUSING\x10\x03\x12\n\n\x06PAUSED\x10\x04\x12\x0e\n\nCANCELLING\x10\x05\x12\r\n\tCANCELLED\x10\x06\x12\r\n\tSUCCEEDED\x10\x07\x12\n\n\x06\x46\x41ILED\x10\x08\x42\t\n\x07_rewardB\x07\n\x05_loss\"$\n\x05Point\x12\x0c\n\x04step\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01\"F\n\x05\x43urve\x12 \n\x06points\x18\x01 \x03(\x0b\x32\x10.cohort.v1.Point\x12\x0b\n\x03run\x18\x02 \x01(\x05\x12\x0e\n\x06\x66illed\x18\x03 \x01(\x05\"y\n\x10SubmitJobRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.cohort.v1.JobSpec\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12\r\n\x05sweep\x18\x04 \x01(\t\x12\x0e\n\x06weight\x18\x05 \x01(\x01\"6\n\x12ValidateJobRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.cohort.v1.JobSpec\"0\n\x0fParseJobRequest\x12\x0f\n\x07\x63ontent\x18\x01 \x01(\x0c\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x1b\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"{\n\x0fListJobsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12$\n\x06states\x18\x03 \x03(\x0e\x32\x14.cohort.v1.Job.State\x12\r\n\x05sweep\x18\x04 \x01(\t\x12\x0c\n\x04user\x18\x05 \x01(\t\"I\n\x10ListJobsResponse\x12\x1c\n\x04jobs\x18\x01 \x03(\x0b\x32\x0e.cohort.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"5\n\x0fWatchJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\"s\n\x10WatchJobResponse\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12$\n\x05\x65vent\x18\x02 \x01(\x0b\x32\x13.cohort.v1.JobEventH\x00\x12\x1d\n\x03job\x18\x03 \x01(\x0b\x32\x0e.cohort.v1.JobH\x00\x42\x08\n\x06update\"\x1e\n\x10\x43\x61ncelJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x1d\n\x0fPauseJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x1e\n\x10ResumeJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"$\n\x16\x44ownloadAdapterRequest\x12\n\n\x02id\x18\x01 \x01(\t\".\n\x10\x44\x65leteJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06output\x18\x02 \x01(\x08\"\x11\n\x0fGetUsageRequest\"\x89\x01\n\x10GetUsageResponse\x12\x35\n\x05users\x18\x01 \x03(\x0b\x32&.cohort.v1.GetUsageResponse.UsersEntry\x1a>\n\nUsersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.cohort.v1.Usage:\x02\x38\x01\"\x14\n\x12\x42\x61\x63kUpStoreRequest\"5\n\tFileChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x32\xc3\x06\n\nJobService\x12\x38\n\tSubmitJob\x12\x1b.cohort.v1.SubmitJobRequest\x1a\x0e.cohort.v1.Job\x12@\n\x0bValidateJob\x12\x1d.cohort.v1.ValidateJobRequest\x1a\x12.cohort.v1.JobSpec\x12:\n\x08ParseJob\x12\x1a.cohort.v1.ParseJobRequest\x1a\x12.cohort.v1.JobSpec\x12\x32\n\x06GetJob\x12\x18.cohort.v1.GetJobRequest\x1a\x0e.cohort.v1.Job\x12\x43\n\x08ListJobs\x12\x1a.cohort.v1.ListJobsRequest\x1a\x1b.cohort.v1.ListJobsResponse\x12\x45\n\x08WatchJob\x12\x1a.cohort.v1.WatchJobRequest\x1a\x1b.cohort.v1.WatchJobResponse0\x01\x12\x38\n\tCancelJob\x12\x1b.cohort.v1.CancelJobRequest\x1a\x0e.cohort.v1.Job\x12\x36\n\x08PauseJob\x12\x1a.cohort.v1.PauseJobRequest\x1a\x0e.cohort.v1.Job\x12\x38\n\tResumeJob\x12\x1b.cohort.v1.ResumeJobRequest\x1a\x0e.cohort.v1.Job\x12L\n\x0f\x44ownloadAdapter\x12!.cohort.v1.DownloadAdapterRequest\x1a\x14.cohort.v1.FileChunk0\x01\x12\x38\n\tDeleteJob\x12\x1b.cohort.v1.DeleteJobRequest\x1a\x0e.cohort.v1.Job\x12\x43\n\x08GetUsage\x12\x1a.cohort.v1.GetUsageRequest\x1a\x1b.cohort.v1.GetUsageResponse\x12\x44\n\x0b\x42\x61\x63kUpStore\x12\x1d.cohort.v1.BackUpStoreRequest\x1a\x14.cohort.v1.FileChunk0\x01\x62\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'cohort.v1.job_service_pb2', globals())
 if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
+  _GETUSAGERESPONSE_USERSENTRY._options = None
+  _GETUSAGERESPONSE_USERSENTRY._serialized_options = b'8\001'
   _JOB._serialized_start=120
-  _JOB._serialized_end=678
-  _JOB_STATE._serialized_start=520
-  _JOB_STATE._serialized_end=658
-  _SUBMITJOBREQUEST._serialized_start=680
-  _SUBMITJOBREQUEST._serialized_end=770
-  _VALIDATEJOBREQUEST._serialized_start=772
-  _VALIDATEJOBREQUEST._serialized_end=826
-  _PARSEJOBREQUEST._serialized_start=828
-  _PARSEJOBREQUEST._serialized_end=876
-  _GETJOBREQUEST._serialized_start=878
-  _GETJOBREQUEST._serialized_end=905
-  _LISTJOBSREQUEST._serialized_start=907
-  _LISTJOBSREQUEST._serialized_end=1001
-  _LISTJOBSRESPONSE._serialized_start=1003
-  _LISTJOBSRESPONSE._serialized_end=1076
-  _WATCHJOBREQUEST._serialized_start=1078
-  _WATCHJOBREQUEST._serialized_end=1131
-  _WATCHJOBRESPONSE._serialized_start=1133
-  _WATCHJOBRESPONSE._serialized_end=1248
-  _CANCELJOBREQUEST._serialized_start=1250
-  _CANCELJOBREQUEST._serialized_end=1280
-  _PAUSEJOBREQUEST._serialized_start=1282
-  _PAUSEJOBREQUEST._serialized_end=1311
-  _RESUMEJOBREQUEST._serialized_start=1313
-  _RESUMEJOBREQUEST._serialized_end=1343
-  _DOWNLOADADAPTERREQUEST._serialized_start=1345
-  _DOWNLOADADAPTERREQUEST._serialized_end=1381
-  _FILECHUNK._serialized_start=1383
-  _FILECHUNK._serialized_end=1436
-  _JOBSERVICE._serialized_start=1439
-  _JOBSERVICE._serialized_end=2077
+  _JOB._serialized_end=934
+  _JOB_STATE._serialized_start=776
+  _JOB_STATE._serialized_end=914
+  _POINT._serialized_start=936
+  _POINT._serialized_end=972
+  _CURVE._serialized_start=974
+  _CURVE._serialized_end=1044
+  _SUBMITJOBREQUEST._serialized_start=1046
+  _SUBMITJOBREQUEST._serialized_end=1167
+  _VALIDATEJOBREQUEST._serialized_start=1169
+  _VALIDATEJOBREQUEST._serialized_end=1223
+  _PARSEJOBREQUEST._serialized_start=1225
+  _PARSEJOBREQUEST._serialized_end=1273
+  _GETJOBREQUEST._serialized_start=1275
+  _GETJOBREQUEST._serialized_end=1302
+  _LISTJOBSREQUEST._serialized_start=1304
+  _LISTJOBSREQUEST._serialized_end=1427
+  _LISTJOBSRESPONSE._serialized_start=1429
+  _LISTJOBSRESPONSE._serialized_end=1502
+  _WATCHJOBREQUEST._serialized_start=1504
+  _WATCHJOBREQUEST._serialized_end=1557
+  _WATCHJOBRESPONSE._serialized_start=1559
+  _WATCHJOBRESPONSE._serialized_end=1674
+  _CANCELJOBREQUEST._serialized_start=1676
+  _CANCELJOBREQUEST._serialized_end=1706
+  _PAUSEJOBREQUEST._serialized_start=1708
+  _PAUSEJOBREQUEST._serialized_end=1737
+  _RESUMEJOBREQUEST._serialized_start=1739
+  _RESUMEJOBREQUEST._serialized_end=1769
+  _DOWNLOADADAPTERREQUEST._serialized_start=1771
+  _DOWNLOADADAPTERREQUEST._serialized_end=1807
+  _DELETEJOBREQUEST._serialized_start=1809
+  _DELETEJOBREQUEST._serialized_end=1855
+  _GETUSAGEREQUEST._serialized_start=1857
+  _GETUSAGEREQUEST._serialized_end=1874
+  _GETUSAGERESPONSE._serialized_start=1877
+  _GETUSAGERESPONSE._serialized_end=2014
+  _GETUSAGERESPONSE_USERSENTRY._serialized_start=1952
+  _GETUSAGERESPONSE_USERSENTRY._serialized_end=2014
+  _BACKUPSTOREREQUEST._serialized_start=2016
+  _BACKUPSTOREREQUEST._serialized_end=2036
+  _FILECHUNK._serialized_start=2038
+  _FILECHUNK._serialized_end=2091
+  _JOBSERVICE._serialized_start=2094
+  _JOBSERVICE._serialized_end=2929
 # @@protoc_insertion_point(module_scope)

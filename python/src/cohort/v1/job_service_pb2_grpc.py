@@ -8,7 +8,8 @@ from cohort.v1 import job_service_pb2 as cohort_dot_v1_dot_job__service__pb2
 
 class JobServiceStub(object):
     """The job API of `cohort learner`. A change is on disk before its call returns, and every call is
-    safe to retry. docs/api.md lists the status codes and the limits.
+    safe to retry. docs/api.md lists the status codes and the limits. To anyone but an admin,
+    another user's job does not exist.
     """
 
     def __init__(self, channel):
@@ -67,11 +68,27 @@ class JobServiceStub(object):
                 request_serializer=cohort_dot_v1_dot_job__service__pb2.DownloadAdapterRequest.SerializeToString,
                 response_deserializer=cohort_dot_v1_dot_job__service__pb2.FileChunk.FromString,
                 )
+        self.DeleteJob = channel.unary_unary(
+                '/cohort.v1.JobService/DeleteJob',
+                request_serializer=cohort_dot_v1_dot_job__service__pb2.DeleteJobRequest.SerializeToString,
+                response_deserializer=cohort_dot_v1_dot_job__service__pb2.Job.FromString,
+                )
+        self.GetUsage = channel.unary_unary(
+                '/cohort.v1.JobService/GetUsage',
+                request_serializer=cohort_dot_v1_dot_job__service__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=cohort_dot_v1_dot_job__service__pb2.GetUsageResponse.FromString,
+                )
+        self.BackUpStore = channel.unary_stream(
+                '/cohort.v1.JobService/BackUpStore',
+                request_serializer=cohort_dot_v1_dot_job__service__pb2.BackUpStoreRequest.SerializeToString,
+                response_deserializer=cohort_dot_v1_dot_job__service__pb2.FileChunk.FromString,
+                )
 
 
 class JobServiceServicer(object):
     """The job API of `cohort learner`. A change is on disk before its call returns, and every call is
-    safe to retry. docs/api.md lists the status codes and the limits.
+    safe to retry. docs/api.md lists the status codes and the limits. To anyone but an admin,
+    another user's job does not exist.
     """
 
     def SubmitJob(self, request, context):
@@ -142,6 +159,27 @@ class JobServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DeleteJob(self, request, context):
+        """Removes a finished job and its events. Returns the job as it was.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """The caller's totals, or for an admin everyone's. Deleting a job does not lower them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def BackUpStore(self, request, context):
+        """For an admin: sends jobs.sqlite as it was at one moment.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_JobServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -195,6 +233,21 @@ def add_JobServiceServicer_to_server(servicer, server):
                     request_deserializer=cohort_dot_v1_dot_job__service__pb2.DownloadAdapterRequest.FromString,
                     response_serializer=cohort_dot_v1_dot_job__service__pb2.FileChunk.SerializeToString,
             ),
+            'DeleteJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteJob,
+                    request_deserializer=cohort_dot_v1_dot_job__service__pb2.DeleteJobRequest.FromString,
+                    response_serializer=cohort_dot_v1_dot_job__service__pb2.Job.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=cohort_dot_v1_dot_job__service__pb2.GetUsageRequest.FromString,
+                    response_serializer=cohort_dot_v1_dot_job__service__pb2.GetUsageResponse.SerializeToString,
+            ),
+            'BackUpStore': grpc.unary_stream_rpc_method_handler(
+                    servicer.BackUpStore,
+                    request_deserializer=cohort_dot_v1_dot_job__service__pb2.BackUpStoreRequest.FromString,
+                    response_serializer=cohort_dot_v1_dot_job__service__pb2.FileChunk.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'cohort.v1.JobService', rpc_method_handlers)
@@ -204,7 +257,8 @@ def add_JobServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class JobService(object):
     """The job API of `cohort learner`. A change is on disk before its call returns, and every call is
-    safe to retry. docs/api.md lists the status codes and the limits.
+    safe to retry. docs/api.md lists the status codes and the limits. To anyone but an admin,
+    another user's job does not exist.
     """
 
     @staticmethod
@@ -373,6 +427,57 @@ class JobService(object):
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/cohort.v1.JobService/DownloadAdapter',
             cohort_dot_v1_dot_job__service__pb2.DownloadAdapterRequest.SerializeToString,
+            cohort_dot_v1_dot_job__service__pb2.FileChunk.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DeleteJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/cohort.v1.JobService/DeleteJob',
+            cohort_dot_v1_dot_job__service__pb2.DeleteJobRequest.SerializeToString,
+            cohort_dot_v1_dot_job__service__pb2.Job.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/cohort.v1.JobService/GetUsage',
+            cohort_dot_v1_dot_job__service__pb2.GetUsageRequest.SerializeToString,
+            cohort_dot_v1_dot_job__service__pb2.GetUsageResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def BackUpStore(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/cohort.v1.JobService/BackUpStore',
+            cohort_dot_v1_dot_job__service__pb2.BackUpStoreRequest.SerializeToString,
             cohort_dot_v1_dot_job__service__pb2.FileChunk.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -1,0 +1,151 @@
+"""Sweeps, quotas, limits, deleting, retention and backups, over jobs that follow a script."""
+
+import json
+import shutil
+import sqlite3
+import threading
+
+import cohort
+import grpc
+import pytest
+from cohort.v1.job_service_pb2 import Job
+from support.job_api import Api
+from support.job_service import ScriptedService
+from support.reward_servers import wait_until
+
+
+def test_a_sweep_queues_its_grid_once_and_is_compared(service):
+    job = service.job_file(output_dir="grid")
+    axes = ("--sweep=max_steps=2,4", "--sweep", "lora.target_modules=[q_proj,v_proj],[o_proj]")
+    submitted = service.run("submit", job, *axes, "--request-id=x")
+    ids = submitted.stdout.split()
+    assert service.run("submit", job, *axes, "--request-id=x").stdout.split() == ids
+    jobs = [service.api.await_state(job_id, Job.SUCCEEDED) for job_id in ids]
+    grid = [(job.spec.max_steps, len(job.spec.lora.target_modules)) for job in jobs]
+    assert grid == [(2, 2), (2, 1), (4, 2), (4, 1)]
+    assert len({job.spec.output_dir for job in jobs}) == 4
+    assert f"cohort jobs --sweep {jobs[0].sweep}" in submitted.stderr
+    service.submit()
+    rows = service.run("jobs", "--sweep", jobs[0].sweep).stdout.splitlines()[1:]
+    assert [row.split()[5] for row in rows] == ["▁▃▆█", "▁▃▆█", "▁▃", "▁▃"]
+
+
+@pytest.mark.parametrize(
+    ("axis", "message"),
+    [
+        ("seed", "KEY=VALUE"),
+        ("seed=1,,2", "empty or repeated"),
+        ("seed=1,1", "empty or repeated"),
+        ("seed=1,x", "seed"),
+        ("sede=1,2", "seed"),
+        ("output_dir=a,b", "cannot be swept"),
+        ("dataset.path=train.jsonl,missing.jsonl", "does not exist"),
+        ("seed=" + ",".join(map(str, range(257))), "at most 256"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_sweep_with_a_wrong_value_queues_nothing(service, axis, message):
+    assert message in service.run("submit", service.job_file(), "--sweep", axis, code=2).stderr
+    assert not service.api.ListJobs().jobs
+
+
+def test_a_users_quota_holds_their_jobs_back_and_no_one_elses(tmp_path, start_service):
+    token = "0123456789abcdef"
+    (tmp_path / "users").write_text(f"users: [{{name: team, token: {token}, max_queued_jobs: 2}}]")
+    service = start_service(f"--users={tmp_path}/users", "--max-running-jobs-per-user=1")
+    team = Api(service.address, token=token)
+    first = team.SubmitJob(spec=service.spec("hold")).id
+    team.await_step(first, 1)
+    waiting = [team.SubmitJob(spec=service.spec()).id for _ in range(2)]
+    with pytest.raises(grpc.RpcError, match="team has 2 jobs queued"):
+        team.SubmitJob(spec=service.spec())
+    service.api.await_state(service.submit(), Job.SUCCEEDED)
+    assert [team.GetJob(id=job_id).state for job_id in waiting] == [Job.QUEUED] * 2
+    service.release()
+    team.await_state(waiting[1], Job.SUCCEEDED)
+
+
+def test_a_job_past_its_time_stops_and_goes_on_only_with_more(start_service):
+    service = start_service(f"--max-job-hours={0.5 / 3600}")
+    job_id = service.submit("hold")
+    job = service.api.await_state(job_id, Job.FAILED)
+    assert "hours" in job.error and job.usage.run_seconds >= 0.5
+    service.api.ResumeJob(id=job_id)
+    assert service.api.await_state(job_id, Job.FAILED).attempts == 2
+
+
+def test_a_job_whose_output_is_too_large_stops(start_service):
+    service = start_service(f"--max-job-gib={2**-10}")
+    (service.root / "big").mkdir()
+    (service.root / "big/file").write_bytes(bytes(2 << 20))
+    job_id = service.submit("hold", output_dir="big")
+    assert "output takes 2.0 MiB" in service.api.await_state(job_id, Job.FAILED).error
+
+
+def test_delete_takes_only_what_it_is_asked_to_and_keeps_the_totals(service):
+    held = service.submit("hold", output_dir="held")
+    assert "Cancel it first" in service.run("delete", held, code=2).stderr
+    first, second = (
+        service.api.await_state(service.submit(output_dir="out"), Job.SUCCEEDED).id for _ in "12"
+    )
+    out = service.root / "out"
+    listed = {"entries": ["adapter", "step", "../held"], "job_checksums": [], "remedies": []}
+    (out / ".cohort.json").write_text(json.dumps(listed))
+    (out / "notes.txt").touch()
+    assert "same output folder" in service.run("delete", second, "--output", code=2).stderr
+    service.run("delete", first)
+    assert (out / "adapter").exists()
+    with cohort.Client(service.address) as client:
+        before = client.usage()
+        client.delete(second, output=True)
+        assert client.usage() == before and before["admin"]["run_seconds"] > 0
+        assert [job.id for job in client.jobs()] == [held]
+    assert [path.name for path in out.iterdir()] == ["notes.txt"]
+    assert (service.root / "held").exists()
+    service.run("delete", first, code=2)
+    assert service.run("usage").stdout.splitlines()[1].startswith("admin ")
+
+
+def test_only_a_finished_jobs_events_expire(start_service):
+    service = start_service(f"--keep-events-days={1 / 86400}")
+    held, done = service.submit("hold"), service.submit()
+
+    def events():
+        return [u for u in service.api.WatchJob(id=done) if u.HasField("event")]
+
+    wait_until(lambda: len(events()) == 1)
+    assert "expired" in events()[0].event.phase and events()[0].sequence == 3
+    assert service.api.GetJob(id=done).reward == 0.75
+    assert (
+        next(u for u in service.api.WatchJob(id=held) if u.HasField("event")).event.step.step == 1
+    )
+
+
+def test_a_backup_of_a_busy_service_serves_as_a_state_folder(start_service, tmp_path):
+    service = start_service("--max-requests-per-second=100000")
+    padded = {"run_name": "x", "stop_strings": ["y" * 50_000]}  # For a copy of several parts.
+    before = [service.submit(**padded) for _ in range(30)]
+    done = threading.Event()
+
+    def keep_busy():
+        while not done.wait(0.005):
+            service.submit()
+
+    busy = threading.Thread(target=keep_busy)
+    busy.start()
+    try:
+        service.run("backup", tmp_path / "copy")
+    finally:
+        done.set()
+        busy.join()
+    assert "--force" in service.run("backup", tmp_path / "copy", code=2).stderr
+    assert not list((tmp_path / "state").glob("*copy*"))
+    shutil.copytree(tmp_path / "copy", tmp_path / "restored/state")
+    with sqlite3.connect(tmp_path / "copy/jobs.sqlite") as copy:
+        assert copy.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+    restored = ScriptedService(tmp_path / "restored")
+    try:
+        for job_id in before:
+            assert restored.api.GetJob(id=job_id).spec == service.api.GetJob(id=job_id).spec
+    finally:
+        restored.close()
