@@ -1,5 +1,7 @@
 #include "services/jobs/job_queue.h"
 
+#include <google/protobuf/util/time_util.h>
+
 #include "runtime/base/hash.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"

@@ -49,9 +49,9 @@ TEST_P(ProductsTest, EachRowTakesItsOwnAdapterAndReadsNoOther) {
       const at::Tensor a = Random({ranks, inputs}), b = Random({outputs, ranks});
       table.factors[adapter] = {CopyWithMargins(Put(a), {8, 16}), CopyWithMargins(Put(b), {1, 2})};
       const at::Tensor own = at::tensor(of_row).eq(adapter).unsqueeze(1);
-      expected += Double(x.mm(a.t()).to(type())).mm(b.t()) * own;
+      expected += Double(x.mm(a.t()).to(type())).mm(b.t()).mul(own);
     }
-    table.factors[3] = {Put(Random({2, inputs}) * NAN), Put(Random({outputs, 2}) * NAN)};
+    table.factors[3] = {Put(Random({2, inputs}).mul(NAN)), Put(Random({outputs, 2}).mul(NAN))};
     table.addresses = Put(FactorAddresses(table.factors));
     const at::Tensor out = ops().LowRankByRow(CopyWithMargins(Put(x), {8, 8}), table,
                                               Put(at::tensor(of_row, at::kInt)), outputs);

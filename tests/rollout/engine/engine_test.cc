@@ -91,7 +91,7 @@ void AddJobAndGroup(Engine& engine, const Model& model, int job, bool joined) {
   engine.AddJob(job, spec, joined);
   const int64_t values = AdapterLayout(model.config, ToLoraConfig(spec.lora())).size();
   const at::Tensor flat = at::arange(values, at::kFloat).mul(job).sin();
-  engine.SetAdapter(job, flat * (job == 4 ? NAN : 0.2), 1);
+  engine.SetAdapter(job, flat.mul(job == 4 ? NAN : 0.2), 1);
   Engine::Request request{.id = Engine::GroupId(job, 1), .random_key = 1};
   request.prompt.tokens = {10, 11, 12};
   request.sampling.set_samples(3);
