@@ -9,13 +9,13 @@ import time
 
 import grpc
 import pytest
+from cohort._channel import default_token
 from cohort.v1.job_service_pb2 import Job
 from google.protobuf import json_format, message_factory
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
-from support.job_api import Api
 from support.job_service import finish, submit
 from support.reward_servers import closed_port, wait_until
 from support.training import Process, Run, Service
@@ -50,7 +50,7 @@ def check_each_group_once(run):
 
 
 def test_the_learner_restarts_under_a_running_worker(tmp_path, tiny):
-    with Service(tmp_path, f"--model-dir={tiny()}") as service:
+    with Service(tmp_path, f"--model-dir={tiny()}", "--max-concurrent-jobs=1") as service:
         broken, unbroken = (submit(service, tiny(), max_steps=24, save_steps=3) for _ in range(2))
         for step, number, code in ((4, signal.SIGKILL, -9), (7, signal.SIGTERM, 0)):
             service.api.await_step(broken, step)
@@ -93,7 +93,11 @@ class ScriptedWorker:
         call = channel.stream_stream(
             "/cohort.v1.RolloutService/Work", self._message.SerializeToString, reply.FromString
         )
-        self._inbox = call(iter(self._outbox.get, None), timeout=120, metadata=Api.metadata())
+        self._inbox = call(
+            iter(self._outbox.get, None),
+            timeout=120,
+            metadata=[("authorization", f"Bearer {default_token()}")],
+        )
         self.send(hello={"protocol": protocol, "name": name, "device": "cpu"})
 
     def send(self, **fields):

@@ -44,9 +44,9 @@ def test_a_job_that_is_paused_for_another_ends_as_an_unbroken_one_does(service, 
     job_id = submit(service, tiny(), max_steps=16, save_steps=0)
     service.api.await_step(job_id, 2)
     service.api.PauseJob(id=job_id)
+    assert service.api.await_state(job_id, Job.PAUSED).step < 16
     # The worker then holds a later version, of another job's adapter.
     unbroken = finish(service, submit(service, tiny(), max_steps=16))
-    assert service.api.await_state(job_id, Job.PAUSED).step < 16
     service.client("resume", job_id)
     resumed = finish(service, job_id)
     assert resumed.completions() == unbroken.completions()

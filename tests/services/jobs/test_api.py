@@ -69,7 +69,8 @@ def test_errors_have_standard_codes(service):
         list(api.DownloadAdapter(id=service.submit("hold")))
 
 
-def test_pages_hold_each_job_once_while_more_arrive(service):
+def test_pages_hold_each_job_once_while_more_arrive(start_service):
+    service = start_service("--max-concurrent-jobs=1")
     ids = [service.submit("hold")] + [service.submit() for _ in range(5)]
     pages, token = [], ""
     while token or not pages:

@@ -52,7 +52,8 @@ def test_pause_resume_and_cancel(service):
     assert json.loads(updates[-1])["job"]["state"] == "CANCELLED"
 
 
-def test_jobs_reads_every_page(service):
+def test_jobs_reads_every_page(start_service):
+    service = start_service("--max-concurrent-jobs=1")
     ids = [service.submit("hold")] + [service.submit() for _ in range(203)]
     listed = json.loads(service.run("jobs", "--json").stdout)["jobs"]
     assert [job["id"] for job in listed] == ids[::-1]

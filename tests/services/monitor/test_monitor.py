@@ -155,9 +155,8 @@ def test_chromium_draws_the_page_and_shows_markup_as_text(monitor, tmp_path, liv
     tags = [tag for tag, _ in page.elements]
     assert tags.count("script") == 2
     assert "img" not in tags
-    assert [a.get("src") or a["href"] for _, a in page.elements if {"src", "href"} & set(a)] == [
-        "data:,"
-    ]
+    links = [a.get("src") or a["href"] for _, a in page.elements if {"src", "href"} & set(a)]
+    assert links == ["data:,"] + ["?job=next-job"] * live
     rewards = next(a["points"] for tag, a in page.elements if tag == "polyline")
     heights = [float(point.split(",")[1]) for point in rewards.split()]
     assert heights[0] - heights[1] == pytest.approx(heights[1] - heights[2])
