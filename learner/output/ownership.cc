@@ -84,7 +84,7 @@ bool IsOutputFolder(const fs::path& folder) {
 }
 
 absl::Status Ownership::Clear(const fs::path& folder) {
-  if (!IsFolder(folder)) return absl::OkStatus();
+  if (!IsOutputFolder(folder) && !IsFile(folder / kLockFile)) return absl::OkStatus();
   ASSIGN_OR_RETURN(Ownership own, Take(folder, {}));
   if (!own.job_checksums_.contains(Checksum(ReadFile(folder / kJobFile).value_or(""))))
     own.names_.erase(kJobFile);  // The user has edited it.

@@ -16,6 +16,7 @@ from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
+from support.job_api import Api
 from support.job_service import finish, submit
 from support.reward_servers import closed_port, wait_until
 from support.training import Process, Run, Service
