@@ -1,6 +1,8 @@
 import functools
 import os
+import re
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +15,15 @@ for name in ("COHORT_SERVER", "COHORT_TOKEN", "COHORT_TLS_CA"):
 # So does the token in their config folder. This one is removed at exit.
 CONFIG = tempfile.TemporaryDirectory(prefix="cohort-config-")
 os.environ["XDG_CONFIG_HOME"] = CONFIG.name
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
+    slow = re.compile("|".join(line for line in lines if line and not line.startswith("#")))
+    for item in items:
+        if slow.search(item.nodeid):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")

@@ -63,7 +63,6 @@ class TrainingRun {
   absl::Status Step() {
     // Prompts go out, and come back as scored groups.
     ASSIGN_OR_RETURN(const StepWindow::Step groups, steps_->AwaitStep());
-    const absl::Time sampled = absl::Now();
 
     // The ranks share the groups, and make one update.
     ASSIGN_OR_RETURN(ClusterJob::Turn turn, cluster_.AwaitTurn(FairShare::Work::kStep));
@@ -80,7 +79,7 @@ class TrainingRun {
     if (status.ok() && !setup_.EvaluationDue()) status = steps_->Release();
 
     // The step has been taken, so it is logged whatever came of that.
-    result.metrics.insert({{"time/rollout", SecondsBetween(step_began_, sampled)},
+    result.metrics.insert({{"time/rollout", SecondsBetween(step_began_, admitted)},
                            {"time/learn", SecondsBetween(admitted, learned)},
                            {"time/sync", SecondsBetween(learned, synced)},
                            {"step_time", SecondsBetween(step_began_, synced)}});

@@ -34,13 +34,14 @@ absl::StatusOr<Rendezvous> Meet(const RankEnvironment& place, absl::Duration tim
 StartRewards RewardStarter(const LeaderNode::Options& node) {
   // Python rewards listen where the workers' stream does, and no further.
   const bool everywhere = node.listen_host == "0.0.0.0" || node.listen_host == "::";
-  RewardServers::Options options = {
+  const RewardServers::Options shared = {
       .python = node.python,
       .advertise_host = everywhere ? node.advertise_host : node.listen_host,
       .listen_host = node.listen_host};
-  return [options](
+  return [shared](
              const v1::JobSpec& job,
-             const std::function<bool()>& cancelled) mutable -> absl::StatusOr<RunningRewards> {
+             const std::function<bool()>& cancelled) -> absl::StatusOr<RunningRewards> {
+    RewardServers::Options options = shared;  // Several jobs may start at once.
     options.cancelled = cancelled;
     ASSIGN_OR_RETURN(const std::shared_ptr<RewardServers> servers,
                      RewardServers::Start(job, options));

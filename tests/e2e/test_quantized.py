@@ -102,7 +102,7 @@ def test_an_adapter_brings_load_in_4bit_with_it_and_a_run_keeps_it(tmp_path, tra
         ("fp8", "weight_scale_inv", lambda scales: scales.repeat(2, 1), "has the wrong shape"),
         ("fp8", "weight_scale_inv", None, "is in no quantised format"),
         ("int4", "weight_scale", None, "lacks the tensor"),
-        ("int4", "weight_shape", lambda shape: 2 * shape, "has the wrong shape"),
+        ("int4", "weight_shape", lambda shape: 2 * shape, "do not fit its shape"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused(tmp_path, trained, name, suffix, change, message):

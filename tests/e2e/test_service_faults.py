@@ -84,7 +84,7 @@ def test_killed_workers_cost_no_deadline_and_new_ones_join(tmp_path, tiny):
 class ScriptedWorker:
     """Speaks the workers' protocol, which it learns by reflection."""
 
-    def __init__(self, channel, name, protocol=2):
+    def __init__(self, channel, name, protocol=3):
         pool = DescriptorPool(ProtoReflectionDescriptorDatabase(channel))
         work = pool.FindServiceByName("cohort.v1.RolloutService").methods_by_name["Work"]
         self._message, reply = map(

@@ -169,7 +169,7 @@ def test_queued_groups_move_to_a_worker_that_has_room(tmp_path, tiny):
         assert len(finish(service, job_id).completions()) == 48
 
         def groups():
-            counts = re.findall(r"generated_tokens_total\{.*\} (\S+)", service.metrics())
+            counts = re.findall(r"worker_generated_tokens_total\{.*\} (\S+)", service.metrics())
             return sorted(float(count) / 1200 for count in counts)
 
         wait_until(lambda: sum(groups()) == 12)

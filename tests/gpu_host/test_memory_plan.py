@@ -157,9 +157,7 @@ def test_a_job_that_the_plan_takes_fits_the_card(tmp_path, shapes, seed):
     assert cards.peak_bytes() + LIBRARY_BYTES > need["one_gpu"] / 2
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, len(JOBS)))]
-)
+@pytest.mark.parametrize("seed", range(len(JOBS)))
 def test_a_split_job_that_the_plan_takes_fits_its_cards(tmp_path, shapes, seed):
     draw = random.Random(-seed)
     job = draw_job(draw, tmp_path, shapes, *JOBS[seed])
@@ -174,9 +172,7 @@ def test_a_split_job_that_the_plan_takes_fits_its_cards(tmp_path, shapes, seed):
     assert max(map(cards.peak_bytes, range(shards))) <= size - LIBRARY_BYTES - GIB + GIB / 100
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))]
-)
+@pytest.mark.parametrize("seed", range(12))
 def test_the_jobs_that_the_plan_runs_at_once_fit_the_card(tmp_path, shapes, seed):
     draw = random.Random(1000 + seed)
     job = draw_job(draw, tmp_path, shapes, *JOBS[seed])

@@ -198,7 +198,8 @@ trainer.train(resume_from_checkpoint=len(sys.argv) > 3)
 def test_a_script_that_is_ended_saves_and_leaves_no_process(tiny, script_folder, ending):
     command = [sys.executable, "-c", SCRIPT, tiny()]
     log = script_folder / "out/metrics.jsonl"
-    with subprocess.Popen([*command, "100000"], stderr=subprocess.DEVNULL) as script:
+    heeding = ["env", "--default-signal=INT"]  # A shell's background jobs ignore it.
+    with subprocess.Popen([*heeding, *command, "100000"], stderr=subprocess.DEVNULL) as script:
         try:
             wait_until(lambda: log.exists() and log.read_text().count("\n") > 2)
             children = psutil.Process(script.pid).children(recursive=True)
