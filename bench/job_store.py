@@ -13,11 +13,11 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import cohort
 import grpc
 from cohort.v1 import job_service_pb2 as api
-from cohort.v1.job_service_pb2_grpc import JobServiceStub
 
 COHORT = Path(__file__).resolve().parent.parent / "build/cohort"
 TIMED_CALLS = 100
@@ -34,8 +34,9 @@ def median_ms(call: Callable[[], object]) -> float:
 
 def measure(address: str, job: dict[str, object]) -> list[dict[str, float]]:
     def listing(*states: str) -> Callable[[], object]:
-        request = api.ListJobsRequest(states=states)
-        return lambda: JobServiceStub(channel).ListJobs(request)
+        request = api.ListJobsRequest(states=states).SerializeToString()
+        call: Any = channel.unary_unary("/cohort.v1.JobService/ListJobs")
+        return lambda: call(request)
 
     results, stored = [], 0
     with cohort.Client(address, token="") as client, grpc.insecure_channel(address) as channel:

@@ -7,6 +7,8 @@
 namespace cohort::kernels::cuda {
 namespace {
 
+constexpr int kReduceFloats = kReduceBytes / sizeof(float);
+
 __device__ __forceinline__ float Logistic(float x) { return 1 / (1 + expf(-x)); }
 
 template <typename T>
@@ -56,7 +58,7 @@ __global__ void __launch_bounds__(kUsual ? kUsualDeltaDim : kMostThreads)
   }
   const auto old = [&](int i) { return kUsual ? held[kUsual ? i : 0] : state[i * values]; };
 
-  float* const q = Shared<float>() + kReduceBytes / sizeof(float);
+  float* const q = Shared<float>() + kReduceFloats;
   float* const k = q + keys;
   const float* const mixed = call.mixed + row * call.channels;
   const int key_head = head / (call.value_heads / call.key_heads);

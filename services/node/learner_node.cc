@@ -38,9 +38,8 @@ StartRewards RewardStarter(const LeaderNode::Options& node) {
       .python = node.python,
       .advertise_host = everywhere ? node.advertise_host : node.listen_host,
       .listen_host = node.listen_host};
-  return [shared](
-             const v1::JobSpec& job,
-             const std::function<bool()>& cancelled) -> absl::StatusOr<RunningRewards> {
+  return [shared](const v1::JobSpec& job,
+                  const std::function<bool()>& cancelled) -> absl::StatusOr<RunningRewards> {
     RewardServers::Options options = shared;  // Several jobs may start at once.
     options.cancelled = cancelled;
     ASSIGN_OR_RETURN(const std::shared_ptr<RewardServers> servers,
