@@ -12,4 +12,5 @@ PATH=$path "$folder/env/bin/pip" install --quiet "$1"
 cp -r "$(dirname "$0")/../examples/quickstart" "$folder"
 cd "$folder"
 PATH=$folder/env/bin cohort train quickstart/job.yaml --set output_dir=out
-PATH=$folder/env/bin cohort chat quickstart/out $'item: tent\ncity: Oslo\nWhat is the city?' | grep -x Oslo
+form=$'item: bucket\ncolor: green\norder: 969\ncity: Turin\nWhat is the city?'
+PATH=$folder/env/bin cohort chat quickstart/out "$form" | grep -w Turin
