@@ -14,7 +14,7 @@ from pathlib import Path
 
 BUILD = Path(os.environ.get("COHORT_BUILD", Path(__file__).resolve().parent.parent / "build"))
 COHORT = BUILD / "cohort"
-JOBS, STEPS = 8, 3
+JOBS, STEPS = 8, 2
 
 
 def measure(folder: Path, at_once: int) -> tuple[float, float]:
