@@ -7,18 +7,11 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
-#include "rewards/builtins/builtins.h"
-#include "rewards/columns.h"
-#include "rewards/remote/remote_reward.h"
-#include "rewards/spec/reward_spec.h"
-#include "runtime/base/json.h"
+#include "rewards/reward.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
 namespace {
-
-// Built-ins compute, so more threads would only take cores from decoding.
-constexpr int kBuiltinThreads = 2;
 
 // A group on its way through the rewards. Each writes its own outcome, and the last calls `done`.
 struct Task {
@@ -28,43 +21,17 @@ struct Task {
   std::atomic<size_t> rewards_left;
 };
 
-// Keeps the place of the reward that an environment or an agent gives.
-class LeftToEpisodes : public Reward {
-  absl::StatusOr<v1::RewardOutcome> Score(const RewardGroup& group) override {
-    v1::RewardOutcome outcome;
-    for (size_t i = 0; i < group.completions.size(); ++i) outcome.add_scores();
-    return outcome;
-  }
-};
-
-// Fills in the defaults of a job that may already hold its tokens.
-absl::StatusOr<v1::JobSpec> Normalized(const v1::JobSpec& job) {
-  v1::JobSpec result = job;
-  for (v1::RewardSpec& reward : *result.mutable_rewards()) {
-    reward.clear_token();
-    reward.clear_tls_certificate();
-  }
-  RETURN_IF_ERROR(NormalizeRewards(result));
-  for (int i = 0; i < job.rewards_size(); ++i) {
-    const v1::RewardSpec& given = job.rewards(i);
-    if (given.has_token()) result.mutable_rewards(i)->set_token(given.token());
-    if (given.has_tls_certificate())
-      result.mutable_rewards(i)->set_tls_certificate(given.tls_certificate());
-  }
-  return result;
-}
-
 }  // namespace
 
 // One reward with its own queue and threads, so that a slow reward holds up no other. Threads start
 // as they are needed. The queue is bounded by the groups that the learner has handed out.
 class Scorer::Lane {
  public:
-  Lane(int index, std::string name, std::unique_ptr<Reward> reward, int max_threads)
+  Lane(int index, Part part)
       : index_(index),
-        name_(std::move(name)),
-        reward_(std::move(reward)),
-        max_threads_(max_threads) {}
+        name_(std::move(part.name)),
+        reward_(std::move(part.reward)),
+        max_threads_(part.max_threads) {}
 
   ~Lane() {
     for (std::thread& thread : threads_) thread.join();
@@ -88,13 +55,14 @@ class Scorer::Lane {
   }
 
  private:
-  bool HasNews() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return stopping_ || !queue_.empty(); }
-
   void Work() {
+    const auto has_news = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return stopping_ || !queue_.empty();
+    };
     for (;;) {
       std::shared_ptr<Task> task;
       {
-        absl::MutexLock lock(&mutex_, absl::Condition(this, &Lane::HasNews));
+        absl::MutexLock lock(&mutex_, absl::Condition(&has_news));
         if (stopping_) return;
         task = std::move(queue_.front());
         queue_.pop_front();
@@ -140,32 +108,12 @@ class Scorer::Lane {
   std::vector<std::thread> threads_;  // Grows under the lock, until stopping_.
 };
 
-Scorer::Scorer() = default;
+Scorer::Scorer(std::vector<Part> parts) {
+  for (Part& part : parts) lanes_.push_back(std::make_unique<Lane>(lanes_.size(), std::move(part)));
+}
 
 Scorer::~Scorer() {
   for (const auto& lane : lanes_) lane->Stop();
-}
-
-absl::StatusOr<std::unique_ptr<Scorer>> Scorer::Create(const v1::JobSpec& job) {
-  ASSIGN_OR_RETURN(const v1::JobSpec normal, Normalized(job));
-  std::unique_ptr<Scorer> scorer(new Scorer());
-  for (const v1::RewardSpec& spec : normal.rewards()) {
-    if (spec.has_python()) {
-      return absl::InternalError("the Python reward " + spec.name() + " has not been started");
-    }
-    std::unique_ptr<Reward> reward;
-    if (spec.has_builtin()) {
-      ASSIGN_OR_RETURN(reward, MakeBuiltin(normal, spec));
-    } else if (spec.has_episode()) {
-      reward = std::make_unique<LeftToEpisodes>();
-    } else {
-      reward = std::make_unique<RemoteReward>(normal, spec);
-    }
-    const int threads = spec.has_max_concurrency() ? spec.max_concurrency() : kBuiltinThreads;
-    scorer->lanes_.push_back(
-        std::make_unique<Lane>(scorer->lanes_.size(), spec.name(), std::move(reward), threads));
-  }
-  return scorer;
 }
 
 void Scorer::Score(std::shared_ptr<const v1::Prompt> prompt, std::vector<ScoredText> completions,
@@ -177,16 +125,6 @@ void Scorer::Score(std::shared_ptr<const v1::Prompt> prompt, std::vector<ScoredT
   task->outcomes.resize(lanes_.size());
   task->rewards_left = lanes_.size();
   for (const auto& lane : lanes_) lane->Push(task);
-}
-
-absl::Status CheckRewardColumns(const v1::JobSpec& job, const v1::Prompt& prompt) {
-  for (const v1::RewardSpec& spec : job.rewards()) {
-    if (!spec.has_column()) continue;
-    const absl::Status status = spec.has_builtin() ? CheckReference(spec, prompt)
-                                                   : ReadColumn(prompt, spec.column()).status();
-    if (!status.ok()) return WithContext(status, "reward " + spec.name());
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace cohort

@@ -13,6 +13,8 @@
 
 namespace cohort {
 
+class Reward;
+
 struct ScoredText {
   std::string text;
   std::vector<int32_t> token_ids;
@@ -28,6 +30,13 @@ class Scorer {
   // Gets one outcome for each reward, in the job's order.
   using Done = std::function<void(std::vector<v1::RewardOutcome>)>;
 
+  struct Part {
+    std::string name;
+    std::unique_ptr<Reward> reward;
+    int max_threads;
+  };
+
+  explicit Scorer(std::vector<Part> parts);
   // `job` is RewardServers::spec(), in which no Python reward is left.
   static absl::StatusOr<std::unique_ptr<Scorer>> Create(const v1::JobSpec& job);
 
@@ -43,8 +52,6 @@ class Scorer {
 
  private:
   class Lane;
-
-  Scorer();
 
   std::vector<std::unique_ptr<Lane>> lanes_;
 };

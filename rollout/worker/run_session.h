@@ -12,7 +12,7 @@ namespace cohort {
 
 // Obeys the leader's messages about one run, in order. It has a thread of its own, because loading
 // a model or reaching a reward server must hold up neither the heartbeats nor the other runs.
-class RunSession {
+class RunSession final : public WorkerRun {
  public:
   // What a connection's sessions share. It must outlive them.
   struct Context {
@@ -29,15 +29,13 @@ class RunSession {
   };
 
   RunSession(uint64_t id, v1::StartRollout start, Context& context);
-  // Ends the run, and waits for that.
-  ~RunSession();
+  ~RunSession() override;
 
-  // These do not block. It is `orderly` if the leader has ended the run, so all shards are there.
-  void Obey(v1::LeaderMessage message);
-  void End(bool orderly);
+  void Obey(v1::LeaderMessage message) override;
+  void End(bool orderly) override;
 
-  bool loading() const { return loading_; }
-  bool is_over() const { return is_over_; }
+  bool loading() const override { return loading_; }
+  bool is_over() const override { return is_over_; }
 
  private:
   absl::Status Load(const v1::StartRollout& start, std::optional<ShardLine>& line);

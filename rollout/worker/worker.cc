@@ -10,106 +10,71 @@
 #include "runtime/base/status.h"
 #include "runtime/device/device.h"
 #include "runtime/rpc/channel.h"
-#include "runtime/rpc/live_stream.h"
 #include "runtime/rpc/transport.h"
 
 namespace cohort {
 
-// One stream to the leader, and the runs that it has begun.
-class Worker::Connection {
- public:
-  using Call = grpc::ClientReaderWriter<v1::WorkerMessage, v1::LeaderMessage>;
+v1::WorkerMessage Worker::Hello() const {
+  v1::WorkerMessage message;
+  v1::WorkerHello& hello = *message.mutable_hello();
+  hello.set_protocol(v1::PROTOCOL_CURRENT);
+  hello.set_name(options_.name);
+  hello.set_device(device_.device().str());
+  if (options_.rank) hello.set_rank(*options_.rank);
+  hello.set_host(HostName());
+  hello.set_speed(options_.speed);
+  return message;
+}
 
-  Connection(Worker& worker, Call* call, grpc::ClientContext* context,
-             const std::function<bool()>& stop_requested)
-      : worker_(worker),
-        options_(worker.options_),
-        device_(worker.device_.device()),
-        context_{options_,
-                 worker.device_,
-                 worker.loop_,
-                 stop_requested,
-                 [this](v1::WorkerMessage message) { stream_.Send(std::move(message)); },
-                 [this](const absl::Status& fault) { Close(fault); }},
-        stream_(call, context, options_.peer_timeout, [this] { return Heartbeat(); }) {}
+v1::WorkerMessage Worker::Heartbeat() {
+  v1::WorkerMessage message;
+  v1::WorkerStatus& status = *message.mutable_heartbeat() = loop_.status();
+  status.set_name(options_.name);
+  status.set_device(device_.device().str());
+  *status.mutable_memory() = MeasureMemory(device_.device());
+  state_.Report(status);
+  return message;
+}
 
-  // Returns whether the leader was ever heard.
-  bool Serve() {
-    v1::WorkerMessage greeting;
-    v1::WorkerHello& hello = *greeting.mutable_hello();
-    hello.set_protocol(v1::PROTOCOL_CURRENT);
-    hello.set_name(options_.name);
-    hello.set_device(device_.str());
-    if (options_.rank) hello.set_rank(*options_.rank);
-    hello.set_host(HostName());
-    hello.set_speed(options_.speed);
-    stream_.Send(std::move(greeting));
-
-    bool heard = false;
-    for (v1::LeaderMessage message; stream_.Read(&message) && !context_.stop_requested();) {
-      if (!std::exchange(heard, true) && options_.log_connections)
-        LogInfo("connected to ", options_.learner);
-      Pass(message);
-      std::erase_if(runs_, [](const auto& run) { return run.second.is_over(); });
-      const auto is_loading = [](const auto& run) { return run.second.loading(); };
-      worker_.SetPhase(runs_.empty()                            ? "idle"
-                       : std::ranges::all_of(runs_, is_loading) ? "loading"
-                                                                : "generating");
-    }
-    for (auto& [id, run] : runs_) run.End(/*orderly=*/false);
-    stream_.Close();
-    runs_.clear();
-    return heard;
-  }
-
- private:
-  void Pass(v1::LeaderMessage& message) {
-    const uint64_t id = message.run();
-    if (message.has_start()) {
-      runs_.try_emplace(id, id, std::move(*message.mutable_start()), context_);
-    } else if (const auto run = runs_.find(id); run != runs_.end()) {
-      message.has_end() ? run->second.End(/*orderly=*/true) : run->second.Obey(std::move(message));
-    }
-  }
-
-  void Close(const absl::Status& device_fault) {
-    absl::MutexLock lock(&worker_.mutex_);
-    worker_.device_fault_.Update(device_fault);
-    stream_.Close();
-  }
-
-  v1::WorkerMessage Heartbeat() {
-    v1::WorkerMessage message;
-    v1::WorkerStatus& status = *message.mutable_heartbeat() = worker_.loop_.status();
-    status.set_name(options_.name);
-    status.set_device(device_.str());
-    *status.mutable_memory() = MeasureMemory(device_);
-    worker_.Report(status);
-    return message;
-  }
-
-  Worker& worker_;
-  const Options& options_;
-  const at::Device device_;
-  RunSession::Context context_;
-  std::map<uint64_t, RunSession> runs_;
-  LiveStream<v1::LeaderMessage, v1::WorkerMessage> stream_;
-};
+bool Worker::Serve(LeaderStream& stream, const std::function<bool()>& stop_requested) {
+  const auto send = [&](v1::WorkerMessage message) { stream.Send(std::move(message)); };
+  const auto close = [&](const absl::Status& device_fault) {
+    state_.AddDeviceFault(device_fault);
+    stream.Close();
+  };
+  RunSession::Context context{options_, device_, loop_, stop_requested, send, close};
+  const auto begin = [&](uint64_t id, v1::StartRollout start) {
+    return std::make_unique<RunSession>(id, std::move(start), context);
+  };
+  bool heard = false;
+  const auto on_first_message = [&] {
+    heard = true;
+    if (options_.log_connections) LogInfo("connected to ", options_.learner);
+  };
+  stream.Send(Hello());
+  ServeRuns(stream, state_, {begin, stop_requested, on_first_message});
+  return heard;
+}
 
 absl::Status Worker::Run(const std::function<bool()>& stop_requested) {
   ASSIGN_OR_RETURN(const auto channel, MakeChannel(options_.learner, options_.access));
   const auto stub = v1::RolloutService::NewStub(channel);
   bool waiting = false;
   while (!stop_requested()) {
-    SetPhase("starting");
+    state_.SetPhase("starting");
     grpc::ClientContext context;
     const auto call = stub->Work(&context);
-    const bool heard = Connection(*this, call.get(), &context, stop_requested).Serve();
+    bool heard = false;
+    {
+      LeaderStream stream(call.get(), &context, options_.peer_timeout,
+                          [this] { return Heartbeat(); });
+      heard = Serve(stream, stop_requested);
+    }
     if (stop_requested()) context.TryCancel();
     for (v1::LeaderMessage unread; call->Read(&unread);) {
     }
     const absl::Status status = FromGrpc(call->Finish());
-    if (absl::MutexLock lock(&mutex_); !device_fault_.ok()) return device_fault_;
+    RETURN_IF_ERROR(state_.device_fault());
     if (ExitCode(status) == 2) return WithContext(status, "the learner refuses this worker");
     if ((heard || !waiting) && options_.log_connections && !stop_requested()) {
       LogInfo("waiting for the learner at ", options_.learner, ": ", status.message());
@@ -120,31 +85,6 @@ absl::Status Worker::Run(const std::function<bool()>& stop_requested) {
     HelpReconnect(*channel);
   }
   return absl::OkStatus();
-}
-
-void Worker::SetPhase(const char* phase) {
-  absl::MutexLock lock(&mutex_);
-  if (absl::string_view(phase) != std::exchange(phase_, phase)) last_progress_ = absl::Now();
-}
-
-void Worker::Report(const v1::WorkerStatus& status) {
-  absl::MutexLock lock(&mutex_);
-  // A worker with nothing to decode is waiting for the learner, and is not stuck.
-  const bool waiting =
-      absl::string_view(phase_) != "loading" && (status.decoding() == 0 || status.awaits_turn());
-  if (waiting || status.generated_tokens() != status_.generated_tokens())
-    last_progress_ = absl::Now();
-  status_ = status;
-}
-
-v1::ClusterStatus Worker::status() const {
-  absl::MutexLock lock(&mutex_);
-  v1::ClusterStatus status;
-  status.set_phase(phase_);
-  status.set_seconds_since_progress(absl::ToDoubleSeconds(absl::Now() - last_progress_));
-  status.set_policy_version(status_.policy_version());
-  *status.add_workers() = status_;
-  return status;
 }
 
 }  // namespace cohort

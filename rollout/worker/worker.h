@@ -4,9 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "absl/synchronization/mutex.h"
-#include "absl/time/clock.h"
-#include "cohort/v1/status.pb.h"
+#include "rollout/worker/serve_runs.h"
 #include "rollout/worker/shared_loop.h"
 #include "runtime/rpc/access.h"
 
@@ -38,22 +36,18 @@ class Worker {
   absl::Status Run(const std::function<bool()>& stop_requested);
 
   // Thread-safe.
-  v1::ClusterStatus status() const;
+  v1::ClusterStatus status() const { return state_.status(); }
 
  private:
-  class Connection;
-
-  void SetPhase(const char* phase);
-  void Report(const v1::WorkerStatus& status);
+  v1::WorkerMessage Hello() const;
+  v1::WorkerMessage Heartbeat();
+  // Returns whether the leader was ever heard.
+  bool Serve(LeaderStream& stream, const std::function<bool()>& stop_requested);
 
   const Options options_;
   JobDevice& device_;
   SharedLoop loop_;
-  mutable absl::Mutex mutex_;
-  const char* phase_ ABSL_GUARDED_BY(mutex_) = "starting";
-  absl::Time last_progress_ ABSL_GUARDED_BY(mutex_) = absl::Now();
-  v1::WorkerStatus status_ ABSL_GUARDED_BY(mutex_);
-  absl::Status device_fault_ ABSL_GUARDED_BY(mutex_);
+  WorkerState state_;
 };
 
 }  // namespace cohort

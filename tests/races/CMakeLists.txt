@@ -7,6 +7,9 @@ set(parts
   learner/cluster/rank_group.cc
   learner/cluster/run_workers.cc
   learner/cluster/worker_hub.cc
+  rewards/scorer.cc
+  rollout/worker/serve_runs.cc
+  rollout/worker/worker_state.cc
   runtime/base/thread_pool.cc
   services/jobs/database.cc
   services/jobs/job_progress.cc
@@ -17,7 +20,8 @@ set(parts
 list(TRANSFORM parts PREPEND "${PROJECT_SOURCE_DIR}/")
 target_sources(races_test PRIVATE ${parts})
 list(FILTER parts EXCLUDE REGEX /services/) # These lock with the standard library.
-set_source_files_properties(${parts} fair_share_test.cc rank_group_test.cc runtime_test.cc worker_hub_test.cc
+set_source_files_properties(${parts} fair_share_test.cc rank_group_test.cc runtime_test.cc
+  scorer_test.cc serve_runs_test.cc worker_hub_test.cc
   PROPERTIES INCLUDE_DIRECTORIES "${CMAKE_CURRENT_SOURCE_DIR}/include")
 # Protobuf lays its messages out differently if it sees the macro, and its library did not.
 target_compile_options(races_test PRIVATE -fsanitize=thread -U__SANITIZE_THREAD__ -g1)
