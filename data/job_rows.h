@@ -8,6 +8,8 @@ namespace cohort {
 
 RowLayout LayoutOf(const v1::JobSpec& spec);
 
+inline bool SkipsBadRows(const v1::JobSpec& spec) { return spec.dataset().on_bad_row() == "skip"; }
+
 // Downloads the job's hub datasets, and sets their revisions to commits. A job that names no
 // revision keeps that of `before`, the job that it resumes, which may be null.
 absl::Status PinDatasets(v1::JobSpec& spec, const v1::JobSpec* before,

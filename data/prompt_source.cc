@@ -58,8 +58,8 @@ absl::StatusOr<std::unique_ptr<PromptSource>> PromptSource::Open(const v1::JobSp
     shuffle_seed = spec.seed();
   // A file that was written wrong stops the job where it is decoded. To skip it, it must be found
   // here.
-  const auto loading = spec.dataset().on_bad_row() == "skip" ? PromptBuilder::Images::kLoad
-                                                             : PromptBuilder::Images::kTrust;
+  const auto loading =
+      SkipsBadRows(spec) ? PromptBuilder::Images::kLoad : PromptBuilder::Images::kTrust;
   return std::unique_ptr<PromptSource>(new PromptSource(std::make_unique<Parts>(Parts{
       std::move(dataset), std::move(layout), std::move(builder), size, shuffle_seed, loading})));
 }

@@ -8,6 +8,7 @@
 #include "cli/command.h"
 #include "cli/commands/show_row.h"
 #include "cli/process_flags.h"
+#include "data/job_rows.h"
 #include "data/overlap.h"
 #include "data/prompt_source.h"
 #include "data/row_sizes.h"
@@ -117,7 +118,7 @@ struct Findings {
   absl::Status Verdict(const v1::JobSpec& job) const {
     if (scan.bad_rows.empty()) return absl::OkStatus();
     if (scan.good_rows() == 0) return InputError(name, " has no usable row");
-    if (job.dataset().on_bad_row() == "skip") return absl::OkStatus();
+    if (SkipsBadRows(job)) return absl::OkStatus();
     return InputError(name, " has ", Counted(std::ssize(scan.bad_rows), "bad row"),
                       ", and the job would stop at the first that it reads. Mend each, or set "
                       "dataset.on_bad_row to skip.");

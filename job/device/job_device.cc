@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "absl/time/clock.h"
+#include "job/choice_settings.h"
 #include "job/device/kernel_check.h"
 #include "job/lora_options.h"
 #include "job/methods.h"
@@ -199,9 +200,10 @@ absl::StatusOr<JobDevice::Loaded> JobDevice::Load(
   const v1::JobSpec& spec = start.spec();
   ASSIGN_OR_RETURN(const ModelFolder folder,
                    FindModel(spec.model(), {spec.model_revision(), /*weights=*/false, cancelled}));
+  const bool bfloat16 = DtypeOf(spec, options_.device.is_cuda()) == Dtype::kBFloat16;
   const ModelRequest request{.folder = folder.path,
                              .device = options_.device,
-                             .dtype = spec.dtype() == "bfloat16" ? at::kBFloat16 : at::kFloat,
+                             .dtype = bfloat16 ? at::kBFloat16 : at::kFloat,
                              .random_weights = spec.benchmark().random_weights(),
                              .load_in_4bit = spec.load_in_4bit(),
                              .shards = shards_};

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "job/choice_settings.h"
 #include "kernels/self_check.h"
 #include "runtime/base/host.h"
 #include "runtime/base/status.h"
@@ -15,7 +16,7 @@ namespace {
 
 kernels::KernelShapes ShapesOf(const ModelConfig& model, int layer, const v1::JobSpec& job,
                                const ProcessKind& process, bool shared) {
-  kernels::KernelShapes shapes{.bfloat16 = job.dtype() == "bfloat16",
+  kernels::KernelShapes shapes{.bfloat16 = DtypeOf(job, /*gpu=*/true) == Dtype::kBFloat16,
                                .hidden = model.hidden_size,
                                .inner = std::max(model.intermediate_size, model.mixture.inner),
                                .vocabulary = model.vocab_size,

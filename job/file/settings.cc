@@ -17,6 +17,8 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "absl/types/span.h"
+#include "job/choice_settings.h"
 #include "job/file/hints.h"
 #include "job/file/method_settings.h"
 #include "job/loss_types.h"
@@ -196,27 +198,31 @@ absl::Status CheckRange(absl::string_view path, double value, const Range& range
 }
 
 absl::Status CheckChoice(absl::string_view path, const std::string& value,
-                         const std::string& choices) {
-  const std::vector<std::string> words = Words(choices);
+                         absl::Span<const absl::string_view> words) {
   if (std::ranges::find(words, value) != words.end()) return absl::OkStatus();
   return InputError(path, " is \"", value, "\" but must be one of ", absl::StrJoin(words, ", "),
                     ".", HintOnValue(path, value));
 }
 
+std::vector<absl::string_view> NamesIn(const auto& table) {
+  std::vector<absl::string_view> names;
+  for (const auto& entry : table) names.push_back(entry.name);
+  return names;
+}
+
 absl::Status CheckChoices(const v1::JobSpec& job) {
-  RETURN_IF_ERROR(CheckChoice("dtype", job.dtype(), "auto bfloat16 float32"));
-  RETURN_IF_ERROR(CheckChoice("dataset.on_bad_row", job.dataset().on_bad_row(), "fail skip"));
-  const auto name = [](std::string* out, const auto& entry) { absl::StrAppend(out, entry.name); };
-  RETURN_IF_ERROR(CheckChoice("method", job.method(), absl::StrJoin(kMethods, " ", name)));
-  RETURN_IF_ERROR(CheckChoice("metric_for_best_model", BestMetric(job), "reward loss"));
-  RETURN_IF_ERROR(CheckChoice("loss_type", job.loss_type(), absl::StrJoin(kLossTypes, " ", name)));
+  RETURN_IF_ERROR(CheckChoice("dtype", job.dtype(), kDtypes));
+  RETURN_IF_ERROR(CheckChoice("dataset.on_bad_row", job.dataset().on_bad_row(), {"fail", "skip"}));
+  RETURN_IF_ERROR(CheckChoice("method", job.method(), NamesIn(kMethods)));
+  RETURN_IF_ERROR(CheckChoice("metric_for_best_model", BestMetric(job), {"reward", "loss"}));
+  RETURN_IF_ERROR(CheckChoice("loss_type", job.loss_type(), NamesIn(kLossTypes)));
   RETURN_IF_ERROR(
-      CheckChoice("importance_sampling_level", job.importance_sampling_level(), "token sequence"));
-  RETURN_IF_ERROR(CheckChoice("ratio_baseline", job.ratio_baseline(), "sampler learner"));
-  RETURN_IF_ERROR(CheckChoice("scale_rewards", job.scale_rewards(), "group batch none"));
+      CheckChoice("importance_sampling_level", job.importance_sampling_level(), kRatioLevels));
+  RETURN_IF_ERROR(CheckChoice("ratio_baseline", job.ratio_baseline(), kRatioBaselines));
+  RETURN_IF_ERROR(CheckChoice("scale_rewards", job.scale_rewards(), kRewardScales));
   for (const std::string& tracker : job.report_to())
-    RETURN_IF_ERROR(CheckChoice("report_to", tracker, "tensorboard wandb mlflow"));
-  return CheckChoice("lr_scheduler_type", job.lr_scheduler_type(), "constant linear cosine");
+    RETURN_IF_ERROR(CheckChoice("report_to", tracker, {"tensorboard", "wandb", "mlflow"}));
+  return CheckChoice("lr_scheduler_type", job.lr_scheduler_type(), kRateSchedules);
 }
 
 absl::Status CheckTexts(const v1::JobSpec& job) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "job/choice_settings.h"
 #include "job/lora_options.h"
 #include "job/memory/decode_shapes.h"
 #include "job/methods.h"
@@ -22,7 +23,7 @@ Footprint::Footprint(const ModelConfig& whole, const v1::JobSpec& job, const v1:
       job_(job),
       rows_(rows),
       process_(process),
-      value_(job.dtype() == "float32" || (!process.gpu && job.dtype() != "bfloat16") ? 4 : 2),
+      value_(BytesOf(DtypeOf(job, process.gpu))),
       lora_(ToLoraConfig(job.lora())),
       parts_(PartShapes(model_)),
       layers_(whole.layers.size()),

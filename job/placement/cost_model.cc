@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "job/choice_settings.h"
 #include "job/lora_options.h"
 #include "job/methods.h"
 #include "kernels/scratch.h"
@@ -95,7 +96,7 @@ CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1:
       efficiency_(efficiency),
       teacher_(teacher),
       samples_(MethodOf(job).samples ? job.num_generations() : 1) {
-  value_bytes_ = job.dtype() == "float32" ? 4 : 2;
+  value_bytes_ = BytesOf(DtypeOf(job, /*gpu=*/true));
   flops_ = ShardsOf(job) * card.flops / (value_bytes_ == 4 ? 14 : 1);  // Without tensor cores.
   bandwidth_ = ShardsOf(job) * card.bandwidth;
 

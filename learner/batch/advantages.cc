@@ -35,16 +35,15 @@ Moments MomentsOf(std::span<const Rewards> groups) {
 
 bool IsFlat(const Rewards& rewards) { return !(MomentsOf({&rewards, 1}).deviation() > 0); }
 
-std::vector<std::vector<double>> Advantages(std::span<const Rewards> groups,
-                                            const std::string& scale) {
+std::vector<std::vector<double>> Advantages(std::span<const Rewards> groups, RewardScale scale) {
   constexpr double kEpsilon = 1e-4;
   const long double batch_deviation = MomentsOf(groups).WideDeviation();
   std::vector<std::vector<double>> advantages;
   for (const Rewards& rewards : groups) {
     const Moments group = MomentsOf({&rewards, 1});
-    const long double divisor =
-        scale == "none" ? 1
-                        : (scale == "batch" ? batch_deviation : group.WideDeviation()) + kEpsilon;
+    const long double deviation =
+        scale == RewardScale::kBatch ? batch_deviation : group.WideDeviation();
+    const long double divisor = scale == RewardScale::kNone ? 1 : deviation + kEpsilon;
     std::vector<double>& values = advantages.emplace_back();
     // Welford's mean of equal values is that value, so their advantages are exactly 0.
     for (const std::optional<double>& reward : rewards) {

@@ -3,8 +3,9 @@
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <string>
 #include <vector>
+
+#include "job/choice_settings.h"
 
 namespace cohort {
 
@@ -14,9 +15,8 @@ using Rewards = std::vector<std::optional<double>>;
 // Whether the group gives no signal: its scores are equal, or fewer than two.
 bool IsFlat(const Rewards& rewards);
 
-// `scale` is a job's scale_rewards. Unscored completions and flat groups get exactly 0.
-std::vector<std::vector<double>> Advantages(std::span<const Rewards> groups,
-                                            const std::string& scale);
+// Unscored completions and flat groups get exactly 0.
+std::vector<std::vector<double>> Advantages(std::span<const Rewards> groups, RewardScale scale);
 
 // A running mean and standard deviation, by Welford's method. It computes in long double, in which
 // no square of a double overflows.
@@ -31,7 +31,7 @@ class Moments {
   double MeanWith(double value, int64_t times) const;
 
  private:
-  friend std::vector<std::vector<double>> Advantages(std::span<const Rewards>, const std::string&);
+  friend std::vector<std::vector<double>> Advantages(std::span<const Rewards>, RewardScale);
 
   long double WideDeviation() const;
 

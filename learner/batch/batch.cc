@@ -77,7 +77,8 @@ Batch PlanAnswers(std::span<const Rollout> rows, std::span<const LearnerSize> le
       (*prompt.add_images() = source.images(image)).set_first_token(sequence->image_starts(image));
     }
   };
-  Distribute(shapes, learners, add_prompt, [](int, int, v1::MicroBatch::Part&) {}, batch);
+  Distribute(
+      shapes, learners, add_prompt, [](int, int, v1::MicroBatch::Part&) {}, batch);
   return batch;
 }
 
@@ -122,7 +123,7 @@ Batch PlanSamples(const v1::JobSpec& spec, std::span<const Rollout> rollouts,
                   std::span<const LearnerSize> learners) {
   std::vector<Rewards> rewards;
   for (const Rollout& rollout : rollouts) rewards.push_back(rollout.rewards);
-  Batch batch{.advantages = Advantages(rewards, spec.scale_rewards())};
+  Batch batch{.advantages = Advantages(rewards, RewardScaleOf(spec))};
 
   std::vector<GroupShape> shapes;
   std::vector<std::vector<Piece>> pieces;

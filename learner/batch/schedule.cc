@@ -5,6 +5,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "job/choice_settings.h"
+
 namespace cohort {
 
 int TotalSteps(const v1::JobSpec& spec, int64_t rows) {
@@ -20,8 +22,9 @@ double LearningRate(const v1::JobSpec& spec, int steps_done, int total_steps) {
       spec.warmup_steps() > 0 ? spec.warmup_steps() : std::ceil(spec.warmup_ratio() * total_steps);
   if (steps_done < warmup) return spec.learning_rate() * steps_done / warmup;
   const double progress = (steps_done - warmup) / std::max(1.0, total_steps - warmup);
-  if (spec.lr_scheduler_type() == "linear") return spec.learning_rate() * (1 - progress);
-  if (spec.lr_scheduler_type() == "constant") return spec.learning_rate();
+  const RateSchedule schedule = RateScheduleOf(spec);
+  if (schedule == RateSchedule::kLinear) return spec.learning_rate() * (1 - progress);
+  if (schedule == RateSchedule::kConstant) return spec.learning_rate();
   return spec.learning_rate() * (1 + std::cos(std::numbers::pi * progress)) / 2;
 }
 

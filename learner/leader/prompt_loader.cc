@@ -1,5 +1,6 @@
 #include "learner/leader/prompt_loader.h"
 
+#include "data/job_rows.h"
 #include "data/row_sizes.h"
 #include "runtime/base/host.h"
 #include "runtime/base/status.h"
@@ -69,7 +70,7 @@ absl::StatusOr<std::optional<PromptLoader::Item>> PromptLoader::Read() {
     }
     if (!absl::IsInvalidArgument(prompt.status())) return prompt.status();
     const absl::string_view reason = prompt.status().message();
-    if (spec_.dataset().on_bad_row() != "skip") return BadRowError(prompt.status());
+    if (!SkipsBadRows(spec_)) return BadRowError(prompt.status());
     if (++bad_in_a_row_ >= source_.size() && position_ % source_.size() == 0) {
       return InputError("no row is usable. The last: ", reason);
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "data/job_rows.h"
+#include "job/choice_settings.h"
 #include "job/lora_options.h"
 #include "job/methods.h"
 #include "learner/leader/teacher.h"
@@ -111,7 +112,7 @@ v1::StartLearning ResolvedJob::StartCommand() const {
 
 absl::StatusOr<ResolvedJob> ResolveJob(v1::JobSpec spec, const v1::JobSpec* before, bool gpu,
                                        const std::function<bool()>& cancelled) {
-  if (spec.dtype() == "auto") spec.set_dtype(gpu ? "bfloat16" : "float32");
+  ResolveDtype(spec, gpu);
   if (spec.has_chat_template()) {
     const absl::StatusOr<std::string> text = ChatTemplate::ReadSource(spec.chat_template());
     RETURN_IF_ERROR(WithContext(text.status(), "chat_template"));

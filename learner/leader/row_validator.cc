@@ -1,5 +1,6 @@
 #include "learner/leader/row_validator.h"
 
+#include "data/job_rows.h"
 #include "learner/leader/prompt_loader.h"
 #include "runtime/base/status.h"
 
@@ -13,10 +14,7 @@ constexpr int64_t kRowsWorthWaiting = 20'000;
 
 RowValidator::RowValidator(const Rows& rows, const v1::JobSpec& spec, const RunningRewards& rewards,
                            const Reporter& reporter)
-    : rows_(rows),
-      skips_bad_rows_(spec.dataset().on_bad_row() == "skip"),
-      rewards_(rewards),
-      reporter_(reporter) {
+    : rows_(rows), skips_bad_rows_(SkipsBadRows(spec)), rewards_(rewards), reporter_(reporter) {
   if (skips_bad_rows_ && rows.held_out == nullptr) return;
   std::packaged_task<absl::Status(std::stop_token)> task(
       [this](const std::stop_token& stop) { return Catching([&] { return Run(stop); }); });

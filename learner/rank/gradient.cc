@@ -177,7 +177,7 @@ at::Tensor GradientPass::Compute(int index, Targets targets, const at::Tensor& g
   if (context_.spec.num_iterations() > 1) baselines.first_pass = terms.first_pass;
   if (baselines.reference.defined()) terms.reference = baselines.reference.to(at::kDouble);
   if (baselines.teacher.defined()) terms.teacher = baselines.teacher.to(at::kDouble);
-  const TokenLoss loss = ComputeLoss(context_.spec, terms);
+  const TokenLoss loss = ComputeLoss(ToLossOptions(context_.spec), terms);
   if (targets.has_gradient) {
     policy.grad_hidden.mul_(loss.gradient.to(at::kFloat).unsqueeze(1));
     const std::vector<at::Tensor> grad_features =

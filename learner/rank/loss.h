@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "cohort/v1/job.pb.h"
+#include "job/loss_options.h"
 
 namespace cohort {
 
@@ -31,6 +31,6 @@ struct TokenLoss {
 };
 
 // The formulas are in docs/algorithm.md. Never waits for the device.
-TokenLoss ComputeLoss(const v1::JobSpec& spec, LossInput input);
+TokenLoss ComputeLoss(const LossOptions& options, LossInput input);
 
 }  // namespace cohort

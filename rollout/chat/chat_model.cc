@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "data/model_input/model_input.h"
+#include "job/choice_settings.h"
 #include "job/device/job_device.h"
 #include "job/lora_options.h"
 #include "model/hub/hub.h"
@@ -205,7 +206,7 @@ class EngineChatModel : public ChatModel {
 absl::StatusOr<std::unique_ptr<ChatModel>> ChatModel::Load(JobDevice& device, v1::JobSpec job,
                                                            int max_context,
                                                            const std::function<bool()>& cancelled) {
-  if (job.dtype() == "auto") job.set_dtype(device.device().is_cuda() ? "bfloat16" : "float32");
+  ResolveDtype(job, device.device().is_cuda());
   ASSIGN_OR_RETURN(const ModelFolder folder,
                    FindModel(job.model(), {job.model_revision(), /*weights=*/false, cancelled}));
   ASSIGN_OR_RETURN(const ModelConfig config, LoadModelConfig(folder.path));

@@ -19,7 +19,7 @@ using testing::IsEmpty;
 using testing::Pair;
 
 std::vector<double> OneGroup(const Rewards& rewards) {
-  return Advantages({&rewards, 1}, "group")[0];
+  return Advantages({&rewards, 1}, RewardScale::kGroup)[0];
 }
 
 v1::Group ScoredGroup(uint64_t id, const std::vector<double>& scores) {

@@ -60,8 +60,9 @@ TEST(FailedScore, NeverHasAHigherAdvantageThanItsGroupsWorst) {
     std::vector<Rewards> rewards;
     for (const v1::Group& group : scored.groups)
       rewards.push_back(TotalRewards(scored.spec, group));
-    const std::vector<double> own =
-        Advantages(rewards, OneOf<std::string>({"group", "batch", "none"}))[0];
+    const std::vector<double> own = Advantages(
+        rewards,
+        OneOf<RewardScale>({RewardScale::kGroup, RewardScale::kBatch, RewardScale::kNone}))[0];
     RC_ASSERT(own[sample] == std::ranges::min(own));
   }));
 }
@@ -109,7 +110,7 @@ TEST(FailedScore, OfARewardWithoutWeightChangesNothing) {
 
 TEST(Advantages, OfHugeRewardsAreThoseOfOrdinaryOnes) {
   const Rewards huge = {0, 1e308, 0, 1e308};
-  EXPECT_NEAR(Advantages({&huge, 1}, "group")[0][1], std::sqrt(0.75), 1e-12);
+  EXPECT_NEAR(Advantages({&huge, 1}, RewardScale::kGroup)[0][1], std::sqrt(0.75), 1e-12);
 }
 
 }  // namespace

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <algorithm>
+#include <string>
+
+#include "absl/strings/string_view.h"
+#include "cohort/v1/job.pb.h"
+#include "runtime/base/status.h"
+
+// The settings that are one of a few words. A job stores the word, and code reads the enum.
+namespace cohort {
+
+enum class Dtype { kAuto, kBFloat16, kFloat32 };
+enum class RewardScale { kGroup, kBatch, kNone };
+enum class RatioBaseline { kSampler, kLearner };
+enum class RatioLevel { kToken, kSequence };
+enum class RateSchedule { kConstant, kLinear, kCosine };
+
+// Each is in its enum's order.
+inline constexpr absl::string_view kDtypes[] = {"auto", "bfloat16", "float32"};
+inline constexpr absl::string_view kRewardScales[] = {"group", "batch", "none"};
+inline constexpr absl::string_view kRatioBaselines[] = {"sampler", "learner"};
+inline constexpr absl::string_view kRatioLevels[] = {"token", "sequence"};
+inline constexpr absl::string_view kRateSchedules[] = {"constant", "linear", "cosine"};
+
+// The first is the default. A job that was checked has no other words.
+template <typename Enum, size_t N>
+Enum Chosen(const absl::string_view (&words)[N], absl::string_view word) {
+  const size_t index = word.empty() ? 0 : std::ranges::find(words, word) - words;
+  COHORT_CHECK(index < N);
+  return static_cast<Enum>(index);
+}
+
+// Never kAuto.
+inline Dtype DtypeOf(const v1::JobSpec& job, bool gpu) {
+  const auto dtype = Chosen<Dtype>(kDtypes, job.dtype());
+  if (dtype != Dtype::kAuto) return dtype;
+  return gpu ? Dtype::kBFloat16 : Dtype::kFloat32;
+}
+
+inline int BytesOf(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
+inline void ResolveDtype(v1::JobSpec& job, bool gpu) {
+  job.set_dtype(std::string(kDtypes[static_cast<int>(DtypeOf(job, gpu))]));
+}
+
+inline RewardScale RewardScaleOf(const v1::JobSpec& job) {
+  return Chosen<RewardScale>(kRewardScales, job.scale_rewards());
+}
+
+inline RateSchedule RateScheduleOf(const v1::JobSpec& job) {
+  return Chosen<RateSchedule>(kRateSchedules, job.lr_scheduler_type());
+}
+
+}  // namespace cohort
