@@ -77,8 +77,7 @@ Batch PlanAnswers(std::span<const Rollout> rows, std::span<const LearnerSize> le
       (*prompt.add_images() = source.images(image)).set_first_token(sequence->image_starts(image));
     }
   };
-  Distribute(
-      shapes, learners, add_prompt, [](int, int, v1::MicroBatch::Part&) {}, batch);
+  Distribute(shapes, learners, add_prompt, [](int, int, v1::MicroBatch::Part&) {}, batch);
   return batch;
 }
 

@@ -12,6 +12,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
+#include "runtime/base/hash.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 
@@ -56,7 +57,7 @@ absl::Status Cache::WriteRef(const std::string& revision, const std::string& com
   if (ReadRef(revision) == commit) return absl::OkStatus();
   const fs::path path = folder_ / "refs" / revision;
   RETURN_IF_ERROR(CreateFolders(path.parent_path()));
-  return WriteFileAtomically(path, commit);
+  return WriteSharedFile(path, commit);
 }
 
 bool Cache::IsKnownAbsent(const std::string& commit, const std::string& file) const {
@@ -111,9 +112,10 @@ absl::Status Cache::Link(const std::string& commit, const std::string& file,
   if (IsFile(link)) return absl::OkStatus();
   RETURN_IF_ERROR(CreateFolders(link.parent_path()));
   std::error_code error;
-  fs::remove(link, error);  // It may dangle.
-  fs::create_symlink(Blob(etag).lexically_relative(link.parent_path()), link, error);
-  return IsFile(link) ? absl::OkStatus() : FileError("create the link", link, error.value());
+  // The link may dangle, or another process may have made it just now and be about to follow it.
+  const fs::path draft = absl::StrCat(link.string(), ".", RandomHex(8));
+  fs::create_symlink(Blob(etag).lexically_relative(link.parent_path()), draft, error);
+  return error ? FileError("create the link", link, error.value()) : RenameDurably(draft, link);
 }
 
 }  // namespace cohort::hub

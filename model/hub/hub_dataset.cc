@@ -68,8 +68,8 @@ absl::StatusOr<Contents> AskForContents(const hub::Client& client, const hub::Ca
                    ListTree(client, api + "/tree/" + contents.commit + "?recursive=true"));
   // The cache may be read-only.
   CreateFolders(cache.Contents(contents.commit).parent_path()).IgnoreError();
-  WriteFileAtomically(cache.Contents(contents.commit),
-                      DumpJson({{"configs", contents.configs}, {"files", contents.files}}))
+  WriteSharedFile(cache.Contents(contents.commit),
+                  DumpJson({{"configs", contents.configs}, {"files", contents.files}}))
       .IgnoreError();
   return contents;
 }

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <system_error>
 
+#include "runtime/base/hash.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 
@@ -114,6 +115,12 @@ absl::Status FillFileAtomically(const fs::path& path,
   if (status.ok()) status = RenameDurably(partial, path);
   if (!status.ok()) ::unlink(partial.c_str());
   return status;
+}
+
+absl::Status WriteSharedFile(const fs::path& path, absl::string_view bytes) {
+  const fs::path draft = absl::StrCat(path.string(), ".", RandomHex(8));
+  RETURN_IF_ERROR(WriteFileAtomically(draft, bytes));
+  return RenameDurably(draft, path);
 }
 
 absl::Status WriteNewFile(const fs::path& path, absl::string_view bytes) {

@@ -47,10 +47,14 @@ class File {
 // Refuses a file over `max_bytes` before it allocates.
 absl::StatusOr<std::string> ReadFile(const fs::path& path, int64_t max_bytes = int64_t{1} << 30);
 
-// After a crash the path holds the old bytes or the new ones, never a part.
+// After a crash the path holds the old bytes or the new ones, never a part, and the next write
+// clears up what is left. So a path may have only one writer at a time.
 absl::Status WriteFileAtomically(const fs::path& path, absl::string_view bytes);
 absl::Status FillFileAtomically(const fs::path& path,
                                 const std::function<absl::Status(File&)>& fill);
+
+// As WriteFileAtomically, for a path that other processes may write at the same time.
+absl::Status WriteSharedFile(const fs::path& path, absl::string_view bytes);
 
 // As WriteFileAtomically, but a file that is there with other bytes is an error, and is kept.
 absl::Status WriteNewFile(const fs::path& path, absl::string_view bytes);

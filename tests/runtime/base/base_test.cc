@@ -1,4 +1,5 @@
 #include <csignal>
+#include <thread>
 
 #include "runtime/base/json.h"
 #include "runtime/base/random.h"
@@ -54,6 +55,21 @@ TEST(Files, ErrorsNameThePath) {
   EXPECT_THAT(ReadFile(scratch.path() / "absent"), IsInputError("absent: No such file"));
   EXPECT_THAT(ReadFile(scratch.path()), IsInputError("Is a directory"));
   EXPECT_THAT(ReadFile(scratch.Write("big", "12345"), 4), IsInputError("over the limit"));
+}
+
+TEST(Files, ASharedFileIsWholeWhileSeveralWriteIt) {
+  const Scratch scratch;
+  const fs::path path = scratch.path() / "shared";
+  const auto write_and_read = [&] {
+    for (int i = 0; i < 20; ++i) {
+      ASSERT_OK(WriteSharedFile(path, "whole"));
+      ASSERT_EQ(ReadFile(path).value_or(""), "whole");
+    }
+  };
+  std::vector<std::jthread> writers(4);
+  for (std::jthread& writer : writers) writer = std::jthread(write_and_read);
+  writers.clear();
+  EXPECT_EQ(std::distance(fs::directory_iterator(scratch.path()), {}), 1);
 }
 
 TEST(Subprocess, ReportsTheExitCode) {
