@@ -12,6 +12,8 @@
 namespace cohort {
 
 struct AdapterSender::Link {
+  explicit Link(std::unique_ptr<AdapterLink> given) : transport(std::move(given)) {}
+
   void Transfer(const at::Tensor& adapter, absl::Duration timeout) {
     const absl::MutexLock lock(&in_use);
     const absl::Status status = Catching([&] {
@@ -26,19 +28,18 @@ struct AdapterSender::Link {
   std::atomic<bool> closed = false;
 };
 
-absl::Status AdapterSender::Open(const v1::OpenLinks& request, v1::RankResult& result) {
+absl::Status AdapterSender::Open(uint64_t job, const v1::OpenLinks& request,
+                                 v1::RankResult& result) {
   for (const auto& [worker, transport] : request.transports()) {
     ASSIGN_OR_RETURN(LinkOffer offer, OfferLink(transport, host_));
-    links_[worker] = std::make_shared<Link>();
-    links_[worker]->transport = std::move(offer.link);
+    links_[job][worker] = std::make_shared<Link>(std::move(offer.link));
     (*result.mutable_tickets())[worker] = std::move(offer.ticket);
   }
   return absl::OkStatus();
 }
 
 AdapterSender::~AdapterSender() {
-  CloseAll();
-  AwaitNccl();
+  while (!links_.empty()) EndJob(links_.begin()->first);
 }
 
 void AdapterSender::Close(std::shared_ptr<Link> link) {
@@ -47,16 +48,17 @@ void AdapterSender::Close(std::shared_ptr<Link> link) {
   if (link->transport->UsesNccl()) nccl_.Run([link = std::move(link)] { link->transport.reset(); });
 }
 
-void AdapterSender::Send(const v1::SendAdapter& request, const at::Tensor& adapter) {
+void AdapterSender::Send(uint64_t job, const v1::SendAdapter& request, const at::Tensor& adapter) {
+  auto& links = links_[job];
   const std::set<uint64_t> live(request.live_workers().begin(), request.live_workers().end());
-  for (auto& [worker, link] : links_) {
+  for (auto& [worker, link] : links) {
     if (!live.contains(worker)) Close(std::move(link));
   }
-  std::erase_if(links_, [](const auto& entry) { return entry.second == nullptr; });
+  std::erase_if(links, [](const auto& entry) { return entry.second == nullptr; });
 
   const absl::Duration timeout = absl::Seconds(request.timeout_seconds());
   for (const uint64_t worker : request.workers()) {
-    const std::shared_ptr<Link>& link = links_.at(worker);
+    const std::shared_ptr<Link>& link = links.at(worker);
     const auto transfer = [link, adapter, timeout] { link->Transfer(adapter, timeout); };
     if (link->transport->UsesNccl()) {
       nccl_.Run(transfer);
@@ -66,9 +68,10 @@ void AdapterSender::Send(const v1::SendAdapter& request, const at::Tensor& adapt
   }
 }
 
-void AdapterSender::CloseAll() {
-  for (auto& [worker, link] : links_) Close(std::move(link));
-  links_.clear();
+void AdapterSender::EndJob(uint64_t job) {
+  for (auto& [worker, link] : links_[job]) Close(std::move(link));
+  links_.erase(job);
+  AwaitNccl();
 }
 
 void AdapterSender::AwaitNccl() {

@@ -2,7 +2,6 @@
 
 #include "absl/time/clock.h"
 #include "job/methods.h"
-#include "learner/rank/adapter_sender.h"
 #include "learner/rank/trainer.h"
 #include "runtime/base/status.h"
 #include "runtime/device/device.h"
@@ -10,15 +9,15 @@
 namespace cohort {
 
 struct Rank::Job {
-  Job(JobDevice::Loaded given, const v1::StartLearning& start, const std::string& host)
-      : loaded(std::move(given)), trainer(loaded, start), sender(host) {}
+  Job(JobDevice::Loaded given, const v1::StartLearning& start)
+      : loaded(std::move(given)), trainer(loaded, start) {}
 
   const JobDevice::Loaded loaded;
   Trainer trainer;
-  AdapterSender sender;
 };
 
-Rank::Rank(Options options, JobDevice& device) : options_(std::move(options)), device_(device) {}
+Rank::Rank(Options options, JobDevice& device)
+    : options_(std::move(options)), device_(device), sender_(options_.place.host) {}
 
 Rank::~Rank() = default;
 
@@ -36,10 +35,6 @@ absl::StatusOr<v1::RankResult> Rank::Execute(v1::RankCommand command,
   return result;
 }
 
-void Rank::AwaitLinks() {
-  for (const auto& [id, job] : jobs_) job->sender.AwaitNccl();
-}
-
 absl::Status Rank::Obey(v1::RankCommand& command, const std::function<bool()>& interrupted,
                         v1::RankResult& result) {
   if (command.has_connect()) {
@@ -49,28 +44,29 @@ absl::Status Rank::Obey(v1::RankCommand& command, const std::function<bool()>& i
   if (command.has_start()) return Start(command.job(), command.start(), interrupted, result);
   if (command.has_end()) {
     device_.Retire(command.job());
+    sender_.EndJob(command.job());
     jobs_.erase(command.job());
     return absl::OkStatus();
   }
   Job& job = *jobs_.at(command.job());
   Trainer& trainer = job.trainer;
   if (command.has_share_state()) {
-    AwaitLinks();
+    sender_.AwaitNccl();
     RETURN_IF_ERROR(trainer.ShareState(ranks_.get()));
     device_.ShareAdapter(command.job(), trainer.adapter());
     result.set_adapter_checksum(AdapterChecksum(trainer.adapter()));
   } else if (command.has_compute()) {
     return Compute(job, std::move(*command.mutable_compute()), interrupted, result);
   } else if (command.has_update()) {
-    AwaitLinks();
+    sender_.AwaitNccl();
     ASSIGN_OR_RETURN(const double norm, trainer.Update(command.update(), ranks_.get()));
     result.set_grad_norm(norm);
     result.set_largest_weight(trainer.adapter().abs().amax().item<double>());
     result.set_adapter_checksum(AdapterChecksum(trainer.adapter()));
   } else if (command.has_open_links()) {
-    return job.sender.Open(command.open_links(), result);
+    return sender_.Open(command.job(), command.open_links(), result);
   } else if (command.has_send_adapter()) {
-    job.sender.Send(command.send_adapter(), trainer.adapter());
+    sender_.Send(command.job(), command.send_adapter(), trainer.adapter());
   } else if (command.has_save_state()) {
     return trainer.Save(command.save_state());
   }
@@ -90,7 +86,7 @@ absl::Status Rank::Start(uint64_t id, const v1::StartLearning& start,
   ASSIGN_OR_RETURN(const JobDevice::Loaded loaded, device_.Load(id, start, interrupted, meeting));
   result.set_fingerprint(loaded.model->fingerprint);
   result.set_micro_batch_tokens(static_cast<int>(loaded.plan.micro_batch_tokens));
-  auto job = std::make_unique<Job>(loaded, start, options_.place.host);
+  auto job = std::make_unique<Job>(loaded, start);
   Trainer& trainer = (jobs_[id] = std::move(job))->trainer;
   if (trainer.teacher() != nullptr) result.set_teacher_fingerprint(trainer.teacher()->fingerprint);
   if (rank > 0) return absl::OkStatus();
@@ -103,7 +99,7 @@ absl::Status Rank::Start(uint64_t id, const v1::StartLearning& start,
 absl::Status Rank::Compute(Job& job, v1::ComputeGradient work,
                            const std::function<bool()>& interrupted, v1::RankResult& result) {
   const bool sharded = job.loaded.model->config.shard.count > 1;
-  if (sharded) AwaitLinks();
+  if (sharded) sender_.AwaitNccl();
   try {
     ASSIGN_OR_RETURN(*result.mutable_sums(),
                      job.trainer.ComputeGradient(std::move(work), interrupted));

@@ -7,6 +7,7 @@
 
 #include "cohort/v1/rank.pb.h"
 #include "job/device/job_device.h"
+#include "learner/rank/adapter_sender.h"
 #include "runtime/comm/collective.h"
 
 namespace cohort {
@@ -35,13 +36,12 @@ class Rank {
                      const std::function<bool()>& interrupted, v1::RankResult& result);
   absl::Status Compute(Job& job, v1::ComputeGradient work, const std::function<bool()>& interrupted,
                        v1::RankResult& result);
-  // Returns once no job's link to a worker has work on the GPU.
-  void AwaitLinks();
 
   const Options options_;
   JobDevice& device_;
   std::unique_ptr<Collective> ranks_;
   std::map<uint64_t, std::unique_ptr<Job>> jobs_;
+  AdapterSender sender_;
 };
 
 }  // namespace cohort

@@ -44,8 +44,10 @@ ncclResult_t Enqueue(const void* buffer, size_t count, ncclComm_t communicator,
   }
   CheckAlone(communicator);
   ++WorkOf(stream).nccl_calls;
-  if (!reinterpret_cast<Communicator*>(communicator)->blocking) {
-    running_call = {communicator, stream, Clock::now() + std::chrono::milliseconds(50)};
+  if (const auto* const own = reinterpret_cast<Communicator*>(communicator); !own->blocking) {
+    // A receiver may be done, and say so, well before its sender is.
+    const std::chrono::milliseconds duration(own->rank == 0 ? 50 : 5);
+    running_call = {communicator, stream, Clock::now() + duration};
   }
   return ncclSuccess;
 }
