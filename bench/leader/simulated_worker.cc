@@ -88,7 +88,7 @@ class Simulation {
 
   absl::Status Receive(const v1::AdapterNotice& notice) {
     if (!notice.ticket().empty()) {
-      ASSIGN_OR_RETURN(link_, AcceptLink(notice.ticket(), "127.0.0.1"));
+      ASSIGN_OR_RETURN(link_, AcceptLink(notice.ticket()));
     }
     const at::Tensor flat = at::empty({model_.adapter_size}, at::kFloat);
     RETURN_IF_ERROR(link_->Transfer(flat, absl::Seconds(notice.timeout_seconds())));

@@ -9,7 +9,7 @@ namespace cohort {
 
 std::string AdapterSync::TransportOf(const RunWorkers::Member& member) const {
   // Shards that decode in the ranks' processes use NCCL there at any time.
-  return member.gpu && ranks_.on_gpu() && !ranks_sum_ ? "nccl" : "gloo";
+  return member.gpu && ranks_.on_gpu() && !ranks_sum_ ? "nccl" : "tcp";
 }
 
 absl::StatusOr<std::map<uint64_t, std::string>> AdapterSync::OpenLinks(

@@ -110,8 +110,7 @@ absl::StatusOr<at::Tensor> RunSession::FetchAdapter(const v1::AdapterNotice& not
     return loaded_.plan.takes_turns ? learners : learners.clone();
   }
   if (!notice.ticket().empty()) {
-    ASSIGN_OR_RETURN(const std::string host, OwnHost());
-    ASSIGN_OR_RETURN(link_, AcceptLink(notice.ticket(), host));
+    ASSIGN_OR_RETURN(link_, AcceptLink(notice.ticket()));
   }
   if (link_ == nullptr) return Fault("the learner offered no link");
   at::Tensor flat = run_->NewStagingBuffer();

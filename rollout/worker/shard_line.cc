@@ -5,7 +5,6 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
-#include "runtime/base/hash.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -25,37 +24,29 @@ absl::StatusOr<ShardLine> ShardLine::Open(const Options& options,
     line.meeting_ = {store, place};
   }
   ASSIGN_OR_RETURN(const Socket listener, Socket::Listen(place.host, 0));
-  const std::string secret = RandomHex(16);
-  publish(absl::StrCat(place.host, " ", listener.port(), " ",
-                       line.meeting_ ? line.meeting_->rendezvous.port() : 0, " ", secret));
-  const absl::Time deadline = absl::Now() + place.timeout;
+  publish(
+      absl::StrCat(line.meeting_ ? line.meeting_->rendezvous.port() : 0, " ", listener.ticket()));
   while (std::ssize(line.peers_) + 1 < place.size) {
-    if (options.cancelled()) return absl::CancelledError("stopped while waiting for the shards");
-    if (absl::Now() > deadline)
-      return Fault("the other shards did not connect in ", absl::FormatDuration(place.timeout));
-    if (!listener.AwaitInput(kLinePoll)) continue;
-    ASSIGN_OR_RETURN(Socket peer, listener.Accept(place.timeout));
-    std::string given(secret.size(), '\0');
-    if (peer.AwaitInput(absl::Seconds(5)) && peer.Receive(given).ok() && given == secret)
-      line.peers_.push_back(std::move(peer));
+    absl::StatusOr<Socket> peer = listener.Accept(place.timeout, options.cancelled);
+    RETURN_IF_ERROR(WithContext(peer.status(), "the other shards did not connect"));
+    line.peers_.push_back(*std::move(peer));
   }
   return line;
 }
 
 absl::StatusOr<ShardLine> ShardLine::Join(const Options& options, const std::string& ticket) {
   const std::vector<std::string> words = absl::StrSplit(ticket, ' ');
-  int port = 0, store_port = 0;
-  if (words.size() != 4 || !absl::SimpleAtoi(words[1], &port) ||
-      !absl::SimpleAtoi(words[2], &store_port))
+  int store_port = 0;
+  if (words.size() < 2 || !absl::SimpleAtoi(words[0], &store_port))
     return Fault("the first shard's ticket is not valid");
   ShardLine line;
-  ASSIGN_OR_RETURN(Socket first, Socket::Connect(words[0], port, options.place.timeout));
+  ASSIGN_OR_RETURN(Socket first,
+                   Socket::Connect(ticket.substr(words[0].size()), options.place.timeout));
   if (options.needs_meeting) {
     ASSIGN_OR_RETURN(const Rendezvous store,
-                     Rendezvous::Join(words[0], store_port, options.place.timeout));
+                     Rendezvous::Join(words[1], store_port, options.place.timeout));
     line.meeting_ = {store, options.place};
   }
-  RETURN_IF_ERROR(first.Send(words[3]));
   line.peers_.push_back(std::move(first));
   return line;
 }

@@ -1,41 +1,37 @@
 #include "runtime/comm/adapter_link.h"
 
-#include <functional>
+#include <optional>
 
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
 #include "runtime/base/status.h"
-#include "runtime/comm/collective.h"
 #include "runtime/comm/nccl_link.h"
 #include "runtime/comm/socket.h"
 
 namespace cohort {
 namespace {
 
-class GlooLink : public AdapterLink {
+class TcpLink : public AdapterLink {
  public:
-  using Meet = std::function<absl::StatusOr<Socket>(absl::Duration timeout)>;
-
-  GlooLink(Meet meet, int rank, std::string own_host)
-      : meet_(std::move(meet)), options_{.rank = rank, .size = 2, .host = std::move(own_host)} {}
+  explicit TcpLink(Socket listener) : listener_(std::move(listener)) {}
+  explicit TcpLink(std::string ticket) : ticket_(std::move(ticket)) {}
 
   absl::Status Transfer(const at::Tensor& flat, absl::Duration timeout) override {
-    if (!pair_) {
-      ASSIGN_OR_RETURN(Socket connection, std::exchange(meet_, nullptr)(timeout));
-      options_.timeout = timeout;
-      ASSIGN_OR_RETURN(pair_,
-                       Collective::Create(Rendezvous::Pair(std::move(connection)), options_));
+    if (!peer_) {
+      ASSIGN_OR_RETURN(Socket peer,
+                       listener_ ? listener_->Accept(timeout) : Socket::Connect(ticket_, timeout));
+      peer_.emplace(std::move(peer));
+      listener_.reset();
     }
     const at::Tensor host = flat.cpu();
-    RETURN_IF_ERROR(pair_->BroadcastFromFirst(host));
-    if (options_.rank == 1 && !flat.is_cpu()) flat.copy_(host);
+    char* const bytes = static_cast<char*>(host.data_ptr());
+    if (ticket_.empty()) return peer_->Send({bytes, host.nbytes()});
+    RETURN_IF_ERROR(peer_->Receive({bytes, host.nbytes()}));
+    if (!flat.is_cpu()) flat.copy_(host);
     return absl::OkStatus();
   }
 
  private:
-  Meet meet_;
-  Collective::Options options_;
-  std::unique_ptr<Collective> pair_;
+  const std::string ticket_;  // Only the receiver has one.
+  std::optional<Socket> listener_, peer_;
 };
 
 }  // namespace
@@ -46,19 +42,14 @@ absl::StatusOr<LinkOffer> OfferLink(const std::string& transport, const std::str
     ASSIGN_OR_RETURN(auto link, MakeNcclLink(id, /*sender=*/true));
     return LinkOffer{std::move(link), "nccl " + id};
   }
-  ASSIGN_OR_RETURN(Socket socket, Socket::Listen(host, 0));
-  const auto listener = std::make_shared<Socket>(std::move(socket));
-  return LinkOffer{std::make_unique<GlooLink>(std::bind_front(&Socket::Accept, listener), 0, host),
-                   absl::StrCat("gloo ", listener->port(), " ", host)};
+  ASSIGN_OR_RETURN(Socket listener, Socket::Listen(host, 0));
+  const std::string ticket = "tcp " + listener.ticket();
+  return LinkOffer{std::make_unique<TcpLink>(std::move(listener)), ticket};
 }
 
-absl::StatusOr<std::unique_ptr<AdapterLink>> AcceptLink(const std::string& ticket,
-                                                        const std::string& host) {
+absl::StatusOr<std::unique_ptr<AdapterLink>> AcceptLink(const std::string& ticket) {
   if (ticket.starts_with("nccl ")) return MakeNcclLink(ticket.substr(5), /*sender=*/false);
-  const std::vector<std::string> words = absl::StrSplit(ticket, ' ');
-  if (int port = 0; words.size() == 3 && words[0] == "gloo" && absl::SimpleAtoi(words[1], &port)) {
-    return std::make_unique<GlooLink>(std::bind_front(&Socket::Connect, words[2], port), 1, host);
-  }
+  if (ticket.starts_with("tcp ")) return std::make_unique<TcpLink>(ticket.substr(4));
   return Fault("the learner's offer of an adapter link is not valid");
 }
 

@@ -34,10 +34,8 @@ struct LinkOffer {
   std::string ticket;  // For the worker.
 };
 
-// `transport` is "nccl" or "gloo". `host` is this process's address,
-// as its peer reaches it.
+// `transport` is "nccl" or "tcp". `host` is this process's address, as its peer reaches it.
 absl::StatusOr<LinkOffer> OfferLink(const std::string& transport, const std::string& host);
-absl::StatusOr<std::unique_ptr<AdapterLink>> AcceptLink(const std::string& ticket,
-                                                        const std::string& host);
+absl::StatusOr<std::unique_ptr<AdapterLink>> AcceptLink(const std::string& ticket);
 
 }  // namespace cohort

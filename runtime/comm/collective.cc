@@ -9,7 +9,7 @@
 #include "absl/synchronization/mutex.h"
 #include "runtime/base/host.h"
 #include "runtime/base/status.h"
-#include "runtime/comm/pair_store.h"
+#include "runtime/comm/socket.h"
 
 namespace cohort {
 
@@ -73,11 +73,6 @@ absl::StatusOr<Rendezvous> Rendezvous::Join(const std::string& host, int port,
         std::make_shared<Store>(c10::make_intrusive<c10d::PrefixStore>("cohort" + prefix, store)),
         port);
   });
-}
-
-Rendezvous Rendezvous::Pair(Socket connection) {
-  const int port = connection.port();
-  return {std::make_shared<Store>(MakePairStore(std::move(connection))), port};
 }
 
 Rendezvous Rendezvous::Within(const std::string& name) const {

@@ -10,8 +10,6 @@
 
 namespace cohort {
 
-class Socket;
-
 // The c10d store through which a set of processes find each other.
 class Rendezvous {
  public:
@@ -21,8 +19,6 @@ class Rendezvous {
   // Keys with different prefixes never meet.
   static absl::StatusOr<Rendezvous> Join(const std::string& host, int port, absl::Duration timeout,
                                          const std::string& prefix = "");
-  // For the two ends of a connection.
-  static Rendezvous Pair(Socket connection);
 
   // Shares no key with any other name's.
   Rendezvous Within(const std::string& name) const;

@@ -6,8 +6,11 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <sstream>
 #include <system_error>
 
+#include "absl/time/clock.h"
+#include "runtime/base/hash.h"
 #include "runtime/base/host.h"
 #include "runtime/base/status.h"
 
@@ -45,6 +48,8 @@ absl::StatusOr<Socket> Socket::Listen(const std::string& host, int port) {
     if (own->ai_family == AF_INET6) SetOption(socket.fd_, IPPROTO_IPV6, IPV6_V6ONLY, 0);
     if (::bind(socket.fd_, own->ai_addr, own->ai_addrlen) == 0 &&
         ::listen(socket.fd_, SOMAXCONN) == 0) {
+      socket.host_ = host;
+      socket.secret_ = RandomHex(16);
       return socket;
     }
     error = LastSocketError();
@@ -52,21 +57,22 @@ absl::StatusOr<Socket> Socket::Listen(const std::string& host, int port) {
   return Fault("cannot listen on ", host, ":", port, ": ", error);
 }
 
-absl::StatusOr<Socket> Socket::Connect(const std::string& host, int port, absl::Duration timeout) {
+std::string Socket::ticket() const { return absl::StrCat(host_, " ", port(), " ", secret_); }
+
+absl::StatusOr<Socket> Socket::Connect(const std::string& ticket, absl::Duration timeout) {
+  std::string host, secret, error;
+  int port = 0;
+  if (!(std::istringstream(ticket) >> host >> port >> secret))
+    return Fault("the peer's ticket is not valid");
   ASSIGN_OR_RETURN(const Peers found, LookUp(host, port, SOCK_STREAM));
-  std::string error;
   for (const addrinfo* peer = found.get(); peer != nullptr; peer = peer->ai_next) {
     Socket socket(::socket(peer->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
     socket.SetTimeout(timeout);
-    if (::connect(socket.fd_, peer->ai_addr, peer->ai_addrlen) == 0) return socket;
+    if (::connect(socket.fd_, peer->ai_addr, peer->ai_addrlen) == 0 && socket.Send(secret).ok())
+      return socket;
     error = LastSocketError();
   }
   return Fault("cannot reach ", host, " on port ", port, ": ", error);
-}
-
-Socket& Socket::operator=(Socket&& other) noexcept {
-  std::swap(fd_, other.fd_);
-  return *this;
 }
 
 Socket::~Socket() {
@@ -79,12 +85,22 @@ void Socket::SetTimeout(absl::Duration timeout) const {
   ::setsockopt(fd_, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof(limit));
 }
 
-absl::StatusOr<Socket> Socket::Accept(absl::Duration timeout) const {
-  SetTimeout(timeout);
-  Socket peer(TEMP_FAILURE_RETRY(::accept4(fd_, nullptr, nullptr, SOCK_CLOEXEC)));
-  if (peer.fd_ < 0) return Fault("nobody connected to port ", port(), ": ", LastSocketError());
-  peer.SetTimeout(timeout);
-  return peer;
+absl::StatusOr<Socket> Socket::Accept(absl::Duration timeout,
+                                      const std::function<bool()>& cancelled) const {
+  constexpr absl::Duration kPoll = absl::Milliseconds(50), kTimeForSecret = absl::Seconds(5);
+  SetTimeout(kPoll);
+  for (const absl::Time deadline = absl::Now() + timeout; absl::Now() < deadline;) {
+    if (cancelled && cancelled()) return absl::CancelledError("stopped while waiting for a peer");
+    Socket peer(::accept4(fd_, nullptr, nullptr, SOCK_CLOEXEC));
+    if (peer.fd_ < 0 && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)) continue;
+    if (peer.fd_ < 0) return Fault("cannot accept on port ", port(), ": ", LastSocketError());
+    peer.SetTimeout(std::min(timeout, kTimeForSecret));
+    std::string given(secret_.size(), '\0');
+    if (!peer.Receive(given).ok() || given != secret_) continue;
+    peer.SetTimeout(timeout);
+    return peer;
+  }
+  return Fault("the wait for a peer on port ", port(), " timed out");
 }
 
 absl::Status Socket::Send(absl::string_view bytes) const {

@@ -2,6 +2,7 @@
 
 #include <netdb.h>
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -17,29 +18,33 @@ using Peers = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
 // `type` is SOCK_STREAM or SOCK_DGRAM.
 absl::StatusOr<Peers> LookUp(const std::string& host, int port, int type);
 
-// A TCP socket on which every wait has a deadline.
+// A TCP socket on which every wait has a deadline. One that listens admits only those who have its
+// ticket.
 class Socket {
  public:
   // Listens on `host` alone if it is a loopback address, and else on every interface. Port 0 picks
   // a free one.
   static absl::StatusOr<Socket> Listen(const std::string& host, int port);
-  // Tries each of the host's addresses once. `timeout` also bounds each later wait.
-  static absl::StatusOr<Socket> Connect(const std::string& host, int port, absl::Duration timeout);
+  // Tries each of the listener's addresses once. `timeout` also bounds each later wait.
+  static absl::StatusOr<Socket> Connect(const std::string& ticket, absl::Duration timeout);
 
-  Socket(Socket&& other) noexcept : fd_(other.Release()) {}
-  Socket& operator=(Socket&& other) noexcept;
+  Socket(Socket&& other) noexcept
+      : fd_(other.Release()), host_(std::move(other.host_)), secret_(std::move(other.secret_)) {}
   ~Socket();
 
   // `timeout` also bounds each wait of the result.
-  absl::StatusOr<Socket> Accept(absl::Duration timeout) const;
+  absl::StatusOr<Socket> Accept(absl::Duration timeout,
+                                const std::function<bool()>& cancelled = {}) const;
   absl::Status Send(absl::string_view bytes) const;
   // Fills all of `buffer` or fails.
   absl::Status Receive(std::span<char> buffer) const;
 
-  // Whether Accept or Receive would now not wait.
+  // Whether Receive would now not wait.
   bool AwaitInput(absl::Duration timeout) const;
 
   int port() const;
+  // Holds a secret.
+  std::string ticket() const;
   // Gives the descriptor away.
   int Release() { return std::exchange(fd_, -1); }
 
@@ -48,6 +53,7 @@ class Socket {
   void SetTimeout(absl::Duration timeout) const;
 
   int fd_;
+  std::string host_, secret_;  // Of one that listens.
 };
 
 }  // namespace cohort
