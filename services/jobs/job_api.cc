@@ -32,7 +32,7 @@ constexpr int kMaxPageSize = 200;
 // With these two, no message reaches the 4 MiB that clients accept by default.
 constexpr int64_t kMaxPageBytes = 2 << 20;
 // How soon a watch notices that its client has gone.
-constexpr auto kWatchPoll = std::chrono::milliseconds(500);
+constexpr auto kWatchPoll = absl::Milliseconds(500);
 
 template <typename Message>
 absl::Status Reply(absl::StatusOr<Message> result, Message* reply) {

@@ -2,6 +2,7 @@
 
 #include <google/protobuf/util/time_util.h>
 
+#include "absl/time/clock.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
@@ -48,12 +49,12 @@ absl::Status JobQueue::Save(const StoredJob& stored) {
   line_changed_ = true;
   LogInfo(job.id(), ": ", StateName(job.state()),
           job.state() == Job::FAILED ? ": " + job.error() : "");
-  changed_.notify_all();
+  ++writes_;
   return absl::OkStatus();
 }
 
 absl::Status JobQueue::Recover() {
-  const Lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(std::vector<StoredJob> jobs,
                    store_.List({.states = {Job::RUNNING, Job::PAUSING, Job::CANCELLING}}));
   for (StoredJob& stored : jobs) {
@@ -93,7 +94,7 @@ absl::StatusOr<Job> JobQueue::Submit(const User& user, const v1::SubmitJobReques
   job.set_id(NewId());
   absl::StatusOr<v1::JobSpec> spec = admit(job.id());  // It reads folders, so it goes unlocked.
 
-  const Lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(const std::optional<StoredJob> repeat, store_.FindRepeat(user.name, request));
   if (repeat) return repeat->job;
   ASSIGN_OR_RETURN(*job.mutable_spec(), std::move(spec));
@@ -108,20 +109,19 @@ absl::StatusOr<Job> JobQueue::Submit(const User& user, const v1::SubmitJobReques
   RETURN_IF_ERROR(store_.Add(job, request));
   line_changed_ = true;
   LogInfo(job.id(), ": queued");
-  changed_.notify_all();
   return job;
 }
 
 absl::StatusOr<v1::JobSpec> JobQueue::Validate(const User& user, const Admit& admit) {
   ASSIGN_OR_RETURN(v1::JobSpec spec, admit(NewId()));
-  const Lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   RETURN_IF_ERROR(CheckRoom(user, spec));
   return spec;
 }
 
 absl::StatusOr<Job> JobQueue::Change(const std::string& id,
                                      const std::function<absl::Status(StoredJob&)>& change) {
-  const Lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(StoredJob stored, store_.Get(id));
   const Job::State before = stored.job.state();
   RETURN_IF_ERROR(change(stored));
@@ -152,7 +152,7 @@ absl::StatusOr<Job> JobQueue::Pause(const std::string& id) {
 }
 
 absl::StatusOr<Job> JobQueue::Resume(const std::string& id) {
-  return Change(id, [this](StoredJob& stored) {
+  return Change(id, [this](StoredJob& stored) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     Job& job = stored.job;
     const Job::State state = job.state();
     if (state == Job::QUEUED || state == Job::RUNNING) return absl::OkStatus();
@@ -174,7 +174,7 @@ absl::StatusOr<Job> JobQueue::Resume(const std::string& id) {
 
 absl::StatusOr<Job> JobQueue::Delete(
     const std::string& id, const std::function<absl::Status(const std::string&)>& clear_output) {
-  const Lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(const StoredJob stored, store_.Get(id));
   const Job& job = stored.job;
   if (!IsFinished(job.state())) return WrongState(job, "deleted. Cancel it first.");
@@ -192,32 +192,32 @@ absl::StatusOr<Job> JobQueue::Delete(
 }
 
 absl::Status JobQueue::BackUp(const std::filesystem::path& to) {
-  Lock lock(mutex_);
-  return store_.BackUp(to, [&] {
-    lock.unlock();
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    lock.lock();
+  const absl::MutexLock lock(&mutex_);
+  return store_.BackUp(to, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    mutex_.Unlock();
+    absl::SleepFor(absl::Milliseconds(1));
+    mutex_.Lock();
   });
 }
 
 absl::StatusOr<v1::GetUsageResponse> JobQueue::Usage() {
-  const Lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   return store_.Usage();
 }
 
 absl::StatusOr<Job> JobQueue::Get(const std::string& id) {
-  const Lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(StoredJob stored, store_.Get(id));
   return std::move(stored.job);
 }
 
 absl::StatusOr<std::vector<StoredJob>> JobQueue::List(const JobStore::Filter& filter) {
-  const Lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   return store_.List(filter);
 }
 
 absl::StatusOr<Job> JobQueue::ForDownload(const std::string& id) {
-  const Lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(const StoredJob stored, store_.Get(id));
   const Job& job = stored.job;
   const bool succeeded = job.state() == Job::SUCCEEDED;
@@ -239,16 +239,19 @@ absl::StatusOr<Job> JobQueue::ForDownload(const std::string& id) {
 }
 
 absl::StatusOr<JobQueue::News> JobQueue::Await(const std::string& id, int64_t sequence,
-                                               Job::State state,
-                                               std::chrono::milliseconds timeout) {
-  const auto deadline = std::chrono::steady_clock::now() + timeout;
-  Lock lock(mutex_);
+                                               Job::State state, absl::Duration timeout) {
+  const absl::Time deadline = absl::Now() + timeout;
+  const absl::MutexLock lock(&mutex_);
   while (true) {
     ASSIGN_OR_RETURN(StoredJob stored, store_.Get(id));
     ASSIGN_OR_RETURN(auto events, store_.Events(stored, sequence, kEventsPerRead));
     const bool fresh = !events.empty() || stored.job.state() != state;
     if (!fresh && closed_) return Fault("the service is stopping");
-    if (fresh || changed_.wait_until(lock, deadline) == std::cv_status::timeout) {
+    const auto written = [this, before = writes_]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return closed_ || writes_ != before;
+    };
+    if (fresh || absl::Now() >= deadline ||
+        !mutex_.AwaitWithTimeout(absl::Condition(&written), deadline - absl::Now())) {
       return News{std::move(stored.job), std::move(events)};
     }
   }

@@ -2,11 +2,9 @@
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
@@ -14,6 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "services/jobs/job_store.h"
 #include "services/jobs/options.h"
 
@@ -67,15 +66,13 @@ class JobQueue {
   // Waits up to `timeout` for an event after `sequence`, or for a state other than `state`. Once
   // Run has returned, it fails instead of waiting.
   absl::StatusOr<News> Await(const std::string& id, int64_t sequence, v1::Job::State state,
-                             std::chrono::milliseconds timeout);
+                             absl::Duration timeout);
 
   // As JobServer's. Stop ends it too.
   absl::Status Run(const JobRunner& runner, const std::function<bool()>& stop_requested = {});
-  void Stop();
+  void Stop() { stopping_ = true; }
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-
   struct Running {
     v1::Job job;  // As it started.
     bool alone = false;
@@ -92,9 +89,9 @@ class JobQueue {
   // Applies `change` to the job, stores it and wakes those who wait. It holds the lock throughout.
   absl::StatusOr<v1::Job> Change(const std::string& id,
                                  const std::function<absl::Status(StoredJob&)>& change);
-  // These need the lock.
-  absl::Status CheckRoom(const User& user, const v1::JobSpec& spec);
-  absl::Status Save(const StoredJob& stored);
+  absl::Status CheckRoom(const User& user, const v1::JobSpec& spec)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Save(const StoredJob& stored) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Settle(StoredJob& stored, const absl::Status& crash, bool had_company) const;
 
   // The rest is in running_jobs.cc.
@@ -104,25 +101,26 @@ class JobQueue {
   double WeightOf(const v1::Job& job);
   absl::Status Finish(Running& running, bool service_stops);
   absl::Status StartOrPreempt(const JobRunner& runner);
-  // These need the lock.
-  absl::StatusOr<std::optional<StoredJob>> FirstThatMayRun();
-  absl::Status Start(StoredJob next, bool alone, const JobRunner& runner);
-  void LimitTime();
+  absl::StatusOr<std::optional<StoredJob>> FirstThatMayRun() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Start(StoredJob next, bool alone, const JobRunner& runner)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void LimitTime() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // With what the job has used since it was last written.
-  absl::StatusOr<StoredJob> Charged(Running& running);
-  absl::Status StoreBacklog(Running& running);
+  absl::StatusOr<StoredJob> Charged(Running& running) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status StoreBacklog(Running& running) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const JobLimits limits_;
   const FindUser find_user_;
   std::atomic<bool> stopping_ = false;
 
-  std::mutex mutex_;  // Guards all that follows.
-  std::condition_variable changed_;
-  JobStore store_;
-  bool line_changed_ = true;
-  std::set<std::string> crowded_out_;  // They found no room beside the jobs that now run.
-  bool closed_ = false;
-  std::map<std::string, Running> running_;
+  absl::Mutex mutex_;
+  JobStore store_ ABSL_GUARDED_BY(mutex_);
+  int64_t writes_ ABSL_GUARDED_BY(mutex_) = 0;  // Of states and events.
+  bool line_changed_ ABSL_GUARDED_BY(mutex_) = true;
+  // They found no room beside the jobs that now run.
+  std::set<std::string> crowded_out_ ABSL_GUARDED_BY(mutex_);
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::map<std::string, Running> running_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace cohort

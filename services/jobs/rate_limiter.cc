@@ -6,7 +6,7 @@ namespace cohort {
 
 bool RateLimiter::Allows(const std::string& client, absl::Duration now) {
   constexpr absl::Duration kBurst = absl::Seconds(2);
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   if (now - last_sweep_ > kBurst) {
     std::erase_if(paid_until_, [&](const auto& entry) { return entry.second <= now; });
     last_sweep_ = now;

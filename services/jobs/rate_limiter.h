@@ -1,9 +1,9 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <string>
 
+#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 
 namespace cohort {
@@ -18,10 +18,10 @@ class RateLimiter {
 
  private:
   const absl::Duration interval_;
-  std::mutex mutex_;
+  absl::Mutex mutex_;
   // When each client would have made its calls so far, had it kept to the rate.
-  std::map<std::string, absl::Duration> paid_until_;
-  absl::Duration last_sweep_;
+  std::map<std::string, absl::Duration> paid_until_ ABSL_GUARDED_BY(mutex_);
+  absl::Duration last_sweep_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace cohort

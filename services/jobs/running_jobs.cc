@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "absl/time/clock.h"
 #include "job/usage.h"
 #include "runtime/base/files.h"
 #include "runtime/base/log.h"
@@ -16,7 +17,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr auto kLookInterval = std::chrono::milliseconds(25);
+constexpr auto kLookInterval = absl::Milliseconds(25);
 // For what changes without notice: the users' limits, and the age of events.
 constexpr auto kChoresInterval = std::chrono::seconds(1);
 constexpr auto kDiskInterval = std::chrono::seconds(10);
@@ -34,7 +35,7 @@ absl::Status Persist(const std::function<absl::Status()>& write,
   absl::Status status = write();
   if (!status.ok()) LogWarning(status.message(), "; trying again");
   while (!status.ok() && !stopping() && Clock::now() < deadline) {
-    std::this_thread::sleep_for(4 * kLookInterval);
+    absl::SleepFor(4 * kLookInterval);
     status = write();
   }
   return status;
@@ -74,14 +75,14 @@ absl::Status JobQueue::StoreBacklog(Running& running) {
     Apply(running.backlog.front(), stored);
     RETURN_IF_ERROR(store_.AddEvent(stored, running.backlog.front()));
     running.unsaved.Clear();
-    changed_.notify_all();
+    ++writes_;
   }
   return absl::OkStatus();
 }
 
 void JobQueue::Report(Running& running, const v1::JobEvent& event) {
   LimitDisk(running, event.has_checkpoint());
-  const Lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   std::deque<v1::JobEvent>& backlog = running.backlog;
   if (!backlog.empty() && event.has_example()) return;
   backlog.push_back(event);
@@ -103,7 +104,7 @@ void JobQueue::LimitDisk(Running& running, bool has_saved) {
   running.measured_disk = Clock::now();
   const int64_t bytes = FolderBytes(running.job.spec().output_dir());
   if (static_cast<double>(bytes) <= std::ldexp(most, 30)) return;
-  const Lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   running.over_limit.Update(absl::ResourceExhaustedError(
       absl::StrCat("the job's output takes ", HumanBytes(bytes), ", and may take ", most,
                    " GiB. Lower save_total_limit, or ask the operator for more.")));
@@ -124,7 +125,7 @@ void JobQueue::LimitTime() {
 
 // A user's weight is divided among their jobs, so that a sweep crowds no one out.
 double JobQueue::WeightOf(const v1::Job& job) {
-  const Lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   double all = 0;
   for (const auto& [id, other] : running_) {
     if (other.job.user() == job.user()) all += other.job.weight();
@@ -137,19 +138,18 @@ void JobQueue::RunOne(Running& running, const JobRunner& runner) {
                         .report = [&](const v1::JobEvent& event) { Report(running, event); },
                         .charge =
                             [&](const v1::Usage& usage) {
-                              const Lock lock(mutex_);
+                              const absl::MutexLock lock(&mutex_);
                               AddUsage(usage, running.unsaved);
                             },
                         .weight = [&] { return WeightOf(running.job); }};
   absl::Status result = Catching([&] { return runner(running.job, control); });
   if (IsNoRoom(result)) Report(running, Phase(absl::StrCat("waiting: ", result.message())));
-  const Lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   running.result = std::move(result);
-  changed_.notify_all();
 }
 
 absl::Status JobQueue::Finish(Running& running, bool service_stops) {
-  const Lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   RETURN_IF_ERROR(StoreBacklog(running));
   ASSIGN_OR_RETURN(StoredJob stored, Charged(running));
   const absl::Status& result = *running.result;
@@ -217,7 +217,7 @@ absl::Status JobQueue::Start(StoredJob next, bool alone, const JobRunner& runner
 }
 
 absl::Status JobQueue::StartOrPreempt(const JobRunner& runner) {
-  const Lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   if (!line_changed_) return absl::OkStatus();
   ASSIGN_OR_RETURN(std::optional<StoredJob> next, FirstThatMayRun());
   if (next) {
@@ -244,8 +244,12 @@ absl::Status JobQueue::Run(const JobRunner& runner, const std::function<bool()>&
     return asked;
   };
   const auto has_ended = [](const auto& entry) { return entry.second.result.has_value(); };
+  const auto has_work = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return (stopping_ ? running_.empty() : line_changed_) ||
+           std::ranges::any_of(running_, has_ended);
+  };
   Clock::time_point chores;
-  Lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   while (!stopping_ || !running_.empty()) {
     if (Clock::now() - chores > kChoresInterval) {
       chores = Clock::now();
@@ -257,7 +261,7 @@ absl::Status JobQueue::Run(const JobRunner& runner, const std::function<bool()>&
     LimitTime();
     const auto ended = std::ranges::find_if(running_, has_ended);
     const bool one_ended = ended != running_.end();
-    lock.unlock();
+    mutex_.Unlock();
     if (is_asked_to_stop()) stopping_ = true;
     if (one_ended) {
       Running& running = ended->second;
@@ -268,21 +272,12 @@ absl::Status JobQueue::Run(const JobRunner& runner, const std::function<bool()>&
       status.Update(Persist([&] { return StartOrPreempt(runner); }, is_asked_to_stop));
     }
     if (!status.ok()) stopping_ = true;
-    lock.lock();
+    mutex_.Lock();
     if (one_ended) running_.erase(ended);
-    changed_.wait_for(lock, kLookInterval, [&] {
-      return (stopping_ ? running_.empty() : line_changed_) ||
-             std::ranges::any_of(running_, has_ended);
-    });
+    mutex_.AwaitWithTimeout(absl::Condition(&has_work), kLookInterval);
   }
   closed_ = true;
-  changed_.notify_all();
   return status;
-}
-
-void JobQueue::Stop() {
-  stopping_ = true;
-  changed_.notify_all();
 }
 
 }  // namespace cohort

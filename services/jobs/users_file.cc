@@ -114,6 +114,7 @@ absl::StatusOr<std::vector<User>> ParseUsers(absl::string_view bytes, absl::stri
 absl::StatusOr<std::shared_ptr<UsersFile>> UsersFile::Open(const fs::path& path) {
   auto file = std::make_shared<UsersFile>();
   file->path_ = path;
+  const absl::MutexLock lock(&file->mutex_);
   RETURN_IF_ERROR(file->Read());
   return file;
 }
@@ -130,7 +131,7 @@ absl::Status UsersFile::Read() {
 }
 
 std::shared_ptr<const std::vector<User>> UsersFile::Get() {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   if (std::chrono::steady_clock::now() - read_at_ < kRereadAfter) return users_;
   const absl::Status status = Read();
   if (std::exchange(last_error_, status) != status && !status.ok())

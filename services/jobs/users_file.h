@@ -3,10 +3,10 @@
 #include <chrono>
 #include <filesystem>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "runtime/rpc/user.h"
 
 namespace cohort {
@@ -23,14 +23,14 @@ class UsersFile {
   std::shared_ptr<const std::vector<User>> Get();
 
  private:
-  absl::Status Read();
+  absl::Status Read() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  std::mutex mutex_;  // Guards all that follows.
   std::filesystem::path path_;
-  std::chrono::steady_clock::time_point read_at_;
-  std::string bytes_;
-  absl::Status last_error_;
-  std::shared_ptr<const std::vector<User>> users_;
+  absl::Mutex mutex_;
+  std::chrono::steady_clock::time_point read_at_ ABSL_GUARDED_BY(mutex_);
+  std::string bytes_ ABSL_GUARDED_BY(mutex_);
+  absl::Status last_error_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<const std::vector<User>> users_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace cohort

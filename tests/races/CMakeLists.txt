@@ -19,10 +19,7 @@ set(parts
   services/jobs/running_jobs.cc)
 list(TRANSFORM parts PREPEND "${PROJECT_SOURCE_DIR}/")
 target_sources(races_test PRIVATE ${parts})
-list(FILTER parts EXCLUDE REGEX /services/) # These lock with the standard library.
-set_source_files_properties(${parts} fair_share_test.cc rank_group_test.cc runtime_test.cc
-  scorer_test.cc serve_runs_test.cc worker_hub_test.cc
-  PROPERTIES INCLUDE_DIRECTORIES "${CMAKE_CURRENT_SOURCE_DIR}/include")
+target_include_directories(races_test BEFORE PRIVATE include)
 # Protobuf lays its messages out differently if it sees the macro, and its library did not.
 target_compile_options(races_test PRIVATE -fsanitize=thread -U__SANITIZE_THREAD__ -g1)
 target_link_options(races_test PRIVATE -fsanitize=thread)

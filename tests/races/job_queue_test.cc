@@ -22,7 +22,7 @@ void Client(JobQueue& queue, int client) {
         queue.Submit({}, request, [&](const std::string&) { return request.spec(); }).value().id();
     int64_t seen = 0;
     for (v1::Job::State state = v1::Job::STATE_UNSPECIFIED; seen < kSteps || !IsFinished(state);) {
-      const JobQueue::News news = queue.Await(id, seen, state, std::chrono::seconds(1)).value();
+      const JobQueue::News news = queue.Await(id, seen, state, absl::Seconds(1)).value();
       for (const auto& update : news.events) ASSERT_EQ(update.event().step().step(), ++seen);
       state = news.job.state();
       ASSERT_NE(state, v1::Job::FAILED);

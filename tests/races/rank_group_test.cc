@@ -12,12 +12,12 @@ namespace {
 
 using Result = absl::StatusOr<v1::RankResult>;
 using Interrupted = std::function<bool()>;
-using Work = std::function<Result(int rank, const v1::RankCommand&, const Interrupted&)>;
+using Obey = std::function<Result(int rank, const v1::RankCommand&, const Interrupted&)>;
 
 // Three ranks that do `work` on each command, each on a thread of its own.
 class Ranks {
  public:
-  explicit Ranks(const Work& work, const Deadlines& deadlines = {})
+  explicit Ranks(const Obey& work, const Deadlines& deadlines = {})
       : group({.device = "cpu",
                .execute = [work](const v1::RankCommand& command,
                                  const Interrupted& stop) { return work(0, command, stop); },
