@@ -48,16 +48,11 @@ absl::Status Simulate(const ScalingFlags& flags) {
   ASSIGN_OR_RETURN(const CostModel plan, PlanJob(job, h100, Rows::kSample));
 
   SimulatedGpus gpus(plan, split, {flags.leader * 1e9, absl::Microseconds(100)});
-  const auto no_rewards = [](const v1::JobSpec& spec, const std::function<bool()>&) {
-    return RunningRewards{std::make_shared<v1::JobSpec>(spec),
-                          [](const v1::Prompt&) { return absl::OkStatus(); }};
-  };
   Cluster cluster(
       {.ranks = split.learners * split.shards,
        .colocated = split.colocated,
        .expected_workers =
-           [&] { return split.shards * (split.colocated ? split.learners : split.workers); },
-       .start_rewards = no_rewards},
+           [&] { return split.shards * (split.colocated ? split.learners : split.workers); }},
       gpus.FirstRank());
   gpus.Connect(cluster);
 

@@ -6,8 +6,8 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "learner/cluster/fair_share.h"
-#include "learner/cluster/reward_hooks.h"
 #include "learner/cluster/services.h"
+#include "rewards/reward_servers.h"
 
 namespace cohort {
 
@@ -20,7 +20,7 @@ class Cluster {
     Deadlines deadlines;
     // How many workers a job waits for before it begins. An error means that none will come.
     std::function<absl::StatusOr<int>()> expected_workers = [] { return 1; };
-    StartRewards start_rewards;
+    RewardServers::Options rewards;
     int most_jobs = 1;  // At once.
   };
 

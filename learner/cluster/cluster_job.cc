@@ -46,6 +46,13 @@ absl::Status ClusterJob::RunLocally(v1::RankCommand command) {
   return cluster_.ranks_.RunLocally(std::move(command));
 }
 
+absl::StatusOr<std::unique_ptr<RewardServers>> ClusterJob::StartRewards(
+    const v1::JobSpec& spec) const {
+  RewardServers::Options own = options().rewards;
+  own.cancelled = control_.stop_requested;
+  return RewardServers::Start(spec, own);
+}
+
 void ClusterJob::SetPhase(const char* phase) {
   absl::MutexLock lock(&cluster_.mutex_);
   cluster_.jobs_.at(id_).phase = phase;

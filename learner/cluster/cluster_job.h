@@ -34,6 +34,8 @@ class ClusterJob {
   }
   absl::Status RunLocally(v1::RankCommand command);
 
+  absl::StatusOr<std::unique_ptr<RewardServers>> StartRewards(const v1::JobSpec& spec) const;
+
   void SetPhase(const char* phase);
   void SetGroupsReady(int groups);
   // For the ranks' figures and the policy's version.

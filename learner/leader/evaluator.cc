@@ -155,13 +155,12 @@ absl::StatusOr<Evaluation> EvaluateJob(Cluster& whole, const v1::JobSpec& spec, 
   const Reporter reporter(control);
   const bool gpu = cluster.ranks().on_gpu();
   ASSIGN_OR_RETURN(ResolvedJob job, ResolveJob(spec, nullptr, gpu, control.stop_requested));
-  ASSIGN_OR_RETURN(const RunningRewards rewards,
-                   cluster.options().start_rewards(job.spec, control.stop_requested));
-  job.AdoptTools(*rewards.workers_job);
+  ASSIGN_OR_RETURN(const auto rewards, cluster.StartRewards(job.spec));
+  job.AdoptTools(rewards->spec());
   const std::time_t now = std::time(nullptr);
   ASSIGN_OR_RETURN(const auto source, PromptSource::Open(job.spec, PromptSource::Split::kEval,
                                                          job.model_folder, control.paths, now));
-  Evaluator evaluator(*source, job.spec, rewards, reporter);
+  Evaluator evaluator(*source, job.spec, *rewards, reporter);
   v1::StartLearning start = job.StartCommand();
   RETURN_IF_ERROR(evaluator.Measure(gpu, *start.mutable_rows()));
   RETURN_IF_ERROR(CheckTeacherReads(job, start.rows()));
@@ -169,8 +168,8 @@ absl::StatusOr<Evaluation> EvaluateJob(Cluster& whole, const v1::JobSpec& spec, 
   Learners learners(cluster, reporter);
   Samplers samplers(cluster, reporter);
   if (Generates(job.spec)) {
-    samplers.Begin(*rewards.workers_job, start.rows(),
-                   std::max(PlannedSteps(job, control.paths), step), job.config.vocab_size, now);
+    samplers.Begin(rewards->spec(), start.rows(), std::max(PlannedSteps(job, control.paths), step),
+                   job.config.vocab_size, now);
   }
   RETURN_IF_ERROR(learners.Load(start, /*version=*/0));
   RETURN_IF_ERROR(CheckTeachersBase(job, learners.teacher_base_fingerprint()));

@@ -21,7 +21,7 @@ struct Evaluation {
 class Evaluator {
  public:
   // The arguments must outlive the evaluator.
-  Evaluator(const PromptSource& source, const v1::JobSpec& spec, const RunningRewards& rewards,
+  Evaluator(const PromptSource& source, const v1::JobSpec& spec, const RewardServers& rewards,
             const Reporter& reporter)
       : source_(source),
         spec_(spec),

@@ -22,7 +22,7 @@ absl::Status BadRowError(const absl::Status& reason) {
 }
 
 PromptLoader::PromptLoader(const PromptSource& source, const v1::JobSpec& spec,
-                           const RunningRewards& rewards, const Reporter& reporter)
+                           const RewardServers& rewards, const Reporter& reporter)
     : source_(source),
       spec_(spec),
       rewards_(rewards),
@@ -48,7 +48,7 @@ void PromptLoader::ReadAhead() {
       return Catching([&]() -> absl::StatusOr<v1::Prompt> {
         if (closing_) return absl::CancelledError();
         ASSIGN_OR_RETURN(v1::Prompt prompt, source_.Get(row));
-        if (const absl::Status status = rewards_.check_row(prompt); !status.ok()) {
+        if (const absl::Status status = rewards_.CheckRow(prompt); !status.ok()) {
           return WithContext(status, source_.Locate(row));
         }
         return prompt;

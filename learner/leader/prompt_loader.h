@@ -7,8 +7,8 @@
 #include <set>
 
 #include "data/prompt_source.h"
-#include "learner/cluster/reward_hooks.h"
 #include "learner/leader/reporter.h"
+#include "rewards/reward_servers.h"
 #include "runtime/base/thread_pool.h"
 
 namespace cohort {
@@ -22,7 +22,7 @@ class PromptLoader {
   };
 
   // The arguments must outlive the loader.
-  PromptLoader(const PromptSource& source, const v1::JobSpec& spec, const RunningRewards& rewards,
+  PromptLoader(const PromptSource& source, const v1::JobSpec& spec, const RewardServers& rewards,
                const Reporter& reporter);
   ~PromptLoader() { closing_ = true; }
 
@@ -40,7 +40,7 @@ class PromptLoader {
 
   const PromptSource& source_;
   const v1::JobSpec& spec_;
-  const RunningRewards& rewards_;
+  const RewardServers& rewards_;
   const Reporter& reporter_;
   int64_t position_ = 0;  // Of the first of `reading_`.
   int64_t end_ = 0;

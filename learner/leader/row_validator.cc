@@ -12,7 +12,7 @@ constexpr int64_t kRowsWorthWaiting = 20'000;
 
 }  // namespace
 
-RowValidator::RowValidator(const Rows& rows, const v1::JobSpec& spec, const RunningRewards& rewards,
+RowValidator::RowValidator(const Rows& rows, const v1::JobSpec& spec, const RewardServers& rewards,
                            const Reporter& reporter)
     : rows_(rows), skips_bad_rows_(SkipsBadRows(spec)), rewards_(rewards), reporter_(reporter) {
   if (skips_bad_rows_ && rows.held_out == nullptr) return;
@@ -40,7 +40,7 @@ absl::StatusOr<std::optional<v1::Prompt>> RowValidator::Examine(const PromptSour
                                                                 int64_t row, bool is_read) const {
   absl::StatusOr<v1::Prompt> prompt = source.PeekInPass(row);
   if (prompt.ok()) {
-    const absl::Status status = rewards_.check_row(*prompt);
+    const absl::Status status = rewards_.CheckRow(*prompt);
     if (status.ok()) return *std::move(prompt);
     prompt = WithContext(status, source.Locate(row));
   }

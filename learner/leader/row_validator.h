@@ -5,8 +5,8 @@
 
 #include "data/overlap.h"
 #include "data/prompt_source.h"
-#include "learner/cluster/reward_hooks.h"
 #include "learner/leader/reporter.h"
+#include "rewards/reward_servers.h"
 
 namespace cohort {
 
@@ -23,7 +23,7 @@ class RowValidator {
   };
 
   // The arguments must outlive the validator.
-  RowValidator(const Rows& rows, const v1::JobSpec& spec, const RunningRewards& rewards,
+  RowValidator(const Rows& rows, const v1::JobSpec& spec, const RewardServers& rewards,
                const Reporter& reporter);
 
   // Reports what was found, once the validator is done. Does not wait.
@@ -44,7 +44,7 @@ class RowValidator {
 
   const Rows rows_;
   const bool skips_bad_rows_;
-  const RunningRewards& rewards_;
+  const RewardServers& rewards_;
   const Reporter& reporter_;
   Overlap overlap_;
   std::future<absl::Status> result_;

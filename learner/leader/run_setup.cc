@@ -138,8 +138,8 @@ absl::StatusOr<RunSetup> SetUpRun(ClusterJob& cluster, const v1::JobSpec& spec,
   // Prompts show the tools' schemas, so their server cannot wait until it is known to be needed.
   const bool starts_early = HasEpisodes(spec);
   if (starts_early) {
-    ASSIGN_OR_RETURN(run.rewards, cluster.options().start_rewards(run.job.spec, stop));
-    run.job.AdoptTools(*run.rewards.workers_job);
+    ASSIGN_OR_RETURN(run.rewards, cluster.StartRewards(run.job.spec));
+    run.job.AdoptTools(run.rewards->spec());
   }
   RETURN_IF_ERROR(OpenInputs(run, reporter.control().paths));
   if (before) {
@@ -156,9 +156,9 @@ absl::StatusOr<RunSetup> SetUpRun(ClusterJob& cluster, const v1::JobSpec& spec,
   const bool seemed_finished = run.Finished() && !starts_early;
   const v1::JobSpec needed = seemed_finished ? WithPythonRewardsAlone(run.job.spec) : run.job.spec;
   if (!starts_early) {
-    ASSIGN_OR_RETURN(run.rewards, cluster.options().start_rewards(needed, stop));
+    ASSIGN_OR_RETURN(run.rewards, cluster.StartRewards(needed));
   }
-  const auto& code = run.rewards.code_checksums;
+  const auto code = run.rewards->CodeChecksums();
   run.state.mutable_inputs()->mutable_reward_code()->insert(code.begin(), code.end());
   if (before) RestartBestIfMeasureChanged(*before, run.state, reporter);
   if (run.Finished()) {
@@ -167,7 +167,7 @@ absl::StatusOr<RunSetup> SetUpRun(ClusterJob& cluster, const v1::JobSpec& spec,
     if (!change.empty()) return OtherModelError(spec, change);
   } else if (seemed_finished) {
     run.rewards = {};
-    ASSIGN_OR_RETURN(run.rewards, cluster.options().start_rewards(run.job.spec, stop));
+    ASSIGN_OR_RETURN(run.rewards, cluster.StartRewards(run.job.spec));
   }
   return run;
 }

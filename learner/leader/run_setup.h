@@ -20,7 +20,7 @@ struct RunSetup {
   ResolvedJob job;
   std::unique_ptr<PromptSource> rows;
   std::unique_ptr<PromptSource> held_out_rows;  // Or null.
-  RunningRewards rewards;                       // Not running if the run is finished.
+  std::unique_ptr<RewardServers> rewards;       // Of a finished run, only those that Python serves.
   v1::CheckpointState state;
   int total_steps = 0;
 };

@@ -13,7 +13,7 @@ absl::Status TrainingRows::Measure(bool gpu, v1::RowSizes& sizes) {
   RETURN_IF_ERROR(loader_.Measure(gpu, sizes));
   validator_.emplace(RowValidator::Rows{*setup_.rows, setup_.held_out_rows.get(), begin,
                                         begin + steps * spec.prompts_per_step()},
-                     spec, setup_.rewards, reporter_);
+                     spec, *setup_.rewards, reporter_);
   // Datasets of answers often have a few rows without one, which are found before the weights load.
   return MethodOf(spec).samples ? absl::OkStatus() : validator_->AwaitIfFew();
 }

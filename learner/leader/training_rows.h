@@ -13,7 +13,7 @@ class TrainingRows {
   TrainingRows(const RunSetup& setup, const Reporter& reporter)
       : setup_(setup),
         reporter_(reporter),
-        loader_(*setup.rows, setup.job.spec, setup.rewards, reporter) {}
+        loader_(*setup.rows, setup.job.spec, *setup.rewards, reporter) {}
 
   // As PromptLoader::Measure. All rows are then validated, beside the run.
   absl::Status Measure(bool gpu, v1::RowSizes& sizes);

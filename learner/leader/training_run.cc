@@ -116,13 +116,13 @@ class TrainingRun {
     start.set_trains(true);
     RETURN_IF_ERROR(rows_.Measure(gpu, *start.mutable_rows()));
     if (setup_.held_out_rows) {
-      evaluator_.emplace(*setup_.held_out_rows, spec_, setup_.rewards, reporter_);
+      evaluator_.emplace(*setup_.held_out_rows, spec_, *setup_.rewards, reporter_);
       RETURN_IF_ERROR(evaluator_->Measure(gpu, *start.mutable_rows()));
     }
     RETURN_IF_ERROR(CheckTeacherReads(setup_.job, start.rows()));
     reporter_.Phase("loading " + spec_.model());
     if (Generates(spec_))
-      samplers_.Begin(*setup_.rewards.workers_job, start.rows(), setup_.total_steps,
+      samplers_.Begin(setup_.rewards->spec(), start.rows(), setup_.total_steps,
                       setup_.job.config.vocab_size, state_.inputs().start_time());
     return learners_.Load(start, state_.step());
   }

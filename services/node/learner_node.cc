@@ -7,7 +7,6 @@
 #include "learner/leader/reporter.h"
 #include "learner/leader/training_run.h"
 #include "learner/output/output_folder.h"
-#include "rewards/reward_servers.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
@@ -29,25 +28,6 @@ absl::StatusOr<Rendezvous> Meet(const RankEnvironment& place, absl::Duration tim
       rendezvous.status(),
       absl::StrCat("the ranks' meeting point at ", place.master_address, ":", place.master_port)));
   return rendezvous;
-}
-
-StartRewards RewardStarter(const LeaderNode::Options& node) {
-  // Python rewards listen where the workers' stream does, and no further.
-  const bool everywhere = node.listen_host == "0.0.0.0" || node.listen_host == "::";
-  const RewardServers::Options shared = {
-      .python = node.python,
-      .advertise_host = everywhere ? node.advertise_host : node.listen_host,
-      .listen_host = node.listen_host};
-  return [shared](const v1::JobSpec& job,
-                  const std::function<bool()>& cancelled) -> absl::StatusOr<RunningRewards> {
-    RewardServers::Options options = shared;  // Several jobs may start at once.
-    options.cancelled = cancelled;
-    ASSIGN_OR_RETURN(const std::shared_ptr<RewardServers> servers,
-                     RewardServers::Start(job, options));
-    return RunningRewards{{servers, &servers->spec()},
-                          [servers](const v1::Prompt& prompt) { return servers->CheckRow(prompt); },
-                          servers->CodeChecksums()};
-  };
 }
 
 absl::StatusOr<std::unique_ptr<OutputFolder>> OpenOutput(const v1::JobSpec& spec,
@@ -82,7 +62,10 @@ absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, 
   }
   options.cluster.ranks = place.world_size;
   options.cluster.colocated = process.colocated();
-  options.cluster.start_rewards = RewardStarter(options);
+  // Python rewards listen where the workers' stream does, and no further.
+  const bool everywhere = options.listen_host == "0.0.0.0" || options.listen_host == "::";
+  options.cluster.rewards = {options.python, everywhere ? host : options.listen_host,
+                             options.listen_host};
   node->cluster_ =
       std::make_unique<Cluster>(std::move(options.cluster),
                                 process.MakeRank(place, host, rendezvous ? &*rendezvous : nullptr));
