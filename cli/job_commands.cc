@@ -1,7 +1,5 @@
 #include "cli/job_commands.h"
 
-#include <google/protobuf/util/json_util.h>
-
 #include <limits>
 
 #include "cli/access_flags.h"
@@ -12,6 +10,7 @@
 #include "job/file/job_file.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/log.h"
+#include "runtime/base/proto_json.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 #include "services/jobs/job_state.h"
@@ -70,13 +69,8 @@ void AddJobFile(Command& command, Flags& flags) {
   AddSetFlag(command, flags.overrides);
 }
 
-std::string ToJson(const google::protobuf::Message& message) {
-  google::protobuf::util::JsonPrintOptions options;
-  options.preserve_proto_field_names = true;
-  options.always_print_primitive_fields = true;
-  std::string json;
-  COHORT_CHECK(google::protobuf::util::MessageToJsonString(message, &json, options).ok());
-  return json;
+std::string JsonLine(const google::protobuf::Message& message) {
+  return DumpJson(ToJson(message, /*all_fields=*/true));
 }
 
 std::string StateLine(const v1::Job& job) { return job.id() + ": " + StateName(job.state()); }
@@ -122,7 +116,7 @@ absl::Status Submit(const JobClient& client, const Flags& flags) {
                            is_sweep ? "a" : "the", " job twice, pass --request-id ", id)};
     }
     RETURN_IF_ERROR(job.status());
-    PrintLine(flags.json ? ToJson(*job) : job->id());
+    PrintLine(flags.json ? JsonLine(*job) : job->id());
   }
   if (is_sweep) LogInfo("compare them with `cohort jobs --sweep ", request.sweep(), "`");
   return absl::OkStatus();
@@ -132,7 +126,7 @@ absl::Status Validate(const JobClient& client, const Flags& flags) {
   v1::ValidateJobRequest request;
   ASSIGN_OR_RETURN(*request.mutable_spec(), ReadJob(flags.path, flags.overrides));
   ASSIGN_OR_RETURN(const v1::JobSpec spec, client.Call(&Stub::ValidateJob, request));
-  PrintLine(flags.json ? ToJson(spec) : absl::StripTrailingAsciiWhitespace(JobToYaml(spec)));
+  PrintLine(flags.json ? JsonLine(spec) : absl::StripTrailingAsciiWhitespace(JobToYaml(spec)));
   return absl::OkStatus();
 }
 
@@ -141,7 +135,7 @@ absl::Status ShowJob(const JobClient& client, const Flags& flags) {
   v1::Job& job = *list.add_jobs();
   ASSIGN_OR_RETURN(job, client.Get(flags.id));
   if (flags.json) {
-    PrintLine(ToJson(job));
+    PrintLine(JsonLine(job));
   } else {
     PrintJobTable(list);
     PrintLine("\noutput: " + job.spec().output_dir());
@@ -173,7 +167,7 @@ absl::Status Jobs(const JobClient& client, const Flags& flags) {
     request.set_page_token(page.next_page_token());
   } while (!request.page_token().empty() && list.jobs_size() < limit);
   if (flags.json) {
-    PrintLine(ToJson(list));
+    PrintLine(JsonLine(list));
   } else {
     flags.sweep.empty() ? PrintJobTable(list) : PrintComparison(list);
   }
@@ -183,7 +177,7 @@ absl::Status Jobs(const JobClient& client, const Flags& flags) {
 absl::Status Watch(const JobClient& client, const Flags& flags) {
   ProgressPrinter progress;
   const auto show = [&](const v1::WatchJobResponse& update) {
-    if (flags.json) return PrintLine(ToJson(update));
+    if (flags.json) return PrintLine(JsonLine(update));
     update.has_job() ? PrintLine(StateLine(update.job())) : progress.Print(update.event());
     if (update.has_job()) ExplainWait(update.job());
   };
@@ -200,7 +194,7 @@ absl::Status ChangeState(const JobClient& client, const Flags& flags) {
   Request request;
   request.set_id(flags.id);
   ASSIGN_OR_RETURN(const v1::Job job, client.Call(method, request));
-  PrintLine(flags.json ? ToJson(job) : StateLine(job));
+  PrintLine(flags.json ? JsonLine(job) : StateLine(job));
   return absl::OkStatus();
 }
 
@@ -209,14 +203,14 @@ absl::Status Delete(const JobClient& client, const Flags& flags) {
   request.set_id(flags.id);
   request.set_output(flags.output);
   ASSIGN_OR_RETURN(const v1::Job job, client.Call(&Stub::DeleteJob, request));
-  PrintLine(flags.json ? ToJson(job) : job.id() + ": deleted");
+  PrintLine(flags.json ? JsonLine(job) : job.id() + ": deleted");
   if (!flags.output) LogInfo("its output stays in ", job.spec().output_dir());
   return absl::OkStatus();
 }
 
 absl::Status Usage(const JobClient& client, const Flags& flags) {
   ASSIGN_OR_RETURN(const auto usage, client.Call(&Stub::GetUsage, v1::GetUsageRequest()));
-  flags.json ? PrintLine(ToJson(usage)) : PrintUsage(usage);
+  flags.json ? PrintLine(JsonLine(usage)) : PrintUsage(usage);
   return absl::OkStatus();
 }
 
@@ -224,13 +218,12 @@ absl::Status Download(const JobClient& client, const Flags& flags) {
   ASSIGN_OR_RETURN(const auto paths, flags.is_backup
                                          ? client.BackUp(flags.path, flags.force)
                                          : client.Download(flags.id, flags.path, flags.force));
-  google::protobuf::Struct json;
+  Json json;
   for (const std::filesystem::path& path : paths) {
-    (*json.mutable_fields())["files"].mutable_list_value()->add_values()->set_string_value(
-        path.filename());
+    json["files"].push_back(path.filename().string());
     if (!flags.json) PrintLine(path.string());
   }
-  if (flags.json) PrintLine(ToJson(json));
+  if (flags.json) PrintLine(DumpJson(json));
   return absl::OkStatus();
 }
 

@@ -9,7 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "data/conversation.h"
-#include "data/readers/json_reader.h"
+#include "runtime/base/json.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -69,7 +69,7 @@ absl::StatusOr<Json> UnpackMessages(Json prompt) {
         "them with json.dumps, or save the dataset as Parquet.");
   }
   if (!absl::StartsWith(rest, "{") || !absl::StrContains(rest, "\"role\"")) return prompt;
-  absl::StatusOr<Json> messages = ParseRowJson(StringOf(prompt));
+  absl::StatusOr<Json> messages = ParsePythonJson(StringOf(prompt));
   if (!messages.ok()) return WithContext(messages.status(), "the messages in the prompt's string");
   return messages;
 }
@@ -83,7 +83,7 @@ absl::StatusOr<std::vector<Json>> TakeImages(Json& row) {
   Json images = Take(row, "images");
   if (Json image = Take(row, "image"); IsAbsent(images)) images = std::move(image);
   if (images.is_string() && absl::StartsWith(StringOf(images), "[")) {
-    if (absl::StatusOr<Json> list = ParseRowJson(StringOf(images)); list.ok()) {
+    if (absl::StatusOr<Json> list = ParsePythonJson(StringOf(images)); list.ok()) {
       images = *std::move(list);
     }
   }
@@ -139,7 +139,7 @@ absl::StatusOr<Json> PeekList(const Json& row, const std::string& name) {
           "'", name,
           "' is written as Python prints it, which is not JSON. Store it with json.dumps.");
     }
-    if (absl::StartsWith(text, "[")) value = ParseRowJson(text).value_or(Json());
+    if (absl::StartsWith(text, "[")) value = ParsePythonJson(text).value_or(Json());
   }
   return value.is_array() && !value.empty() ? value : Json();
 }
@@ -149,7 +149,7 @@ absl::StatusOr<Json> PeekList(const Json& row, const std::string& name) {
 absl::StatusOr<Json> ReadTools(const Json& row) {
   ASSIGN_OR_RETURN(Json tools, PeekList(row, "tools"));
   for (Json& tool : tools) {
-    if (tool.is_string()) tool = ParseRowJson(StringOf(tool)).value_or(Json());
+    if (tool.is_string()) tool = ParsePythonJson(StringOf(tool)).value_or(Json());
     if (!tool.is_object()) return Json();
   }
   return tools;

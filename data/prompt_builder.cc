@@ -8,11 +8,11 @@
 #include "absl/strings/str_replace.h"
 #include "data/image_source.h"
 #include "data/readers/row_reader.h"
-#include "data/template_arguments.h"
 #include "model/config/image_processor.h"
 #include "model/config/model_config.h"
 #include "runtime/base/files.h"
 #include "runtime/base/hash.h"
+#include "runtime/base/proto_json.h"
 #include "runtime/base/random.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
@@ -70,7 +70,8 @@ absl::StatusOr<PromptBuilder> PromptBuilder::Create(const v1::JobSpec& spec,
   if (const auto end = builder.tokenizer_->eos_id())
     builder.end_ids_.insert(builder.end_ids_.begin(), *end);
   builder.answers_only_ = spec.assistant_only_loss() || !spec.has_assistant_only_loss();
-  builder.template_arguments_ = TemplateArguments(spec.chat_template_kwargs());
+  // A Struct's order is arbitrary and a template may print the keys, so they are sorted.
+  builder.template_arguments_ = nlohmann::json(ToJson(spec.chat_template_kwargs()));
   if (spec.has_tool_schemas()) {
     ASSIGN_OR_RETURN(builder.tools_, ParseJson(spec.tool_schemas()));
     if (builder.call_syntax() == CallSyntax::kNone) {

@@ -3,9 +3,8 @@
 #include "cli/command.h"
 #include "cli/job_table.h"
 #include "cli/progress.h"
-#include "learner/output/adapter_record.h"
 #include "runtime/base/files.h"
-#include "runtime/base/json.h"
+#include "runtime/base/proto_json.h"
 #include "runtime/base/status.h"
 #include "services/jobs/job_queue.h"
 #include "services/jobs/job_state.h"
@@ -19,7 +18,7 @@ absl::Status TrainAndPrint(LeaderNode& leader, Monitor& monitor, bool json, cons
   control.report = [&, report = control.report](const v1::JobEvent& event) {
     report(event);
     if (!json) return progress.Print(event);
-    Json line = *ParseJson(ToJsonFile(event));
+    Json line = ToJson(event);
     line["run"] = job.spec().run_name();
     PrintLine(DumpJson(line));
   };
@@ -75,7 +74,7 @@ absl::Status TrainSweep(std::vector<v1::JobSpec> specs, LocalClusterOptions clus
   v1::ListJobsResponse list;
   for (v1::Job& job : cluster.jobs()) *list.add_jobs() = std::move(job);
   if (json) {
-    PrintLine(DumpJson(*ParseJson(ToJsonFile(list))));
+    PrintLine(DumpJson(ToJson(list)));
   } else {
     PrintComparison(list);
     PrintLine("the runs are in " + fs::path(specs[0].output_dir()).parent_path().string());

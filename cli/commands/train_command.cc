@@ -5,9 +5,8 @@
 #include "cli/progress.h"
 #include "cli/stop_signal.h"
 #include "job/file/job_file.h"
-#include "learner/output/adapter_record.h"
 #include "runtime/base/files.h"
-#include "runtime/base/json.h"
+#include "runtime/base/proto_json.h"
 #include "runtime/base/status.h"
 #include "services/node/local_cluster.h"
 
@@ -26,7 +25,7 @@ struct TrainFlags {
 absl::Status TrainOne(v1::JobSpec spec, const TrainFlags& flags) {
   ProgressPrinter progress;
   const JobControl control{StopOnSignal(), [&](const v1::JobEvent& event) {
-                             flags.json ? PrintLine(DumpJson(*ParseJson(ToJsonFile(event))))
+                             flags.json ? PrintLine(DumpJson(ToJson(event)))
                                         : progress.Print(event);
                            }};
   RETURN_IF_ERROR(WithLocalCluster(flags.cluster, spec, control.stop_requested,

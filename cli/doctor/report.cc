@@ -1,18 +1,14 @@
 #include "cli/doctor/report.h"
 
-#include <google/protobuf/util/json_util.h>
-
 #include <cmath>
 #include <numeric>
 
 #include "absl/strings/str_format.h"
-#include "runtime/base/json.h"
+#include "runtime/base/proto_json.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
 namespace {
-
-namespace protobuf = google::protobuf::util;
 
 double MeanCompletion(const Lengths& lengths) {
   return std::accumulate(lengths.completions.begin(), lengths.completions.end(), 0.0) /
@@ -95,12 +91,7 @@ std::string DoctorReport::ToJson() const {
                                 {"remedy", check.remedy}});
   }
   if (forecast) result["prediction"] = ForecastJson(*forecast);
-  protobuf::JsonPrintOptions options;
-  options.preserve_proto_field_names = true;
-  std::string readings;
-  if (protobuf::MessageToJsonString(machine, &readings, options).ok()) {
-    result["readings"] = ParseJson(readings).value_or(Json());
-  }
+  result["readings"] = cohort::ToJson(machine);
   return DumpJson(result, /*indent=*/2);
 }
 
@@ -110,8 +101,7 @@ absl::StatusOr<v1::MachineReadings> LoadReadings(const std::filesystem::path& fi
     return InputError(file.string(), " has no readings. Make it with `cohort doctor --json`.");
   }
   v1::MachineReadings machine;
-  const auto parsed = protobuf::JsonStringToMessage(DumpJson(report["readings"]), &machine);
-  if (!parsed.ok()) return InputError(file.string(), ": ", parsed.message().ToString());
+  RETURN_IF_ERROR(WithContext(FromJson(DumpJson(report["readings"]), machine), file.string()));
   return machine;
 }
 

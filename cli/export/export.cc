@@ -12,8 +12,8 @@
 #include "model/config/image_processor.h"
 #include "model/config/lora_config.h"
 #include "model/hub/model_files.h"
-#include "runtime/base/json.h"
 #include "runtime/base/log.h"
+#include "runtime/base/proto_json.h"
 #include "runtime/base/status.h"
 #include "text/chat_template.h"
 

@@ -4,7 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "cli/export/instructions.h"
 #include "learner/output/adapter_record.h"
-#include "runtime/base/json.h"
+#include "runtime/base/proto_json.h"
 
 namespace cohort {
 namespace {
@@ -52,8 +52,8 @@ std::string ModelCard(const v1::AdapterRecord& adapter, const ModelConfig& model
   if (adapter.has_min_pixels()) absl::StrAppend(&facts, "\nmin_pixels: ", adapter.min_pixels());
   if (adapter.has_max_pixels()) absl::StrAppend(&facts, "\nmax_pixels: ", adapter.max_pixels());
   if (job.has_chat_template_kwargs())
-    absl::StrAppend(&facts, "\nchat_template_kwargs: ",
-                    DumpJson(*ParseJson(ToJsonFile(job.chat_template_kwargs()))));
+    absl::StrAppend(&facts,
+                    "\nchat_template_kwargs: ", DumpJson(ToJson(job.chat_template_kwargs())));
   if (!adapter.warning().empty()) absl::StrAppend(&facts, "\nwarning: ", adapter.warning());
 
   return absl::StrCat(

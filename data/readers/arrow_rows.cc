@@ -12,7 +12,6 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
-#include "data/readers/json_reader.h"
 #include "data/readers/row_reader.h"
 #include "runtime/base/json.h"
 #include "runtime/base/strings.h"
@@ -175,7 +174,7 @@ class Converter {
     Json value = Convert(*array.storage(), i, depth);
     if (array.extension_type()->extension_name() != "arrow.json" || !value.is_string())
       return value;
-    absl::StatusOr<Json> parsed = ParseRowJson(value.get_ref<const std::string&>());
+    absl::StatusOr<Json> parsed = ParsePythonJson(value.get_ref<const std::string&>());
     status_.Update(parsed.status());
     return std::move(parsed).value_or(Json());
   }

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
@@ -13,64 +12,6 @@
 
 namespace cohort {
 namespace {
-
-// The index just past the string whose opening quote is at `at`.
-size_t SkipString(absl::string_view text, size_t at) {
-  while ((at = text.find('"', at + 1)) != absl::string_view::npos) {
-    size_t backslashes = 0;
-    while (text[at - 1 - backslashes] == '\\') ++backslashes;
-    if (backslashes % 2 == 0) return at + 1;
-  }
-  return text.size();
-}
-
-bool IsWordCharacter(char c) { return absl::ascii_isalnum(c) || c == '-' || c == '+' || c == '.'; }
-
-// What to put in place of a bare word that the parser would refuse or round. Empty for any other.
-std::string Replacement(absl::string_view word) {
-  if (word == "NaN") return "null";
-  const absl::string_view magnitude = absl::StripPrefix(word, "-");
-  int64_t as_signed = 0;
-  uint64_t as_unsigned = 0;
-  const bool too_wide =
-      magnitude.size() >= 19 && std::ranges::all_of(magnitude, absl::ascii_isdigit) &&
-      !absl::SimpleAtoi(word, &as_signed) && !absl::SimpleAtoi(word, &as_unsigned);
-  return too_wide || magnitude == "Infinity" ? absl::StrCat("\"", word, "\"") : "";
-}
-
-// Applies the limits on a row's structure. Returns the text with its replacements, or nothing if
-// it needs none.
-absl::StatusOr<std::string> Prepare(absl::string_view text) {
-  std::string rewritten;
-  size_t copied = 0;
-  std::vector<int> keys = {0};  // So far, in each open object.
-  int values = 0;
-  for (size_t at = 0; at < text.size() && keys.size() <= kMaxJsonDepth + 1;) {
-    const char c = text[at];
-    if (c == '"') {
-      at = SkipString(text, at);
-    } else if (IsWordCharacter(c)) {
-      const size_t begin = at;
-      while (at < text.size() && IsWordCharacter(text[at])) ++at;
-      const std::string replacement = Replacement(text.substr(begin, at - begin));
-      if (replacement.empty()) continue;
-      absl::StrAppend(&rewritten, text.substr(copied, begin - copied), replacement);
-      copied = at;
-    } else {
-      ++at;
-      if (c == '{') keys.push_back(0);
-      if (c == '}' && keys.size() > 1) keys.pop_back();
-      if (c == ':' && ++keys.back() > kMaxObjectKeys) {
-        return InputError("an object has over ", WithCommas(kMaxObjectKeys), " keys");
-      }
-      if ((c == ',' || c == '[') && ++values > kMaxRowValues) {
-        return InputError("the row has over ", WithCommas(kMaxRowValues), " values");
-      }
-    }
-  }
-  if (copied > 0) absl::StrAppend(&rewritten, text.substr(copied));
-  return rewritten;
-}
 
 bool IsSpace(char unit) { return unit == ' ' || unit == '\t' || IsLineEnd(unit); }
 
@@ -172,7 +113,7 @@ class JsonReader : public RowReader {
   absl::StatusOr<Json> Read(int64_t row) const override {
     ASSIGN_OR_RETURN(const std::string text, file_.ReadText(rows_[row]));
     absl::StatusOr<Json> value =
-        ParseRowJson(absl::StripSuffix(absl::StripTrailingAsciiWhitespace(text), ","));
+        ParsePythonJson(absl::StripSuffix(absl::StripTrailingAsciiWhitespace(text), ","));
     if (!value.ok()) {
       RETURN_IF_ERROR(CheckUtf8(text));
       if (!text.starts_with('{') && !text.starts_with('[')) {
@@ -192,11 +133,6 @@ class JsonReader : public RowReader {
 };
 
 }  // namespace
-
-absl::StatusOr<Json> ParseRowJson(absl::string_view text) {
-  ASSIGN_OR_RETURN(const std::string rewritten, Prepare(text));
-  return ParseJson(rewritten.empty() ? text : rewritten);
-}
 
 absl::StatusOr<std::unique_ptr<RowReader>> OpenJson(TextFile file) {
   ASSIGN_OR_RETURN(std::vector<TextSpan> rows, Index(file));

@@ -1,11 +1,11 @@
 #include "learner/output/adapter_record.h"
 
 #include <google/protobuf/util/field_mask_util.h>
-#include <google/protobuf/util/json_util.h>
 
 #include "learner/batch/trend.h"
 #include "learner/output/checkpoints.h"
 #include "model/hub/hub_dataset.h"
+#include "runtime/base/proto_json.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -58,20 +58,10 @@ absl::StatusOr<std::optional<v1::AdapterRecord>> ReadAdapterRecord(const fs::pat
   if (!IsFile(path)) return std::nullopt;
   ASSIGN_OR_RETURN(const std::string json, ReadFile(path, 1 << 20));
   v1::AdapterRecord record;
-  google::protobuf::util::JsonParseOptions options;
-  options.ignore_unknown_fields = true;
-  if (!google::protobuf::util::JsonStringToMessage(json, &record, options).ok()) {
+  if (!FromJson(json, record).ok()) {
     return InputError(path.string(), " is damaged. Copy it again, or delete it.");
   }
   return record;
-}
-
-std::string ToJsonFile(const google::protobuf::Message& message) {
-  google::protobuf::util::JsonPrintOptions options;
-  options.add_whitespace = options.preserve_proto_field_names = true;
-  std::string json;
-  COHORT_CHECK(google::protobuf::util::MessageToJsonString(message, &json, options).ok());
-  return json;
 }
 
 }  // namespace cohort

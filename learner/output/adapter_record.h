@@ -17,7 +17,4 @@ v1::AdapterRecord RecordOf(const v1::CheckpointState& state, int step);
 // From an adapter's folder or a checkpoint. Empty for an adapter from elsewhere.
 absl::StatusOr<std::optional<v1::AdapterRecord>> ReadAdapterRecord(const fs::path& folder);
 
-// With the names of the .proto file, and indented.
-std::string ToJsonFile(const google::protobuf::Message& message);
-
 }  // namespace cohort

@@ -1,7 +1,6 @@
 #include "learner/output/checkpoints.h"
 
 #include <fcntl.h>
-#include <google/protobuf/util/json_util.h>
 
 #include <algorithm>
 #include <ranges>
@@ -11,14 +10,12 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "learner/output/adapter_record.h"
 #include "runtime/base/hash.h"
+#include "runtime/base/proto_json.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
 namespace {
-
-namespace pb = google::protobuf;
 
 constexpr const char* kStateFile = "state.json";
 constexpr const char* kChecksumsFile = "checksums.txt";
@@ -80,9 +77,7 @@ absl::StatusOr<v1::CheckpointState> ReadCheckpoint(const fs::path& folder) {
   }
   ASSIGN_OR_RETURN(const std::string json, ReadFile(folder / kStateFile));
   v1::CheckpointState state;
-  pb::util::JsonParseOptions options;
-  options.ignore_unknown_fields = true;
-  const bool parsed = pb::util::JsonStringToMessage(json, &state, options).ok();
+  const bool parsed = FromJson(json, state).ok();
   if (state.format_version() > kCheckpointFormat) {
     return InputError(folder.string(), " has format ", state.format_version(),
                       ", from a later release of Cohort. This one reads up to ", kCheckpointFormat,

@@ -3,6 +3,7 @@
 #include "job/methods.h"
 #include "learner/output/adapter_record.h"
 #include "learner/output/identity.h"
+#include "runtime/base/proto_json.h"
 #include "runtime/base/status.h"
 #include "text/chat_template.h"
 

@@ -41,25 +41,6 @@ std::string DirectHosts() {
   return hosts == "*" ? hosts : "localhost,127.0.0.1,::1," + hosts;
 }
 
-// Python writes NaN and Infinity bare, which is not JSON. Quoted, each spoils only its own score.
-std::string QuoteNonFinite(absl::string_view json) {
-  std::string quoted;
-  bool in_string = false;
-  while (!json.empty()) {
-    size_t size = in_string && json[0] == '\\' ? 2 : 1;
-    absl::string_view quote;
-    for (const absl::string_view word : {"NaN", "Infinity", "-Infinity"}) {
-      if (in_string || !absl::StartsWith(json, word)) continue;
-      size = word.size();
-      quote = "\"";
-    }
-    if (json[0] == '"') in_string = !in_string;
-    absl::StrAppend(&quoted, quote, json.substr(0, size), quote);
-    json.remove_prefix(std::min(size, json.size()));
-  }
-  return quoted;
-}
-
 double AsNumber(const Json& value) {
   if (value.is_boolean()) return value.get<bool>();
   return value.is_number() ? value.get<double>() : NAN;
@@ -79,7 +60,8 @@ double Mean(const Json& log) {
 }
 
 absl::StatusOr<v1::RewardOutcome> ParseReply(absl::string_view text) {
-  const absl::StatusOr<Json> reply = ParseJson(QuoteNonFinite(text));
+  // As text, a NaN spoils only its own score.
+  const absl::StatusOr<Json> reply = ParsePythonJson(text, /*nan=*/R"("NaN")");
   if (!reply.ok() || !reply->contains("rewards")) {
     return absl::InternalError("the reply is no JSON object with the key \"rewards\"");
   }

@@ -1,35 +1,80 @@
 #include "runtime/base/json.h"
 
+#include <algorithm>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
 #include "runtime/base/files.h"
 #include "runtime/base/status.h"
+#include "runtime/base/strings.h"
 
 namespace cohort {
 namespace {
 
-bool NestsTooDeeply(absl::string_view text) {
-  int depth = 0;
-  bool in_string = false;
-  for (size_t at = 0; at < text.size(); ++at) {
-    const char c = text[at];
-    if (in_string) {
-      if (c == '\\') ++at;
-      if (c == '"') in_string = false;
-    } else if (c == '"') {
-      in_string = true;
-    } else if (c == '[' || c == '{') {
-      if (++depth > kMaxJsonDepth) return true;
-    } else if (c == ']' || c == '}') {
-      --depth;
-    }
+// The index just past the string whose opening quote is at `at`.
+size_t SkipString(absl::string_view text, size_t at) {
+  while ((at = text.find('"', at + 1)) != absl::string_view::npos) {
+    size_t backslashes = 0;
+    while (text[at - 1 - backslashes] == '\\') ++backslashes;
+    if (backslashes % 2 == 0) return at + 1;
   }
-  return false;
+  return text.size();
 }
 
-}  // namespace
+bool IsWordCharacter(char c) { return absl::ascii_isalnum(c) || c == '-' || c == '+' || c == '.'; }
 
-absl::StatusOr<Json> ParseJson(absl::string_view text) {
-  if (NestsTooDeeply(text))
-    return InputError("the JSON nests over ", kMaxJsonDepth, " levels deep");
+// What to put in place of a bare word that the parser would refuse or round. Empty for any other.
+std::string Replacement(absl::string_view word, const char* nan) {
+  if (word == "NaN") return nan;
+  const absl::string_view magnitude = absl::StripPrefix(word, "-");
+  int64_t as_signed = 0;
+  uint64_t as_unsigned = 0;
+  const bool too_wide =
+      magnitude.size() >= 19 && std::ranges::all_of(magnitude, absl::ascii_isdigit) &&
+      !absl::SimpleAtoi(word, &as_signed) && !absl::SimpleAtoi(word, &as_unsigned);
+  return too_wide || magnitude == "Infinity" ? absl::StrCat("\"", word, "\"") : "";
+}
+
+// Applies the limits, which the parser cannot. With `nan` the text is Python's, and this returns it
+// with its replacements, or nothing if it needs none.
+absl::StatusOr<std::string> Prepare(absl::string_view text, const char* nan) {
+  std::string rewritten;
+  size_t copied = 0;
+  std::vector<int> keys = {0};  // So far, in each open object or array.
+  int values = 0;
+  for (size_t at = 0; at < text.size();) {
+    const char c = text[at];
+    if (c == '"') {
+      at = SkipString(text, at);
+    } else if (nan != nullptr && IsWordCharacter(c)) {
+      const size_t begin = at;
+      while (at < text.size() && IsWordCharacter(text[at])) ++at;
+      const std::string replacement = Replacement(text.substr(begin, at - begin), nan);
+      if (replacement.empty()) continue;
+      absl::StrAppend(&rewritten, text.substr(copied, begin - copied), replacement);
+      copied = at;
+    } else {
+      ++at;
+      if (c == '{' || c == '[') keys.push_back(0);
+      if ((c == '}' || c == ']') && keys.size() > 1) keys.pop_back();
+      if (keys.size() > kMaxJsonDepth + 1)
+        return InputError("the JSON nests over ", kMaxJsonDepth, " levels deep");
+      if (nan == nullptr) continue;
+      if (c == ':' && ++keys.back() > kMaxObjectKeys)
+        return InputError("an object has over ", WithCommas(kMaxObjectKeys), " keys");
+      if ((c == ',' || c == '[') && ++values > kMaxRowValues)
+        return InputError("the row has over ", WithCommas(kMaxRowValues), " values");
+    }
+  }
+  if (copied > 0) absl::StrAppend(&rewritten, text.substr(copied));
+  return rewritten;
+}
+
+absl::StatusOr<Json> Parse(absl::string_view text, const char* nan) {
+  ASSIGN_OR_RETURN(const std::string rewritten, Prepare(text, nan));
+  if (!rewritten.empty()) text = rewritten;
   try {
     return Json::parse(text.begin(), text.end());
   } catch (const Json::exception& error) {
@@ -38,6 +83,14 @@ absl::StatusOr<Json> ParseJson(absl::string_view text) {
     message.remove_prefix(message.find("] ") + 2);
     return InputError("invalid JSON: ", message.substr(0, message.find("; last read")));
   }
+}
+
+}  // namespace
+
+absl::StatusOr<Json> ParseJson(absl::string_view text) { return Parse(text, nullptr); }
+
+absl::StatusOr<Json> ParsePythonJson(absl::string_view text, const char* nan) {
+  return Parse(text, nan);
 }
 
 absl::StatusOr<Json> ReadJsonFile(const std::filesystem::path& path) {

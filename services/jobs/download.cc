@@ -7,6 +7,7 @@
 #include "learner/output/adapter_record.h"
 #include "learner/output/checkpoints.h"
 #include "learner/output/ownership.h"
+#include "runtime/base/proto_json.h"
 #include "runtime/base/status.h"
 #include "services/jobs/job_state.h"
 

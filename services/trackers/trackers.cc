@@ -4,11 +4,10 @@
 #include <unistd.h>
 
 #include "absl/time/clock.h"
-#include "learner/output/adapter_record.h"
 #include "rewards/remote/python_server.h"
 #include "runtime/base/hash.h"
-#include "runtime/base/json.h"
 #include "runtime/base/log.h"
+#include "runtime/base/proto_json.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -33,14 +32,12 @@ absl::StatusOr<bool> HasModule(const std::string& python, const std::string& nam
   return process->Wait(absl::Minutes(1)) == 0;
 }
 
-Json AsJson(const google::protobuf::Message& message) { return *ParseJson(ToJsonFile(message)); }
-
 // The URL of a reward server may hold a password.
 Json SettingsToShow(v1::JobSpec job) {
   for (v1::RewardSpec& reward : *job.mutable_rewards()) {
     if (reward.has_http()) reward.clear_http();
   }
-  return AsJson(job);
+  return ToJson(job);
 }
 
 }  // namespace
@@ -102,7 +99,7 @@ void Trackers::Record(const v1::JobEvent& event) {
     return;
   if (const absl::Status status = begun_ ? absl::OkStatus() : Begin(); !status.ok())
     LogWarning("the trackers could not start: ", status.message());
-  Append(AsJson(event));
+  Append(ToJson(event));
 }
 
 void Trackers::End(const absl::Status& status) {
