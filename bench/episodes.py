@@ -6,16 +6,14 @@ so nothing is learned and the time is the sampler's. This file is also the job's
 
 import argparse
 import json
-import os
-import subprocess
 import sys
-import tempfile
 import time
 import urllib.request
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
+from run_job import ROOT, train
+
 TURNS = 8
 SAMPLES = 8
 
@@ -35,43 +33,25 @@ def agent(base_url: str, api_key: str, prompt: list[Any], delay: float, tokens: 
 
 def measure(args: argparse.Namespace, groups: int, delay: float) -> dict[str, float]:
     """Returns the metrics of the last step."""
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        rows = (
-            {
-                "prompt": [{"role": "user", "content": f"Tell a story about {n} ships."}],
-                "delay": delay,
-                "tokens": args.tokens,
-            }
-            for n in range(groups)
-        )
-        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        job = {
-            "model": args.model,
-            "dataset": {"path": "rows.jsonl"},
-            "agent": {"python": f"{Path(__file__).resolve()}:agent"},
-            "max_steps": 1 + args.warmup,
-            "prompts_per_step": groups,
-            "num_generations": SAMPLES,
-            "max_prompt_length": 128,
-            "max_completion_length": TURNS * (args.tokens + 64),
-            "max_staleness": 0,
-            "output_dir": "out",
-        }
-        (folder / "job.yaml").write_text(json.dumps(job))
-        result = subprocess.run(
-            [args.cohort, "train", folder / "job.yaml", "--python", sys.executable, *args.flags],
-            env={**os.environ, "PYTHONPATH": str(ROOT / "python/src")},
-            capture_output=True,
-            text=True,
-        )
-        if result.returncode != 0:
-            sys.exit(result.stderr)
-        metrics: dict[str, float] = json.loads(
-            (folder / "out/metrics.jsonl").read_text().splitlines()[-1]
-        )
+    prompts = (
+        [{"role": "user", "content": f"Tell a story about {n} ships."}] for n in range(groups)
+    )
+    rows = ({"prompt": prompt, "delay": delay, "tokens": args.tokens} for prompt in prompts)
+    job = {
+        "model": args.model,
+        "dataset": {"path": "rows.jsonl"},
+        "agent": {"python": f"{Path(__file__).resolve()}:agent"},
+        "max_steps": 1 + args.warmup,
+        "prompts_per_step": groups,
+        "num_generations": SAMPLES,
+        "max_prompt_length": 128,
+        "max_completion_length": TURNS * (args.tokens + 64),
+        "max_staleness": 0,
+    }
+    files = {"rows.jsonl": "".join(json.dumps(row) + "\n" for row in rows)}
+    metrics: dict[str, float] = train(args.cohort, job, files, *args.flags)[-1]
     if metrics["episodes/turns"] != TURNS:
-        sys.exit(f"the episodes had {metrics['episodes/turns']} turns\n{result.stderr}")
+        sys.exit(f"the episodes had {metrics['episodes/turns']} turns")
     return metrics
 
 

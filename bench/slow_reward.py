@@ -5,15 +5,11 @@ work. Runs with and without the delay take turns, and each pair gives one ratio.
 """
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from run_job import ROOT, train
+
 WARM_UP_STEPS = 2
 REWARD = """\
 import time
@@ -25,34 +21,21 @@ def reward(completions, **kwargs):
 
 
 def step_seconds(args: argparse.Namespace, staleness: int, delay: float) -> float:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        (folder / "reward.py").write_text(REWARD.format(delay=delay))
-        job = {
-            "model": args.model,
-            "dataset": {"path": str(ROOT / "examples/quickstart/train.jsonl")},
-            "rewards": [{"python": "reward.py:reward"}],
-            "lora": {"r": 8},
-            "max_steps": WARM_UP_STEPS + args.steps,
-            "prompts_per_step": args.prompts,
-            "num_generations": 4,
-            "max_completion_length": args.tokens,
-            "benchmark": {"completion_lengths": [args.tokens] * 4},
-            "max_staleness": staleness,
-            "save_steps": 0,
-            "output_dir": "out",
-        }
-        (folder / "job.yaml").write_text(json.dumps(job))
-        result = subprocess.run(
-            [args.cohort, "train", folder / "job.yaml", "--python", sys.executable],
-            env={**os.environ, "PYTHONPATH": str(ROOT / "python/src")},
-            capture_output=True,
-            text=True,
-        )
-        if result.returncode != 0:
-            sys.exit(result.stderr)
-        lines = (folder / "out/metrics.jsonl").read_text().splitlines()
-    return statistics.fmean(json.loads(line)["step_time"] for line in lines[WARM_UP_STEPS:])
+    job = {
+        "model": args.model,
+        "dataset": {"path": str(ROOT / "examples/quickstart/train.jsonl")},
+        "rewards": [{"python": "reward.py:reward"}],
+        "lora": {"r": 8},
+        "max_steps": WARM_UP_STEPS + args.steps,
+        "prompts_per_step": args.prompts,
+        "num_generations": 4,
+        "max_completion_length": args.tokens,
+        "benchmark": {"completion_lengths": [args.tokens] * 4},
+        "max_staleness": staleness,
+        "save_steps": 0,
+    }
+    steps = train(args.cohort, job, {"reward.py": REWARD.format(delay=delay)})
+    return statistics.fmean(step["step_time"] for step in steps[WARM_UP_STEPS:])
 
 
 def main() -> None:
