@@ -11,6 +11,8 @@
 #include "absl/status/statusor.h"
 #include "cohort/v1/job.pb.h"
 #include "cohort/v1/prompt.pb.h"
+#include "data/prompt_builder.h"
+#include "data/readers/dataset.h"
 #include "runtime/base/path_policy.h"
 
 namespace cohort {
@@ -27,43 +29,51 @@ class PromptSource {
   static absl::StatusOr<std::unique_ptr<PromptSource>> Open(
       const v1::JobSpec& spec, Split split, const std::filesystem::path& model_folder,
       const PathPolicy& policy, std::time_t now = std::time(nullptr));
-  ~PromptSource();
 
   // At least 1. Bad rows count, and eval.max_rows applies.
-  int64_t size() const;
+  int64_t size() const { return size_; }
 
   // kInvalidArgument is a bad row, and its message names the file, the row and the reason. Any
   // other error is a fault. Each image is decoded once, to be sure that a worker can decode it,
   // which takes milliseconds: call this ahead of need.
-  absl::StatusOr<v1::Prompt> Get(int64_t row) const;
+  absl::StatusOr<v1::Prompt> Get(int64_t row) const { return Make(row, loading_); }
 
   // As Get, but reads only the images' headers and leaves their `data` empty. It finds an image
   // that is cut short, though not damage inside one.
-  absl::StatusOr<v1::Prompt> Peek(int64_t row) const;
+  absl::StatusOr<v1::Prompt> Peek(int64_t row) const { return Make(row, Images::kMeasure); }
 
   // As Peek, for one thread's pass in the rows' order, beside other reading.
-  absl::StatusOr<v1::Prompt> PeekInPass(int64_t row) const;
+  absl::StatusOr<v1::Prompt> PeekInPass(int64_t row) const {
+    return Make(row, Images::kMeasure, /*in_pass=*/true);
+  }
 
-  // See Dataset::Checksums.
-  absl::StatusOr<std::vector<std::pair<std::filesystem::path, uint64_t>>> Checksums() const;
+  const Dataset& dataset() const { return dataset_; }
 
   // The row at a position of the job's order. Positions run on through the epochs, and each epoch
   // has every row once. Held-out rows are never shuffled.
   int64_t RowAt(int64_t position) const;
 
-  int64_t ImageTokens(const v1::PromptImage& image) const;
+  int64_t ImageTokens(const v1::PromptImage& image) const { return builder_.Tokens(image); }
   // No image can have more. 0 for a model that takes none.
-  int64_t MostImageTokens() const;
+  int64_t MostImageTokens() const { return builder_.MostImageTokens(); }
 
   // Where a row is, for messages: "train.jsonl row 41 (line 42)".
-  std::string Locate(int64_t row) const;
+  std::string Locate(int64_t row) const { return dataset_.Locate(row); }
 
  private:
-  struct Parts;
+  using Images = PromptBuilder::Images;
 
-  explicit PromptSource(std::unique_ptr<const Parts> parts);
+  PromptSource(Dataset dataset, PromptBuilder builder)
+      : dataset_(std::move(dataset)), builder_(std::move(builder)) {}
 
-  std::unique_ptr<const Parts> parts_;
+  absl::StatusOr<v1::Prompt> Make(int64_t row, Images images, bool in_pass = false) const;
+
+  const Dataset dataset_;
+  const PromptBuilder builder_;
+  RowLayout layout_;
+  int64_t size_ = 0;
+  std::optional<uint64_t> shuffle_seed_;
+  Images loading_ = Images::kTrust;
 };
 
 }  // namespace cohort

@@ -21,7 +21,7 @@ absl::Status CannotResume(const v1::JobSpec& spec, const Parts&... reason) {
 
 absl::Status AddChecksums(const PromptSource& source,
                           google::protobuf::RepeatedPtrField<v1::DataFile>& files) {
-  ASSIGN_OR_RETURN(const auto checksums, source.Checksums());
+  ASSIGN_OR_RETURN(const auto checksums, source.dataset().Checksums());
   for (const auto& [path, checksum] : checksums) {
     v1::DataFile& file = *files.Add();
     file.set_name(ToValidUtf8(path.filename().native()));
