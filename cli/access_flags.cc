@@ -16,26 +16,25 @@ bool OnLoopback(const std::string& text) {
 
 void AccessFlags::AddSharedFlags(Command& command) {
   if (std::exchange(has_shared_flags_, true)) return;
-  command.Option("--token-file", &token_file_, "A file with the bearer token, or set COHORT_TOKEN");
-  command.Option("--tls-cert", &given_.tls_cert, "This process's certificate chain, as PEM");
-  command.Option("--tls-key", &given_.tls_key, "The key of --tls-cert, as PEM");
-  command.Flag("--insecure", &given_.insecure, "Allow the network without TLS or authentication");
+  command.Add("--token-file", &token_file_, "A file with the bearer token, or set COHORT_TOKEN");
+  command.Add("--tls-cert", &given_.tls_cert, "This process's certificate chain, as PEM");
+  command.Add("--tls-key", &given_.tls_key, "The key of --tls-cert, as PEM");
+  command.Add("--insecure", &given_.insecure, "Allow the network without TLS or authentication");
 }
 
 void AccessFlags::AddServerFlags(Command& command) {
   AddSharedFlags(command);
-  command.Option("--tls-client-ca", &client_ca_, "Admit only clients that this authority signed");
+  command.Add("--tls-client-ca", &client_ca_, "Admit only clients that this authority signed");
 }
 
 void AccessFlags::AddClientFlags(Command& command) {
   AddSharedFlags(command);
-  command.Flag("--tls", &given_.tls, "Connect with TLS. The other --tls flags imply it");
-  command.Option("--tls-ca", &given_.tls_ca, "The authority that signed the learner's certificate")
-      .Environment("COHORT_TLS_CA");
-  command
-      .Option("--tls-server-name", &given_.tls_server_name,
-              "The name in the learner's certificate, if it is not the host's")
-      .ValueName("NAME");
+  command.Add("--tls", &given_.tls, "Connect with TLS. The other --tls flags imply it");
+  command.Add("--tls-ca", &given_.tls_ca, "The authority that signed the learner's certificate",
+              {.environment = "COHORT_TLS_CA"});
+  command.Add("--tls-server-name", &given_.tls_server_name,
+              "The name in the learner's certificate, if it is not the host's",
+              {.value_name = "NAME"});
 }
 
 absl::StatusOr<ServerAccess> AccessFlags::Server(const std::string& address) const {

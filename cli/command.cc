@@ -32,7 +32,7 @@ CLI::Option* AddVariable(CLI::App& app, const Command::Parameter& parameter, T* 
     return app.add_option_function<int>(name, [variable](int value) { *variable = value; }, help);
   } else if constexpr (std::is_same_v<T, std::vector<std::string>>) {
     // Otherwise `--set a=1 job.yaml` would take the file for a second setting.
-    return app.add_option(name, *variable, help)->allow_extra_args(!name.starts_with('-'));
+    return app.add_option(name, *variable, help)->allow_extra_args(!parameter.is_flag());
   } else if constexpr (std::is_same_v<T, std::vector<int>>) {
     return app.add_option(name, *variable, help)->allow_extra_args(false)->delimiter(',');
   } else {
@@ -43,14 +43,13 @@ CLI::Option* AddVariable(CLI::App& app, const Command::Parameter& parameter, T* 
 void AddParameter(CLI::App& app, const Command::Parameter& parameter) {
   CLI::Option* const option = std::visit(
       [&](auto* variable) { return AddVariable(app, parameter, variable); }, parameter.variable);
-  option->required(parameter.required);
+  option->required(!parameter.is_flag() && !parameter.optional);
   if (parameter.hidden) option->group("");
   if (!parameter.value_name.empty()) option->type_name(parameter.value_name);
   if (!parameter.environment.empty()) option->envname(parameter.environment);
   if (!parameter.choices.empty()) option->check(CLI::IsMember(parameter.choices));
-  if (parameter.range) {
-    option->check([low = parameter.range->first,
-                   high = parameter.range->second](const std::string& text) -> std::string {
+  if (const auto [low, high] = parameter.range; low != high) {
+    option->check([low, high](const std::string& text) -> std::string {
       double value = 0;
       if (absl::SimpleAtod(text, &value) && value >= low && value <= high) return "";
       return absl::StrCat("must be from ", low, " to ", high, ", not ", text);
@@ -74,55 +73,6 @@ std::string UsageError(const CLI::App& app, const CLI::ParseError& error) {
 
 }  // namespace
 
-using Parameter = Command::Parameter;
-
-Parameter& Parameter::Required() {
-  required = true;
-  return *this;
-}
-
-Parameter& Parameter::Optional() {
-  required = false;
-  return *this;
-}
-
-Parameter& Parameter::Hidden() {
-  hidden = true;
-  return *this;
-}
-
-Parameter& Parameter::ValueName(std::string text) {
-  value_name = std::move(text);
-  return *this;
-}
-
-Parameter& Parameter::OneOf(std::vector<std::string> values) {
-  choices = std::move(values);
-  return *this;
-}
-
-Parameter& Parameter::Between(double low, double high) {
-  range = {low, high};
-  return *this;
-}
-
-Parameter& Parameter::Environment(std::string variable_name) {
-  environment = std::move(variable_name);
-  return *this;
-}
-
-Parameter& Command::Option(std::string name, Variable variable, std::string help) {
-  return parameters_.emplace_back(Parameter{std::move(name), variable, std::move(help)});
-}
-
-Parameter& Command::Flag(std::string name, bool* variable, std::string help) {
-  return Option(std::move(name), variable, std::move(help));
-}
-
-Parameter& Command::Argument(std::string name, Variable variable, std::string help) {
-  return Option(std::move(name), variable, std::move(help)).Required();
-}
-
 int RunCommandLine(std::span<const CommandEntry> entries, int argc, const char* const* argv,
                    std::string (*libraries)()) {
   all_commands = entries;
@@ -140,7 +90,8 @@ int RunCommandLine(std::span<const CommandEntry> entries, int argc, const char* 
     entries[i].define(command);
     CLI::App& subcommand = *app.add_subcommand(entries[i].name, entries[i].summary);
     subcommand.group("Commands")->callback([&] { chosen = &command; });
-    for (const Parameter& parameter : command.parameters()) AddParameter(subcommand, parameter);
+    for (const Command::Parameter& parameter : command.parameters())
+      AddParameter(subcommand, parameter);
     subcommand.add_flag("--log-json", log_json, log_json_help);
   }
 

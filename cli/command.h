@@ -14,12 +14,21 @@
 
 namespace cohort {
 
+struct FlagRules {
+  std::string value_name;           // What --help calls the value, such as HOST:PORT.
+  std::pair<double, double> range;  // None if its ends are equal.
+  std::vector<std::string> choices;
+  std::string environment;  // The variable that gives the value if the flag does not.
+  bool optional = false;    // For a positional argument. A flag always is.
+  bool hidden = false;      // From --help.
+};
+
 // The flags of one subcommand, and what it does. A command's file fills one in:
 //
 //   void DefineGreet(Command& command) {
 //     auto& flags = command.Keep<GreetFlags>();
-//     command.Argument("NAME", &flags.name, "Who to greet");
-//     command.Option("--times", &flags.times, "How often").Between(1, 10);
+//     command.Add("NAME", &flags.name, "Who to greet");
+//     command.Add("--times", &flags.times, "How often", {.range = {1, 10}});
 //     command.Run([&flags] { return Greet(flags); });
 //   }
 class Command {
@@ -30,27 +39,12 @@ class Command {
       std::variant<bool*, int*, int64_t*, double*, std::optional<int>*, std::string*,
                    std::filesystem::path*, std::vector<std::string>*, std::vector<int>*>;
 
-  struct Parameter {
-    Parameter& Required();
-    Parameter& Optional();
-    // Leaves it out of --help.
-    Parameter& Hidden();
-    // What --help calls the value, such as HOST:PORT.
-    Parameter& ValueName(std::string text);
-    Parameter& OneOf(std::vector<std::string> values);
-    Parameter& Between(double low, double high);
-    // Takes the value from this environment variable if the flag is not given.
-    Parameter& Environment(std::string variable_name);
+  struct Parameter : FlagRules {
+    bool is_flag() const { return name.starts_with('-'); }
 
     std::string name;
     Variable variable;
     std::string help;
-    bool required = false;
-    bool hidden = false;
-    std::string value_name;
-    std::vector<std::string> choices;
-    std::optional<std::pair<double, double>> range;
-    std::string environment;
   };
 
   // A new T that lives as long as the command.
@@ -61,11 +55,10 @@ class Command {
     return *value;
   }
 
-  // The reference that these return holds until the next parameter is added.
-  Parameter& Option(std::string name, Variable variable, std::string help);
-  Parameter& Flag(std::string name, bool* variable, std::string help);
-  // A required positional argument.
-  Parameter& Argument(std::string name, Variable variable, std::string help);
+  // A name without dashes is a positional argument's.
+  void Add(std::string name, Variable variable, std::string help, FlagRules rules = {}) {
+    parameters_.push_back({std::move(rules), std::move(name), variable, std::move(help)});
+  }
 
   // The body runs once the flags are read. Its error is logged and gives the exit code; one with
   // an empty message gives only the exit code.

@@ -43,13 +43,11 @@ struct Flags {
 
 Flags& DefineClient(Command& command, absl::Status (*body)(const JobClient&, const Flags&)) {
   auto& flags = command.Keep<Flags>();
-  command.Option("--server", &flags.server, "The learner's address")
-      .ValueName("HOST:PORT")
-      .Environment("COHORT_SERVER");
-  command.Option("--timeout", &flags.timeout, "How long to wait for the learner's answer")
-      .ValueName("SECONDS")
-      .Between(0.1, 86400);
-  command.Flag("--json", &flags.json, "Print JSON");
+  command.Add("--server", &flags.server, "The learner's address",
+              {.value_name = "HOST:PORT", .environment = "COHORT_SERVER"});
+  command.Add("--timeout", &flags.timeout, "How long to wait for the learner's answer",
+              {.value_name = "SECONDS", .range = {0.1, 86400}});
+  command.Add("--json", &flags.json, "Print JSON");
   flags.access.AddClientFlags(command);
   command.Run([&flags, body]() -> absl::Status {
     ASSIGN_OR_RETURN(const ClientAccess access, flags.access.Client(flags.server));
@@ -61,11 +59,11 @@ Flags& DefineClient(Command& command, absl::Status (*body)(const JobClient&, con
 }
 
 void AddId(Command& command, Flags& flags) {
-  command.Argument("ID", &flags.id, "The job, as `cohort submit` printed it");
+  command.Add("ID", &flags.id, "The job, as `cohort submit` printed it");
 }
 
 void AddJobFile(Command& command, Flags& flags) {
-  command.Argument("JOB", &flags.path, "The job file. Its paths start at the service's data root");
+  command.Add("JOB", &flags.path, "The job file. Its paths start at the service's data root");
   AddSetFlag(command, flags.overrides);
 }
 
@@ -233,37 +231,33 @@ void DefineSubmit(Command& command) {
   Flags& flags = DefineClient(command, Submit);
   AddJobFile(command, flags);
   AddSweepFlag(command, flags.axes);
-  command
-      .Option("--weight", &flags.weight,
-              "Its share of the learners against your other jobs. 0 is 1")
-      .Between(0, 1000);
-  command.Option("--priority", &flags.priority, "A higher one runs first");
-  command.Option("--request-id", &flags.request_id,
-                 "Submitting again under it queues no second job");
+  command.Add("--weight", &flags.weight,
+              "Its share of the learners against your other jobs. 0 is 1", {.range = {0, 1000}});
+  command.Add("--priority", &flags.priority, "A higher one runs first");
+  command.Add("--request-id", &flags.request_id, "Submitting again under it queues no second job");
 }
 
 void DefineValidate(Command& command) { AddJobFile(command, DefineClient(command, Validate)); }
 
 void DefineJobs(Command& command) {
   Flags& flags = DefineClient(command, Jobs);
-  command.Argument("ID", &flags.id, "Show only this job, with its error").Optional();
+  command.Add("ID", &flags.id, "Show only this job, with its error", {.optional = true});
   std::vector<std::string> states;
   for (int state = v1::Job::QUEUED; state <= v1::Job::State_MAX; ++state) {
     states.push_back(StateName(static_cast<v1::Job::State>(state)));
   }
-  command.Option("--state", &flags.states, "Only jobs in this state. May be repeated")
-      .OneOf(states);
-  command.Option("--sweep", &flags.sweep, "Compare the jobs of this sweep").ValueName("NAME");
-  command.Option("--user", &flags.user, "Only this user's jobs").ValueName("NAME");
-  command.Option("--limit", &flags.limit, "Only the newest jobs. 0 is all").Between(0, 1e9);
+  command.Add("--state", &flags.states, "Only jobs in this state. May be repeated",
+              {.choices = states});
+  command.Add("--sweep", &flags.sweep, "Compare the jobs of this sweep", {.value_name = "NAME"});
+  command.Add("--user", &flags.user, "Only this user's jobs", {.value_name = "NAME"});
+  command.Add("--limit", &flags.limit, "Only the newest jobs. 0 is all", {.range = {0, 1e9}});
 }
 
 void DefineWatch(Command& command) {
   Flags& flags = DefineClient(command, Watch);
   AddId(command, flags);
-  command.Option("--reconnect", &flags.reconnect, "How long to wait for a lost learner")
-      .ValueName("SECONDS")
-      .Between(0, 1e9);
+  command.Add("--reconnect", &flags.reconnect, "How long to wait for a lost learner",
+              {.value_name = "SECONDS", .range = {0, 1e9}});
 }
 
 void DefineCancel(Command& command) {
@@ -281,7 +275,7 @@ void DefineResume(Command& command) {
 void DefineDelete(Command& command) {
   Flags& flags = DefineClient(command, Delete);
   AddId(command, flags);
-  command.Flag("--output", &flags.output, "Also delete its adapter, checkpoints and logs");
+  command.Add("--output", &flags.output, "Also delete its adapter, checkpoints and logs");
 }
 
 void DefineUsage(Command& command) { DefineClient(command, Usage); }
@@ -289,15 +283,15 @@ void DefineUsage(Command& command) { DefineClient(command, Usage); }
 void DefineBackup(Command& command) {
   Flags& flags = DefineClient(command, Download);
   flags.is_backup = true;
-  command.Argument("DIR", &flags.path, "The folder for the copy, which can serve as a --state-dir");
-  command.Flag("--force", &flags.force, "Replace a copy that is there");
+  command.Add("DIR", &flags.path, "The folder for the copy, which can serve as a --state-dir");
+  command.Add("--force", &flags.force, "Replace a copy that is there");
 }
 
 void DefineDownload(Command& command) {
   Flags& flags = DefineClient(command, Download);
   AddId(command, flags);
-  command.Argument("DIR", &flags.path, "The folder for the adapter's files");
-  command.Flag("--force", &flags.force, "Replace files that are there");
+  command.Add("DIR", &flags.path, "The folder for the adapter's files");
+  command.Add("--force", &flags.force, "Replace files that are there");
 }
 
 }  // namespace cohort

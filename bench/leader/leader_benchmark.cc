@@ -169,23 +169,23 @@ absl::Status RunWorkers(const Flags& flags) {
 
 Flags& DefineShared(Command& command, absl::Status (*body)(const Flags&)) {
   auto& flags = command.Keep<Flags>();
-  command.Option("--rate", &flags.rate, "Tokens a second from each worker. 0 is no limit")
-      .Between(0, 1e9);
+  command.Add("--rate", &flags.rate, "Tokens a second from each worker. 0 is no limit",
+              {.range = {0, 1e9}});
   command.Run([&flags, body] { return body(flags); });
   return flags;
 }
 
 void DefineRun(Command& command) {
   Flags& flags = DefineShared(command, Benchmark);
-  command.Option("--workers", &flags.workers, "Simulated workers").Between(1, 4096);
-  command.Option("--steps", &flags.steps, "Timed steps").Between(1, 100'000);
-  command.Option("--tokens", &flags.tokens, "The length of each completion").Between(1, 8000);
+  command.Add("--workers", &flags.workers, "Simulated workers", {.range = {1, 4096}});
+  command.Add("--steps", &flags.steps, "Timed steps", {.range = {1, 100'000}});
+  command.Add("--tokens", &flags.tokens, "The length of each completion", {.range = {1, 8000}});
 }
 
 void DefineWorkers(Command& command) {
   Flags& flags = DefineShared(command, RunWorkers);
-  command.Argument("LEARNER", &flags.learner, "Its address");
-  command.Argument("ID", &flags.job, "The job");
+  command.Add("LEARNER", &flags.learner, "Its address");
+  command.Add("ID", &flags.job, "The job");
 }
 
 }  // namespace

@@ -80,14 +80,16 @@ absl::Status Simulate(const ScalingFlags& flags) {
 
 void DefineSimulation(Command& command) {
   auto& flags = command.Keep<ScalingFlags>();
-  command.Argument("WORKLOAD", &flags.workload, "What each GPU adds to a step")
-      .OneOf(WorkloadNames());
-  command.Option("--gpus", &flags.gpus, "H100s, eight to a node").Between(1, 2048);
-  command.Option("--steps", &flags.steps, "Timed steps").Between(1, 100);
-  command.Option("--nvlink", &flags.nvlink, "An all-reduce's GB/s within a node").Between(0.1, 1e4);
-  command.Option("--network", &flags.network, "The same between nodes").Between(0.1, 1e4);
-  command.Option("--leader", &flags.leader, "The GB/s of the leader's link").Between(0.01, 1e4);
-  command.Option("--set", &flags.overrides, "Change a setting of the job").ValueName("KEY=VALUE");
+  command.Add("WORKLOAD", &flags.workload, "What each GPU adds to a step",
+              {.choices = WorkloadNames()});
+  command.Add("--gpus", &flags.gpus, "H100s, eight to a node", {.range = {1, 2048}});
+  command.Add("--steps", &flags.steps, "Timed steps", {.range = {1, 100}});
+  command.Add("--nvlink", &flags.nvlink, "An all-reduce's GB/s within a node",
+              {.range = {0.1, 1e4}});
+  command.Add("--network", &flags.network, "The same between nodes", {.range = {0.1, 1e4}});
+  command.Add("--leader", &flags.leader, "The GB/s of the leader's link", {.range = {0.01, 1e4}});
+  command.Add("--set", &flags.overrides, "Change a setting of the job",
+              {.value_name = "KEY=VALUE"});
   command.Run([&flags] { return Simulate(flags); });
 }
 

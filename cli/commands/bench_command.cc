@@ -118,17 +118,17 @@ absl::Status Bench(BenchFlags& flags) {
 
 void DefineBench(Command& command) {
   auto& flags = command.Keep<BenchFlags>();
-  command.Argument("WORKLOAD", &flags.workload, "What to time").OneOf(WorkloadNames());
-  command.Option("--steps", &flags.steps, "How many steps to take the median of. 0 runs none")
-      .Between(0, 1000);
-  command.Option("--warmup", &flags.warmup, "How many steps to run before those").Between(0, 1000);
-  command.Option("--keep", &flags.keep, "Write the model's config, the rows and the job here");
-  command.Option("--tflops", &flags.tflops,
-                 "The GPU's bfloat16 matrix rate, to work out the floor");
-  command.Option("--tb-per-s", &flags.tb_per_s,
-                 "The GPU's copy rate, read plus written, for the same");
+  command.Add("WORKLOAD", &flags.workload, "What to time", {.choices = WorkloadNames()});
+  command.Add("--steps", &flags.steps, "How many steps to take the median of. 0 runs none",
+              {.range = {0, 1000}});
+  command.Add("--warmup", &flags.warmup, "How many steps to run before those",
+              {.range = {0, 1000}});
+  command.Add("--keep", &flags.keep, "Write the model's config, the rows and the job here");
+  command.Add("--tflops", &flags.tflops, "The GPU's bfloat16 matrix rate, to work out the floor");
+  command.Add("--tb-per-s", &flags.tb_per_s,
+              "The GPU's copy rate, read plus written, for the same");
   AddSetFlag(command, flags.overrides);
-  command.Flag("--json", &flags.json, "Print one JSON object");
+  command.Add("--json", &flags.json, "Print one JSON object");
   AddLocalClusterFlags(command, flags.cluster.process, flags.cluster.layout);
   command.Run([&flags] { return Bench(flags); });
 }

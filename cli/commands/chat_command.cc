@@ -112,18 +112,17 @@ absl::Status ChatInTerminal(ChatFlags& flags) {
 void DefineChat(Command& command) {
   auto& flags = command.Keep<ChatFlags>();
   flags.model.AddFlags(command);
-  command
-      .Argument("MESSAGE", &flags.message,
-                "Answer this and end. Without it, each line of input is a message")
-      .Optional();
-  command.Option("--image", &flags.images, "An image for the first message. May be repeated")
-      .ValueName("PATH");
-  command.Option("--system", &flags.system, "A system prompt in place of the job's");
-  command.Flag("--plain", &flags.plain,
-               "Go on from each text with no chat template, as for text prompts");
-  command.Option("--temperature", &flags.temperature, "0 takes the likeliest token")
-      .Between(0, 100);
-  command.Option("--max-tokens", &flags.max_tokens, "The limit on an answer").Between(1, 1 << 20);
+  command.Add("MESSAGE", &flags.message,
+              "Answer this and end. Without it, each line of input is a message",
+              {.optional = true});
+  command.Add("--image", &flags.images, "An image for the first message. May be repeated",
+              {.value_name = "PATH"});
+  command.Add("--system", &flags.system, "A system prompt in place of the job's");
+  command.Add("--plain", &flags.plain,
+              "Go on from each text with no chat template, as for text prompts");
+  command.Add("--temperature", &flags.temperature, "0 takes the likeliest token",
+              {.range = {0, 100}});
+  command.Add("--max-tokens", &flags.max_tokens, "The limit on an answer", {.range = {1, 1 << 20}});
   command.Run([&flags] { return ChatInTerminal(flags); });
 }
 

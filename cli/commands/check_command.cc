@@ -257,21 +257,21 @@ absl::Status CheckJob(const CheckFlags& flags) {
 
 void DefineCheck(Command& command) {
   auto& flags = command.Keep<CheckFlags>();
-  command.Argument("JOB", &flags.job, "The job file");
+  command.Add("JOB", &flags.job, "The job file");
   AddSetFlag(command, flags.overrides);
   AddPythonFlag(command, flags.python);
-  command.Flag("--json", &flags.json, "Print one JSON object");
-  command.Flag("--settings-only", &flags.settings_only, "Read neither the model nor the rows");
-  command.Flag("--decode", &flags.decode, "Decode each image, to find damage past its header");
-  command.Option("--show", &flags.show, "Print the prompt that the model sees for this row, from 0")
-      .ValueName("ROW");
-  command.Flag("--eval", &flags.held_out, "With --show, take the row from the held-out rows");
-  command.Option("--save-images", &flags.image_folder, "With --show, save the resized images here")
-      .ValueName("DIR");
-  command.Option("--gpus", &flags.gpus, "Check the memory for so many GPUs, not for this machine's")
-      .Between(0, 1 << 20);
-  command.Option("--card-gib", &flags.card_gib, "The memory of each of those GPUs")
-      .Between(1, 4096);
+  command.Add("--json", &flags.json, "Print one JSON object");
+  command.Add("--settings-only", &flags.settings_only, "Read neither the model nor the rows");
+  command.Add("--decode", &flags.decode, "Decode each image, to find damage past its header");
+  command.Add("--show", &flags.show, "Print the prompt that the model sees for this row, from 0",
+              {.value_name = "ROW"});
+  command.Add("--eval", &flags.held_out, "With --show, take the row from the held-out rows");
+  command.Add("--save-images", &flags.image_folder, "With --show, save the resized images here",
+              {.value_name = "DIR"});
+  command.Add("--gpus", &flags.gpus, "Check the memory for so many GPUs, not for this machine's",
+              {.range = {0, 1 << 20}});
+  command.Add("--card-gib", &flags.card_gib, "The memory of each of those GPUs",
+              {.range = {1, 4096}});
   command.Run([&flags] { return CheckJob(flags); });
 }
 

@@ -18,10 +18,11 @@ $1  esac
 complete -o default -F _cohort cohort)sh";
 
 std::vector<Command::Parameter> VisibleParameters(const CommandEntry& entry) {
+  static bool unread = false;
   Command command;
   entry.define(command);
-  command.Flag("--help", nullptr, "Print the flags");
-  command.Flag("--log-json", nullptr, "Write each log line as a JSON object");
+  command.Add("--help", &unread, "Print the flags");
+  command.Add("--log-json", &unread, "Write each log line as a JSON object");
   std::vector<Command::Parameter> parameters = command.parameters();
   std::erase_if(parameters, [](const Command::Parameter& parameter) { return parameter.hidden; });
   return parameters;
@@ -38,7 +39,7 @@ std::string BashScript() {
     commands.emplace_back(entry.name);
     std::vector<std::string> flags;
     for (const Command::Parameter& parameter : VisibleParameters(entry)) {
-      const bool flag = parameter.name.starts_with('-');
+      const bool flag = parameter.is_flag();
       if (flag) flags.push_back(parameter.name);
       if (parameter.choices.empty()) continue;
       add(absl::StrCat(entry.name, " ", flag ? parameter.name : entry.name, " "),
@@ -78,7 +79,7 @@ std::string FishScript() {
 
 void DefineCompletion(Command& command) {
   auto& shell = command.Keep<std::string>();
-  command.Argument("SHELL", &shell, "The shell to complete in").OneOf({"bash", "zsh", "fish"});
+  command.Add("SHELL", &shell, "The shell to complete in", {.choices = {"bash", "zsh", "fish"}});
   command.Run([&shell] {
     if (shell == "zsh") PrintLine("autoload -U +X bashcompinit && bashcompinit");
     PrintLine(shell == "fish" ? FishScript() : BashScript());

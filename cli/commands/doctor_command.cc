@@ -76,20 +76,19 @@ absl::Status RunDoctor(const DoctorFlags& flags) {
 
 void DefineDoctor(Command& command) {
   auto& flags = command.Keep<DoctorFlags>();
-  command.Argument("JOB", &flags.job, "A job file, to predict its memory and speed").Optional();
+  command.Add("JOB", &flags.job, "A job file, to predict its memory and speed", {.optional = true});
   AddSetFlag(command, flags.overrides);
-  command.Flag("--json", &flags.json, "Print the checks and the readings as JSON");
-  command.Flag("--quick", &flags.quick, "Run nothing on the GPUs, as beside a running job");
-  command.Option("--readings", &flags.readings, "Judge the machine whose --json output this is");
-  command.Option("--rank", &flags.rank.rank, "This node's number, if no launcher gives it");
-  command.Option("--world-size", &flags.rank.world_size, "The number of nodes, with a doctor each");
-  command.Option("--master-addr", &flags.rank.master_address, "Node 0's host").ValueName("HOST");
-  command.Option("--master-port", &flags.rank.master_port, "The port where the doctors meet")
-      .Between(1, 65535);
-  command.Option("--timeout", &flags.timeout_seconds, "How long to wait for the other ranks")
-      .ValueName("SECONDS")
-      .Between(1, 3600);
-  command.Flag("--collective-rank", &flags.collective_rank, "").Hidden();
+  command.Add("--json", &flags.json, "Print the checks and the readings as JSON");
+  command.Add("--quick", &flags.quick, "Run nothing on the GPUs, as beside a running job");
+  command.Add("--readings", &flags.readings, "Judge the machine whose --json output this is");
+  command.Add("--rank", &flags.rank.rank, "This node's number, if no launcher gives it");
+  command.Add("--world-size", &flags.rank.world_size, "The number of nodes, with a doctor each");
+  command.Add("--master-addr", &flags.rank.master_address, "Node 0's host", {.value_name = "HOST"});
+  command.Add("--master-port", &flags.rank.master_port, "The port where the doctors meet",
+              {.range = {1, 65535}});
+  command.Add("--timeout", &flags.timeout_seconds, "How long to wait for the other ranks",
+              {.value_name = "SECONDS", .range = {1, 3600}});
+  command.Add("--collective-rank", &flags.collective_rank, "", {.hidden = true});
   command.Run([&flags] { return RunDoctor(flags); });
 }
 

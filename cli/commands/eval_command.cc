@@ -94,17 +94,16 @@ absl::Status Evaluate(EvalFlags& flags) {
 
 void DefineEval(Command& command) {
   auto& flags = command.Keep<EvalFlags>();
-  command.Argument("JOB", &flags.job,
-                   "The job file, for the model, the held-out rows and the rewards");
-  command.Option(
+  command.Add("JOB", &flags.job, "The job file, for the model, the held-out rows and the rewards");
+  command.Add(
       "--adapter", &flags.adapter,
       "A run, a checkpoint or a PEFT folder. Without it, the policy that the job starts from");
-  command.Flag("--allow-other-base", &flags.allow_other_base,
-               "Go on if the adapter was trained on another model");
-  command.Option("--completions", &flags.completions,
-                 "Write each completion and its scores to this new file, as JSON lines");
+  command.Add("--allow-other-base", &flags.allow_other_base,
+              "Go on if the adapter was trained on another model");
+  command.Add("--completions", &flags.completions,
+              "Write each completion and its scores to this new file, as JSON lines");
   AddSetFlag(command, flags.overrides);
-  command.Flag("--json", &flags.json, "Print one JSON object");
+  command.Add("--json", &flags.json, "Print one JSON object");
   AddLocalClusterFlags(command, flags.cluster.process, flags.cluster.layout);
   AddPythonFlag(command, flags.cluster.python);
   command.Run([&flags] { return Evaluate(flags); });

@@ -74,7 +74,7 @@ absl::Status Init(const fs::path& path) {
 
 void DefineInit(Command& command) {
   auto& path = command.Keep<fs::path>() = "job.yaml";
-  command.Argument("JOB", &path, "The file to write").Optional();
+  command.Add("JOB", &path, "The file to write", {.optional = true});
   command.Run([&path] { return Init(path); });
 }
 

@@ -111,39 +111,35 @@ absl::Status Learner(LearnerFlags& flags) {
 
 void DefineLearner(Command& command) {
   auto& flags = command.Keep<LearnerFlags>();
-  command.Option("--listen", &flags.listen, "Where rank 0 serves clients and workers")
-      .ValueName("HOST:PORT");
-  command
-      .Option("--http", &flags.http,
-              "Serve the page, /metrics and health here. A rank adds its local rank to the port")
-      .ValueName("HOST:PORT");
-  command
-      .Option("--advertise", &flags.advertise,
-              "This machine's address, as other ranks and workers reach it")
-      .ValueName("HOST");
+  command.Add("--listen", &flags.listen, "Where rank 0 serves clients and workers",
+              {.value_name = "HOST:PORT"});
+  command.Add("--http", &flags.http,
+              "Serve the page, /metrics and health here. A rank adds its local rank to the port",
+              {.value_name = "HOST:PORT"});
+  command.Add("--advertise", &flags.advertise,
+              "This machine's address, as other ranks and workers reach it",
+              {.value_name = "HOST"});
   AddJobServerFlags(command, flags.jobs);
   AddProcessFlags(command, flags.process);
-  command.Option("--rank", &flags.rank.rank,
-                 "This process's rank. Without these four, torchrun's or Slurm's apply");
-  command.Option("--world-size", &flags.rank.world_size, "The number of ranks");
-  command.Option("--master-addr", &flags.rank.master_address, "The host of rank 0")
-      .ValueName("HOST");
-  command.Option("--master-port", &flags.rank.master_port, "The port on which the ranks meet")
-      .Between(1, 65535);
-  command.Flag("--local-worker", &flags.local_worker,
-               "Also generate in rank 0's process, for a single GPU");
-  command.Flag("--colocate", &flags.colocate, "Every rank also generates, in turns");
-  command
-      .Option("--min-workers", &flags.min_workers,
-              "How many generating processes a job waits for before it begins")
-      .Between(1, 100'000);
-  command
-      .Option("--worker-wait", &flags.worker_wait_seconds,
-              "Seconds without any worker after which a job fails")
-      .Between(1, 1e9);
+  command.Add("--rank", &flags.rank.rank,
+              "This process's rank. Without these four, torchrun's or Slurm's apply");
+  command.Add("--world-size", &flags.rank.world_size, "The number of ranks");
+  command.Add("--master-addr", &flags.rank.master_address, "The host of rank 0",
+              {.value_name = "HOST"});
+  command.Add("--master-port", &flags.rank.master_port, "The port on which the ranks meet",
+              {.range = {1, 65535}});
+  command.Add("--local-worker", &flags.local_worker,
+              "Also generate in rank 0's process, for a single GPU");
+  command.Add("--colocate", &flags.colocate, "Every rank also generates, in turns");
+  command.Add("--min-workers", &flags.min_workers,
+              "How many generating processes a job waits for before it begins",
+              {.range = {1, 100'000}});
+  command.Add("--worker-wait", &flags.worker_wait_seconds,
+              "Seconds without any worker after which a job fails", {.range = {1, 1e9}});
   AddPythonFlag(command, flags.python);
   flags.access.AddServerFlags(command);
-  command.Flag("--child", &flags.child, "Started by the leader, which reports errors").Hidden();
+  command.Add("--child", &flags.child, "Started by the leader, which reports errors",
+              {.hidden = true});
   command.Run([&flags] { return Learner(flags); });
 }
 

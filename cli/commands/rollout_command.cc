@@ -14,7 +14,7 @@ namespace {
 
 struct RolloutFlags {
   ProcessOptions process;
-  Process::WorkerOptions worker{.learner = "127.0.0.1:7000"};
+  WorkerOptions worker{.learner = "127.0.0.1:7000"};
   std::string http;
   AccessFlags access;
 };
@@ -41,21 +41,20 @@ absl::Status RunWorker(RolloutFlags& flags) {
 
 void DefineRollout(Command& command) {
   auto& flags = command.Keep<RolloutFlags>();
-  command.Option("--learner", &flags.worker.learner, "The address that learner rank 0 listens on")
-      .ValueName("HOST:PORT");
-  command.Option("--name", &flags.worker.name,
-                 "The name in messages and metrics. Without it, HOST:PID");
-  command.Option("--http", &flags.http, "Serve /metrics and health here").ValueName("HOST:PORT");
-  command
-      .Option(
-          "--advertise", &flags.worker.advertise_host,
-          "This machine's address for the learner, if not that of the interface that leads there")
-      .ValueName("HOST");
+  command.Add("--learner", &flags.worker.learner, "The address that learner rank 0 listens on",
+              {.value_name = "HOST:PORT"});
+  command.Add("--name", &flags.worker.name,
+              "The name in messages and metrics. Without it, HOST:PID");
+  command.Add("--http", &flags.http, "Serve /metrics and health here", {.value_name = "HOST:PORT"});
+  command.Add(
+      "--advertise", &flags.worker.advertise_host,
+      "This machine's address for the learner, if not that of the interface that leads there",
+      {.value_name = "HOST"});
   AddProcessFlags(command, flags.process);
   flags.access.AddClientFlags(command);
   flags.access.AddServerFlags(command);
-  command.Flag("--child", &flags.worker.quiet, "Started by the leader, which reports errors")
-      .Hidden();
+  command.Add("--child", &flags.worker.quiet, "Started by the leader, which reports errors",
+              {.hidden = true});
   command.Run([&flags] { return RunWorker(flags); });
 }
 

@@ -228,13 +228,13 @@ absl::Status Score(const ScoreFlags& flags) {
 
 void DefineScore(Command& command) {
   auto& flags = command.Keep<ScoreFlags>();
-  command.Argument("JOB", &flags.job, "The job file");
-  command.Argument("COMPLETIONS", &flags.completions,
-                   R"(Lines such as {"row": 0, "text": "..."}, or a run's completions.jsonl)");
+  command.Add("JOB", &flags.job, "The job file");
+  command.Add("COMPLETIONS", &flags.completions,
+              R"(Lines such as {"row": 0, "text": "..."}, or a run's completions.jsonl)");
   AddSetFlag(command, flags.overrides);
   AddPythonFlag(command, flags.python);
-  command.Flag("--eval", &flags.eval, "The rows are those of the held-out set");
-  command.Flag("--json", &flags.json, "Print a JSON object for each completion");
+  command.Add("--eval", &flags.eval, "The rows are those of the held-out set");
+  command.Add("--json", &flags.json, "Print a JSON object for each completion");
   command.Run([&flags] { return Score(flags); });
 }
 

@@ -39,7 +39,7 @@ absl::Status ServeModel(ServeFlags& flags) {
 void DefineServe(Command& command) {
   auto& flags = command.Keep<ServeFlags>();
   flags.model.AddFlags(command);
-  command.Option("--http", &flags.address, "Where to listen").ValueName("HOST:PORT");
+  command.Add("--http", &flags.address, "Where to listen", {.value_name = "HOST:PORT"});
   flags.access.AddServerFlags(command);
   command.Run([&flags] { return ServeModel(flags); });
 }

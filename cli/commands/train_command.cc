@@ -56,15 +56,15 @@ absl::Status Train(TrainFlags& flags) {
 
 void DefineTrain(Command& command) {
   auto& flags = command.Keep<TrainFlags>();
-  command.Argument("JOB", &flags.job, "The job file");
+  command.Add("JOB", &flags.job, "The job file");
   AddSetFlag(command, flags.overrides);
   AddSweepFlag(command, flags.sweep);
   AddConcurrencyFlag(command, flags.limits);
   AddLocalClusterFlags(command, flags.cluster.process, flags.cluster.layout);
-  command.Flag("--json", &flags.json, "Print each event as a line of JSON");
+  command.Add("--json", &flags.json, "Print each event as a line of JSON");
   AddPythonFlag(command, flags.cluster.python);
-  command.Option("--http", &flags.cluster.http_address, "Serve the page, /metrics and health here")
-      .ValueName("HOST:PORT");
+  command.Add("--http", &flags.cluster.http_address, "Serve the page, /metrics and health here",
+              {.value_name = "HOST:PORT"});
   flags.access.AddServerFlags(command);
   command.Run([&flags] { return Train(flags); });
 }

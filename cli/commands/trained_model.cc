@@ -28,15 +28,15 @@ v1::JobSpec JobToSample(const TrainedAdapter& adapter) {
 }  // namespace
 
 void TrainedModel::AddFlags(Command& command) {
-  command.Argument("RUN", &run_, "An output folder, a checkpoint in it, or a PEFT folder");
-  command
-      .Option("--max-context", &max_context_, "The most tokens of a prompt and its answer together")
-      .Between(2, 1 << 20);
-  command.Option("--dtype", &dtype_, "auto is bfloat16 on a GPU and float32 on a CPU")
-      .OneOf({"auto", "bfloat16", "float32"});
-  command.Option("--base", &base_, "Where the base model is, if it has moved").ValueName("MODEL");
-  command.Flag("--allow-other-base", &allow_other_base_,
-               "Go on if the adapter was trained on another model");
+  command.Add("RUN", &run_, "An output folder, a checkpoint in it, or a PEFT folder");
+  command.Add("--max-context", &max_context_, "The most tokens of a prompt and its answer together",
+              {.range = {2, 1 << 20}});
+  command.Add("--dtype", &dtype_, "auto is bfloat16 on a GPU and float32 on a CPU",
+              {.choices = {"auto", "bfloat16", "float32"}});
+  command.Add("--base", &base_, "Where the base model is, if it has moved",
+              {.value_name = "MODEL"});
+  command.Add("--allow-other-base", &allow_other_base_,
+              "Go on if the adapter was trained on another model");
   AddDeviceFlags(command, options_);
 }
 

@@ -154,9 +154,8 @@ void RunSession::TearDown(bool orderly) {
   const absl::Duration wait =
       orderly || options_.rank ? options_.shard_timeout : options_.peer_timeout;
   if (loop_ != nullptr && sharded_ && !loop_->Stop(orderly, wait)) {
-    options_.exit_at_once(
-        Fault("another shard of this worker was lost, and did not finish a sum in ",
-              absl::FormatDuration(wait)));
+    ExitAtOnce(Fault("another shard of this worker was lost, and did not finish a sum in ",
+                     absl::FormatDuration(wait)));
   }
   run_.reset();
   context_.loop.Release(std::move(loop_));
@@ -176,7 +175,7 @@ void RunSession::Fail(const absl::Status& status) {
   // If the cause is a lost shard, the leader hears of that first, and can name it.
   if (sharded_ && ExitCode(status) != 2) absl::SleepFor(absl::Milliseconds(300));
   if (ended_ || context_.stop_requested()) return;
-  if (options_.log_connections && !IsNoRoom(status)) LogError(status.message());
+  if (!options_.quiet && !IsNoRoom(status)) LogError(status.message());
   v1::WorkerMessage message;
   *message.mutable_failed() = ToFailure(status);
   Send(std::move(message));

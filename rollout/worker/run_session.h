@@ -16,7 +16,7 @@ class RunSession final : public WorkerRun {
  public:
   // What a connection's sessions share. It must outlive them.
   struct Context {
-    const Worker::Options& options;
+    const WorkerOptions& options;
     JobDevice& device;
     SharedLoop& loop;
     const std::function<bool()>& stop_requested;
@@ -54,7 +54,7 @@ class RunSession final : public WorkerRun {
 
   const uint64_t id_;
   Context& context_;
-  const Worker::Options& options_;
+  const WorkerOptions& options_;
   const bool sharded_;
   std::atomic<bool> loading_ = true, ended_ = false, is_over_ = false;
   // These belong to the thread.

@@ -49,7 +49,7 @@ bool Worker::Serve(LeaderStream& stream, const std::function<bool()>& stop_reque
   bool heard = false;
   const auto on_first_message = [&] {
     heard = true;
-    if (options_.log_connections) LogInfo("connected to ", options_.learner);
+    if (!options_.quiet) LogInfo("connected to ", options_.learner);
   };
   stream.Send(Hello());
   ServeRuns(stream, state_, {begin, stop_requested, on_first_message});
@@ -76,7 +76,7 @@ absl::Status Worker::Run(const std::function<bool()>& stop_requested) {
     const absl::Status status = FromGrpc(call->Finish());
     RETURN_IF_ERROR(state_.device_fault());
     if (ExitCode(status) == 2) return WithContext(status, "the learner refuses this worker");
-    if ((heard || !waiting) && options_.log_connections && !stop_requested()) {
+    if ((heard || !waiting) && !options_.quiet && !stop_requested()) {
       LogInfo("waiting for the learner at ", options_.learner, ": ", status.message());
     }
     waiting = true;

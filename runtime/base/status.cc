@@ -61,6 +61,12 @@ int ExitCode(const absl::Status& status) {
   }
 }
 
+void ExitAtOnce(const absl::Status& status) {
+  if (!status.message().empty()) LogError(status.message());
+  std::fflush(nullptr);
+  std::_Exit(ExitCode(status));
+}
+
 absl::Status ExceptionToStatus(const std::exception& error) {
   // LibTorch appends a C++ backtrace, which hides the cause.
   const absl::string_view what = error.what();

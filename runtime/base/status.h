@@ -55,6 +55,10 @@ absl::Status WithContext(const absl::Status& status, absl::string_view context);
 // 0 for success, 2 for wrong input and 1 for a fault worth retrying.
 int ExitCode(const absl::Status& status);
 
+// Logs the error and ends the process without running destructors, which would wait for a thread
+// that is stuck in a collective.
+[[noreturn]] void ExitAtOnce(const absl::Status& status);
+
 absl::Status ExceptionToStatus(const std::exception& error);
 
 // After a fault on a GPU, LibTorch throws from destructors and from threads of its own, where

@@ -39,7 +39,7 @@ absl::StatusOr<std::unique_ptr<OutputFolder>> OpenOutput(const v1::JobSpec& spec
                             [&control](const std::string& text) { Reporter(control).Warn(text); });
 }
 
-std::jthread StartWorker(Process& process, Process::WorkerOptions options) {
+std::jthread StartWorker(Process& process, WorkerOptions options) {
   options.name = process.colocated() ? absl::StrCat("rank ", *options.rank) : "local worker";
   options.quiet = true;
   return std::jthread([worker = process.MakeWorker(options)](const std::stop_token& stop) {

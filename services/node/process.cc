@@ -1,14 +1,10 @@
 #include "services/node/process.h"
 
-#include <cstdio>
-#include <cstdlib>
-
 #include "job/placement/cost_model.h"
 #include "kernels/backend.h"
 #include "learner/rank/rank.h"
 #include "rollout/worker/worker.h"
 #include "runtime/base/host.h"
-#include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/device/device.h"
 #include "runtime/machine/readings.h"
@@ -73,27 +69,13 @@ LocalRank Process::MakeRank(const RankEnvironment& place, const std::string& hos
           .memory = [device] { return MeasureMemory(device); }};
 }
 
-LocalWorker Process::MakeWorker(const WorkerOptions& options) {
-  const auto worker =
-      std::make_shared<Worker>(Worker::Options{.learner = options.learner,
-                                               .access = options.access,
-                                               .name = options.name,
-                                               .advertise_host = options.advertise_host,
-                                               .rank = options.rank,
-                                               .speed = bandwidth_,
-                                               .peer_timeout = deadlines_.heartbeat,
-                                               .shard_timeout = deadlines_.collective,
-                                               .exit_at_once = ExitAtOnce,
-                                               .log_connections = !options.quiet},
-                               *device_);
+LocalWorker Process::MakeWorker(WorkerOptions options) {
+  options.speed = bandwidth_;
+  options.peer_timeout = deadlines_.heartbeat;
+  options.shard_timeout = deadlines_.collective;
+  const auto worker = std::make_shared<Worker>(std::move(options), *device_);
   return {[worker](const std::function<bool()>& stop) { return worker->Run(stop); },
           [worker] { return worker->status(); }};
-}
-
-void ExitAtOnce(const absl::Status& status) {
-  if (!status.message().empty()) LogError(status.message());
-  std::fflush(nullptr);
-  std::_Exit(ExitCode(status));
 }
 
 }  // namespace cohort

@@ -9,8 +9,8 @@
 #include "cohort/v1/machine.pb.h"
 #include "job/placement/options.h"
 #include "learner/cluster/rank_group.h"
+#include "rollout/worker/options.h"
 #include "runtime/machine/rank_environment.h"
-#include "runtime/rpc/access.h"
 
 namespace cohort {
 
@@ -26,15 +26,6 @@ struct LocalWorker {
 // A process's device, and the model that its rank and its worker share.
 class Process {
  public:
-  struct WorkerOptions {
-    std::string learner;  // HOST:PORT
-    ClientAccess access;
-    std::string name;
-    std::string advertise_host;
-    bool quiet = false;
-    std::optional<int> rank;  // Of a learner in this process.
-  };
-
   struct Roles {
     bool learns = false;
     bool generates = false;
@@ -52,7 +43,7 @@ class Process {
   // What these return must not outlive the process. `rendezvous` is null for a single rank.
   LocalRank MakeRank(const RankEnvironment& place, const std::string& host,
                      const Rendezvous* rendezvous);
-  LocalWorker MakeWorker(const WorkerOptions& options);
+  LocalWorker MakeWorker(WorkerOptions options);
 
   JobDevice& device() { return *device_; }
   const v1::MachineReadings& machine() const { return machine_; }
@@ -67,9 +58,5 @@ class Process {
   Deadlines deadlines_;
   double flops_ = 1, bandwidth_ = 1;  // Of its card, which decide its share of the work.
 };
-
-// Logs the error and ends the process without running destructors, which would wait for a thread
-// that is stuck in a collective.
-[[noreturn]] void ExitAtOnce(const absl::Status& status);
 
 }  // namespace cohort

@@ -64,7 +64,7 @@ absl::Status Serve(const Flags& flags) {
 
 void Define(Command& command) {
   auto& flags = command.Keep<Flags>();
-  command.Option("--listen", &flags.listen, "");
+  command.Add("--listen", &flags.listen, "");
   flags.access.AddServerFlags(command);
   AddJobServerFlags(command, flags.jobs);
   command.Run([&flags] { return Serve(flags); });
