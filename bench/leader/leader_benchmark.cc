@@ -16,6 +16,7 @@
 #include "cli/command.h"
 #include "cli/job_client.h"
 #include "runtime/base/files.h"
+#include "runtime/base/hash.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
 #include "runtime/base/subprocess.h"
@@ -80,6 +81,11 @@ absl::StatusOr<std::string> AwaitAddress(Subprocess& learner, const fs::path& lo
   }
 }
 
+absl::StatusOr<JobClient> ConnectTo(const std::string& learner) {
+  ASSIGN_OR_RETURN(const std::string token, ReadToken({}));
+  return JobClient::Create(learner, {.token = token}, absl::Minutes(1));
+}
+
 // Asks for the job and for the list in turn until the job ends, and adds their times to `report`.
 absl::Status TimeStatusCalls(const JobClient& client, v1::Job job, Json& report) {
   std::vector<double> times;
@@ -123,6 +129,8 @@ absl::Status Benchmark(const Flags& flags) {
   v1::SubmitJobRequest request;
   ASSIGN_OR_RETURN(*request.mutable_spec(), WriteJob(flags, folder));
 
+  ::setenv(kTokenVariable, RandomHex(16).c_str(), /*overwrite=*/1);  // For both children too.
+
   cpu_set_t cpus;
   ::sched_getaffinity(0, sizeof(cpus), &cpus);
   UseHalf(cpus, /*second=*/false);
@@ -138,7 +146,7 @@ absl::Status Benchmark(const Flags& flags) {
                          .stdout_fd = log.fd(),
                          .stderr_fd = log.fd()}));
   ASSIGN_OR_RETURN(const std::string address, AwaitAddress(*learner, log.path()));
-  ASSIGN_OR_RETURN(const JobClient client, JobClient::Create(address, {}, absl::Minutes(1)));
+  ASSIGN_OR_RETURN(const JobClient client, ConnectTo(address));
   ASSIGN_OR_RETURN(const v1::Job job, client.Call(&Stub::SubmitJob, request));
   UseHalf(cpus, /*second=*/true);
   ASSIGN_OR_RETURN(const auto workers, Subprocess::Start({{self, "workers", address, job.id(),
@@ -155,7 +163,7 @@ absl::Status Benchmark(const Flags& flags) {
 }
 
 absl::Status RunWorkers(const Flags& flags) {
-  ASSIGN_OR_RETURN(const JobClient client, JobClient::Create(flags.learner, {}, absl::Minutes(1)));
+  ASSIGN_OR_RETURN(const JobClient client, ConnectTo(flags.learner));
   ASSIGN_OR_RETURN(const v1::Job job, client.Get(flags.job));
   ASSIGN_OR_RETURN(const ModelFacts model, LoadModelFacts(job.spec()));
   std::vector<std::future<absl::Status>> workers(job.spec().prompts_per_step());

@@ -118,7 +118,8 @@ absl::StatusOr<ModelFacts> LoadModelFacts(const v1::JobSpec& spec) {
 
 absl::Status SimulateWorker(const std::string& learner, const std::string& name,
                             const ModelFacts& model, double rate) {
-  ASSIGN_OR_RETURN(const auto channel, MakeChannel(learner, {}));
+  ASSIGN_OR_RETURN(const std::string token, ReadToken({}));
+  ASSIGN_OR_RETURN(const auto channel, MakeChannel(learner, {.token = token}));
   grpc::ClientContext context;
   const auto call = v1::RolloutService::NewStub(channel)->Work(&context);
   absl::Status status = Simulation(call.get(), &context, model, rate).Serve(name);

@@ -1,0 +1,41 @@
+"""The benchmarks that the docs name still run. At these sizes their figures mean nothing."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from support.paths import BUILD, COHORT, ROOT
+from support.reward_servers import python_environment
+
+
+def run(*command):
+    result = subprocess.run(
+        list(map(str, command)), env=python_environment(), capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_the_leader_serves_simulated_workers():
+    sizes = ["--workers=2", "--steps=2", "--tokens=8"]
+    report = json.loads(run(BUILD / "benchmark/leader_benchmark", "run", *sizes))
+    assert report["completion_tokens_per_s"] * report["seconds"] == pytest.approx(2 * 2 * 8 * 8)
+
+
+def test_the_simulation_places_a_job_on_all_its_gpus():
+    sizes = ["--gpus=2", "--steps=1", "--set=prompts_per_step=2"]
+    report = json.loads(run(BUILD / "benchmark/scaling_benchmark", "run", "math", *sizes))
+    assert report["gpus"] == 2 and report["time/learn"] > 0
+
+
+@pytest.mark.parametrize(
+    ("script", "sizes", "words"),
+    [
+        ("slow_reward.py", ["--pairs=1", "--steps=1"], "the delay costs"),
+        ("episodes.py", ["--groups=1", "--warmup=0", "--tokens=2", "--delay=0.01"], "8 episodes"),
+    ],
+)
+def test_a_script_trains_its_job(tiny, script, sizes, words):
+    program = [sys.executable, ROOT / "bench" / script, "--cohort", COHORT]
+    assert words in run(*program, "--model", tiny(), *sizes)
