@@ -84,6 +84,28 @@ at::Tensor WeightSource::Draw(const std::string& name, at::IntArrayRef shape) co
   return tensor.normal_(0, 0.02, generator);
 }
 
+// In blocks of rows, so that a shard gets the whole matrix's values and never holds all of them.
+at::Tensor WeightSource::DrawPart(const std::string& name, const Cut& cut) const {
+  constexpr int64_t kBlockValues = 1 << 22;
+  const int64_t block_rows =
+      std::min(std::max<int64_t>(kBlockValues / cut.whole_columns, 1), cut.whole_rows);
+  at::Tensor part = at::empty({cut.own_rows(), cut.columns.size}, options_);
+  int64_t filled = 0;
+  for (const Interval& run : cut.rows) {
+    for (int64_t row = run.begin, end = run.begin + run.size; row < end;) {
+      const at::Tensor block =
+          Draw(absl::StrCat(name, " ", row / block_rows), {block_rows, cut.whole_columns});
+      const int64_t count = std::min(end - row, block_rows - row % block_rows);
+      part.narrow(0, filled, count)
+          .copy_(block.narrow(0, row % block_rows, count)
+                     .narrow(1, cut.columns.begin, cut.columns.size));
+      filled += count;
+      row += count;
+    }
+  }
+  return part;
+}
+
 absl::StatusOr<const SafetensorsFile*> WeightSource::Find(const std::string& name) const {
   if (cancelled_ && cancelled_()) return absl::CancelledError("stopped while loading the model");
   const SafetensorsFile* const file = FileOf(name);
@@ -103,7 +125,7 @@ absl::StatusOr<at::Tensor> WeightSource::GetPlain(const std::string& name, at::I
 absl::StatusOr<at::Tensor> WeightSource::GetPlain(const std::string& name, at::IntArrayRef shape,
                                                   const Cut& cut) {
   ASSIGN_OR_RETURN(const SafetensorsFile* const file, Find(name));
-  if (file == nullptr) return CutMatrix(Draw(name, shape).view({cut.whole_rows, -1}), cut);
+  if (file == nullptr) return DrawPart(name, cut);
   ASSIGN_OR_RETURN(at::Tensor part, file->Read(name, shape, cut));
   RETURN_IF_ERROR(Count(name, part));
   return part;

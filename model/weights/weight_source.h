@@ -65,6 +65,7 @@ class WeightSource {
   // `read` is the tensor, or a part of it.
   absl::Status Count(const std::string& name, at::Tensor read);
   at::Tensor Draw(const std::string& name, at::IntArrayRef shape) const;
+  at::Tensor DrawPart(const std::string& name, const Cut& cut) const;
 
   fs::path folder_;
   std::vector<SafetensorsFile> files_;  // Empty for random weights.
