@@ -10,6 +10,8 @@
 namespace cohort {
 namespace {
 
+// stb_image reads no run-length coding, and the libraries that do bring dozens of others with them.
+
 enum Compression { kNone = 0, kRle8 = 1, kRle4 = 2, kBitFields = 3 };
 
 struct Bitmap {

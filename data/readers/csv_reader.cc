@@ -30,7 +30,8 @@ struct Dialect {
   bool skip_spaces = false;  // Cells are written as in "a, b, c".
 };
 
-// RFC 4180's grammar, one unit at a time. A quote inside a bare cell is text.
+// RFC 4180's grammar, one unit at a time. A quote inside a bare cell is text. arrow::csv
+// gives no offsets to read a row by, and fails a whole file for one row's fault.
 class Lexer {
  public:
   enum Token { kText, kMarkup, kCellEnd, kRecordEnd, kTextAfterQuote };
