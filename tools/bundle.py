@@ -32,6 +32,8 @@ SEARCH = ["", "/wheels/torch/lib", "/wheels/nvidia/cu13/lib", "/wheels/nvidia/nc
 SEARCH += ["/wheels/pyarrow"]
 # Its sanitizer runtime alone would take a sixth of the bundle.
 LEFT_OUT = {"races_test"}
+# It is packed with the test programs, which alone load it.
+TESTS_LIBRARY = "libwithout_tensors.so"
 SOURCES = shutil.ignore_patterns("*.cc", "*.h", "*.cu", "*.cuh", "CMakeLists.txt", "__pycache__")
 
 
@@ -62,6 +64,8 @@ def place(binary: Path, target: Path, prefix: Path) -> None:
     run("strip", "-o", target, binary)
     up = "/.." * len(target.parent.relative_to(prefix).parts)
     search = ":".join(f"$ORIGIN{up}/lib/cohort{folder}" for folder in SEARCH)
+    if target.parent.name == "test":
+        search += ":$ORIGIN"
     # Unlike RUNPATH, RPATH also serves Debian's libraries, which can then stay as they are.
     run("patchelf", "--force-rpath", "--set-rpath", search, target)
 
@@ -97,7 +101,9 @@ def assemble(
 
     debian = []
     for name, path in libraries_of(list(binaries), build, hosts).items():
-        if path.is_relative_to(build):
+        if name == TESTS_LIBRARY:
+            binaries[path] = share / "build/test" / name
+        elif path.is_relative_to(build):
             binaries[path] = prefix / "lib/cohort" / name
         else:
             shutil.copy(path, prefix / "lib/cohort" / name)
@@ -113,7 +119,7 @@ def make_bundle(build: Path, output: Path) -> None:
     assemble(build, prefix, with_tests=True)
     # Each test program has its own copy of GoogleTest, so together they shrink well.
     folder = prefix / "share/cohort/build"
-    run("tar", "-C", folder, "--remove-files", "-Ixz -2", "-cf", folder / "test.txz", "test")
+    run("tar", "-C", folder, "--remove-files", "-Ixz -6", "-cf", folder / "test.txz", "test")
     size = sum(path.lstat().st_size for path in prefix.rglob("*")) / 2**20
     print(f"{prefix} ({size:.1f} MiB)")
     if size >= MAX_BUNDLE_MIB:

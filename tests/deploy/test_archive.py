@@ -53,3 +53,14 @@ def test_a_python_without_the_pinned_wheels_is_refused(prefix, tmp_path):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 2
     assert "lacks torch" in result.stderr
+
+
+def test_the_bundle_fits_its_limit_and_its_tests_load_their_libraries(tmp_path):
+    command = [ROOT / "tools/bundle.py", "bundle", "--build", BUILD, "--output", tmp_path]
+    run_program(sys.executable, *command)
+    bundle = tmp_path / "cohort-bundle"
+    run_program(bundle / "bin/cohort-setup", sys.executable)
+    build = bundle / "share/cohort/build"
+    run_program("tar", "-C", build, "-xf", build / "test.txz")
+    for program in ("scheduler_test", "learner_test"):
+        assert "PASSED" in run_program(build / "test" / program, cwd=build.parent)
