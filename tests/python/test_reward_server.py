@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -103,6 +104,16 @@ def test_a_killed_server_leaves_no_busy_process(tmp_path):
         threads.submit(score, server, f"meet {room}")
         wait_until(lambda: os.listdir(room))
     wait_until(lambda: not is_running(os.listdir(room)[0]))
+
+
+def test_a_completion_is_not_blamed_for_a_process_that_died_before_reading_it(tmp_path):
+    with serve(tmp_path, "--processes=1", function=f"{UNRULY}:reward") as server:
+        pid = int(score(server, "pid")[0])
+        os.kill(pid, signal.SIGSTOP)
+        killer = threading.Timer(0.5, os.kill, (pid, signal.SIGKILL))
+        killer.start()
+        assert score(server, "7") == [7]
+        killer.join()
 
 
 def test_a_process_that_dies_idle_is_replaced_with_the_code_of_the_start(tmp_path):

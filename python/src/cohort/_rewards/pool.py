@@ -16,6 +16,7 @@ class _Call:
     group: Group
     result: asyncio.Future[Scores | Failure]
     taken: bool = False
+    repeated: bool = False
 
 
 class Pool:
@@ -125,5 +126,9 @@ class Pool:
             if call.result.done():  # The caller's deadline has passed.
                 continue
             result = await process.ask(call.group, self._timeout)
-            if not call.result.done():
+            # So too here, unless reading the group is what kills it.
+            if process.left_unread and not call.repeated:
+                call.repeated = True
+                self._queue.put_nowait(call)
+            elif not call.result.done():
                 call.result.set_result(result)

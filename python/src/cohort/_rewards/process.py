@@ -31,6 +31,7 @@ class Process:
         self._socket, theirs = socket.socketpair()
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
         self._writer: asyncio.StreamWriter | None = None
+        self.left_unread = False  # Whether it ended before it had read the last message.
         descriptors = [theirs.fileno(), self._stacks.fileno()]
         with theirs:
             self._child = subprocess.Popen(
@@ -60,7 +61,9 @@ class Process:
             stacks = await self.stacks()
             await self._kill()
             return Failure("timeout", f"no result within {timeout:g} s", stacks)
-        except (asyncio.IncompleteReadError, ConnectionError):
+        except (asyncio.IncompleteReadError, ConnectionError) as error:
+            # A socket that is closed with bytes unread is reset.
+            self.left_unread |= isinstance(error, ConnectionError)
             return await self.explain_end()
 
     def send(self, message: object) -> None:
@@ -95,6 +98,7 @@ class Process:
     async def _exchange(self, message: object) -> Any:
         if self._writer is None:
             self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
+        self.left_unread = self._reader.at_eof()
         self.send(message)
         return await self.receive()
 
