@@ -49,9 +49,10 @@ def measure(args: argparse.Namespace, groups: int, delay: float) -> dict[str, fl
         "max_staleness": 0,
     }
     files = {"rows.jsonl": "".join(json.dumps(row) + "\n" for row in rows)}
-    metrics: dict[str, float] = train(args.cohort, job, files, *args.flags)[-1]
+    steps, log = train(args.cohort, job, files, *args.flags)
+    metrics = steps[-1]
     if metrics["episodes/turns"] != TURNS:
-        sys.exit(f"the episodes had {metrics['episodes/turns']} turns")
+        sys.exit(f"the episodes had {metrics['episodes/turns']} turns\n{log}")
     return metrics
 
 

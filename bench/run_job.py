@@ -6,13 +6,18 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def train(cohort: Path, job: dict[str, Any], files: dict[str, str], *flags: str) -> list[Any]:
-    """`files` are written beside the job. Returns each step's metrics."""
+class Run(NamedTuple):
+    steps: list[dict[str, Any]]  # The metrics of each.
+    log: str
+
+
+def train(cohort: Path, job: dict[str, Any], files: dict[str, str], *flags: str) -> Run:
+    """`files` are written beside the job."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for name, text in {**files, "job.yaml": json.dumps({**job, "output_dir": "out"})}.items():
@@ -25,4 +30,5 @@ def train(cohort: Path, job: dict[str, Any], files: dict[str, str], *flags: str)
         )
         if result.returncode != 0:
             sys.exit(result.stderr)
-        return list(map(json.loads, (folder / "out/metrics.jsonl").read_text().splitlines()))
+        lines = (folder / "out/metrics.jsonl").read_text().splitlines()
+        return Run(list(map(json.loads, lines)), result.stderr)

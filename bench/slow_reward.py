@@ -34,7 +34,7 @@ def step_seconds(args: argparse.Namespace, staleness: int, delay: float) -> floa
         "max_staleness": staleness,
         "save_steps": 0,
     }
-    steps = train(args.cohort, job, {"reward.py": REWARD.format(delay=delay)})
+    steps = train(args.cohort, job, {"reward.py": REWARD.format(delay=delay)}).steps
     return statistics.fmean(step["step_time"] for step in steps[WARM_UP_STEPS:])
 
 

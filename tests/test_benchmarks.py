@@ -1,20 +1,16 @@
 """The benchmarks that the docs name still run. At these sizes their figures mean nothing."""
 
 import json
-import subprocess
 import sys
 
 import pytest
 from support.paths import BUILD, COHORT, ROOT
+from support.programs import run_program
 from support.reward_servers import python_environment
 
 
 def run(*command):
-    result = subprocess.run(
-        list(map(str, command)), env=python_environment(), capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+    return run_program(*command, env=python_environment())
 
 
 def test_the_leader_serves_simulated_workers():

@@ -46,10 +46,9 @@ void DefineRollout(Command& command) {
   command.Add("--name", &flags.worker.name,
               "The name in messages and metrics. Without it, HOST:PID");
   command.Add("--http", &flags.http, "Serve /metrics and health here", {.value_name = "HOST:PORT"});
-  command.Add(
-      "--advertise", &flags.worker.advertise_host,
-      "This machine's address for the learner, if not that of the interface that leads there",
-      {.value_name = "HOST"});
+  command.Add("--advertise", &flags.worker.advertise_host,
+              "This machine's address for a worker's other shards, if not that toward the learner",
+              {.value_name = "HOST"});
   AddProcessFlags(command, flags.process);
   flags.access.AddClientFlags(command);
   flags.access.AddServerFlags(command);

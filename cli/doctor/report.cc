@@ -101,7 +101,8 @@ absl::StatusOr<v1::MachineReadings> LoadReadings(const std::filesystem::path& fi
     return InputError(file.string(), " has no readings. Make it with `cohort doctor --json`.");
   }
   v1::MachineReadings machine;
-  RETURN_IF_ERROR(WithContext(FromJson(DumpJson(report["readings"]), machine), file.string()));
+  RETURN_IF_ERROR(
+      WithContext(FromJson(DumpJson(report["readings"]), machine, /*strict=*/true), file.string()));
   return machine;
 }
 

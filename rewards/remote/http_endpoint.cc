@@ -61,7 +61,7 @@ double Mean(const Json& log) {
 
 absl::StatusOr<v1::RewardOutcome> ParseReply(absl::string_view text) {
   // As text, a NaN spoils only its own score.
-  const absl::StatusOr<Json> reply = ParsePythonJson(text, /*nan=*/R"("NaN")");
+  const absl::StatusOr<Json> reply = ParsePythonScores(text);
   if (!reply.ok() || !reply->contains("rewards")) {
     return absl::InternalError("the reply is no JSON object with the key \"rewards\"");
   }

@@ -24,27 +24,28 @@ absl::StatusOr<ShardLine> ShardLine::Open(const Options& options,
     line.meeting_ = {store, place};
   }
   ASSIGN_OR_RETURN(const Socket listener, Socket::Listen(place.host, 0));
-  publish(
-      absl::StrCat(line.meeting_ ? line.meeting_->rendezvous.port() : 0, " ", listener.ticket()));
+  const absl::Time deadline = absl::Now() + place.timeout;
+  publish(absl::StrCat(place.host, " ", line.meeting_ ? line.meeting_->rendezvous.port() : 0, " ",
+                       listener.ticket()));
   while (std::ssize(line.peers_) + 1 < place.size) {
-    absl::StatusOr<Socket> peer = listener.Accept(place.timeout, options.cancelled);
-    RETURN_IF_ERROR(WithContext(peer.status(), "the other shards did not connect"));
+    absl::StatusOr<Socket> peer = listener.Accept(deadline, place.timeout, options.cancelled);
+    RETURN_IF_ERROR(WithContext(peer.status(), "the other shards did not connect in " +
+                                                   absl::FormatDuration(place.timeout)));
     line.peers_.push_back(*std::move(peer));
   }
   return line;
 }
 
 absl::StatusOr<ShardLine> ShardLine::Join(const Options& options, const std::string& ticket) {
-  const std::vector<std::string> words = absl::StrSplit(ticket, ' ');
+  const std::vector<std::string> words = absl::StrSplit(ticket, absl::MaxSplits(' ', 2));
   int store_port = 0;
-  if (words.size() < 2 || !absl::SimpleAtoi(words[0], &store_port))
+  if (words.size() != 3 || !absl::SimpleAtoi(words[1], &store_port))
     return Fault("the first shard's ticket is not valid");
   ShardLine line;
-  ASSIGN_OR_RETURN(Socket first,
-                   Socket::Connect(ticket.substr(words[0].size()), options.place.timeout));
+  ASSIGN_OR_RETURN(Socket first, Socket::Connect(words[2], options.place.timeout));
   if (options.needs_meeting) {
     ASSIGN_OR_RETURN(const Rendezvous store,
-                     Rendezvous::Join(words[1], store_port, options.place.timeout));
+                     Rendezvous::Join(words[0], store_port, options.place.timeout));
     line.meeting_ = {store, options.place};
   }
   line.peers_.push_back(std::move(first));

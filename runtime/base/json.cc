@@ -13,6 +13,8 @@
 namespace cohort {
 namespace {
 
+enum class Dialect { kJson, kPythonRow, kPythonScores };
+
 // The index just past the string whose opening quote is at `at`.
 size_t SkipString(absl::string_view text, size_t at) {
   while ((at = text.find('"', at + 1)) != absl::string_view::npos) {
@@ -26,20 +28,21 @@ size_t SkipString(absl::string_view text, size_t at) {
 bool IsWordCharacter(char c) { return absl::ascii_isalnum(c) || c == '-' || c == '+' || c == '.'; }
 
 // What to put in place of a bare word that the parser would refuse or round. Empty for any other.
-std::string Replacement(absl::string_view word, const char* nan) {
-  if (word == "NaN") return nan;
+std::string Replacement(absl::string_view word, Dialect dialect) {
+  const bool row = dialect == Dialect::kPythonRow;
+  if (word == "NaN") return row ? "null" : R"("NaN")";
   const absl::string_view magnitude = absl::StripPrefix(word, "-");
   int64_t as_signed = 0;
   uint64_t as_unsigned = 0;
   const bool too_wide =
-      magnitude.size() >= 19 && std::ranges::all_of(magnitude, absl::ascii_isdigit) &&
+      row && magnitude.size() >= 19 && std::ranges::all_of(magnitude, absl::ascii_isdigit) &&
       !absl::SimpleAtoi(word, &as_signed) && !absl::SimpleAtoi(word, &as_unsigned);
   return too_wide || magnitude == "Infinity" ? absl::StrCat("\"", word, "\"") : "";
 }
 
-// Applies the limits, which the parser cannot. With `nan` the text is Python's, and this returns it
-// with its replacements, or nothing if it needs none.
-absl::StatusOr<std::string> Prepare(absl::string_view text, const char* nan) {
+// Applies the limits, which the parser cannot. Returns Python's text with its replacements, or
+// nothing if it needs none.
+absl::StatusOr<std::string> Prepare(absl::string_view text, Dialect dialect) {
   std::string rewritten;
   size_t copied = 0;
   std::vector<int> keys = {0};  // So far, in each open object or array.
@@ -48,10 +51,10 @@ absl::StatusOr<std::string> Prepare(absl::string_view text, const char* nan) {
     const char c = text[at];
     if (c == '"') {
       at = SkipString(text, at);
-    } else if (nan != nullptr && IsWordCharacter(c)) {
+    } else if (dialect != Dialect::kJson && IsWordCharacter(c)) {
       const size_t begin = at;
       while (at < text.size() && IsWordCharacter(text[at])) ++at;
-      const std::string replacement = Replacement(text.substr(begin, at - begin), nan);
+      const std::string replacement = Replacement(text.substr(begin, at - begin), dialect);
       if (replacement.empty()) continue;
       absl::StrAppend(&rewritten, text.substr(copied, begin - copied), replacement);
       copied = at;
@@ -61,7 +64,7 @@ absl::StatusOr<std::string> Prepare(absl::string_view text, const char* nan) {
       if ((c == '}' || c == ']') && keys.size() > 1) keys.pop_back();
       if (keys.size() > kMaxJsonDepth + 1)
         return InputError("the JSON nests over ", kMaxJsonDepth, " levels deep");
-      if (nan == nullptr) continue;
+      if (dialect == Dialect::kJson) continue;
       if (c == ':' && ++keys.back() > kMaxObjectKeys)
         return InputError("an object has over ", WithCommas(kMaxObjectKeys), " keys");
       if ((c == ',' || c == '[') && ++values > kMaxRowValues)
@@ -72,8 +75,8 @@ absl::StatusOr<std::string> Prepare(absl::string_view text, const char* nan) {
   return rewritten;
 }
 
-absl::StatusOr<Json> Parse(absl::string_view text, const char* nan) {
-  ASSIGN_OR_RETURN(const std::string rewritten, Prepare(text, nan));
+absl::StatusOr<Json> Parse(absl::string_view text, Dialect dialect) {
+  ASSIGN_OR_RETURN(const std::string rewritten, Prepare(text, dialect));
   if (!rewritten.empty()) text = rewritten;
   try {
     return Json::parse(text.begin(), text.end());
@@ -87,10 +90,14 @@ absl::StatusOr<Json> Parse(absl::string_view text, const char* nan) {
 
 }  // namespace
 
-absl::StatusOr<Json> ParseJson(absl::string_view text) { return Parse(text, nullptr); }
+absl::StatusOr<Json> ParseJson(absl::string_view text) { return Parse(text, Dialect::kJson); }
 
-absl::StatusOr<Json> ParsePythonJson(absl::string_view text, const char* nan) {
-  return Parse(text, nan);
+absl::StatusOr<Json> ParsePythonJson(absl::string_view text) {
+  return Parse(text, Dialect::kPythonRow);
+}
+
+absl::StatusOr<Json> ParsePythonScores(absl::string_view text) {
+  return Parse(text, Dialect::kPythonScores);
 }
 
 absl::StatusOr<Json> ReadJsonFile(const std::filesystem::path& path) {

@@ -17,9 +17,12 @@ absl::StatusOr<Json> ParseJson(absl::string_view text);
 inline constexpr int kMaxObjectKeys = 10'000;
 inline constexpr int kMaxRowValues = 10'000'000;
 
-// For a row or a reply, as Python writes JSON, and within those two limits. NaN is read as `nan`.
-// Infinities, and integers that do not fit in 64 bits, become strings, so that no digit is lost.
-absl::StatusOr<Json> ParsePythonJson(absl::string_view text, const char* nan = "null");
+// For a row, as Python writes JSON, and within those two limits. NaN is read as null. Infinities,
+// and integers that do not fit in 64 bits, become strings, so that no digit is lost.
+absl::StatusOr<Json> ParsePythonJson(absl::string_view text);
+// The same for scores. NaN becomes a string too, since null is no score, and wide integers are
+// rounded.
+absl::StatusOr<Json> ParsePythonScores(absl::string_view text);
 
 // Errors name the file.
 absl::StatusOr<Json> ReadJsonFile(const std::filesystem::path& path);

@@ -22,9 +22,9 @@ std::string ToJsonFile(const google::protobuf::Message& message) {
   return DumpJson(ToJson(message), /*indent=*/1) + "\n";
 }
 
-absl::Status FromJson(const std::string& text, google::protobuf::Message& message) {
+absl::Status FromJson(const std::string& text, google::protobuf::Message& message, bool strict) {
   google::protobuf::util::JsonParseOptions options;
-  options.ignore_unknown_fields = true;
+  options.ignore_unknown_fields = !strict;
   const auto status = google::protobuf::util::JsonStringToMessage(text, &message, options);
   return status.ok() ? absl::OkStatus() : InputError(status.message().ToString());
 }

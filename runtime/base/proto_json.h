@@ -15,7 +15,8 @@ Json ToJson(const google::protobuf::Message& message, bool all_fields = false);
 // The same, indented.
 std::string ToJsonFile(const google::protobuf::Message& message);
 
-// Passes over the fields of a later release.
-absl::Status FromJson(const std::string& text, google::protobuf::Message& message);
+// Passes over unknown fields, such as a later release's, unless `strict`.
+absl::Status FromJson(const std::string& text, google::protobuf::Message& message,
+                      bool strict = false);
 
 }  // namespace cohort

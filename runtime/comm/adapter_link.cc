@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "absl/time/clock.h"
 #include "runtime/base/status.h"
 #include "runtime/comm/nccl_link.h"
 #include "runtime/comm/socket.h"
@@ -16,8 +17,8 @@ class TcpLink : public AdapterLink {
 
   absl::Status Transfer(const at::Tensor& flat, absl::Duration timeout) override {
     if (!peer_) {
-      ASSIGN_OR_RETURN(Socket peer,
-                       listener_ ? listener_->Accept(timeout) : Socket::Connect(ticket_, timeout));
+      ASSIGN_OR_RETURN(Socket peer, listener_ ? listener_->Accept(absl::Now() + timeout, timeout)
+                                              : Socket::Connect(ticket_, timeout));
       peer_.emplace(std::move(peer));
       listener_.reset();
     }

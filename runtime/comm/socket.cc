@@ -85,11 +85,11 @@ void Socket::SetTimeout(absl::Duration timeout) const {
   ::setsockopt(fd_, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof(limit));
 }
 
-absl::StatusOr<Socket> Socket::Accept(absl::Duration timeout,
+absl::StatusOr<Socket> Socket::Accept(absl::Time deadline, absl::Duration timeout,
                                       const std::function<bool()>& cancelled) const {
   constexpr absl::Duration kPoll = absl::Milliseconds(50), kTimeForSecret = absl::Seconds(5);
   SetTimeout(kPoll);
-  for (const absl::Time deadline = absl::Now() + timeout; absl::Now() < deadline;) {
+  while (absl::Now() < deadline) {
     if (cancelled && cancelled()) return absl::CancelledError("stopped while waiting for a peer");
     Socket peer(::accept4(fd_, nullptr, nullptr, SOCK_CLOEXEC));
     if (peer.fd_ < 0 && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)) continue;

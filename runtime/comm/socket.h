@@ -32,8 +32,8 @@ class Socket {
       : fd_(other.Release()), host_(std::move(other.host_)), secret_(std::move(other.secret_)) {}
   ~Socket();
 
-  // `timeout` also bounds each wait of the result.
-  absl::StatusOr<Socket> Accept(absl::Duration timeout,
+  // `timeout` bounds each wait of the result.
+  absl::StatusOr<Socket> Accept(absl::Time deadline, absl::Duration timeout,
                                 const std::function<bool()>& cancelled = {}) const;
   absl::Status Send(absl::string_view bytes) const;
   // Fills all of `buffer` or fails.

@@ -67,6 +67,11 @@ def test_no_score_keeps_the_other_rewards_and_a_non_finite_one_fails(serve, writ
     assert "not a finite number" in result.stderr
 
 
+def test_an_integer_past_64_bits_is_a_score(write_job, score):
+    with HttpServer(lambda texts: list(map(int, texts))) as server:
+        assert score(write_job([reward(server)]), ["2", str(2**70)]).rewards == [2, 2**70]
+
+
 def test_a_server_that_fails_twice_and_then_answers_gives_right_scores(serve, write_job, score):
     def answer(texts):
         if len(server.requests) <= 2:

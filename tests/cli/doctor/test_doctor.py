@@ -77,6 +77,13 @@ def test_an_old_driver_and_a_gen_1_slot_are_named_and_can_be_judged_elsewhere(tm
         assert check["detail"] in text and check["remedy"] in text
 
 
+def test_a_misspelt_reading_is_refused(tmp_path):
+    command = [COHORT, "doctor", "--readings", readings(tmp_path, colectives={})]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "readings.json" in result.stderr and "colectives" in result.stderr
+
+
 def test_two_doctors_time_the_way_between_them():
     with closed_port() as address:
         pass
