@@ -35,8 +35,8 @@ def test_a_failing_job_leaves_the_service_to_the_next(service, tiny):
     bad_row = submit(service, tiny(), [{"text": "x"}])
     too_small = submit(service, tiny(), kv_cache_tokens=32)
     finish(service, submit(service, tiny()))
-    assert "row 0" in service.api.GetJob(id=bad_row).error
-    assert "kv_cache_tokens" in service.api.GetJob(id=too_small).error
+    assert "row 0" in service.api.await_state(bad_row, Job.FAILED).error
+    assert "kv_cache_tokens" in service.api.await_state(too_small, Job.FAILED).error
     service.client("watch", too_small, code=2)
 
 

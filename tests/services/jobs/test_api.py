@@ -110,7 +110,8 @@ def test_a_finished_job_comes_after_all_its_events(service):
     assert list(map(describe, service.api.WatchJob(id=job_id))) == [*range(1, 251), "SUCCEEDED"]
 
 
-def test_a_waiting_job_is_checked_again_when_it_starts(service):
+def test_a_waiting_job_is_checked_again_when_it_starts(start_service):
+    service = start_service("--max-concurrent-jobs=1")
     service.submit("hold")
     job_id = service.submit(output_dir="out")
     (service.folder / "private").mkdir()
