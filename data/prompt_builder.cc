@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -19,6 +20,18 @@
 
 namespace cohort {
 namespace {
+
+// A template may print what a protobuf Struct loses, so keys are sorted and whole numbers integers.
+nlohmann::json TemplateArguments(nlohmann::json value) {
+  if (value.is_structured()) {
+    for (nlohmann::json& item : value) item = TemplateArguments(std::move(item));
+  } else if (value.is_number_float()) {
+    const double number = value;
+    if (number == std::trunc(number) && std::abs(number) < 0x1p53)
+      return static_cast<int64_t>(number);
+  }
+  return value;
+}
 
 // One of Unicode's noncharacters that the row does not use.
 absl::StatusOr<std::string> ChooseDivider(std::initializer_list<absl::string_view> texts) {
@@ -70,8 +83,7 @@ absl::StatusOr<PromptBuilder> PromptBuilder::Create(const v1::JobSpec& spec,
   if (const auto end = builder.tokenizer_->eos_id())
     builder.end_ids_.insert(builder.end_ids_.begin(), *end);
   builder.answers_only_ = spec.assistant_only_loss() || !spec.has_assistant_only_loss();
-  // A Struct's order is arbitrary and a template may print the keys, so they are sorted.
-  builder.template_arguments_ = nlohmann::json(ToJson(spec.chat_template_kwargs()));
+  builder.template_arguments_ = TemplateArguments(ToJson(spec.chat_template_kwargs()));
   if (spec.has_tool_schemas()) {
     ASSIGN_OR_RETURN(builder.tools_, ParseJson(spec.tool_schemas()));
     if (builder.call_syntax() == CallSyntax::kNone) {

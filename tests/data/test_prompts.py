@@ -278,6 +278,16 @@ def test_template_arguments_come_from_the_job_and_then_from_the_row(build):
     assert ["<think></think>" in prompt["text"] for prompt in prompts] == [True, False]
 
 
+def test_a_whole_number_reaches_the_template_as_one(build):
+    numbers = [0, -3, 2.5, 10**15, -(2**53) + 1, {"deep": [2 * 10**15]}, 1e300]
+    (prompt,) = build(
+        {"prompt": [user("?")]},
+        chat_template_text="{{ numbers }}",
+        chat_template_kwargs={"numbers": numbers},
+    )
+    assert prompt["text"] == str(numbers)
+
+
 def test_each_epoch_has_every_row_once_in_an_order_set_by_the_seed(driver, vision_model, tmp_path):
     def epochs(size, **job):
         path = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "?"}] * size)
