@@ -1,5 +1,7 @@
 #include "runtime/comm/adapter_link.h"
 
+#include <ATen/ops/empty_like.h>
+
 #include <optional>
 
 #include "absl/time/clock.h"
@@ -22,9 +24,10 @@ class TcpLink : public AdapterLink {
       peer_.emplace(std::move(peer));
       listener_.reset();
     }
-    const at::Tensor host = flat.cpu();
+    const bool sends = ticket_.empty();
+    const at::Tensor host = sends || flat.is_cpu() ? flat.cpu() : at::empty_like(flat, at::kCPU);
     char* const bytes = static_cast<char*>(host.data_ptr());
-    if (ticket_.empty()) return peer_->Send({bytes, host.nbytes()});
+    if (sends) return peer_->Send({bytes, host.nbytes()});
     RETURN_IF_ERROR(peer_->Receive({bytes, host.nbytes()}));
     if (!flat.is_cpu()) flat.copy_(host);
     return absl::OkStatus();
