@@ -10,6 +10,7 @@ from support.answers import CONVERSATIONS
 from support.episodes import ROWS
 from support.job_service import finish, submit
 from support.parity import assert_same_run
+from support.reference import STEADY_ADAM, moment_error
 from support.reward_servers import GrpcServer, wait_until
 from support.training import ONE_PROCESS, Run, Service, start_training, train, write_job
 
@@ -29,7 +30,16 @@ def lengths(texts):
 
 
 def scored_by(server, **settings):
-    return {"rewards": [{"grpc": server.address, "timeout_seconds": 300}], **settings}
+    return {
+        "rewards": [{"grpc": server.address, "timeout_seconds": 300}],
+        **STEADY_ADAM,
+        **settings,
+    }
+
+
+def assert_as_alone(run, alone):
+    assert_same_run(run, alone, 1e-5)
+    assert moment_error(run, alone) < 1e-4
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +105,7 @@ def test_four_different_jobs_at_once_each_end_as_they_do_alone(service, tiny, sc
     gate.set()
     for job_id, expected in zip(ids, alone, strict=True):
         run = finish(service, job_id)
-        assert_same_run(run, expected, 1e-5)
+        assert_as_alone(run, expected)
         job = service.api.GetJob(id=job_id)
         assert job.attempts == 1
         assert job.usage.generated_tokens == sum(line["completion_tokens"] for line in run.metrics)
@@ -176,7 +186,7 @@ def test_a_higher_priority_on_another_model_pauses_the_others(service, tiny, sco
     assert service.api.GetJob(id=patient).state == Job.QUEUED
     gate.set()
     for job_id, expected in zip(ids, alone, strict=False):
-        assert_same_run(finish(service, job_id), expected, 1e-5)
+        assert_as_alone(finish(service, job_id), expected)
         assert "making way for a job of higher priority" in phases(service, job_id)
     finish(service, patient)
 
@@ -192,7 +202,7 @@ def test_a_job_waits_for_the_one_whose_adapter_it_starts_from(service, tiny):
 
 def test_train_runs_a_sweep_on_several_ranks_and_goes_on_with_it(tmp_path, tiny):
     held_out = {"path": "rows.jsonl", "max_rows": 4, "num_generations": 2}
-    job = write_job(tmp_path, tiny(), max_steps=3, eval=held_out)
+    job = write_job(tmp_path, tiny(), max_steps=3, eval=held_out, **STEADY_ADAM)
     layout = ("--colocate", "--learners=2", "--workers=1")
     log = train(job, "--sweep=lora.r=2,8", "--sweep", "seed=0, 1", *layout).log
     table = [line.split() for line in log.splitlines() if re.match(r"job-\w+  +succeeded", line)]
@@ -203,7 +213,7 @@ def test_train_runs_a_sweep_on_several_ranks_and_goes_on_with_it(tmp_path, tiny)
     assert [row[4].split("@")[0] for row in table] == [f"{reward:.3f}" for reward in best]
 
     one = train(job, "--set=lora.r=8", "--set=seed=1", "--set=output_dir=one", *ONE_PROCESS)
-    assert_same_run(Run(tmp_path / "out/lora.r=8,seed=1"), Run(one.folder.parent / "one"), 1e-5)
+    assert_as_alone(Run(tmp_path / "out/lora.r=8,seed=1"), Run(one.folder.parent / "one"))
 
     before = Run(tmp_path / "out/lora.r=2,seed=0").adapter_bytes
     wider = ("--sweep=lora.r=2", "--sweep=seed=0", "--sweep=learning_rate=1e-3,1e20", *ONE_PROCESS)

@@ -11,7 +11,9 @@ from support.episodes import ROWS, calling_model, policy_gradient, turns_of, wri
 from support.job_service import cohort
 from support.reference import (
     KEEP_GRADIENT,
+    STEADY_ADAM,
     Policy,
+    moment_error,
     random_adapter,
     relative_error,
     saved_adapter,
@@ -307,6 +309,7 @@ def test_any_layout_a_small_cache_and_a_resume_give_the_same_run(tmp_path, calle
             caller(),
             slow,
             **IN_ROOM,
+            **STEADY_ADAM,
             max_steps=3,
             eval=held_out,
             max_prompt_length=1200,
@@ -322,6 +325,7 @@ def test_any_layout_a_small_cache_and_a_resume_give_the_same_run(tmp_path, calle
     assert many.evaluations[-1]["reward"] == one.evaluations[-1]["reward"]
     assert one.evaluations[-1]["episodes/turns"] > 1
     assert relative_error(*(saved_adapter(r.folder / "adapter") for r in (many, one))) < 1e-4
+    assert moment_error(many, one) < 1e-4
     assert (
         many.metrics[0]["episodes/prefilled_tokens"] > one.metrics[0]["episodes/prefilled_tokens"]
     )

@@ -91,6 +91,9 @@ def largest_gap(policy, samples, temperature=1.0):
 
 # With these, Adam's first moment is the last raw gradient.
 KEEP_GRADIENT = {"adam_beta1": 0, "max_grad_norm": 0, "save_steps": 1}
+# For runs whose batches, and so whose rounding, depend on timing. At the default of 1e-8, Adam
+# turns the rounding of a gradient near 0 into a step of up to the learning rate.
+STEADY_ADAM = {"adam_epsilon": 1e-5}
 
 
 def saved_gradient(checkpoint):
@@ -108,6 +111,11 @@ def relative_error(ours, theirs):
     a, b = (torch.cat([side[name].double().flatten() for name in ours]) for side in (ours, theirs))
     assert b.norm() > 0
     return ((a - b).norm() / b.norm()).item()
+
+
+def moment_error(*runs):
+    """Of Adam's first moments in two runs' last checkpoints."""
+    return relative_error(*(saved_gradient(run.checkpoint(run.checkpoints[-1])) for run in runs))
 
 
 def advantages(samples, scale="group"):
