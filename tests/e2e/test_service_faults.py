@@ -18,7 +18,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 from support.job_api import Api
 from support.job_service import finish, submit
-from support.reward_servers import closed_port, wait_until
+from support.reward_servers import StepLimit, closed_port, wait_until
 from support.training import Process, Run, Service
 
 ENDLESS = 1_000_000
@@ -51,13 +51,21 @@ def check_each_group_once(run):
 
 
 def test_the_learner_restarts_under_a_running_worker(tmp_path, tiny):
-    with Service(tmp_path, f"--model-dir={tiny()}", "--max-concurrent-jobs=1") as service:
-        broken, unbroken = (submit(service, tiny(), max_steps=24, save_steps=3) for _ in range(2))
-        for step, number, code in ((4, signal.SIGKILL, -9), (7, signal.SIGTERM, 0)):
+    flags = (f"--model-dir={tiny()}", "--max-concurrent-jobs=1")
+    with (
+        StepLimit() as limit,
+        Service(tmp_path, *flags, f"--allow-reward={limit.address}") as service,
+    ):
+        settings = {"rewards": [{"grpc": limit.address}], "max_steps": 24, "save_steps": 3}
+        limit.steps = 0
+        broken, unbroken = (submit(service, tiny(), **settings) for _ in range(2))
+        for step, number, code in ((4, signal.SIGKILL, -9), (13, signal.SIGTERM, 0)):
+            limit.steps = step + 8
             service.api.await_step(broken, step)
             service.learner.popen.send_signal(number)
             service.learner.wait(code)
             service.start_learner()
+        limit.steps = settings["max_steps"]
         result, expected = finish(service, broken), finish(service, unbroken)
         assert service.api.GetJob(id=broken).attempts == 3
     assert result.completions() == expected.completions()

@@ -9,13 +9,22 @@ import pytest
 from cohort.v1.job_service_pb2 import Job
 from PIL import Image
 from support.job_service import finish, submit
+from support.reward_servers import StepLimit
 from support.training import Service, write_rows
 
 
 @pytest.fixture(scope="module")
-def service(tmp_path_factory, tiny):
+def limit():
+    with StepLimit() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory, tiny, limit):
     models = [f"--model-dir={tiny(family)}" for family in ("qwen3", "qwen3_vl")]
-    with Service(tmp_path_factory.mktemp("root"), *models) as service:
+    with Service(
+        tmp_path_factory.mktemp("root"), *models, f"--allow-reward={limit.address}"
+    ) as service:
         yield service
         assert service.learner.popen.poll() is None and service.workers[0].popen.poll() is None
 
@@ -40,13 +49,17 @@ def test_a_failing_job_leaves_the_service_to_the_next(service, tiny):
     service.client("watch", too_small, code=2)
 
 
-def test_a_job_that_is_paused_for_another_ends_as_an_unbroken_one_does(service, tiny):
-    job_id = submit(service, tiny(), max_steps=16, save_steps=0)
+def test_a_job_that_is_paused_for_another_ends_as_an_unbroken_one_does(service, tiny, limit):
+    settings = {"rewards": [{"grpc": limit.address}], "max_steps": 16}
+    limit.steps = 12
+    job_id = submit(service, tiny(), save_steps=0, **settings)
     service.api.await_step(job_id, 2)
     service.api.PauseJob(id=job_id)
     assert service.api.await_state(job_id, Job.PAUSED).step < 16
+    limit.steps = 16
+
     # The worker then holds a later version, of another job's adapter.
-    unbroken = finish(service, submit(service, tiny(), max_steps=16))
+    unbroken = finish(service, submit(service, tiny(), **settings))
     service.client("resume", job_id)
     resumed = finish(service, job_id)
     assert resumed.completions() == unbroken.completions()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import socket
@@ -132,6 +133,19 @@ class GrpcServer(_Scripted):
     def __exit__(self, *exception):
         self.closing.set()
         self._server.stop(0).wait()
+
+
+class StepLimit(GrpcServer):
+    """Scores by length, but only a job's first `steps`, so that it cannot outrun its test."""
+
+    def __init__(self):
+        super().__init__(lambda texts: list(map(len, texts)))
+        self.steps = math.inf
+
+    def _score(self, request, context):
+        while request.completions and request.step >= self.steps and context.is_active():
+            time.sleep(0.01)
+        return super()._score(request, context)
 
 
 class HttpServer(_Scripted):

@@ -138,6 +138,7 @@ def test_a_backup_of_a_busy_service_serves_as_a_state_folder(start_service, tmp_
     finally:
         done.set()
         busy.join()
+    service.submit()  # The same copy again would replace nothing.
     assert "--force" in service.run("backup", tmp_path / "copy", code=2).stderr
     assert not list((tmp_path / "state").glob("*copy*"))
     shutil.copytree(tmp_path / "copy", tmp_path / "restored/state")
