@@ -6,7 +6,7 @@ import shutil
 import signal
 
 import pytest
-from support.reward_servers import is_running, wait_until
+from support.reward_servers import StepLimit, is_running, wait_until
 from support.training import ONE_PROCESS, QUESTIONS, Run, start_training, train, write_job
 
 QUICK = ("--heartbeat-timeout", 3)
@@ -14,12 +14,14 @@ QUICK = ("--heartbeat-timeout", 3)
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_lost_worker_is_named_and_its_prompts_go_to_another(tmp_path, tiny, number):
-    job = write_job(tmp_path, tiny(), max_steps=30)
-    with start_training(job, "--workers", 2, *QUICK) as process:
-        process.wait_for(r"step +2/")
-        children = process.children().values()
-        os.kill(process.child("worker 1"), number)
-        assert "dropped worker 1" in process.wait()
+    with StepLimit(20) as limit:
+        job = write_job(tmp_path, tiny(), max_steps=30, rewards=[{"grpc": limit.address}])
+        with start_training(job, "--workers", 2, *QUICK) as process:
+            process.wait_for(r"step +2/")
+            children = process.children().values()
+            os.kill(process.child("worker 1"), number)
+            limit.steps = 30
+            assert "dropped worker 1" in process.wait()
     assert not any(map(is_running, children))
     samples = Run(tmp_path / "out").completions()
     assert [sample["serial"] for sample in samples if sample["sample"] == 0] == list(range(120))

@@ -57,7 +57,6 @@ def test_the_learner_restarts_under_a_running_worker(tmp_path, tiny):
         Service(tmp_path, *flags, f"--allow-reward={limit.address}") as service,
     ):
         settings = {"rewards": [{"grpc": limit.address}], "max_steps": 24, "save_steps": 3}
-        limit.steps = 0
         broken, unbroken = (submit(service, tiny(), **settings) for _ in range(2))
         for step, number, code in ((4, signal.SIGKILL, -9), (13, signal.SIGTERM, 0)):
             limit.steps = step + 8

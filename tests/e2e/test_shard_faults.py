@@ -7,7 +7,7 @@ import signal
 import pytest
 from cohort.v1.job_service_pb2 import Job
 from support.job_service import cohort, finish, submit
-from support.reward_servers import is_running
+from support.reward_servers import StepLimit, is_running
 from support.training import (
     Run,
     Service,
@@ -38,11 +38,14 @@ def test_a_lost_shard_is_named(tmp_path, tiny, flags, victim, number, words):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_another_worker_goes_on_for_one_that_lost_a_shard(tmp_path, tiny, number):
-    job = write_job(tmp_path, tiny(), max_steps=12, tensor_parallel_size=2)
-    with start_training(job, "--workers=2", "--heartbeat-timeout=2") as process:
-        process.wait_for(r"step +2/")
-        os.kill(process.child("worker 3"), number)
-        assert "worker 3" in process.wait()
+    with StepLimit(8) as limit:
+        rewards = [{"grpc": limit.address}]
+        job = write_job(tmp_path, tiny(), max_steps=12, tensor_parallel_size=2, rewards=rewards)
+        with start_training(job, "--workers=2", "--heartbeat-timeout=2") as process:
+            process.wait_for(r"step +2/")
+            os.kill(process.child("worker 3"), number)
+            limit.steps = 12
+            assert "worker 3" in process.wait()
     samples = Run(tmp_path / "out").completions()
     assert [line["serial"] for line in samples if line["sample"] == 0] == list(range(48))
 

@@ -159,13 +159,15 @@ def test_queued_groups_move_to_a_worker_that_has_room(tmp_path, tiny):
     settings = {"prompts_per_step": 12, "max_decode_batch": 4, "max_completion_length": 300}
     settings |= {"benchmark": {"completion_lengths": [300] * 4}, "max_steps": 1}
     with Service(tmp_path, "--min-workers=2", f"--model-dir={tiny()}", workers=2) as service:
-        job_id = submit(service, tiny(), **settings)
         slow = psutil.Process(service.workers[0].pid)
+        slow.suspend()
+        job_id = submit(service, tiny(), **settings)
         while service.api.GetJob(id=job_id).step == 0:
-            slow.suspend()
             time.sleep(0.04)
             slow.resume()
-            time.sleep(0.005)
+            time.sleep(0.01)
+            slow.suspend()
+        slow.resume()
         assert len(finish(service, job_id).completions()) == 48
 
         def groups():

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 import re
 import socket
@@ -138,9 +137,9 @@ class GrpcServer(_Scripted):
 class StepLimit(GrpcServer):
     """Scores by length, but only a job's first `steps`, so that it cannot outrun its test."""
 
-    def __init__(self):
+    def __init__(self, steps=0):
         super().__init__(lambda texts: list(map(len, texts)))
-        self.steps = math.inf
+        self.steps = steps
 
     def _score(self, request, context):
         while request.completions and request.step >= self.steps and context.is_active():
