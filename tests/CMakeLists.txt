@@ -33,7 +33,8 @@ endfunction()
 function(unit_test name)
   test_program(${name} ${ARGN})
   add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
-  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+  # On a busy machine, OpenMP threads that spin make a test up to a hundred times slower.
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT OMP_WAIT_POLICY=passive)
 endfunction()
 
 unit_test(runtime_test cohort_runtime runtime/*_test.cc)
@@ -59,7 +60,6 @@ test_program(vision_probe cohort_model model/vision/vision_probe.cc)
 # Its copy of the JSON parser stands in for the libraries' own, and reads whole vocabularies.
 target_compile_options(text_probe PRIVATE -O2)
 
-set_tests_properties(kernels_test PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 # It redefines CUDA.
 set_source_files_properties(kernels/emulator_test.cc kernels/emulator/emulated_ops.cc
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
