@@ -20,6 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLE = ROOT / "examples/forms"
 ROWS_PER_STEP = 20
+FEWEST_ROWS = 400  # A shorter run may end before it is timed twice.
 STALL_SECONDS = 10
 MEMORY_MARGIN = 0.05
 TIME_MARGIN = 0.10  # For the noise between two runs.
@@ -154,6 +155,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs=2, default=[2000, 20000], metavar="N")
     parser.add_argument("--method", choices=["grpo", "sft"], default="grpo")
     args = parser.parse_args()
+    if not FEWEST_ROWS <= args.rows[0] < args.rows[1] or any(n % ROWS_PER_STEP for n in args.rows):
+        parser.error(f"--rows takes two rising multiples of {ROWS_PER_STEP}, from {FEWEST_ROWS} on")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         sizes = ["--train", str(max(args.rows)), "--test", "20"]
