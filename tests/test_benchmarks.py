@@ -25,6 +25,16 @@ def test_the_simulation_places_a_job_on_all_its_gpus():
     assert report["gpus"] == 2 and report["time/learn"] > 0
 
 
+def test_each_kernel_is_timed_against_its_ceiling(tmp_path):
+    out = tmp_path / "kernels.json"
+    flags = ["--benchmark_min_time=0", f"--benchmark_out={out}"]
+    run(BUILD / "benchmark/kernels_benchmark", "cpu", *flags)
+    rows = json.loads(out.read_text())["benchmarks"]
+    timed = {row["name"].split("/")[0] for row in rows if row["of_ceiling"] > 0}
+    assert len(timed) == len(rows)
+    assert {"sample", "loss", "decode_attention", "packed_attention"} <= timed
+
+
 @pytest.mark.parametrize(
     ("script", "sizes", "words"),
     [
