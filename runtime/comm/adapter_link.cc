@@ -24,11 +24,12 @@ class TcpLink : public AdapterLink {
       peer_.emplace(std::move(peer));
       listener_.reset();
     }
-    const bool sends = ticket_.empty();
-    const at::Tensor host = sends || flat.is_cpu() ? flat.cpu() : at::empty_like(flat, at::kCPU);
-    char* const bytes = static_cast<char*>(host.data_ptr());
-    if (sends) return peer_->Send({bytes, host.nbytes()});
-    RETURN_IF_ERROR(peer_->Receive({bytes, host.nbytes()}));
+    if (ticket_.empty()) {
+      const at::Tensor host = flat.cpu();
+      return peer_->Send({static_cast<const char*>(host.data_ptr()), host.nbytes()});
+    }
+    const at::Tensor host = flat.is_cpu() ? flat : at::empty_like(flat, at::kCPU);
+    RETURN_IF_ERROR(peer_->Receive({static_cast<char*>(host.data_ptr()), host.nbytes()}));
     if (!flat.is_cpu()) flat.copy_(host);
     return absl::OkStatus();
   }
