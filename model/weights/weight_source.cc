@@ -90,11 +90,14 @@ at::Tensor WeightSource::DrawPart(const std::string& name, const Cut& cut) const
   const int64_t block_rows =
       std::min(std::max<int64_t>(kBlockValues / cut.whole_columns, 1), cut.whole_rows);
   at::Tensor part = at::empty({cut.own_rows(), cut.columns.size}, options_);
-  int64_t filled = 0;
+  at::Tensor block;
+  int64_t filled = 0, drawn = -1;
   for (const Interval& run : cut.rows) {
     for (int64_t row = run.begin, end = run.begin + run.size; row < end;) {
-      const at::Tensor block =
-          Draw(absl::StrCat(name, " ", row / block_rows), {block_rows, cut.whole_columns});
+      if (row / block_rows != drawn) {
+        drawn = row / block_rows;
+        block = Draw(absl::StrCat(name, " ", drawn), {block_rows, cut.whole_columns});
+      }
       const int64_t count = std::min(end - row, block_rows - row % block_rows);
       part.narrow(0, filled, count)
           .copy_(block.narrow(0, row % block_rows, count)
