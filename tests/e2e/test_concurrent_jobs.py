@@ -11,7 +11,7 @@ from support.episodes import ROWS
 from support.job_service import finish, submit
 from support.parity import assert_same_run
 from support.reference import STEADY_ADAM, moment_error
-from support.reward_servers import GrpcServer, wait_until
+from support.reward_servers import GrpcServer, lengths, wait_until
 from support.training import ONE_PROCESS, Run, Service, start_training, train, write_job
 
 FOUR = [
@@ -23,10 +23,6 @@ FOUR = [
 # A learner's flags, and the number of separate workers.
 LAYOUTS = {"in turns": (["--local-worker"], 0), "apart": ([], 2)}
 LONG = {"max_steps": 100_000, "log_completions": False}
-
-
-def lengths(texts):
-    return [len(text) for text in texts]
 
 
 def scored_by(server, **settings):

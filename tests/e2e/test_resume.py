@@ -11,7 +11,7 @@ import time
 import pytest
 from support.paths import ROOT
 from support.reference import Policy, largest_gap, random_adapter
-from support.reward_servers import GrpcServer
+from support.reward_servers import GrpcServer, lengths
 from support.tiny_models import tiny_model
 from support.training import (
     ONE_PROCESS,
@@ -37,7 +37,7 @@ class Tripwire(GrpcServer):
     """Scores by length, and signals a process when it is first asked about a chosen step."""
 
     def __init__(self):
-        super().__init__(lambda texts: list(map(len, texts)))
+        super().__init__(lengths)
         self._armed = {}
 
     def arm(self, step, process, number, delay=0.0):

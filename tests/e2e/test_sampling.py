@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support.reference import Policy, largest_gap, saved_gradient
-from support.reward_servers import GrpcServer
+from support.reward_servers import GrpcServer, lengths
 from support.tiny_models import load_reference, tiny_model
 from support.training import ONE_PROCESS, QUESTIONS, train, write_job
 
@@ -48,7 +48,7 @@ def test_dropout_masks_differ_between_samples(tmp_path, tiny):
 
 def test_the_learner_gets_ids_and_the_rewards_get_valid_text(tmp_path):
     model = tiny_model("qwen3", tmp_path / "model")
-    with GrpcServer(lambda texts: list(map(len, texts))) as server:
+    with GrpcServer(lengths) as server:
         run = one_step(tmp_path, model, rewards=[{"grpc": server.address}], num_generations=128)
     samples, tokenizer = run.completions(), transformers.AutoTokenizer.from_pretrained(model)
     sent = {tuple(one.token_ids): one.text for call in server.requests for one in call.completions}

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from support.paths import COHORT
-from support.reward_servers import GrpcServer, Refusal
+from support.reward_servers import GrpcServer, Refusal, lengths
 from support.training import ONE_PROCESS, QUESTIONS, train, write_job, write_rows
 
 
@@ -44,7 +44,7 @@ def test_a_reward_that_stays_down_stops_the_job_and_loses_no_row(tmp_path, tiny)
     def answer(texts):
         if next(calls) in down:
             raise Refusal("unavailable")
-        return list(map(len, texts))
+        return lengths(texts)
 
     with GrpcServer(answer) as server:
         job = write_job(tmp_path, tiny(), rewards=scored_by(server), max_steps=3)

@@ -84,6 +84,10 @@ class Refusal(Exception):
     """Makes a scripted server answer with an error: `unavailable`, `invalid` or `forbidden`."""
 
 
+def lengths(texts):
+    return list(map(len, texts))
+
+
 class _Scripted:
     """`answer(texts)` gives the scores. It is not asked about the empty first request."""
 
@@ -138,7 +142,7 @@ class StepLimit(GrpcServer):
     """Scores by length, but only a job's first `steps`, so that it cannot outrun its test."""
 
     def __init__(self, steps=0):
-        super().__init__(lambda texts: list(map(len, texts)))
+        super().__init__(lengths)
         self.steps = steps
 
     def _score(self, request, context):
