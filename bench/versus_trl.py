@@ -18,6 +18,7 @@ HERE = Path(__file__).resolve().parent
 # Completions, or under sft rows, in one of TRL's micro-batches.
 MICRO_BATCHES = {
     "small": [8, 32],
+    "small-long": [8, 32],
     "qwen3.5-small": [8, 32],
     "qwen3.5": [4, 8],
     "mixture": [2],

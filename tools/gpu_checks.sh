@@ -105,6 +105,8 @@ check_ways() {
       time_way "$way" "$workload" || status=1
     done
   done
+  time_way keep_prompts=always math || status=1
+  time_way keep_prompts=never forms || status=1
   for way in '' experts=separate; do time_way "$way" mixture || status=1; done
   for prompts in 8 32; do
     for way in quantized={never,wide}; do

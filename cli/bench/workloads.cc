@@ -95,6 +95,7 @@ std::vector<Workload> Workloads() {
           {"ragged", kQwen3, 151936, 32, 256, {64, 128, 160, 224, 320, 448, 704, 2048}, false, 2},
           {"forms", kQwen3Vl, 151936, 8, 1024, std::vector(8, 128), true},
           {"small", kSmolLm2, 49152, 4, 96, std::vector(8, 32)},
+          {"small-long", kSmolLm2, 49152, 4, 512, std::vector(8, 16)},
           {"qwen3.5", kQwen35, 248320, 16, 256, std::vector(8, 512)},
           {"qwen3.5-small", kSmallQwen35, 49152, 4, 96, std::vector(8, 32)},
           {"mixture", kQwen3Mixture, 151936, 16, 256, std::vector(8, 512)},

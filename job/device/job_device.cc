@@ -112,6 +112,7 @@ absl::StatusOr<JobDevice::Loaded> JobDevice::LoadFirst(
   if (shards) RETURN_IF_ERROR(shards_->Join(*shards));
   const Shard shard = {shards_->index(), shards_->count()};
   ProcessKind kind = kind_;
+  kind.learners = std::max(start.learners(), 1);
   int64_t budget = ReachableBytes(shard.count);
   RETURN_IF_ERROR(Agree(kind, budget));
   ASSIGN_OR_RETURN(const ModelConfig config, LoadModelConfig(request.folder));
@@ -164,7 +165,13 @@ absl::StatusOr<JobDevice::Loaded> JobDevice::LoadFirst(
   Synchronize(device);
   ReleaseCachedMemory(device);
   if (model->images != nullptr) model->images->Reset(plan.image_feature_bytes);
-  return Loaded{nullptr, std::move(model), plan, std::move(teachers_model), ++last_engine_};
+  std::shared_ptr<PromptCache> prompts;
+  if (plan.prompt_sites > 0) {
+    prompts = std::make_shared<PromptCache>(
+        *model, PromptCache::Size{plan.prompt_tokens, plan.prompt_sites, ShortestKeptPrefix(kind)});
+  }
+  return Loaded{nullptr,        std::move(model),  plan, std::move(teachers_model),
+                ++last_engine_, std::move(prompts)};
 }
 
 absl::StatusOr<JobDevice::Loaded> JobDevice::Join(const v1::StartLearning& start,

@@ -9,7 +9,7 @@
 #include "cohort/v1/rank.pb.h"
 #include "job/device/device_turn.h"
 #include "job/memory/memory_plan.h"
-#include "model/policy/model.h"
+#include "model/policy/prompt_cache.h"
 
 namespace cohort {
 
@@ -31,6 +31,7 @@ class JobDevice {
     MemoryPlan plan;
     std::shared_ptr<const Model> teacher;  // Null unless a teacher has weights of its own.
     uint64_t engine = 0;                   // The same for jobs that must decode together.
+    std::shared_ptr<PromptCache> prompts;  // Null unless the plan keeps prompts' products.
   };
 
   explicit JobDevice(const Options& options);

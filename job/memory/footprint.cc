@@ -1,6 +1,7 @@
 #include "job/memory/footprint.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "job/choice_settings.h"
 #include "job/lora_options.h"
@@ -26,6 +27,7 @@ Footprint::Footprint(const ModelConfig& whole, const v1::JobSpec& job, const v1:
       value_(BytesOf(DtypeOf(job, process.gpu))),
       lora_(ToLoraConfig(job.lora())),
       parts_(PartShapes(model_)),
+      prefilled_sites_(PrefilledSites(parts_)),
       layers_(whole.layers.size()),
       hidden_(whole.hidden_size),
       ids_(whole.vocab_size / ShardsOf(job) + (model_.whole ? 16 : 0)),
@@ -118,6 +120,13 @@ double Footprint::Resident() const {
 double Footprint::ImageFeatures(double tokens) const {
   if (!model_.vision) return 0;
   return tokens * model_.vision->features() * hidden_ * value_;
+}
+
+double Footprint::PromptProducts(double tokens, int64_t sites) const {
+  double outputs = 0;
+  for (const PrefilledSite& site : std::views::take(prefilled_sites_, sites))
+    outputs += site.outputs;
+  return tokens * outputs * value_;
 }
 
 double Footprint::Kept(const PartShape& part) const {

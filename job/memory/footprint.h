@@ -19,6 +19,7 @@ struct ProcessKind {
   bool gpu = true;
   bool hopper = false;
   bool twins = false;  // --kernels reference
+  int learners = 1;    // The copies of the model that share each step.
   // What jobs that were there first may have settled.
   bool has_room = true;
   std::optional<bool> in_turns;
@@ -58,6 +59,9 @@ class Footprint {
 
   // The tower's results.
   double ImageFeatures(double tokens) const;
+  // A PromptCache, with the first `sites` of prefilled_sites().
+  double PromptProducts(double tokens, int64_t sites) const;
+  const std::vector<PrefilledSite>& prefilled_sites() const { return prefilled_sites_; }
 
   // One micro-batch, or the optimizer's step after it.
   enum class Activations { kKept, kRecomputed, kOffloaded };
@@ -106,6 +110,7 @@ class Footprint {
   double value_;  // The bytes of one weight or activation.
   LoraConfig lora_;
   std::vector<PartShape> parts_;
+  std::vector<PrefilledSite> prefilled_sites_;
   double layers_, hidden_;
   int64_t ids_;                    // Of the vocabulary.
   double queries_ = 0, keys_ = 0;  // In the layer that has the most.

@@ -8,6 +8,7 @@
 #include "rewards/spec/episode_spec.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
+#include "runtime/base/tuning.h"
 
 namespace cohort {
 namespace {
@@ -33,6 +34,8 @@ constexpr double kWithGaps = 1.15;
 int64_t PlentyOfTokens(const ProcessKind& process) { return process.gpu ? 16384 : 2048; }
 constexpr int64_t kPlentyOfCpuRows = 64;
 constexpr int64_t kRowsForEvaluation = 64;
+// With fewer inputs, an H100 computes a product as fast as it copies the result out and back.
+constexpr int kFewestInputsToKeep = 1024;
 
 std::optional<MemoryPlan> EngineAmong(const std::vector<MemoryPlan>& plans) {
   const auto found =
@@ -89,6 +92,11 @@ int64_t BytesBesideTensors(const ProcessKind& process, int shards) {
   const int64_t nccl = process.learns ? kLearnerNcclBytes : kWorkerNcclBytes;
   return kGpuContextBytes + kLibraryBytes + (process.networked ? nccl : 0) +
          (shards > 1 ? kShardNcclBytes : 0);
+}
+
+int64_t ShortestKeptPrefix(const ProcessKind& process) {
+  if (GetTuning().keep_prompts == Tuning::Prompts::kAlways) return 1;
+  return process.gpu ? 512 : 128;
 }
 
 void MemoryParts::Add(const MemoryParts& other) {
@@ -177,7 +185,8 @@ MemoryParts MemoryPlanner::Parts(const MemoryPlan& plan) const {
   MemoryParts parts = {.weights = footprint_.Weights() + footprint_.Room(),
                        .image_features = kWithGaps * plan.image_feature_bytes,
                        .graphs = GraphBytes(plan)};
-  parts.own = footprint_.Resident() - parts.weights;
+  parts.own = footprint_.Resident() - parts.weights +
+              footprint_.PromptProducts(plan.prompt_tokens, plan.prompt_sites);
   if (plan.joined) {
     parts.weights = sharing_.others[0].parts.weights;
     if (process_.gpu && process_.networked) parts.own += kFurtherLinkBytes;
@@ -258,6 +267,44 @@ void MemoryPlanner::GrowMicroBatch(MemoryPlan& plan, double budget) const {
   } else {
     Grow(plan, &MemoryPlan::micro_batch_tokens, wanted, budget, 1);
   }
+}
+
+int64_t MemoryPlanner::UsefulPromptSites() const {
+  // With dropout or experts, the learner's pass over a prompt may differ from the sampler's. Where
+  // jobs may join, what this one took would be lost to them.
+  const bool may_keep = trains_ && footprint_.takes_turns() && job_.lora().lora_dropout() == 0 &&
+                        model_.mixture.experts == 0 && sharing_.most_jobs == 1;
+  const Tuning::Prompts way = GetTuning().keep_prompts;
+  if (!may_keep || way == Tuning::Prompts::kNever ||
+      rows_.mean_prompt() <= static_cast<double>(ShortestKeptPrefix(process_)))
+    return 0;
+  const int fewest = process_.gpu && way == Tuning::Prompts::kAuto ? kFewestInputsToKeep : 0;
+  return std::ranges::count_if(footprint_.prefilled_sites(),
+                               [&](const PrefilledSite& site) { return site.inputs >= fewest; });
+}
+
+void MemoryPlanner::GrowPromptCache(MemoryPlan& plan, double budget) const {
+  const int64_t sites = UsefulPromptSites();
+  if (sites == 0) return;
+  const auto mean = static_cast<int64_t>(rows_.mean_prompt());
+  const int64_t prompts = (job_.prompts_per_step() + process_.learners - 1) / process_.learners;
+  // A step's prompts may be longer than the mean.
+  plan.prompt_tokens = prompts * std::min<int64_t>(mean + mean / 4 + 1, rows_.longest_prompt());
+
+  // A host's memory is not the job's alone.
+  if (!process_.gpu) return Grow(plan, &MemoryPlan::prompt_sites, sites, budget, 0.2);
+
+  // A micro-batch that holds whole groups and keeps the products busy gains little from more. The
+  // prompts may have as much of the rest as their share of the tokens.
+  const int64_t group = mean + job_.num_generations() * job_.max_completion_length();
+  const int64_t enough = std::max({PlentyOfTokens(process_) / 4, group, 4 * mean, longest_sample_});
+  if (job_.micro_batch_tokens() == 0 && plan.micro_batch_tokens > enough) {
+    plan.most_kept_tokens = plan.most_kept_tokens >= plan.micro_batch_tokens ? enough : 0;
+    plan.micro_batch_tokens = enough;
+    Grow(plan, &MemoryPlan::prompt_sites, sites, budget, 1.0 * mean / group);
+    GrowMicroBatch(plan, budget);
+  }
+  Grow(plan, &MemoryPlan::prompt_sites, sites, budget, 1);
 }
 
 // Room for a full batch, and for the longest prompt besides.
@@ -366,6 +413,7 @@ void MemoryPlanner::GrowAll(MemoryPlan& plan, double budget, int jobs) const {
   if (sizes_cache) Grow(plan, &MemoryPlan::cache_pages, pages, budget, 0.5);
   if (trains_) GrowMicroBatch(plan, budget);
   if (sizes_cache) Grow(plan, &MemoryPlan::cache_pages, pages, budget, 1);
+  GrowPromptCache(plan, budget);
 }
 
 absl::StatusOr<MemoryPlan> MemoryPlanner::Fit(int64_t bytes) const {

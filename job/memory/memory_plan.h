@@ -17,13 +17,17 @@ inline constexpr int64_t kGpuContextBytes = int64_t{1} << 29;
 // launch data and NCCL's buffers.
 int64_t BytesBesideTensors(const ProcessKind& process, int shards = 1);
 
+// A learner reads the sampler's products of a prompt only if it has at least this many tokens. The
+// rows on either side of it then get a product each, which reads the weights once more.
+int64_t ShortestKeptPrefix(const ProcessKind& process);
+
 // The parts of a plan's bytes, by how jobs in one process add up.
 struct MemoryParts {
   // Puts another job beside this one.
   void Add(const MemoryParts& other);
   double Total(bool in_turns) const;
 
-  double own = 0;  // Adapters and the optimizer. Of each part below, all jobs use one.
+  double own = 0;  // Adapters, the optimizer and prompts. Of each part below, all jobs use one.
   double weights = 0, image_features = 0;
   double learning = 0;
   double cache = 0, sampling = 0, graphs = 0;
@@ -39,6 +43,10 @@ struct MemoryPlan {
   int64_t most_kept_tokens = 0;  // A larger micro-batch recomputes its activations,
   bool offloads = false;         // and with this keeps the layers' inputs in the host's memory.
   int64_t host_bytes = 0;        // For those.
+
+  // The size of the job's PromptCache. Without sites it has none.
+  int64_t prompt_tokens = 0;
+  int64_t prompt_sites = 0;
 
   int64_t decode_rows = 0;
   int64_t cache_pages = 0;
@@ -90,6 +98,8 @@ class MemoryPlanner {
   void Grow(MemoryPlan& plan, int64_t MemoryPlan::* size, int64_t wanted, double budget,
             double share) const;
   void GrowMicroBatch(MemoryPlan& plan, double budget) const;
+  int64_t UsefulPromptSites() const;
+  void GrowPromptCache(MemoryPlan& plan, double budget) const;
   void GrowAll(MemoryPlan& plan, double budget, int jobs) const;
   int64_t UsefulPages(int64_t rows, int64_t groups) const;
   absl::Status CheckFits(int64_t bytes) const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <ranges>
 #include <string>
 #include <utility>
 
@@ -23,6 +24,8 @@ constexpr double kAttentionPasses = 3.5;
 // The share of their specified rates that an H100 sustains.
 constexpr double kSustainedFlops = 0.63;
 constexpr double kSustainedBandwidth = 0.9;
+// What is left of a kept product's time once its result has been copied out and back.
+constexpr double kSavedByKeeping = 0.75;
 constexpr double kNvLinkBandwidth = 18e9;
 // Of one lane of PCIe 3, which each generation doubles. An all-reduce through the host gets a part.
 constexpr double kLaneBandwidth = 0.985e9;
@@ -83,6 +86,22 @@ Card NominalCard(const v1::GpuReading& gpu) {
     card.bandwidth = 1.8e12;
   }
   return card;
+}
+
+double PromptSaving(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,
+                    const MemoryPlan& plan) {
+  const std::vector<PrefilledSite> sites = PrefilledSites(PartShapes(model));
+  double kept = 0;
+  for (const PrefilledSite& site : std::views::take(sites, plan.prompt_sites))
+    kept += 1.0 * site.inputs * site.outputs;
+  const bool shares_features =
+      model.vision && plan.image_feature_bytes > 0 && !ToLoraConfig(job.lora()).TargetsTower();
+  const double tower = shares_features ? model.vision->Flops(rows.mean_image_tokens()) : 0;
+  const double forward = plan.micro_batch_tokens > plan.most_kept_tokens ? 2 : 1;
+  const double passes = (forward + 1) * std::max(job.num_iterations(), 1) + (job.beta() > 0);
+  const double flops = 2 * std::max(rows.mean_prompt(), 1.0);  // For each weight.
+  return (kSavedByKeeping * forward * kept * flops + tower) /
+         (passes * BodyWeights(model) * flops + tower);
 }
 
 CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,

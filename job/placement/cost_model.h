@@ -29,6 +29,11 @@ struct Card {
 // The ceilings that follow from a card's specification, with nothing run on it.
 Card NominalCard(const v1::GpuReading& gpu);
 
+// The share of a learner's work on a prompt that it saves if its own process sampled that prompt,
+// and so has the images' features and a PromptCache. `model` is the process's shard.
+double PromptSaving(const ModelConfig& model, const v1::JobSpec& job, const v1::RowSizes& rows,
+                    const MemoryPlan& plan);
+
 // The lengths of a job's rows, in tokens.
 struct Lengths {
   double prompt = 0;  // The mean, with its images' tokens.

@@ -137,6 +137,11 @@ Batch PlanSamples(const v1::JobSpec& spec, std::span<const Rollout> rollouts,
     for (const v1::Sample& sample : samples) batch.trained_tokens += TrainedLength(spec, sample);
     completions += samples.size();
     GroupShape& shape = shapes.emplace_back(SharedPrompt(rollouts[group]).token_ids_size() - 1);
+    if (const size_t home = rollouts[group].group.learner();
+        rollouts[group].group.has_learner() && home < learners.size()) {
+      shape.home = static_cast<int>(home);
+      shape.saved_at_home = static_cast<int>(shape.prefix * learners[home].prompt_saving);
+    }
     for (const Piece& piece : pieces.emplace_back(PiecesOf(rollouts[group].group))) {
       const bool has_gradient =
           TrainedLength(spec, samples[piece.sample]) > 0 &&

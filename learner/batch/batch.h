@@ -12,6 +12,7 @@ namespace cohort {
 struct LearnerSize {
   double speed = 1;
   int micro_batch_tokens = 0;
+  double prompt_saving = 0;  // Of its work on a prompt that was sampled in its own processes.
 };
 
 // What the learners compute in one step.

@@ -28,6 +28,21 @@ struct SampleId {
 using MaybeSample = std::optional<SampleId>;
 
 struct Share {
+  int PrefixOf(const GroupShape& group) const {
+    return group.prefix - (group.home == rank ? group.saved_at_home : 0);
+  }
+
+  // The load after taking a whole group.
+  int64_t TokensWith(std::span<const GroupShape> groups, const Part& part) const {
+    const GroupShape& group = groups[part.group];
+    return tokens + PartTokens(groups, part) - group.prefix + PrefixOf(group);
+  }
+
+  void Take(std::span<const GroupShape> groups, const Part& part) {
+    tokens = TokensWith(groups, part);
+    samples[part.group] = part.samples;
+  }
+
   // The load after giving one sample away and taking another.
   int64_t TokensAfter(std::span<const GroupShape> groups, MaybeSample give,
                       MaybeSample take) const {
@@ -35,11 +50,12 @@ struct Share {
     int64_t after = tokens;
     if (give) {
       after -= groups[give->group].lengths[give->index];
-      if (!same_group && samples.at(give->group).size() == 1) after -= groups[give->group].prefix;
+      if (!same_group && samples.at(give->group).size() == 1)
+        after -= PrefixOf(groups[give->group]);
     }
     if (take) {
       after += groups[take->group].lengths[take->index];
-      if (!samples.contains(take->group)) after += groups[take->group].prefix;
+      if (!samples.contains(take->group)) after += PrefixOf(groups[take->group]);
     }
     return after;
   }
@@ -63,6 +79,7 @@ struct Share {
   double TimeFor(int64_t count) const { return static_cast<double>(count) / speed; }
   double time() const { return TimeFor(tokens); }
 
+  int rank = 0;
   double speed = 1;
   int64_t tokens = 0;
   std::map<int, std::vector<int>> samples;  // By group.
@@ -70,7 +87,7 @@ struct Share {
 
 // Moves one sample off the busiest rank, or with `swap` trades it for another, if that lowers its
 // load without making a second rank as busy.
-bool Relieve(std::span<const GroupShape> groups, Share& busiest, std::vector<Share>& shares,
+bool Relieve(std::span<const GroupShape> groups, Share& busiest, std::span<Share> shares,
              bool swap) {
   struct Move {
     std::pair<bool, double> price;  // Whether the total grows, and the longer time after.
@@ -113,7 +130,8 @@ double EvenTime(const std::vector<Share>& shares) {
 
 std::vector<Share> EmptyShares(std::span<const double> speeds) {
   std::vector<Share> shares;
-  for (const double speed : speeds) shares.push_back({speed / speeds[0]});
+  for (const double speed : speeds)
+    shares.push_back({static_cast<int>(shares.size()), speed / speeds[0]});
   return shares;
 }
 
@@ -147,6 +165,49 @@ std::vector<Share> FirstFit(std::span<const GroupShape> groups, const Parts& who
   return shares;
 }
 
+Share& LightestWith(std::span<const GroupShape> groups, const Part& part,
+                    std::vector<Share>& shares) {
+  return *std::ranges::min_element(shares, {}, [&](const Share& share) {
+    return share.TimeFor(share.TokensWith(groups, part));
+  });
+}
+
+// As if no group had a home.
+std::vector<Share> SpreadEvenly(std::vector<GroupShape> groups, const Parts& whole,
+                                std::span<const double> speeds) {
+  for (GroupShape& group : groups) group.home = -1;
+  std::vector<Share> shares = EmptyShares(speeds);
+  for (const Part& part : whole) LightestWith(groups, part, shares).Take(groups, part);
+  // Where a few long samples leave no trade that helps, a start from tightly filled ranks may.
+  for (double room = EvenTime(shares); !EvenOut(groups, shares) && room < Busiest(shares).time();
+       room *= 1.01) {
+    if (std::vector<Share> filled = FirstFit(groups, whole, speeds, room); !filled.empty()) {
+      shares = std::move(filled);
+    }
+  }
+  return shares;
+}
+
+// Each group stays at home while that rank's time is within `room`. Most ranks are then a little
+// off, so samples move only to the lightest: EvenOut would take a second for 512 ranks.
+std::vector<Share> SpreadFromHomes(std::span<const GroupShape> groups, const Parts& whole,
+                                   std::span<const double> speeds, double room) {
+  std::vector<Share> shares = EmptyShares(speeds);
+  Parts rest;
+  for (const Part& part : whole) {
+    const int home = groups[part.group].home;
+    const bool stays =
+        home >= 0 && shares[home].TimeFor(shares[home].TokensWith(groups, part)) <= room;
+    stays ? shares[home].Take(groups, part) : rest.push_back(part);
+  }
+  for (const Part& part : rest) LightestWith(groups, part, shares).Take(groups, part);
+  for (bool moved = true; moved && Busiest(shares).time() > kEvenEnough * EvenTime(shares);) {
+    Share& lightest = *std::ranges::min_element(shares, {}, &Share::time);
+    moved = Relieve(groups, Busiest(shares), {&lightest, 1}, /*swap=*/false);
+  }
+  return shares;
+}
+
 }  // namespace
 
 int64_t CountTokens(std::span<const GroupShape> groups, const Parts& parts) {
@@ -167,20 +228,10 @@ std::vector<Parts> SpreadOverRanks(std::span<const GroupShape> groups,
   }
   SortLargestFirst(groups, whole);
 
-  std::vector<Share> shares = EmptyShares(speeds);
-  for (const Part& part : whole) {
-    const int64_t tokens = PartTokens(groups, part);
-    Share& lightest = *std::ranges::min_element(
-        shares, {}, [&](const Share& share) { return share.TimeFor(share.tokens + tokens); });
-    lightest.tokens += tokens;
-    lightest.samples[part.group] = part.samples;
-  }
-  // Where a few long samples leave no trade that helps, a start from tightly filled ranks may.
-  for (double room = EvenTime(shares); !EvenOut(groups, shares) && room < Busiest(shares).time();
-       room *= 1.01) {
-    if (std::vector<Share> filled = FirstFit(groups, whole, speeds, room); !filled.empty()) {
-      shares = std::move(filled);
-    }
+  std::vector<Share> shares = SpreadEvenly({groups.begin(), groups.end()}, whole, speeds);
+  if (std::ranges::any_of(groups, &GroupShape::saved_at_home)) {
+    std::vector<Share> at_home = SpreadFromHomes(groups, whole, speeds, Busiest(shares).time());
+    if (Busiest(at_home).time() < Busiest(shares).time()) shares = std::move(at_home);
   }
 
   std::vector<Parts> spread;

@@ -10,6 +10,9 @@ namespace cohort {
 struct GroupShape {
   int prefix = 0;            // Computed once for each part of the group.
   std::vector<int> lengths;  // A sample of length 0 needs no computing.
+  // The rank whose process sampled it, if any, and the tokens' worth of the prefix that it saves.
+  int home = -1;
+  int saved_at_home = 0;
 };
 
 // Some of one group's samples.
@@ -23,7 +26,7 @@ using Parts = std::vector<Part>;
 int64_t CountTokens(std::span<const GroupShape> groups, const Parts& parts);
 
 // Each rank's share, which may be empty, in proportion to its speed. Groups stay whole unless that
-// leaves the load uneven.
+// leaves the load uneven, and at home if the step is then shorter.
 std::vector<Parts> SpreadOverRanks(std::span<const GroupShape> groups,
                                    std::span<const double> speeds);
 

@@ -206,6 +206,8 @@ void RunWorkers::Accept(Peer& peer, v1::Group& group) {
   if (!dispatcher_.Complete(peer.id, group.id())) return;
   pending_.erase(pending);
   shard_faults_ = 0;
+  group.clear_learner();
+  if (peer.local()) group.set_learner(peer.hello.rank() / cohort::ShardsOf(start_.spec()));
   news_.groups.push_back(std::move(group));
   peer.last_progress = absl::Now();
   Dispatch();

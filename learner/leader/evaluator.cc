@@ -42,6 +42,7 @@ absl::Status Evaluator::Sample(Samplers& samplers, int step, const Take& take,
   sampling.set_temperature(spec_.eval().temperature());
   sampling.set_top_p(spec_.eval().top_p());
   sampling.set_top_k(spec_.eval().top_k());
+  sampling.set_held_out(true);
 
   loader_.Seek(0, source_.size());
   std::map<uint64_t, Rollout> out;

@@ -33,6 +33,7 @@ void AddLossMetrics(const v1::JobSpec& spec, int iteration,
   if (iteration == 0) {
     metrics["logprob_gap"] = Total(computed, &Sums::gap) / tokens;
     metrics["logprob_gap_exp"] = Total(computed, &Sums::exp_gap) / tokens;
+    metrics["kept_prompt_tokens"] = Total(computed, &Sums::kept_prompt_tokens);
     if (spec.has_teacher()) metrics["teacher_kl"] = Total(computed, &Sums::teacher_kl) / tokens;
   }
   if (spec.beta() > 0) metrics["kl"] += Total(computed, &Sums::kl) / tokens / iterations;
@@ -89,11 +90,13 @@ absl::Status Learners::Load(const v1::StartLearning& start, int version) {
   v1::RankCommand command;
   *command.mutable_start() = start;
   command.mutable_start()->set_most_jobs(cluster_.options().most_jobs);
+  command.mutable_start()->set_learners(ranks_.size() / shards_);
   ASSIGN_OR_RETURN(const auto loaded,
                    cluster_.RunOnAll(command, reporter_.control().stop_requested));
   for (int first = 0; first < ranks_.size(); first += shards_) {
     v1::RankResult whole = loaded[first];
-    LearnerSize& size = sizes_.emplace_back(ranks_.SpeedOf(first), whole.micro_batch_tokens());
+    LearnerSize& size = sizes_.emplace_back(ranks_.SpeedOf(first), whole.micro_batch_tokens(),
+                                            whole.prompt_saving());
     for (int rank = first + 1; rank < first + shards_; ++rank) {
       whole.set_fingerprint(whole.fingerprint() + loaded[rank].fingerprint());
       whole.set_teacher_fingerprint(whole.teacher_fingerprint() +
@@ -166,6 +169,7 @@ absl::Status Learners::Score(const v1::JobSpec& spec, std::span<const Rollout> r
 
 absl::StatusOr<std::vector<v1::RankResult>> Learners::Compute(
     std::vector<v1::ComputeGradient> work) {
+  for (v1::ComputeGradient& share : work) share.set_policy_version(adapter_.number);
   std::vector<v1::RankCommand> commands(ranks_.size());
   for (int rank = 0; rank < ranks_.size(); ++rank) {
     if (rank % shards_ == 0) *commands[rank].mutable_compute() = std::move(work[rank / shards_]);

@@ -104,7 +104,8 @@ GradientPass::Targets GradientPass::TargetsOf(const v1::MicroBatch& batch, int i
   Targets targets{.ids = Upload(ids, device),
                   .rows = Upload(rows, device),
                   .loss = {.weight = Upload(weights, device)},
-                  .has_gradient = has_gradient && !work_.held_out()};
+                  .has_gradient = has_gradient && !work_.held_out(),
+                  .before_update = iteration == 0};
   if (spec.lora().lora_dropout() > 0 && !work_.held_out())
     targets.dropout_keys = Upload(dropout_keys, device);
   if (lengths.empty()) return targets;
@@ -118,8 +119,9 @@ GradientPass::Targets GradientPass::TargetsOf(const v1::MicroBatch& batch, int i
 DecoderInput GradientPass::Pack(RowPacker& packer, bool is_policy, const v1::MicroBatch& batch,
                                 const Targets& targets,
                                 const std::function<bool()>& interrupted) const {
+  std::vector<RowPacker::Prefix> prefixes;
   for (const v1::MicroBatch::Part& part : batch.parts()) {
-    packer.AddPrefix(prompts_[part.prompt()]);
+    prefixes.push_back(packer.AddPrefix(prompts_[part.prompt()]));
     if (is_policy) packer.AddRouting(work_.prompts(part.prompt()).routing());
     for (const v1::TrainingSample& sample : part.samples()) {
       packer.AddSample({sample.token_ids().data(), static_cast<size_t>(sample.token_ids_size())},
@@ -129,6 +131,8 @@ DecoderInput GradientPass::Pack(RowPacker& packer, bool is_policy, const v1::Mic
     }
   }
   DecoderInput input = packer.Finish(/*training=*/is_policy);
+  if (is_policy && targets.before_update && context_.prompts != nullptr)
+    input.lora.kept = context_.prompts->Find(prefixes, work_.policy_version());
   input.output_rows = targets.rows;
   input.interrupted = interrupted;
   return input;
@@ -165,6 +169,9 @@ at::Tensor GradientPass::Compute(int index, Targets targets, const at::Tensor& g
   RowPacker packer(model, &context_.policy);
   DecoderInput input = Pack(packer, /*is_policy=*/true, batch, targets, interrupted);
   input.lora.dropout_keys = targets.dropout_keys;
+  if (input.lora.kept != nullptr) {
+    for (const KeptProducts::Run& run : input.lora.kept->runs) kept_prompt_tokens_ += run.count;
+  }
   const bool recompute = input.tokens.numel() > context_.most_kept_tokens;
   Decoder::Tape tape{.recompute = recompute, .offload = recompute && context_.offloads};
   const kernels::TokenLogProbs policy =
@@ -218,6 +225,7 @@ absl::StatusOr<v1::LossSums> GradientPass::Run(int iteration, const at::Tensor& 
       if (last_use_[done.prompt()] == index) prompts_[done.prompt()] = {};
     }
   }
+  sums.set_kept_prompt_tokens(static_cast<double>(std::exchange(kept_prompt_tokens_, 0)));
   if (!totals.defined()) return sums;
   totals = totals.cpu();
   const double* next = totals.const_data_ptr<double>();

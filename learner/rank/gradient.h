@@ -7,7 +7,7 @@
 
 #include "cohort/v1/rank.pb.h"
 #include "learner/rank/loss.h"
-#include "model/policy/row_packer.h"
+#include "model/policy/prompt_cache.h"
 #include "runtime/base/thread_pool.h"
 
 namespace cohort {
@@ -24,6 +24,7 @@ class GradientPass {
     bool offloads;                    // and with this keeps the layers' inputs on the host.
     const Model* teacher = nullptr;   // Null without one. It may be `model`.
     const AdapterWeights* teacher_adapter = nullptr;
+    const PromptCache* prompts = nullptr;
   };
 
   GradientPass(const Context& context, v1::ComputeGradient work);
@@ -40,6 +41,7 @@ class GradientPass {
     at::Tensor dropout_keys;
     LossInput loss;
     bool has_gradient = false;
+    bool before_update = false;  // The adapter is still of the version that the work names.
   };
   // A micro-batch's log-probs that no update changes.
   struct Baselines {
@@ -50,19 +52,20 @@ class GradientPass {
   // An error in every shard if there is one in any.
   absl::Status Agreed(const absl::Status& own) const;
   Targets TargetsOf(const v1::MicroBatch& batch, int iteration) const;
-  // Only the policy's pass replays routing and may have a gradient.
+  // Only the policy's pass replays routing, reads the sampler's products and may have a gradient.
   DecoderInput Pack(RowPacker& packer, bool is_policy, const v1::MicroBatch& batch,
                     const Targets& targets, const std::function<bool()>& interrupted) const;
   kernels::TokenLogProbs LogProbs(const Model& model, const DecoderInput& input,
                                   const Targets& targets, Decoder::Tape* tape) const;
-  // Returns the fields of LossSums that follow `tokens`, in their order, unless interrupted.
+  // Returns the sums of LossSums from `loss` to `teacher_kl`, in their order, unless interrupted.
   at::Tensor Compute(int index, Targets targets, const at::Tensor& gradient,
                      const std::function<bool()>& interrupted);
 
   const Context context_;
   const v1::ComputeGradient work_;
   std::vector<Baselines> baselines_;
-  std::vector<int> last_use_;  // For each prompt, its last micro-batch.
+  int64_t kept_prompt_tokens_ = 0;  // In the current iteration.
+  std::vector<int> last_use_;       // For each prompt, its last micro-batch.
   std::vector<ModelPrompt> prompts_;
   // Those of the current micro-batch that have images.
   std::map<const v1::TrainingSample*, ModelPrompt> branches_;

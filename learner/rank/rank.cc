@@ -2,6 +2,7 @@
 
 #include "absl/time/clock.h"
 #include "job/methods.h"
+#include "job/placement/cost_model.h"
 #include "learner/rank/trainer.h"
 #include "runtime/base/status.h"
 #include "runtime/device/device.h"
@@ -86,6 +87,8 @@ absl::Status Rank::Start(uint64_t id, const v1::StartLearning& start,
   ASSIGN_OR_RETURN(const JobDevice::Loaded loaded, device_.Load(id, start, interrupted, meeting));
   result.set_fingerprint(loaded.model->fingerprint);
   result.set_micro_batch_tokens(static_cast<int>(loaded.plan.micro_batch_tokens));
+  result.set_prompt_saving(
+      PromptSaving(loaded.model->config, start.spec(), start.rows(), loaded.plan));
   auto job = std::make_unique<Job>(loaded, start);
   Trainer& trainer = (jobs_[id] = std::move(job))->trainer;
   if (trainer.teacher() != nullptr) result.set_teacher_fingerprint(trainer.teacher()->fingerprint);

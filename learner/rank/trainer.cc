@@ -17,6 +17,7 @@ Trainer::Trainer(const JobDevice::Loaded& loaded, const v1::StartLearning& start
     : model_(loaded.model),
       spec_(start.spec()),
       plan_(loaded.plan),
+      prompts_(loaded.prompts),
       policy_(model_->decoder.NewAdapter(
           ToLoraConfig(spec_.lora()),
           plan_.joined ? Decoder::Role::kApart : Decoder::Role::kLearner)) {
@@ -94,7 +95,8 @@ absl::StatusOr<v1::LossSums> Trainer::ComputeGradient(v1::ComputeGradient work,
                                            plan_.most_kept_tokens,
                                            plan_.offloads,
                                            teacher_.get(),
-                                           teacher_adapter_ ? &*teacher_adapter_ : nullptr};
+                                           teacher_adapter_ ? &*teacher_adapter_ : nullptr,
+                                           prompts_.get()};
     pass_ = std::make_unique<GradientPass>(context, std::move(work));
   }
   return pass_->Run(iteration_, gradient_.zero_(), interrupted);

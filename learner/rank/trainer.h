@@ -37,6 +37,7 @@ class Trainer {
   const std::shared_ptr<const Model> model_;
   const v1::JobSpec spec_;
   const MemoryPlan plan_;
+  const std::shared_ptr<const PromptCache> prompts_;
   AdapterWeights policy_;
   TrainingState state_;
   at::Tensor gradient_;

@@ -1,6 +1,7 @@
 #include "model/config/layer_shape.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -154,6 +155,19 @@ std::vector<LinearSite> LinearSites(const ModelConfig& config) {
   std::vector<LinearSite> sites;
   for (const PartShape& part : PartShapes(config))
     sites.insert(sites.end(), part.sites.begin(), part.sites.end());
+  return sites;
+}
+
+std::vector<PrefilledSite> PrefilledSites(const std::vector<PartShape>& parts) {
+  std::vector<PrefilledSite> sites;
+  size_t count = 0;  // A prefill ends after the first product of the last part that has a cache.
+  for (const PartShape& part : parts) {
+    if (part.cached > 0 || part.state > 0) count = sites.size() + 1;
+    for (const LinearSite& site : part.sites)
+      sites.push_back({static_cast<int>(sites.size()), site.inputs, site.outputs()});
+  }
+  sites.resize(count);
+  std::ranges::stable_sort(sites, std::greater(), &PrefilledSite::inputs);
   return sites;
 }
 

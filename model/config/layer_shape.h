@@ -33,7 +33,16 @@ std::vector<PartShape> PartShapes(const ModelConfig& config);
 // Those parts' sites, in order. A site is known everywhere by its index in this.
 std::vector<LinearSite> LinearSites(const ModelConfig& config);
 
-// The same, and then the vision tower's.
+struct PrefilledSite {
+  int index = 0;
+  int inputs = 0, outputs = 0;
+};
+
+// Those that a prefill computes, the most inputs first. Keeping such a site's result saves the most
+// arithmetic for its bytes.
+std::vector<PrefilledSite> PrefilledSites(const std::vector<PartShape>& parts);
+
+// LinearSites, and then the vision tower's.
 std::vector<LinearSite> AdaptableSites(const ModelConfig& config);
 
 // PEFT's, as in "model.layers.0.self_attn.q_proj".

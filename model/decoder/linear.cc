@@ -1,8 +1,8 @@
 #include "model/decoder/linear.h"
 
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/linear.h>
 #include <ATen/ops/mm.h>
 
 #include "kernels/layer_ops.h"
@@ -63,6 +63,40 @@ kernels::Margins Linear::GradientMargins(const LoraPass& lora) const {
   return lora.weights->factors(site_).backward.margins;
 }
 
+at::Tensor Linear::Product(const BaseMatrix& weight, const at::Tensor& x, at::Tensor sum,
+                           const KeptProducts* kept) const {
+  if (kept == nullptr || !kept->by_site[site_].defined()) return weight.Product(x, sum, bias_);
+  const at::Tensor& store = kept->by_site[site_];
+  if (!kept->known) {
+    sum = weight.Product(x, sum, bias_);
+    for (const auto& [row, slot, count] : kept->runs)
+      store.narrow(0, slot, count).copy_(sum.narrow(0, row, count));
+    return sum;
+  }
+  const at::Tensor values = weight.Values().t();  // Dequantised once for all the runs.
+  const bool adds = sum.defined();
+  if (!adds) sum = x.new_empty({x.size(0), values.size(1)});
+  int64_t next = 0;
+  const auto compute_until = [&](int64_t end) {
+    if (next == end) return;
+    at::Tensor part = sum.slice(0, next, end);
+    const at::Tensor rows = x.slice(0, next, end);
+    if (!adds && bias_.defined()) {
+      at::addmm_out(part, bias_, rows, values);
+      return;
+    }
+    part.addmm_(rows, values, /*beta=*/adds ? 1 : 0);
+    if (bias_.defined()) part.add_(bias_);
+  };
+  for (const auto& [row, slot, count] : kept->runs) {
+    compute_until(row);
+    sum.narrow(0, row, count).copy_(store.narrow(0, slot, count));
+    next = row + count;
+  }
+  compute_until(x.size(0));
+  return sum;
+}
+
 at::Tensor Linear::Forward(const at::Tensor& x, const LoraPass& lora, Saved& saved,
                            bool result) const {
   if (lora.table != nullptr) {
@@ -70,8 +104,9 @@ at::Tensor Linear::Forward(const at::Tensor& x, const LoraPass& lora, Saved& sav
         x, kernels::LowRankByRow(x, lora.table->site(site_), lora.row_adapters, weight_.rows()),
         bias_);
   }
+  const KeptProducts* const kept = lora.kept.get();
   if (lora.weights == nullptr || !lora.weights->factors(site_).a.defined()) {
-    return result ? weight_.Product(x, {}, bias_) : at::Tensor();
+    return result ? Product(weight_, x, {}, kept) : at::Tensor();
   }
   const AdapterWeights::Factors& factors = lora.weights->factors(site_);
   saved.input = x;
@@ -81,14 +116,14 @@ at::Tensor Linear::Forward(const at::Tensor& x, const LoraPass& lora, Saved& sav
     for (size_t i = 0; i < parts.size(); ++i) parts[i] = Drop(x, lora, modules[i]).mm(parts[i].t());
     saved.low_rank = at::cat(parts, 1);
   } else if (const at::Tensor both = Extend(x, factors.forward, saved.low_rank); both.defined()) {
-    return result ? at::linear(both, factors.forward.matrix.t(), bias_) : at::Tensor();
+    return result ? Product(BaseMatrix(factors.forward.matrix.t()), both, {}, kept) : at::Tensor();
   } else {
     saved.low_rank = x.mm(factors.a.t());
   }
   if (!result) return {};
   // The small term goes first, so that the large product adds it in float32 before rounding. Added
   // to a rounded bfloat16 output, or to the bias, a small update would vanish.
-  return weight_.Product(x, saved.low_rank.mm(factors.b.t()), bias_);
+  return Product(weight_, x, saved.low_rank.mm(factors.b.t()), kept);
 }
 
 at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const Saved& saved,

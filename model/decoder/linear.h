@@ -2,10 +2,27 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <memory>
+#include <span>
+#include <vector>
+
 #include "model/decoder/adapter_table.h"
 #include "model/decoder/base_matrix.h"
 
 namespace cohort {
+
+// Rows of a batch whose products are kept from one pass for another under the same adapter.
+struct KeptProducts {
+  struct Run {
+    int64_t row = 0;   // The first, in the batch.
+    int64_t slot = 0;  // Its row in `by_site`.
+    int64_t count = 0;
+  };
+
+  std::span<const at::Tensor> by_site;  // [slots, outputs]. Undefined where a site's are not kept.
+  std::vector<Run> runs;                // In the order of their rows.
+  bool known = false;                   // The pass reads them. Otherwise it writes them.
+};
 
 // The adapter that one pass runs under.
 struct LoraPass {
@@ -14,6 +31,7 @@ struct LoraPass {
   // For decoding, in place of `weights`: each row's number in the table, as [rows] int32.
   const AdapterTable* table = nullptr;
   at::Tensor row_adapters;
+  std::shared_ptr<const KeptProducts> kept;  // May be null.
 };
 
 // The frozen product of one LinearSite, with the adapter's low-rank product beside it.
@@ -48,6 +66,10 @@ class Linear {
                       const at::Tensor& gradient, bool result = true) const;
 
  private:
+  // As BaseMatrix::Product, with the bias, and without computing the rows that are known.
+  at::Tensor Product(const BaseMatrix& weight, const at::Tensor& x, at::Tensor sum,
+                     const KeptProducts* kept) const;
+
   int site_;
   BaseMatrix weight_;
   at::Tensor bias_;

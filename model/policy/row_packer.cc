@@ -90,7 +90,7 @@ void RowPacker::AddCachedPrefix(const ModelPrompt& prompt, int state) {
   AddSegment(prefix_, /*cached=*/prefix_.length);
 }
 
-void RowPacker::AddPrefix(const ModelPrompt& prompt, int state) {
+RowPacker::Prefix RowPacker::AddPrefix(const ModelPrompt& prompt, int state) {
   BeginPrefix(prompt, state);
   AddSegment(prefix_, /*cached=*/0);
   if (prefix_.length > 0) runs_.push_back({rows(), prefix_.length, 0, state});
@@ -99,6 +99,7 @@ void RowPacker::AddPrefix(const ModelPrompt& prompt, int state) {
   AddPositions(model_.config, prompt.images, prefix_.length, 0, positions_);
   for (const ModelPrompt::Image& image : prompt.images)
     AddImage(image, first_row + image.first_token);
+  return {&prompt, first_row};
 }
 
 void RowPacker::AddSample(std::span<const int32_t> completion,

@@ -34,6 +34,11 @@ int64_t PositionInCompletion(const ModelConfig& config, int64_t last_position,
 // Lays prompts and their samples end to end, without padding and with each prompt once.
 class RowPacker {
  public:
+  struct Prefix {
+    const ModelPrompt* prompt = nullptr;
+    int first_row = 0;
+  };
+
   // The images, which must outlive the packer, are encoded under `adapter`. That may be null.
   RowPacker(const Model& model, const AdapterWeights* adapter) : model_(model), adapter_(adapter) {}
 
@@ -41,7 +46,7 @@ class RowPacker {
   // cache it is 0.
 
   // Adds prompt.prefix_length() rows.
-  void AddPrefix(const ModelPrompt& prompt, int state = 0);
+  Prefix AddPrefix(const ModelPrompt& prompt, int state = 0);
   // Adds no rows, as the cache holds this prefix. The input then needs `packed_slots`.
   void AddCachedPrefix(const ModelPrompt& prompt, int state);
   // Adds the rows that predict `completion` after the last prefix, one for each of its tokens.

@@ -45,7 +45,8 @@ Engine::Engine(std::shared_ptr<const Model> model, const MemoryPlan& plan, bool 
            .states = static_cast<int>(plan.state_slots)}),
       runner_(*model_, adapters_, cache_, plan.graph_bytes, as_on_gpu) {}
 
-void Engine::AddJob(uint64_t id, const v1::JobSpec& spec, bool joined) {
+void Engine::AddJob(uint64_t id, const v1::JobSpec& spec, bool joined,
+                    std::shared_ptr<PromptCache> prompts) {
   using enum Decoder::Role;
   const Decoder::Role role = joined ? kApart : takes_turns_ ? kSamplerInTurn : kSampler;
   const auto& lengths = spec.benchmark().completion_lengths();
@@ -54,7 +55,8 @@ void Engine::AddJob(uint64_t id, const v1::JobSpec& spec, bool joined) {
              spec.lora().has_init_from(),
              static_cast<size_t>(ReplaysRouting(spec) ? model_->config.RoutingBytes() : 0),
              {spec.stop_strings().begin(), spec.stop_strings().end()},
-             {lengths.begin(), lengths.end()}};
+             {lengths.begin(), lengths.end()},
+             std::move(prompts)};
   Job& added = jobs_.emplace(id, std::move(job)).first->second;
   added.number = adapters_.Add(added.adapter);
 }
@@ -170,6 +172,7 @@ void Engine::Prefill(Job& job, const std::vector<Scheduler::Prefill>& prefills) 
   const absl::Time began = absl::Now();
   RowPacker packer(*model_, &job.adapter);
   std::vector<int64_t> slots;
+  std::vector<RowPacker::Prefix> to_learn;
   // Rows whose routing is not known yet.
   std::vector<std::tuple<std::string*, size_t, size_t>> unrouted;
   const auto note_rows = [&](std::string& routing, int rows) {
@@ -182,7 +185,8 @@ void Engine::Prefill(Job& job, const std::vector<Scheduler::Prefill>& prefills) 
     if (active.job != &job) continue;
     active.prefilled_tokens -= packer.rows();
     if (cache_prefix) {
-      packer.AddPrefix(active.request.prompt, group->prefix_state);
+      const RowPacker::Prefix prefix = packer.AddPrefix(active.request.prompt, group->prefix_state);
+      if (!active.request.sampling.held_out()) to_learn.push_back(prefix);
       note_rows(active.routing, group->prefix_length);
       active.prefix_version = job.version;
     } else {
@@ -208,7 +212,7 @@ void Engine::Prefill(Job& job, const std::vector<Scheduler::Prefill>& prefills) 
   }
   if (!unrouted.empty())
     input.routing = ZeroRouting(model_->config, packer.rows(), model_->options);
-  model_->decoder.Prefill(input);
+  job.prompts ? job.prompts->Prefill(input, to_learn, job.version) : model_->decoder.Prefill(input);
   prefilled_tokens_ += packer.rows();
   if (jobs_.size() > 1) Synchronize(model_->device());  // So that each pays for its own.
   AddSeconds(job.usage, absl::Now() - began);

@@ -10,7 +10,7 @@
 #include "cohort/v1/rollout.pb.h"
 #include "cohort/v1/shard.pb.h"
 #include "job/memory/memory_plan.h"
-#include "model/policy/row_packer.h"
+#include "model/policy/prompt_cache.h"
 #include "rollout/engine/decode_runner.h"
 #include "rollout/scheduler/scheduler.h"
 
@@ -66,8 +66,9 @@ class Engine {
   Engine(std::shared_ptr<const Model> model, const MemoryPlan& plan, bool as_on_gpu = false);
 
   // `spec` gives the adapter's shape, the stop strings and a benchmark's lengths. `joined` is as in
-  // the job's plan.
-  void AddJob(uint64_t job, const v1::JobSpec& spec, bool joined = false);
+  // the job's plan. A learner that takes turns with the engine reads `prompts`, if there is one.
+  void AddJob(uint64_t job, const v1::JobSpec& spec, bool joined = false,
+              std::shared_ptr<PromptCache> prompts = nullptr);
   // Drops its groups too.
   void RemoveJob(uint64_t job);
 
@@ -111,6 +112,7 @@ class Engine {
     size_t routing_bytes = 0;  // For each row. 0 unless the job replays routing.
     std::vector<std::string> stop_strings;
     std::vector<int> forced_lengths;
+    std::shared_ptr<PromptCache> prompts;
     int number = 0;  // In the table.
     int version = 0;
     v1::Usage usage;

@@ -148,8 +148,9 @@ void DecodeLoop::Drop(Engine& engine, uint64_t id, const absl::Status& cause) {
 }
 
 void DecodeLoop::Serve(Engine& engine, uint64_t id, Requests& requests) {
-  if (requests.added) engine.AddJob(id, jobs_.at(id).spec, jobs_.at(id).joined);
   if (!jobs_.contains(id)) return;
+  if (const Job& job = jobs_.at(id); requests.added)
+    engine.AddJob(id, job.spec, job.joined, job.prompts);
   if (requests.removed) {
     requests = {};
     return Drop(engine, id, absl::OkStatus());
@@ -219,7 +220,7 @@ absl::Status DecodeLoop::Follow(Engine& engine, Turn& turn) {
   if (!first) return absl::OkStatus();
   const uint64_t id = first->begin()->first;
   const Job& job = jobs_[id] = *std::move(first->at(id).added);
-  engine.AddJob(id, job.spec);
+  engine.AddJob(id, job.spec, job.joined, job.prompts);
   const auto stop = [this] {
     absl::MutexLock lock(&mutex_);
     return closing_ && !draining_;

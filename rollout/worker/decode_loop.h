@@ -22,6 +22,7 @@ class DecodeLoop {
   struct Job {
     v1::JobSpec spec;
     bool joined = false;  // As in its plan.
+    std::shared_ptr<PromptCache> prompts;
     // These are called on the loop's thread. After `fail`, nothing more is sampled for the job.
     std::function<void(const Engine&)> stepped;
     std::function<void(v1::Group)> sampled;

@@ -46,8 +46,8 @@ absl::StatusOr<std::unique_ptr<RolloutRun>> RolloutRun::Start(uint64_t id, Decod
         [run, group = std::move(group)]() mutable { run->Score(std::move(group)); });
   };
   RETURN_IF_ERROR(
-      loop.Add(id, {spec, loaded.plan.joined, std::bind_front(&RolloutRun::Report, run.get()),
-                    sampled, run->output_.fail}));
+      loop.Add(id, {spec, loaded.plan.joined, loaded.prompts,
+                    std::bind_front(&RolloutRun::Report, run.get()), sampled, run->output_.fail}));
   return run;
 }
 

@@ -29,6 +29,10 @@ absl::StatusOr<Tuning> Tuning::Parse(absl::string_view text) {
       tuning.quantized_rows = 0;
     } else if (rest == "quantized=wide") {
       tuning.quantized_rows = 256;
+    } else if (rest == "keep_prompts=never") {
+      tuning.keep_prompts = Tuning::Prompts::kNever;
+    } else if (rest == "keep_prompts=always") {
+      tuning.keep_prompts = Tuning::Prompts::kAlways;
     } else if (rest == "attention=flash") {
       tuning.attention = Attention::kFlash;
     } else if (rest == "attention=own") {
@@ -39,7 +43,8 @@ absl::StatusOr<Tuning> Tuning::Parse(absl::string_view text) {
       return InputError(
           "COHORT_TUNING has '", entry,
           "'. It takes lora=separate, lora=appended, attention=flash, "
-          "attention=own, experts=separate, quantized=never, quantized=wide and decode_steps=1 to ",
+          "attention=own, experts=separate, quantized=never, quantized=wide, keep_prompts=never, "
+          "keep_prompts=always and decode_steps=1 to ",
           kMostDecodeSteps, ".");
     }
   }

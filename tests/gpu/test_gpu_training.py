@@ -56,7 +56,13 @@ def test_a_step_matches_transformers(tmp_path, tiny, cards, family, dtype, kerne
 
 
 @pytest.mark.parametrize(
-    "tuning", ["lora=separate,attention=flash,decode_steps=1", "lora=appended,attention=own"]
+    "tuning",
+    [
+        "lora=separate,attention=flash,decode_steps=1",
+        "lora=appended,attention=own",
+        "keep_prompts=always",
+        "keep_prompts=always,lora=separate",
+    ],
 )
 def test_the_other_ways_match_transformers(tmp_path, tiny, cards, monkeypatch, tuning):
     monkeypatch.setenv("COHORT_TUNING", tuning)

@@ -244,6 +244,15 @@ def test_the_tower_runs_once_for_each_image(tmp_path, tiny):
     assert cards.launches_of("upsample_bilinear2d") == len(rows)
 
 
+@pytest.mark.parametrize("count", [1, 2], ids=["one card", "colocated"])
+def test_a_prompt_is_learned_from_its_products_on_the_card_that_sampled_it(tmp_path, tiny, count):
+    rows = picture_rows(tmp_path, 8)
+    cards = StandIn(tmp_path / "cards", *["86:23.6"] * count, COHORT_TUNING="keep_prompts=always")
+    run = cards.train(write_job(tmp_path, tiny("qwen3_vl"), rows, **UNEVEN), "--colocate")
+    prefix = len(run.completions()[0]["prompt_ids"]) - 1
+    assert [line["kept_prompt_tokens"] for line in run.metrics] == [4 * prefix] * 2
+
+
 def test_more_than_a_thousand_samples_decode_at_once(tmp_path, tiny):
     settings = {"benchmark": {"completion_lengths": [4] * 128}, "max_completion_length": 4}
     job = write_job(

@@ -4,6 +4,7 @@
 
 #include "job/memory/decode_shapes.h"
 #include "runtime/base/status.h"
+#include "runtime/base/tuning.h"
 #include "tests/support/testing.h"
 
 namespace cohort {
@@ -122,6 +123,36 @@ TEST(MemoryPlan, OnPolicyEachSideGetsWhatItWouldAlone) {
   EXPECT_TRUE(both.takes_turns);
   EXPECT_GT(both.cache_pages, 0.95 * fit({.learns = false}).cache_pages);
   EXPECT_GT(both.micro_batch_tokens, 0.9 * fit({.generates = false}).micro_batch_tokens);
+}
+
+TEST(MemoryPlan, PromptsAreKeptWithoutRecomputingSplittingGroupsOrShrinkingTheCache) {
+  int all = 0, some = 0;
+  for (const int prompt : {1200, 3000, 9000}) {
+    for (const int completion : {16, 200, 2000}) {
+      for (const int gib : {8, 12, 24, 40, 79}) {
+        const auto fit = [&](const char* tuning, int learners) {
+          ::setenv("COHORT_TUNING", tuning, /*overwrite=*/1);
+          EXPECT_OK(LoadTuning());
+          return MemoryPlanner(kModel, Job(8, completion, 0), Prompts(prompt),
+                               {.learners = learners})
+              .Fit(gib * kGiB)
+              .value();
+        };
+        const MemoryPlan plain = fit("keep_prompts=never", 1), plan = fit("", 1);
+        ASSERT_EQ(plain.prompt_sites, 0);
+        EXPECT_GE(fit("", 4).prompt_sites, plan.prompt_sites);
+        EXPECT_LE(plan.tensor_bytes + BytesBesideTensors({}), gib * kGiB);
+        EXPECT_EQ(plan.cache_pages, plain.cache_pages);
+        EXPECT_GE(plan.most_kept_tokens >= plan.micro_batch_tokens,
+                  plain.most_kept_tokens >= plain.micro_batch_tokens);
+        EXPECT_GE(plan.micro_batch_tokens,
+                  std::min<int64_t>(plain.micro_batch_tokens,
+                                    std::max(4096, prompt / 2 + 8 * completion)));
+        (plan.prompt_sites == 27 * 4 + 1 ? all : some) += plan.prompt_sites > 0;
+      }
+    }
+  }
+  EXPECT_GT(std::min(all, some), 5);
 }
 
 TEST(MemoryPlan, ALargeCardDecodesAWholeLargeStepAtOnce) {

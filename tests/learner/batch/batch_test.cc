@@ -104,6 +104,43 @@ TEST(Packing, AFasterRankGetsMoreInProportion) {
   EXPECT_EQ(CountTokens(groups, shares[1]), 3000);
 }
 
+TEST(Packing, GroupsStayWhereTheyWereSampledUnlessTheStepWouldBeLonger) {
+  std::mt19937 random(3);
+  double with_homes = 0, without = 0;
+  for (int trial = 0; trial < 200; ++trial) {
+    const int ranks = 2 + static_cast<int>(random() % 3);
+    std::vector<GroupShape> groups(8 * ranks);
+    for (int index = 0; index < std::ssize(groups); ++index) {
+      GroupShape& group = groups[index] = {500 + static_cast<int>(random() % 1000)};
+      for (int i = 0; i < 8; ++i) group.lengths.push_back(1 + static_cast<int>(random() % 100));
+      group.home = trial % 10 == 0 ? 0 : index % ranks;
+      group.saved_at_home = group.prefix / 3;
+    }
+    const auto step_time = [&](const std::vector<GroupShape>& planned) {
+      const std::vector<Parts> shares = SpreadOverRanks(planned, std::vector(ranks, 1.0));
+      int64_t busiest = 0;
+      size_t samples = 0;
+      for (int rank = 0; rank < ranks; ++rank) {
+        int64_t tokens = CountTokens(groups, shares[rank]);
+        for (const Part& part : shares[rank]) {
+          if (groups[part.group].home == rank) tokens -= groups[part.group].saved_at_home;
+          samples += part.samples.size();
+        }
+        busiest = std::max(busiest, tokens);
+      }
+      EXPECT_EQ(samples, 8 * groups.size());
+      return static_cast<double>(busiest);
+    };
+    std::vector<GroupShape> homeless = groups;
+    for (GroupShape& group : homeless) group = {group.prefix, group.lengths};
+    const double ours = step_time(groups), blind = step_time(homeless);
+    EXPECT_LE(ours, 1.03 * blind) << "trial " << trial;
+    with_homes += ours;
+    without += blind;
+  }
+  EXPECT_LT(with_homes, 0.9 * without);
+}
+
 TEST(StepWindow, WaitsForALateGroupAndRunsAheadOnlySoFar) {
   v1::JobSpec spec;
   spec.add_rewards()->set_weight(1);
