@@ -193,13 +193,14 @@ double Footprint::TwinTemporaries() const {
 }
 
 double Footprint::Attention(double tokens, bool training) const {
-  // A block of scores against the longest sequence, whose keys are repeated for each head.
+  // A block of queries, the keys of the longest sequence, and their scores.
   const double longest = rows_.longest_prompt() + longest_completion_;
   const bool has_spans = rows_.largest_image() > 0 && model_.vision && model_.vision->is_gemma();
   const double block = std::max(kernels::kTwinBlockQueries, has_spans ? rows_.largest_image() : 0);
   const double twin =
       kFloat *
-      ((training ? 6 : 4) * longest * (block * model_.num_heads + queries_) + tokens * 2 * keys_);
+      ((training ? 6 : 4) * (block * queries_ + longest * (block * model_.num_heads + keys_)) +
+       tokens * 2 * keys_);
   const double spans = has_spans ? twin + tokens * queries_ * value_ : 0;
   if (!process_.gpu || twins_ || value_ == 4 || !kernels::FitsTensorCores(model_.head_dim))
     return std::max(twin, spans);

@@ -17,8 +17,19 @@ at::Tensor ByHead(const at::Tensor& x, int64_t kv_heads) {
 }
 at::Tensor ByToken(const at::Tensor& x) { return x.flatten(0, 1).transpose(0, 1); }
 
+// The heads that share a KV head are the rows of one product. Broadcasting would copy the keys for
+// each of them.
+at::Tensor Times(const at::Tensor& by_head, const at::Tensor& shared) {
+  return by_head.flatten(1, 2).bmm(shared.squeeze(1)).unflatten(1, {by_head.size(1), -1});
+}
+
+// weights' @ x, summed over those heads: [keys, kv_heads, head_dim].
+at::Tensor SumByKey(const at::Tensor& weights, const at::Tensor& x) {
+  return weights.flatten(1, 2).mT().bmm(x.flatten(1, 2)).transpose(0, 1);
+}
+
 at::Tensor Scores(const at::Tensor& q, const at::Tensor& k, const AttentionOptions& options) {
-  const at::Tensor scores = q.matmul(k.mT()).mul_(options.scale);
+  const at::Tensor scores = Times(q, k.mT()).mul_(options.scale);
   return options.softcap > 0 ? scores.div_(options.softcap).tanh_().mul_(options.softcap) : scores;
 }
 
@@ -77,7 +88,7 @@ at::Tensor Attend(const QueryBlock& block, const Qkv& qkv, const AttentionOption
   const at::Tensor k = ByHead(block.Keys(qkv.k), kv_heads);
   const at::Tensor v = ByHead(block.Keys(qkv.v), kv_heads);
   at::Tensor scores = Masked(Scores(q, k, options), options, block.causal);
-  block.Queries(out).copy_(ByToken(scores.softmax(-1).matmul(v)));
+  block.Queries(out).copy_(ByToken(Times(scores.softmax(-1), v)));
   return scores;
 }
 
@@ -91,13 +102,13 @@ void AttendBackward(const QueryBlock& block, const at::Tensor& grad_out, const Q
   const at::Tensor upstream = ByHead(block.Queries(grad_out), kv_heads);
   const at::Tensor scores = Scores(q, k, options);
   const at::Tensor weights = Masked(scores, options, block.causal).softmax(-1);
-  const at::Tensor grad_scores = upstream.matmul(v.mT());
+  const at::Tensor grad_scores = Times(upstream, v.mT());
   grad_scores.sub_(grad_scores.mul(weights).sum(-1, /*keepdim=*/true));
   grad_scores.mul_(weights).mul_(options.scale);
   if (options.softcap > 0) grad_scores.mul_(scores.div(options.softcap).square_().neg_().add_(1));
-  block.Queries(grad.q).copy_(ByToken(grad_scores.matmul(k)));
-  block.AddToKeys(grad.k, grad_scores.mT().matmul(q).sum(1).transpose(0, 1));
-  block.AddToKeys(grad.v, weights.mT().matmul(upstream).sum(1).transpose(0, 1));
+  block.Queries(grad.q).copy_(ByToken(Times(grad_scores, k)));
+  block.AddToKeys(grad.k, SumByKey(grad_scores, q));
+  block.AddToKeys(grad.v, SumByKey(weights, upstream));
 }
 
 // The first `length` tokens of the listed pages, as [length, kv_heads, head_dim].
@@ -128,7 +139,7 @@ at::Tensor Ops::DecodeAttention(const at::Tensor& q, const KvPages& cache,
       const at::Tensor scores =
           Scores(ByHead(q.narrow(0, row, 1), kv_heads), visible(cache.keys), options);
       out.narrow(0, row, 1).copy_(
-          ByToken(Masked(scores, options).softmax(-1).matmul(visible(cache.values))));
+          ByToken(Times(Masked(scores, options).softmax(-1), visible(cache.values))));
     }
   }
   return CopyWithMargins(out, margins);
