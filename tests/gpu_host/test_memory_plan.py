@@ -201,6 +201,7 @@ def test_a_model_that_no_card_holds_is_split_without_being_asked(tmp_path, shape
         ("forms", "86:11.6", ["--set=load_in_4bit=true"]),
         ("forms-sft", "89:23.6", []),
         ("math", "86:7.6", ["--set=prompts_per_step=8"]),
+        ("mixture", "89:23.6", ["--set=load_in_4bit=true"]),
     ],
 )
 def test_the_benchmarks_train_on_small_cards_and_fill_them(tmp_path, workload, card, changes):

@@ -125,7 +125,9 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   *attributes = {};
   attributes->maxThreadsPerBlock = 1024;
-  attributes->ptxVersion = attributes->binaryVersion = VisibleCards()[CurrentDevice()].capability;
+  // LibTorch has no code for 8.9, so such a card runs that for 8.6. CUB refuses any other answer.
+  const int capability = VisibleCards()[CurrentDevice()].capability;
+  attributes->ptxVersion = attributes->binaryVersion = capability == 89 ? 86 : capability;
   return cudaSuccess;
 }
 
