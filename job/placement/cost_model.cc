@@ -24,7 +24,7 @@ constexpr double kAttentionPasses = 3.5;
 // The share of their specified rates that an H100 sustains.
 constexpr double kSustainedFlops = 0.63;
 constexpr double kSustainedBandwidth = 0.9;
-// What is left of a kept product's time once its result has been copied out and back.
+// The share of a product's time that keeping it saves. Copying its result takes the rest.
 constexpr double kSavedByKeeping = 0.75;
 constexpr double kNvLinkBandwidth = 18e9;
 // Of one lane of PCIe 3, which each generation doubles. An all-reduce through the host gets a part.
