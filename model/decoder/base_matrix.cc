@@ -1,7 +1,7 @@
 #include "model/decoder/base_matrix.h"
 
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/linear.h>
 
 #include "runtime/base/status.h"
 #include "runtime/base/tuning.h"
@@ -39,11 +39,22 @@ absl::StatusOr<BaseMatrix> BaseMatrix::Load(const ModelConfig& config, int index
 }
 
 at::Tensor BaseMatrix::Product(const at::Tensor& x, at::Tensor sum, const at::Tensor& bias) const {
+  const bool adds = sum.defined();
+  if (!adds) sum = x.new_empty({x.size(0), rows()});
+  ProductInto(sum, adds, x, bias);
+  return sum;
+}
+
+void BaseMatrix::ProductInto(at::Tensor sum, bool adds, const at::Tensor& x,
+                             const at::Tensor& bias) const {
   if (modules_.empty() || x.size(0) > GetTuning().quantized_rows) {
-    if (!sum.defined()) return at::linear(x, Values(), bias);
-    sum.addmm_(x, Values().t());
+    if (!adds && bias.defined()) {
+      at::addmm_out(sum, bias, x, Values().t());
+      return;
+    }
+    sum.addmm_(x, Values().t(), /*beta=*/adds ? 1 : 0);
   } else {
-    if (!sum.defined()) sum = x.new_zeros({x.size(0), rows()});
+    if (!adds) sum.zero_();
     int64_t first = 0;
     for (const auto& [outputs, module] : modules_) {
       const at::Tensor part = sum.narrow(1, std::exchange(first, first + outputs), outputs);
@@ -54,7 +65,7 @@ at::Tensor BaseMatrix::Product(const at::Tensor& x, at::Tensor sum, const at::Te
       }
     }
   }
-  return bias.defined() ? sum.add_(bias) : sum;
+  if (bias.defined()) sum.add_(bias);
 }
 
 int64_t BaseMatrix::rows() const {

@@ -23,6 +23,8 @@ class BaseMatrix {
   // x @ Values()'. It is added to `sum` before it is rounded, and `bias` after. Either may be
   // undefined.
   at::Tensor Product(const at::Tensor& x, at::Tensor sum, const at::Tensor& bias) const;
+  // The same into `sum`, whose values count only if `adds`.
+  void ProductInto(at::Tensor sum, bool adds, const at::Tensor& x, const at::Tensor& bias) const;
   const at::Tensor& with_room() const { return with_room_; }
   int64_t rows() const;
 

@@ -1,6 +1,5 @@
 #include "model/decoder/linear.h"
 
-#include <ATen/ops/addmm.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/mm.h>
@@ -73,20 +72,12 @@ at::Tensor Linear::Product(const BaseMatrix& weight, const at::Tensor& x, at::Te
       store.narrow(0, slot, count).copy_(sum.narrow(0, row, count));
     return sum;
   }
-  const at::Tensor values = weight.Values().t();  // Dequantised once for all the runs.
+  const BaseMatrix plain(weight.Values());  // Dequantised once for all the runs.
   const bool adds = sum.defined();
-  if (!adds) sum = x.new_empty({x.size(0), values.size(1)});
+  if (!adds) sum = x.new_empty({x.size(0), plain.rows()});
   int64_t next = 0;
   const auto compute_until = [&](int64_t end) {
-    if (next == end) return;
-    at::Tensor part = sum.slice(0, next, end);
-    const at::Tensor rows = x.slice(0, next, end);
-    if (!adds && bias_.defined()) {
-      at::addmm_out(part, bias_, rows, values);
-      return;
-    }
-    part.addmm_(rows, values, /*beta=*/adds ? 1 : 0);
-    if (bias_.defined()) part.add_(bias_);
+    if (next < end) plain.ProductInto(sum.slice(0, next, end), adds, x.slice(0, next, end), bias_);
   };
   for (const auto& [row, slot, count] : kept->runs) {
     compute_until(row);
