@@ -150,8 +150,9 @@ kernels::TokenLogProbs GradientPass::LogProbs(const Model& model, const DecoderI
   return model.LogProbs(hidden, targets.ids, options, tape != nullptr);
 }
 
-at::Tensor GradientPass::Compute(int index, Targets targets, const at::Tensor& gradient,
-                                 const std::function<bool()>& interrupted) {
+GradientPass::BatchSums GradientPass::Compute(int index, Targets targets,
+                                              const at::Tensor& gradient,
+                                              const std::function<bool()>& interrupted) {
   const Model& model = context_.model;
   const v1::MicroBatch& batch = work_.micro_batches(index);
   Baselines& baselines = baselines_[index];
@@ -169,8 +170,9 @@ at::Tensor GradientPass::Compute(int index, Targets targets, const at::Tensor& g
   RowPacker packer(model, &context_.policy);
   DecoderInput input = Pack(packer, /*is_policy=*/true, batch, targets, interrupted);
   input.lora.dropout_keys = targets.dropout_keys;
+  BatchSums sums;
   if (input.lora.kept != nullptr) {
-    for (const KeptProducts::Run& run : input.lora.kept->runs) kept_prompt_tokens_ += run.count;
+    for (const KeptProducts::Run& run : input.lora.kept->runs) sums.kept_prompt_tokens += run.count;
   }
   const bool recompute = input.tokens.numel() > context_.most_kept_tokens;
   Decoder::Tape tape{.recompute = recompute, .offload = recompute && context_.offloads};
@@ -191,9 +193,10 @@ at::Tensor GradientPass::Compute(int index, Targets targets, const at::Tensor& g
         model.decoder.Backward(input, std::move(tape), policy.grad_hidden, gradient);
     packer.TowerBackward(grad_features, gradient);
   }
-  return at::stack({loss.loss, loss.kl, policy.entropy.to(at::kDouble), loss.gap, loss.gap.exp(),
-                    loss.clipped_low, loss.clipped_high, loss.teacher_kl})
-      .sum(1);
+  sums.terms = at::stack({loss.loss, loss.kl, policy.entropy.to(at::kDouble), loss.gap,
+                          loss.gap.exp(), loss.clipped_low, loss.clipped_high, loss.teacher_kl})
+                   .sum(1);
+  return sums;
 }
 
 absl::Status GradientPass::Agreed(const absl::Status& own) const {
@@ -216,16 +219,17 @@ absl::StatusOr<v1::LossSums> GradientPass::Run(int iteration, const at::Tensor& 
     RETURN_IF_ERROR(Agreed(interrupted() ? Interrupted() : AwaitPrompts(batch)));
     Targets targets = TargetsOf(batch, iteration);
     sums.set_tokens(sums.tokens() + static_cast<double>(targets.ids.numel()));
-    const at::Tensor part = Compute(index, std::move(targets), gradient, within);
+    const BatchSums part = Compute(index, std::move(targets), gradient, within);
     if (within()) return Interrupted();
-    totals = totals.defined() ? totals.add_(part) : part;
+    totals = totals.defined() ? totals.add_(part.terms) : part.terms;
+    sums.set_kept_prompt_tokens(sums.kept_prompt_tokens() +
+                                static_cast<double>(part.kept_prompt_tokens));
     if (!is_last) continue;
     baselines_[index] = {};
     for (const v1::MicroBatch::Part& done : batch.parts()) {
       if (last_use_[done.prompt()] == index) prompts_[done.prompt()] = {};
     }
   }
-  sums.set_kept_prompt_tokens(static_cast<double>(std::exchange(kept_prompt_tokens_, 0)));
   if (!totals.defined()) return sums;
   totals = totals.cpu();
   const double* next = totals.const_data_ptr<double>();

@@ -47,6 +47,10 @@ class GradientPass {
   struct Baselines {
     at::Tensor first_pass, reference, teacher;
   };
+  struct BatchSums {
+    at::Tensor terms;  // Those of LossSums from `loss` to `teacher_kl`, in their order.
+    int64_t kept_prompt_tokens = 0;
+  };
 
   absl::Status AwaitPrompts(const v1::MicroBatch& batch);
   // An error in every shard if there is one in any.
@@ -57,15 +61,14 @@ class GradientPass {
                     const Targets& targets, const std::function<bool()>& interrupted) const;
   kernels::TokenLogProbs LogProbs(const Model& model, const DecoderInput& input,
                                   const Targets& targets, Decoder::Tape* tape) const;
-  // Returns the sums of LossSums from `loss` to `teacher_kl`, in their order, unless interrupted.
-  at::Tensor Compute(int index, Targets targets, const at::Tensor& gradient,
-                     const std::function<bool()>& interrupted);
+  // Returns nothing if interrupted.
+  BatchSums Compute(int index, Targets targets, const at::Tensor& gradient,
+                    const std::function<bool()>& interrupted);
 
   const Context context_;
   const v1::ComputeGradient work_;
   std::vector<Baselines> baselines_;
-  int64_t kept_prompt_tokens_ = 0;  // In the current iteration.
-  std::vector<int> last_use_;       // For each prompt, its last micro-batch.
+  std::vector<int> last_use_;  // For each prompt, its last micro-batch.
   std::vector<ModelPrompt> prompts_;
   // Those of the current micro-batch that have images.
   std::map<const v1::TrainingSample*, ModelPrompt> branches_;
