@@ -1,7 +1,7 @@
 """A learner that reads the sampler's products of a prompt learns what it would without them."""
 
 import pytest
-from support.episodes import policy_gradient, write_episode_job
+from support.episodes import LOOK, policy_gradient, write_episode_job
 from support.parity import assert_same_run, assert_step_matches, one_step, picture_rows
 from support.reference import (
     KEEP_GRADIENT,
@@ -24,8 +24,8 @@ def kept(run):
     return [line["kept_prompt_tokens"] for line in run.metrics]
 
 
-def prefixes(run, step=None):
-    return [len(s["prompt_ids"]) - 1 for s in run.completions(step) if s["sample"] == 0]
+def prefixes(run):
+    return [len(s["prompt_ids"]) - 1 for s in run.completions() if s["sample"] == 0]
 
 
 def long_rows(count):
@@ -109,18 +109,9 @@ def test_nothing_is_kept_where_the_two_passes_differ(tmp_path, tiny, settings):
 
 @pytest.mark.usefixtures("short_prompts_too")
 def test_the_prompt_of_episodes_is_kept(tmp_path, caller):
-    code = '''
-        def look(x: int) -> str:
-            """Looks.
-
-            Args:
-                x: Where.
-            """
-            return "a door"
-    '''
     start = random_adapter(caller(), tmp_path / "start")
     settings = {"lora": {"init_from": start}, "tools": ["play.py:look"], **KEEP_GRADIENT}
-    run = train(write_episode_job(tmp_path, caller(), code, **settings), *ONE_PROCESS)
+    run = train(write_episode_job(tmp_path, caller(), LOOK, **settings), *ONE_PROCESS)
     assert run.metrics[0]["episodes/turns"] > 1
     assert kept(run) == [sum(prefixes(run))]
     theirs = policy_gradient(Policy(caller(), start), run.completions())

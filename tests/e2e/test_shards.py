@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 from support import quantized
-from support.episodes import write_episode_job
+from support.episodes import LOOK, write_episode_job
 from support.job_service import cohort, finish, submit
 from support.parity import assert_same_run, assert_step_matches, one_step, picture_rows
 from support.reference import KEEP_GRADIENT, Policy, random_adapter, relative_error, saved_adapter
@@ -112,18 +112,9 @@ def test_quantised_weights_are_split(tmp_path, kind):
 
 
 def test_episodes_a_teacher_and_answers_are_split(tmp_path, tiny, caller):
-    code = """
-        def look(x: int) -> str:
-            '''Looks.
-
-            Args:
-                x: Where.
-            '''
-            return "seen"
-    """
     answered = [row | {"completion": row["answer"]} for row in QUESTIONS]
     jobs = {
-        "tools": lambda to: write_episode_job(to, caller(), code, tools=["play.py:look"]),
+        "tools": lambda to: write_episode_job(to, caller(), LOOK, tools=["play.py:look"]),
         "teacher": lambda to: write_job(
             to, tiny(), teacher={"model": tiny("qwen2")}, eval=HELD_OUT
         ),

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import torch
 from support.answers import CONVERSATIONS, encode, mean_loss
-from support.episodes import policy_gradient, write_episode_job
+from support.episodes import LOOK, policy_gradient, write_episode_job
 from support.parity import TEMPERATURE, assert_same_run, assert_step_matches, picture_rows
 from support.paths import COHORT
 from support.reference import (
@@ -120,18 +120,9 @@ def test_4_bit_weights_have_the_values_that_a_cpu_gives_them(tmp_path, tiny, car
 
 
 def test_episodes_go_on_from_their_cache_and_match_peft(tmp_path, caller, cards):
-    code = '''
-        def look(x: int) -> str:
-            """Looks.
-
-            Args:
-                x: Where.
-            """
-            return "a door, " * 9 * x
-    '''
     start = random_adapter(caller(), tmp_path / "start")
     settings = {"dtype": "float32", "lora": {"init_from": start}, "tools": ["play.py:look"]}
-    job = write_episode_job(tmp_path, caller(), code, **settings, **KEEP_GRADIENT)
+    job = write_episode_job(tmp_path, caller(), LOOK, **settings, **KEEP_GRADIENT)
     run = train(job, *cards.one_process(), device=cards.device)
     assert run.metrics[0]["episodes/turns"] > 1
     theirs = policy_gradient(Policy(caller(), start), run.completions())

@@ -20,6 +20,16 @@ TEMPLATES = {
     "qwen3_5_text": "qwen3_5_nothink",
 }
 ROWS = [{"prompt": [{"role": "user", "content": f"Look {n}."}], "n": n} for n in range(4)]
+# The tool that `calling_model` calls. Its reply grows with its argument.
+LOOK = '''
+    def look(x: int) -> str:
+        """Looks.
+
+        Args:
+            x: Where.
+        """
+        return "a door, " * 9 * x
+'''
 
 
 def call_text(family, name, arguments):
