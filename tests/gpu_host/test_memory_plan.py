@@ -211,6 +211,33 @@ def test_the_benchmarks_train_on_small_cards_and_fill_them(tmp_path, workload, c
     assert cards.peak_bytes() + LIBRARY_BYTES > 0.85 * float(card.split(":")[1]) * GIB
 
 
+SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
+SPLIT = {"tensor_parallel_size": 4, "prompts_per_step": 32, **random_weights([512] * 8)}
+LONG = {"load_in_4bit": True, "prompts_per_step": 1, **random_weights([32768] * 2)}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "card", "settings"),
+    [
+        pytest.param("qwen3", (36, 4096, 12288, 32), "86:23.6", LONG, id="Qwen3-8B"),
+        pytest.param("qwen3", (64, 5120, 25600, 64), "86:23.6", SPLIT, id="Qwen3-32B"),
+        pytest.param("llama", (80, 8192, 28672, 64), "90:79", SPLIT, id="Llama-3-70B"),
+    ],
+)
+def test_the_manuals_large_jobs_train(tmp_path, shapes, family, sizes, card, settings):
+    """With -s it prints the peaks of docs/memory.md."""
+    shape = dict(zip(SIZES, sizes, strict=True), model_type=family)
+    model = reshaped(shapes["math"], tmp_path / "model", tie_word_embeddings=False, **shape)
+    rows = [{"prompt": text(256)}] * 32
+    job = write_job(tmp_path, model, rows, max_steps=1, lora={"r": 16}, **settings)
+    count = settings.get("tensor_parallel_size", 1)
+    cards = StandIn(tmp_path / "cards", *[card] * count)
+    assert len(cards.train(job).metrics) == 1
+    peak = max(map(cards.peak_bytes, range(count)))
+    print(f"peak: {peak / GIB:.1f} GiB")
+    assert peak + LIBRARY_BYTES <= float(card.split(":")[1]) * GIB
+
+
 def test_a_sample_that_is_too_long_otherwise_keeps_its_layers_inputs_on_the_host(tmp_path, shapes):
     model = reshaped(shapes["math"], tmp_path / "model")
     rows = [{"prompt": text(8000), "completion": text(8)}]
