@@ -25,7 +25,8 @@ template <typename Call>
 void Launch(void (*kernel)(Call), dim3 grid, int threads, size_t shared_bytes, Stream stream,
             Call call) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
-  if (shared_bytes > 48 * 1024) {
+  // The limit without this counts static shared memory too, which the compiler may add.
+  if (shared_bytes >= 48 * 1024) {
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   }
   void* arguments[] = {&call};
