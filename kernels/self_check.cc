@@ -183,6 +183,8 @@ class Trial {
   Results Prefill() { return Packed({1, 19, {1, 70}}, /*training=*/false); }
   Results ShortPrompt() { return Packed({1, 19, {1, 70}}, /*training=*/true); }
   Results LongPrompt() { return Packed({1, 70, std::vector(7, 1)}, /*training=*/true); }
+  // No query sees whole tiles of the sample's copy of the prompt, whose gradient must still be 0.
+  Results PastWindow() { return Packed({1, 300, {70}}, /*training=*/true); }
 
  private:
   Results Rotate(const HeadLayout& layout) {
@@ -288,7 +290,9 @@ std::vector<Case> CasesFor(const KernelShapes& shapes) {
       {"decode_attention", &Trial::Decode, product, shapes.generates},
       {"prefill_attention", &Trial::Prefill, product, shapes.generates},
       {"packed_attention", &Trial::ShortPrompt, product, shapes.learns},
-      {"packed_attention_long_prompt", &Trial::LongPrompt, product, shapes.learns}};
+      {"packed_attention_long_prompt", &Trial::LongPrompt, product, shapes.learns},
+      {"packed_attention_past_window", &Trial::PastWindow, product,
+       shapes.learns && shapes.windowed}};
 }
 
 double Difference(const Results& actual, const Results& expected) {

@@ -56,8 +56,14 @@ absl::Status CheckJobKernels(c10::Device gpu, const ModelConfig& model, const v1
     std::ranges::move(CheckKernels(gpu, ShapesOf(model, layer, job, process, shared)),
                       std::back_inserter(checks));
   }
+  const char* other_way = "";
   for (const kernels::KernelCheck& check : checks) {
     if (check.passed()) continue;
+    if (check.name.starts_with("packed_attention")) {
+      other_way =
+          " Packed attention has other fast kernels: set COHORT_TUNING to attention=flash or "
+          "attention=own.";
+    }
     failures.push_back(
         check.error.empty()
             ? absl::StrFormat("%s differs from its twin by %.2g, where %.2g is allowed", check.name,
@@ -67,7 +73,7 @@ absl::Status CheckJobKernels(c10::Device gpu, const ModelConfig& model, const v1
   if (failures.empty()) return absl::OkStatus();
   return Fault("the kernel check failed on GPU ", static_cast<int>(gpu.index()), " (",
                DescribeGpu(gpu.index()).name, "): ", absl::StrJoin(failures, "; "),
-               ". Run `cohort doctor`, or train more slowly with --kernels reference.");
+               ". Run `cohort doctor`, or train more slowly with --kernels reference.", other_way);
 }
 
 }  // namespace cohort

@@ -280,6 +280,7 @@ def test_a_wrong_kernel_stops_the_job_and_is_named(tmp_path, tiny):
     run = StandIn(tmp_path / "fused", COHORT_SKIP_KERNEL_CHECK="").train(job, code=1)
     assert "the kernel check failed on GPU 0 (Stand-in 86)" in run.log
     assert "--kernels reference" in run.log
+    assert "attention=own" in run.log
     assert "did not run" not in run.log
     named = set(re.findall(r"(\w+) differs from its twin", run.log))
     assert {"norm", "rotary", "sample", "log_probs", "decode_attention"} <= named

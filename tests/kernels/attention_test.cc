@@ -212,6 +212,12 @@ TEST_P(AttentionTest, PackedHandlesLongSegments) {
   ExpectPacked({1, 1, 32, 4, 150}, {{256, {270, 64}}});
 }
 
+// The libraries get a copy of the prompt for each sample. No query sees most tiles of that copy.
+TEST_P(AttentionTest, PackedGivesNoGradientToKeysBehindTheWindow) {
+  ExpectPacked({4, 2, 64, 0, 30}, {{300, {70}}});
+  ExpectPacked({2, 2, 128, 0, 30}, {{300, {2, 70}}});
+}
+
 // On a GPU these leave flash attention, as a soft-cap does.
 TEST_P(AttentionTest, PackedHandlesPromptsFarLongerThanTheirSamples) {
   const std::vector<Group> groups = {{67, {1, 9, 2, 17}}, {30, {3, 1, 1}}};

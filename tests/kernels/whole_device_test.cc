@@ -5,6 +5,7 @@
 
 #include "kernels/self_check.h"
 #include "kernels/synthetic.h"
+#include "tests/kernels/emulator/emulated_ops.h"
 #include "tests/kernels/fixture.h"
 
 namespace cohort::kernels {
@@ -14,7 +15,12 @@ using SelfCheckTest = OpsTest;
 COHORT_TEST_EACH_SUBJECT(SelfCheckTest, at::kFloat);
 
 TEST_P(SelfCheckTest, PassesSoundKernels) {
-  const std::vector<KernelCheck> checks = CheckKernels(device(), &ops());
+  std::vector<KernelCheck> checks = CheckKernels(device(), &ops());
+  if (subject() == Subject::kEmulated) {
+    const KernelShapes learner = {.windowed = true, .generates = false};
+    std::ranges::move(CheckKernels(device(), learner, &EmulatedHopperOps()),
+                      std::back_inserter(checks));
+  }
   EXPECT_FALSE(checks.empty());
   for (const KernelCheck& check : checks) {
     EXPECT_TRUE(check.passed()) << check.name << " differs by " << check.difference << check.error;
