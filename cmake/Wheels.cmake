@@ -20,9 +20,12 @@ cohort_wheel_library(wheel::cudart
 cohort_wheel_library(wheel::nccl
   INCLUDE "${site}/nvidia/nccl/include"
   LINK "${site}/nvidia/nccl/lib/libnccl.so.2" wheel::cudart)
+# cuDNN compiles attention with NVRTC, which opens its builtins by name and has no search path of its
+# own. It finds the wheel's only if they are loaded already.
 cohort_wheel_library(wheel::cudnn
   INCLUDE "${site}/nvidia/cudnn/include" "${site}/include"
   LINK "${site}/nvidia/cudnn/lib/libcudnn.so.9" wheel::cudart
+       "-Wl,--push-state,--no-as-needed,${site}/nvidia/cu13/lib/libnvrtc-builtins.so.13.0,--pop-state"
   DEFINE CUDNN_FRONTEND_SKIP_JSON_LIB)
 # libtorch_cuda registers its operators when it loads, so it must stay even where no symbol is used.
 cohort_wheel_library(wheel::torch

@@ -28,8 +28,6 @@ HOST_LIBRARY = re.compile(
 MANYLINUX_LIBRARY = re.compile(
     r"ld-linux|lib(c|m|mvec|dl|rt|pthread|resolv|util|gcc_s|stdc\+\+|z)\.so"
 )
-SEARCH = ["", "/wheels/torch/lib", "/wheels/nvidia/cu13/lib", "/wheels/nvidia/nccl/lib"]
-SEARCH += ["/wheels/pyarrow"]
 # Its sanitizer runtime alone would take a sixth of the bundle.
 LEFT_OUT = {"races_test"}
 # It is packed with the test programs, which alone load it.
@@ -58,12 +56,12 @@ def libraries_of(binaries: list[Path], build: Path, hosts: re.Pattern[str]) -> d
     return found
 
 
-def place(binary: Path, target: Path, prefix: Path) -> None:
-    """Copies one of Cohort's binaries, and points it at lib/cohort."""
+def place(binary: Path, target: Path, prefix: Path, folders: str) -> None:
+    """Copies one of Cohort's binaries. `folders` is the search path of a library in lib/cohort."""
     target.parent.mkdir(parents=True, exist_ok=True)
     run("strip", "-o", target, binary)
     up = "/.." * len(target.parent.relative_to(prefix).parts)
-    search = ":".join(f"$ORIGIN{up}/lib/cohort{folder}" for folder in SEARCH)
+    search = folders.replace("$ORIGIN", f"$ORIGIN{up}/lib/cohort")
     if target.parent.name == "test":
         search += ":$ORIGIN"
     # Unlike RUNPATH, RPATH also serves Debian's libraries, which can then stay as they are.
@@ -108,8 +106,9 @@ def assemble(
         else:
             shutil.copy(path, prefix / "lib/cohort" / name)
             debian.append(path)
+    folders = run("patchelf", "--print-rpath", build / "lib/cohort/libcohort_runtime.so").strip()
     for binary, target in binaries.items():
-        place(binary, target, prefix)
+        place(binary, target, prefix, folders)
     write_licences(debian, share / "licences.tar.xz")
 
 

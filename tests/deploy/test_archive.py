@@ -1,14 +1,12 @@
 """The release archive, unpacked far from the checkout."""
 
-import re
 import subprocess
 import sys
 import venv
-from pathlib import Path
 
 import pytest
 from support.paths import BUILD, ROOT
-from support.programs import run_program
+from support.programs import libraries_of, run_program
 from support.training import Run, write_job
 
 
@@ -23,9 +21,7 @@ def prefix(tmp_path_factory):
 
 
 def test_it_loads_nothing_from_the_build_and_brings_debians_libraries(prefix):
-    listing = run_program("ldd", prefix / "bin/cohort")
-    assert "not found" not in listing
-    loaded = {name: Path(path).resolve() for name, path in re.findall(r"(\S+) => (.*) \(", listing)}
+    loaded = libraries_of(prefix / "bin/cohort", prefix)
     assert not any(path.is_relative_to(BUILD.resolve()) for path in loaded.values())
     for stem in ("libcohort_runtime", "libgrpc", "libabsl", "libprotobuf", "libcurl", "libLerc"):
         folders = {path.parent for name, path in loaded.items() if name.startswith(stem)}
@@ -62,5 +58,7 @@ def test_the_bundle_fits_its_limit_and_its_tests_load_their_libraries(tmp_path):
     run_program(bundle / "bin/cohort-setup", sys.executable)
     build = bundle / "share/cohort/build"
     run_program("tar", "-C", build, "-xf", build / "test.txz")
+    for program in (build / "test/kernels_test", build / "benchmark/kernels_benchmark"):
+        assert "libcudnn.so.9" in libraries_of(program, bundle)
     for program in ("scheduler_test", "learner_test"):
         assert "PASSED" in run_program(build / "test" / program, cwd=build.parent)

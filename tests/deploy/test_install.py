@@ -1,12 +1,10 @@
 """`cmake --install`, and what it installs."""
 
-import re
 import shlex
-from pathlib import Path
 
 import pytest
 from support.paths import BUILD, ROOT
-from support.programs import run_program
+from support.programs import libraries_of, run_program
 
 
 @pytest.fixture(scope="module")
@@ -19,9 +17,7 @@ def prefix(tmp_path_factory):
 
 
 def test_the_installed_program_loads_nothing_from_the_checkout(prefix):
-    listing = run_program("ldd", prefix / "bin/cohort")
-    assert "not found" not in listing
-    loaded = [Path(path).resolve() for path in re.findall(r"=> (.*) \(0x", listing)]
+    loaded = libraries_of(prefix / "bin/cohort", prefix).values()
     assert prefix / "lib/cohort/libcohort_runtime.so" in loaded
     for folder in (ROOT, BUILD.resolve(), (ROOT / ".deps").resolve()):
         assert [path for path in loaded if path.is_relative_to(folder)] == []

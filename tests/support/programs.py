@@ -1,6 +1,7 @@
 """Other projects' programs, which `tools/setup.sh test` installs."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -29,6 +30,20 @@ def run_program(name, *arguments, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, f"{command}:\n{result.stdout}{result.stderr}"
     return result.stdout
+
+
+def libraries_of(binary, prefix):
+    """The file of each library that an installed binary loads. A CUDA toolkit on this machine must
+    supply none of them, or it would hide that users' machines lack it."""
+    listing = run_program("ldd", binary)
+    assert "not found" not in listing
+    loaded = {name: Path(path).resolve() for name, path in re.findall(r"(\S+) => (.*) \(", listing)}
+    files = prefix.glob("lib/cohort/wheels/nvidia/*/lib/*")
+    in_wheels = {path.name: path.resolve() for path in files}
+    assert {name: in_wheels.get(name, path) for name, path in loaded.items()} == loaded
+    if "libcudnn.so.9" in loaded:
+        assert in_wheels["libnvrtc-builtins.so.13.0"] in loaded.values()
+    return loaded
 
 
 def certificate(folder, name):
