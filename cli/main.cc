@@ -8,6 +8,7 @@
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/base/tuning.h"
+#include "runtime/comm/collective.h"
 
 namespace cohort {
 
@@ -30,6 +31,7 @@ void DefineCompletion(Command& command);
 
 int main(int argc, char** argv) {
   cohort::ExitOnUncaughtExceptions();
+  cohort::ConfigureNccl();
   if (const absl::Status status = cohort::LoadTuning(); !status.ok()) {
     cohort::LogError(status.message());
     return cohort::ExitCode(status);

@@ -1,5 +1,6 @@
 #include "runtime/comm/collective.h"
 
+#include <cstdlib>
 #include <map>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
@@ -111,6 +112,12 @@ absl::StatusOr<std::unique_ptr<Collective>> Collective::Create(const Rendezvous&
     }
     return std::unique_ptr<Collective>(new Collective(std::move(group)));
   });
+}
+
+void ConfigureNccl() {
+  // NCCL would register the buffers of a captured call, and takes each for one piece of physical
+  // memory. In the allocator's expandable segments it may be several.
+  ::setenv("NCCL_GRAPH_REGISTER", "0", /*overwrite=*/0);
 }
 
 Collective::Collective(std::unique_ptr<Group> group) : group_(std::move(group)) {}

@@ -38,6 +38,9 @@ class Rendezvous {
   int port_;
 };
 
+// Sets the variables that NCCL needs, unless the user has. Call it before any thread starts.
+void ConfigureNccl();
+
 // A c10d group: NCCL for tensors on a GPU, and Gloo for those on a CPU.
 class Collective {
  public:

@@ -7,6 +7,7 @@
 #include <nccl.h>
 
 #include <chrono>
+#include <cstdlib>
 #include <random>
 
 #include "tests/stand_in/machine.h"
@@ -42,6 +43,9 @@ ncclResult_t Enqueue(const void* buffer, size_t count, ncclComm_t communicator,
     Misuse(cudaErrorIllegalAddress, "an NCCL call on host memory");
     return ncclInvalidArgument;
   }
+  const char* const registers = std::getenv("NCCL_GRAPH_REGISTER");
+  if (StreamOf(stream).capture != nullptr && (registers == nullptr || *registers != '0'))
+    Misuse(cudaErrorIllegalAddress, "NCCL's registration of a graph's expandable segments");
   CheckAlone(communicator);
   ++WorkOf(stream).nccl_calls;
   if (const auto* const own = reinterpret_cast<Communicator*>(communicator); !own->blocking) {
