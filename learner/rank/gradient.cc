@@ -1,6 +1,5 @@
 #include "learner/rank/gradient.h"
 
-#include <ATen/ops/full.h>
 #include <ATen/ops/stack.h>
 
 #include "data/model_input/model_input.h"
@@ -8,6 +7,7 @@
 #include "runtime/base/host.h"
 #include "runtime/base/random.h"
 #include "runtime/base/status.h"
+#include "runtime/device/device.h"
 
 namespace cohort {
 namespace {
@@ -175,7 +175,8 @@ GradientPass::BatchSums GradientPass::Compute(int index, Targets targets,
     for (const KeptProducts::Run& run : input.lora.kept->runs) sums.kept_prompt_tokens += run.count;
   }
   const bool recompute = input.tokens.numel() > context_.most_kept_tokens;
-  Decoder::Tape tape{.recompute = recompute, .offload = recompute && context_.offloads};
+  const bool offload = recompute && context_.offloads;
+  Decoder::Tape tape{.recompute = recompute, .offload = offload};
   const kernels::TokenLogProbs policy =
       LogProbs(model, input, targets, targets.has_gradient ? &tape : nullptr);
   if (interrupted()) return {};
@@ -192,6 +193,9 @@ GradientPass::BatchSums GradientPass::Compute(int index, Targets targets,
     const std::vector<at::Tensor> grad_features =
         model.decoder.Backward(input, std::move(tape), policy.grad_hidden, gradient);
     packer.TowerBackward(grad_features, gradient);
+    // Pinned memory is free only once the device has got here, so the next would take as much
+    // again.
+    if (offload) Synchronize(model.device());
   }
   sums.terms = at::stack({loss.loss, loss.kl, policy.entropy.to(at::kDouble), loss.gap,
                           loss.gap.exp(), loss.clipped_low, loss.clipped_high, loss.teacher_kl})
@@ -201,9 +205,7 @@ GradientPass::BatchSums GradientPass::Compute(int index, Targets targets,
 
 absl::Status GradientPass::Agreed(const absl::Status& own) const {
   const Model& model = context_.model;
-  if (model.config.shard.count == 1) return own;
-  const at::Tensor stops = at::full({1}, own.ok() ? 0 : 1, model.options);
-  const bool any = model.decoder.shards().Sum(stops).item<float>() > 0;
+  const bool any = model.decoder.shards().Any(!own.ok(), model.options);
   return any && own.ok() ? Interrupted() : own;
 }
 

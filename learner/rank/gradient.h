@@ -29,7 +29,8 @@ class GradientPass {
 
   GradientPass(const Context& context, v1::ComputeGradient work);
 
-  // Adds to the flat buffer `gradient`. Waits for the device once, at the end.
+  // Adds to the flat buffer `gradient`. Waits for the device at the end, and after a micro-batch
+  // that kept inputs on the host.
   absl::StatusOr<v1::LossSums> Run(int iteration, const at::Tensor& gradient,
                                    const std::function<bool()>& interrupted);
 

@@ -334,7 +334,9 @@ Engine::Outcome Engine::Step() {
   Announce(v1::EngineCall::STEP);
   const Scheduler::Step plan = scheduler_.Plan();
   if (plan.rows.empty()) return outcome;
-  if (cache_.Acquire()) runner_.ForgetGraphs();
+  // NCCL needs the shards to capture together, though the cache may have moved in only one.
+  if (cache_.layers().empty() && model_->decoder.shards().Any(cache_.Acquire(), model_->options))
+    runner_.ForgetGraphs();
   for (auto& [id, job] : jobs_) {
     if (!plan.prefills.empty()) Prefill(job, plan.prefills);
   }

@@ -1,5 +1,7 @@
 #include "runtime/comm/shard_group.h"
 
+#include <ATen/ops/full.h>
+
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -39,6 +41,11 @@ at::Tensor ShardGroup::Sum(const at::Tensor& part) const {
   const at::Tensor sum = part.contiguous();
   Check(collective_->Sum(sum));
   return sum;
+}
+
+bool ShardGroup::Any(bool own, const at::TensorOptions& options) const {
+  if (count_ == 1) return own;
+  return Sum(at::full({1}, own ? 1 : 0, options)).item<float>() > 0 || own;
 }
 
 at::Tensor ShardGroup::Stack(const at::Tensor& own) const {

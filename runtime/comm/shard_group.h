@@ -30,6 +30,8 @@ class ShardGroup {
   // These throw if a shard is lost. The sum has the same bits in every shard, and takes the place
   // of a contiguous `part`. A CUDA graph can capture it.
   at::Tensor Sum(const at::Tensor& part) const;
+  // Whether `own` holds in any shard. It waits for the device of `options`.
+  bool Any(bool own, const at::TensorOptions& options) const;
   // Each shard's tensor, along a new first dimension.
   at::Tensor Stack(const at::Tensor& own) const;
   void BroadcastFromFirst(const at::Tensor& tensor) const;

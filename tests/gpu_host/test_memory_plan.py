@@ -251,6 +251,17 @@ def test_a_sample_that_is_too_long_otherwise_keeps_its_layers_inputs_on_the_host
     assert peaks[1] - peaks[0] > 0.8 * inputs
 
 
+def test_the_host_holds_one_micro_batchs_inputs_however_far_the_card_is_behind(tmp_path, shapes):
+    model = reshaped(shapes["math"], tmp_path / "model")
+    rows = [{"prompt": text(8000), "completion": text(8)}] * 3
+    settings = {"max_steps": 1, "prompts_per_step": 3, "benchmark": {"random_weights": True}}
+    job = write_sft_job(tmp_path, model, rows, **settings)
+    least = least_bytes(tmp_path / "check", job)["one_gpu"]
+    cards = StandIn(tmp_path / "cards", card_of("86", least), STAND_IN_LAGS="1")
+    cards.train(job)
+    assert 0.9 < cards.counts["pinned_bytes"] / (28 * 2048 * 2 * 8000) < 1.3
+
+
 @pytest.fixture
 def long_job(tmp_path, shapes):
     model = reshaped(shapes["math"], tmp_path / "model", num_hidden_layers=4)

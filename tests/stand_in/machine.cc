@@ -102,6 +102,7 @@ __attribute__((destructor)) void Report() {
        << ", \"host_waits\": " << machine.host_waits << ", \"products\": " << machine.done.products
        << ", \"product_flops\": " << std::fixed << machine.done.product_flops
        << ", \"cudnn_calls\": " << machine.done.cudnn_calls
+       << ", \"pinned_bytes\": " << machine.pinned_bytes
        << ", \"nccl_calls\": " << machine.done.nccl_calls << ", \"kernels\": [";
   const char* separator = "";
   for (const auto& [kernel, calls] : machine.done.kernels) {

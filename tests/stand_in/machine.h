@@ -77,6 +77,7 @@ struct Machine {
   std::set<Graph*> captures;
   Work done;
   int64_t launches_in_graphs = 0, graph_launches = 0, graphs = 0, host_waits = 0;
+  int64_t pinned_bytes = 0;  // All that were ever taken.
   // Once set, every call fails with it, as after a real fault inside a kernel.
   cudaError_t sticky_error = cudaSuccess;
 };

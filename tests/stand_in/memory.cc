@@ -84,6 +84,7 @@ cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) {
   if (const cudaError_t error = CheckNoCapture("cudaHostAlloc")) return error;
   if (::posix_memalign(pointer, 4096, bytes) != 0) return cudaErrorMemoryAllocation;
   TheMachine().pinned_memory.Add(*pointer, {bytes, CurrentDevice()});
+  TheMachine().pinned_bytes += static_cast<int64_t>(bytes);
   return cudaSuccess;
 }
 

@@ -1,5 +1,7 @@
-// Streams, events and graphs, with the rules of a capture.
+// Streams, events and graphs, with the rules of a capture. With STAND_IN_LAGS set, the card is so
+// far behind that it reaches an event only once the host has waited.
 
+#include <cstdlib>
 #include <utility>
 
 #include "tests/stand_in/machine.h"
@@ -9,6 +11,7 @@ namespace {
 
 struct Event {
   Graph* capture = nullptr;
+  int64_t host_waits = -1;  // When it was recorded.
 };
 
 thread_local cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
@@ -93,7 +96,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   STAND_IN_LOCK;
-  reinterpret_cast<Event*>(event)->capture = StreamOf(stream).capture;
+  *reinterpret_cast<Event*>(event) = {StreamOf(stream).capture, TheMachine().host_waits};
   return TheMachine().sticky_error;
 }
 
@@ -106,6 +109,9 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   if (TheMachine().captures.contains(reinterpret_cast<Event*>(event)->capture)) {
     return BreaksCapture("a wait for a captured event");
   }
+  static const bool lags = std::getenv("STAND_IN_LAGS") != nullptr;
+  if (lags && reinterpret_cast<Event*>(event)->host_waits == TheMachine().host_waits)
+    return cudaErrorNotReady;
   return CheckNoCapture("cudaEventQuery");
 }
 
