@@ -1,18 +1,20 @@
 """What the two trainers share."""
 
+import copy
 import json
 import os
 import re
-import tempfile
 import time
-import warnings
+from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cohort._trainer import models, output, program, settings
+from cohort._trainer import output, program, settings
 from cohort._trainer.configs import Config
 from cohort._trainer.inputs import Inputs
 from cohort._trainer.progress import Progress, TrainerState
+from cohort._trainer.script_model import ScriptModel
 from cohort._trainer.settings import Settings
 from cohort._trainer.unsloth import NamedModel
 
@@ -44,8 +46,12 @@ def _count_processes() -> int:
     return processes
 
 
+def _refuse(name: str) -> ValueError:
+    return ValueError(f"Cohort cannot use {name}. {_REFUSED_ARGUMENTS[name]}")
+
+
 class Trainer:
-    """`job` holds the settings that `cohort train` will get, and `flags` its flags."""
+    """`job` shows the settings for `cohort train`, which each call derives from the attributes."""
 
     config_type: type[Config]
 
@@ -59,81 +65,97 @@ class Trainer:
         )
         self.train_dataset = arguments.pop("train_dataset")
         self.eval_dataset = arguments.pop("eval_dataset")
-        self._model = model
-        self._loaded: Any = None if isinstance(model, str | os.PathLike | NamedModel) else model
-        self._folder = Path(self.args.output_dir).expanduser().absolute()
-        self._inputs = Inputs(self._folder / "inputs")
-        if self.train_dataset is None:
-            raise ValueError("train_dataset is missing.")
-        self.job = settings.given_settings(self.args)
-        loading = {"quantization_config": arguments.pop("quantization_config")}
-        settings.translate_loading(self.job, self.job.pop("model_init_kwargs", {}) | loading)
-        self.job = settings.plain(self.job) | {"output_dir": str(self._folder)}
-        self.flags = ["--device=cpu"] if self.job.pop("use_cpu", False) else []
-        self._resume = self.job.pop("resume_from_checkpoint", None)
+        self._is_unsloths = isinstance(model, NamedModel)
+        self._quantization = arguments.pop("quantization_config")
         peft_config = arguments.pop("peft_config")
         for name, value in arguments.items():
             if name not in _REFUSED_ARGUMENTS:
                 raise TypeError(f"{name} is no argument of a trainer. Give settings in args.")
             if any(value) if isinstance(value, list | tuple) else value is not None:
-                raise ValueError(f"Cohort cannot use {name}. {_REFUSED_ARGUMENTS[name]}")
+                raise _refuse(name)
+        self._model = ScriptModel(model, peft_config, settings.given_settings(self.args))
+        self._written_rows: dict[tuple[Any, ...], tuple[Any, str]] = {}
+        self.job: Settings = {}
+        self._made: Settings = {}
         if self.is_world_process_zero():
-            self._write_job(peft_config)
+            self._make_job()
+            self._run("check", "--settings-only")
 
-    def _translate(self) -> None:
-        """Adds the method's own settings to the job, and may replace the datasets."""
+    @property
+    def _folder(self) -> Path:
+        return Path(self.args.output_dir).expanduser().absolute()
+
+    @property
+    def _inputs(self) -> Inputs:
+        return Inputs(self._folder / "inputs")
+
+    def _translate(self, job: Settings) -> None:
+        """Adds the method's own settings."""
         raise NotImplementedError
 
-    def _write_job(self, peft_config: Any) -> None:
-        job = self.job
-        is_unsloths = isinstance(self._model, NamedModel)
-        job["prompts_per_step"] = settings.rows_in_a_step(job, _count_processes(), is_unsloths)
+    def _as_rows(self, dataset: Any) -> Any:
+        return dataset
+
+    def _write_rows(self, rows: Any, most: int | None) -> str:
+        """Only a list is read again, as other datasets may be large, or random in each pass."""
+        size = len(rows) if hasattr(rows, "__len__") and not isinstance(rows, str) else most
+        field = getattr(self.args, "dataset_text_field", None)
+        key = id(rows), getattr(rows, "_fingerprint", None), size, field
+        _, path = self._written_rows.get(key, (None, ""))
+        if isinstance(rows, list) or not os.path.exists(path):
+            path = self._inputs.rows(self._as_rows(rows), most)
+            self._written_rows[key] = rows, path  # While it is held, no other has its id.
+        return path
+
+    def _make_job(self, held_out: Any = None) -> None:
+        """With `held_out`, the job has those rows to evaluate, whatever the eval_strategy."""
+        if self.job != self._made:
+            raise ValueError("trainer.job was changed. Change trainer.args, which takes its names.")
+        if (rows := self.train_dataset) is None:
+            raise ValueError("train_dataset is missing.")
+        job = settings.given_settings(self.args)
+        loading = job.pop("model_init_kwargs", {}) | {"quantization_config": self._quantization}
+        settings.translate_loading(job, loading)
+        job = settings.plain(job) | {"output_dir": str(self._folder)}
+        for name in ("use_cpu", "resume_from_checkpoint"):
+            job.pop(name, None)
+        job["prompts_per_step"] = settings.rows_in_a_step(
+            job, _count_processes(), self._is_unsloths
+        )
         settings.translate_optimizer(job)
-        rows = self.train_dataset
         count = len(rows) if hasattr(rows, "__len__") and not isinstance(rows, str) else None
         if count is None and job["max_steps"] <= 0 and not isinstance(rows, str | os.PathLike):
             raise ValueError("train_dataset has no length, so give max_steps.")
         evaluate_every = settings.translate_schedule(job, count, self.args.logging_steps)
-        if evaluate_every is not None and self.eval_dataset is None:
+        if evaluate_every is not None and self.eval_dataset is None and held_out is None:
             raise ValueError("eval_strategy asks for evaluation, but eval_dataset is missing.")
+        if evaluate_every is not None and held_out is None:
+            held_out = self.eval_dataset
         job["dataset"] = job.get("dataset", {})
         job["eval"] = job.get("eval", {}) | {"every_steps": evaluate_every}
-        self._translate()
+        self._translate(job)
         most = job["max_steps"] * job["prompts_per_step"]
-        job["dataset"]["path"] = self._inputs.rows(self.train_dataset, max(most, 0))
-        if evaluate_every is None:
+        job["dataset"]["path"] = self._write_rows(rows, max(most, 0))
+        if held_out is None:
             del job["eval"]
         else:
-            job["eval"]["path"] = self._inputs.rows(self.eval_dataset, None)
-        self._add_model(peft_config)
-        self._run("check", "--settings-only")
+            job["eval"]["path"] = self._write_rows(held_out, None)
+        job.pop("disable_dropout", None)
+        self._set_job(job | self._model.outline(job, self.processing_class, self._inputs))
 
-    def _add_model(self, peft_config: Any) -> None:
-        job, model = self.job, self._model
-        if self._loaded is not None:
-            job |= models.save_model(model, self.processing_class, self._inputs)
-        else:
-            job |= (
-                model.job if isinstance(model, NamedModel) else {"model": models.name_model(model)}
-            )
-            if self.processing_class is not None:
-                job |= models.processor_changes(self.processing_class, job, self._inputs)
-        if peft_config is not None:
-            if "lora" in job:
-                raise ValueError("the model already has an adapter. Remove peft_config.")
-            job["lora"] = settings.translate_lora(peft_config)
-        elif "lora" not in job:
-            warnings.warn(
-                "there is no peft_config, so Cohort trains a LoRA adapter of rank 16 where TRL"
-                " would train all weights. An adapter wants about ten times the learning_rate.",
-                stacklevel=2,
-            )
-        if job.pop("disable_dropout", False):
+    def _set_job(self, job: Settings) -> None:
+        if getattr(self.args, "disable_dropout", False):
             job["lora"] = job.get("lora", {}) | {"lora_dropout": 0}
+        self.job, self._made = copy.deepcopy(job), job
+
+    def _add_weights(self, resumed: Path | None = None) -> None:
+        self._set_job(self.job | self._model.weights(self.processing_class, self._inputs, resumed))
 
     def _run(self, command: str, *flags: str, **options: Any) -> None:
         text = json.dumps(settings.plain(self.job), indent=1, ensure_ascii=False).encode()
         file = self._inputs.keep("job", lambda to: (to / "job.json").write_bytes(text)) / "job.json"
+        if command != "check" and getattr(self.args, "use_cpu", False):
+            flags = (*flags, "--device=cpu")
         try:
             program.run(command, file, *flags, **options)
         except program.TrainingError as error:
@@ -161,45 +183,67 @@ class Trainer:
     def train(self, resume_from_checkpoint: Any = None) -> TrainOutput:
         self.state = TrainerState()
         began = time.monotonic()
-        if isinstance(self._model, NamedModel):
-            self._model.run = self._folder
         if self.is_world_process_zero():
-            self._prepare_folder(
-                self._resume if resume_from_checkpoint is None else resume_from_checkpoint
-            )
-            progress, finished = (
-                Progress(self.state, bool(getattr(self.args, "disable_tqdm", False))),
-                False,
-            )
+            if (resume := resume_from_checkpoint) is None:
+                resume = getattr(self.args, "resume_from_checkpoint", None)
+            self._make_job()
+            self._add_weights(self._folder if resume else None)
+            self._run("check", "--settings-only")
+            self._prepare_folder(resume)
+            progress = Progress(self.state, bool(getattr(self.args, "disable_tqdm", False)))
+            finished = False
             try:
-                self._run("train", "--json", *self.flags, on_line=progress.show)
+                self._run("train", "--json", on_line=progress.show)
                 finished = True
             finally:
                 progress.close(finished)
-                if self._loaded is not None and any(self._folder.glob("checkpoints/step-*")):
-                    self._load_adapter()
+                if finished or progress.saved is not None:
+                    self._model.take_result(self._folder, self.job)
         losses = [entry["loss"] for entry in self.state.log_history if "loss" in entry]
         loss = sum(losses) / len(losses) if losses else 0.0
         metrics = {"train_runtime": time.monotonic() - began, "train_loss": loss}
         return TrainOutput(self.state.global_step, loss, metrics)
 
-    def _load_adapter(self) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            program.run("export", self._folder, scratch)
-            if self._loaded is None:
-                self._loaded = models.load_base(
-                    json.loads(Path(scratch, "cohort.json").read_text())
-                )
-            self._loaded = models.with_adapter(self._loaded, Path(scratch))
+    def evaluate(self, eval_dataset: Any = None) -> dict[str, float]:
+        """Scores the model as it is now. Other processes than the first get no figures."""
+        if (rows := self.eval_dataset if eval_dataset is None else eval_dataset) is None:
+            raise ValueError("eval_dataset is missing.")
+        if not self.is_world_process_zero():
+            return {}
+        self._make_job(held_out=rows)
+        self._add_weights()
+        lines: list[str] = []
+        self._run("eval", "--json", on_line=lines.append)
+        metrics = {f"eval_{name}": value for name, value in json.loads("".join(lines)).items()}
+        self.state.log_history.append(metrics | {"step": self.state.global_step})
+        return metrics
 
     @property
     def model(self) -> Any:
-        """The trained model for transformers. One that was given by name is loaded at first use."""
-        if self._loaded is None:
-            self._load_adapter()
-        return self._loaded
+        """The model for transformers. One that was given by name is loaded at first use."""
+        return self._model.get(self.job)
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Writes the adapter as PEFT does, with the tokenizer and a model card."""
         if self.is_world_process_zero():
-            output.export(self._folder, Path(output_dir or self._folder), merge=False)
+            self._model.save(Path(output_dir or self._folder))
+
+    def log_metrics(self, split: str, metrics: Mapping[str, float]) -> None:
+        if self.is_world_process_zero():
+            print(f"{split}:", json.dumps(settings.plain(metrics), indent=2))
+
+    def save_metrics(self, split: str, metrics: Mapping[str, float]) -> None:
+        self._save_json(f"{split}_results.json", metrics)
+
+    def save_state(self) -> None:
+        self._save_json("trainer_state.json", asdict(self.state))
+
+    def _save_json(self, name: str, content: Any) -> None:
+        if self.is_world_process_zero():
+            (self._folder / name).write_text(json.dumps(settings.plain(content), indent=2))
+
+    def add_callback(self, callback: Any) -> None:
+        raise _refuse("callbacks")
+
+    def push_to_hub(self, *arguments: Any, **options: Any) -> None:
+        raise ValueError("Cohort uploads nothing. Call save_model(folder), and then `hf upload`.")

@@ -28,7 +28,7 @@ class TrainingError(RuntimeError):
         self.exit_code = exit_code
 
 
-def _relay(lines: Iterable[str], errors: list[str]) -> None:
+def _relay(lines: Iterable[str], errors: list[str], quiet: bool) -> None:
     """A notebook shows only what goes through sys.stderr."""
     for line in lines:
         try:
@@ -38,11 +38,13 @@ def _relay(lines: Iterable[str], errors: list[str]) -> None:
             level, text = "info", line.rstrip("\n")
         if level == "error":
             errors.append(text)
-        else:
+        elif not quiet:
             tqdm.write(text if level == "info" else f"{level}: {text}", file=sys.stderr)
 
 
-def run(*arguments: Any, on_line: Callable[[str], object] = lambda line: None) -> None:
+def run(
+    *arguments: Any, on_line: Callable[[str], object] = lambda line: None, quiet: bool = False
+) -> None:
     """After an interrupt, this waits for the program to save. A second one ends it at once."""
     path, environment = find_program()
     if "WORLD_SIZE" in environment:
@@ -62,7 +64,7 @@ def run(*arguments: Any, on_line: Callable[[str], object] = lambda line: None) -
     )
     assert process.stdout is not None
     errors: list[str] = []
-    relay = threading.Thread(target=_relay, args=(process.stderr, errors), daemon=True)
+    relay = threading.Thread(target=_relay, args=(process.stderr, errors, quiet), daemon=True)
     relay.start()
     try:
         for line in process.stdout:

@@ -19,7 +19,7 @@ class Progress:
     def __init__(self, state: TrainerState, hidden: bool) -> None:
         self._state = state
         self._bar = tqdm(unit="step", disable=hidden)
-        self._saved: int | None = None
+        self.saved: int | None = None
 
     def show(self, line: str) -> None:
         ((kind, content),) = json.loads(line).items()
@@ -37,7 +37,7 @@ class Progress:
         elif kind == "warning":
             tqdm.write(f"warning: {content}", file=sys.stderr)
         elif kind == "checkpoint":
-            self._saved = content
+            self.saved = content
         elif kind == "resumed_from":
             self._state.global_step = self._bar.n = self._bar.initial = content
 
@@ -51,5 +51,5 @@ class Progress:
 
     def close(self, finished: bool) -> None:
         self._bar.close()
-        if not finished and self._saved is not None:
-            tqdm.write(f"Step {self._saved} is saved. train(resume_from_checkpoint=True) goes on.")
+        if not finished and self.saved is not None:
+            tqdm.write(f"Step {self.saved} is saved. train(resume_from_checkpoint=True) goes on.")

@@ -47,19 +47,18 @@ class GRPOTrainer(Trainer):
         self.reward_funcs: list[Any] = list(listed)
         self.tools = list(tools or [])
         self.environment_factory = environment_factory
-        if isinstance(environment_factory, Mapping):
-            raise ValueError("environment_factory must be one class. Choose by the row in reset.")
         others |= {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
         others |= {"processing_class": processing_class, "peft_config": peft_config}
         super().__init__(model, args, others | {"quantization_config": quantization_config})
 
-    def _translate(self) -> None:
-        job = self.job
+    def _translate(self, job: Settings) -> None:
         job["eval"]["num_generations"] = job.pop("num_generations_eval", job["num_generations"])
         weights = job.pop("reward_weights", None)
         if weights is not None and len(weights) != len(self.reward_funcs):
             raise ValueError("reward_weights must have one weight for each of reward_funcs.")
         objects = {f"tool_{index}": tool for index, tool in enumerate(self.tools)}
+        if isinstance(self.environment_factory, Mapping):
+            raise ValueError("environment_factory must be one class. Choose by the row in reset.")
         if self.environment_factory is not None:
             objects["environment"] = self.environment_factory
         for index, reward in enumerate(self.reward_funcs):
@@ -98,6 +97,7 @@ class SFTTrainer(Trainer):
         **others: Any,
     ) -> None:
         self._format = formatting_func
+        self._text_of: Callable[[Any], str] | None = None
         # Unsloth's trainer still takes these, which TRL has moved to its config.
         moved = {"dataset_text_field", "max_seq_length", "packing", "dataset_num_proc"}
         if isinstance(args, SFTConfig | None) and (given := moved.intersection(others)):
@@ -107,14 +107,13 @@ class SFTTrainer(Trainer):
         others |= {"quantization_config": quantization_config, "data_collator": data_collator}
         super().__init__(model, args, others)
 
-    def _as_texts(self, rows: Any, text_of: Callable[[Any], str]) -> Any:
-        if rows is None or isinstance(rows, Mapping):
-            return rows
-        texts = ({"text": text_of(row)} for row in rows)
-        return list(texts) if hasattr(rows, "__len__") else texts
+    def _as_rows(self, dataset: Any) -> Any:
+        if self._text_of is None or isinstance(dataset, Mapping):
+            return dataset
+        texts = ({"text": self._text_of(row)} for row in dataset)
+        return list(texts) if hasattr(dataset, "__len__") else texts
 
-    def _translate(self) -> None:
-        job = self.job
+    def _translate(self, job: Settings) -> None:
         job["method"] = "sft"
         # SFTConfig's own shuffle_dataset only adds to the shuffling of each epoch.
         job["shuffle_dataset"] = getattr(self.args, "train_sampling_strategy", "") != "sequential"
@@ -142,9 +141,8 @@ class SFTTrainer(Trainer):
             raise ValueError("train_dataset can be read only once. Give a list or a Dataset.")
         columns = set(next(iter(self.train_dataset), {}))
         is_pair = {"prompt", "completion"} <= columns
-        if self._format or (not (is_pair or "messages" in columns) and field in columns):
-            text_of = self._format or (lambda row: row[field])
-            self.train_dataset = self._as_texts(self.train_dataset, text_of)
-            self.eval_dataset = self._as_texts(self.eval_dataset, text_of)
-        elif is_pair:
+        self._text_of = self._format
+        if self._format is None and is_pair:
             job["assistant_only_loss"] |= completion_only is not False
+        elif self._format is None and "messages" not in columns and field in columns:
+            self._text_of = lambda row: row[field]

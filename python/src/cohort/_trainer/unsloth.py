@@ -40,13 +40,14 @@ class NamedModel:
 
     def __init__(self, job: Settings) -> None:
         self.job = job
-        self.run: Path | None = None
+        self.trained: output.Trained | None = None
 
     def _export(self, folder: str | os.PathLike[str], merge: bool) -> None:
-        if self.run is None:
+        if os.environ.get("RANK", "0") != "0":
+            return
+        if self.trained is None:
             raise ValueError("this model has not been trained yet.")
-        if os.environ.get("RANK", "0") == "0":
-            output.export(self.run, Path(folder), merge)
+        self.trained.export(Path(folder), merge)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         self._export(save_directory, merge=False)
@@ -113,7 +114,12 @@ class FastModel:
             targets = _ATTENTION * finetune_attention_modules + _FEED_FORWARD * finetune_mlp_modules
             targets = targets * finetune_language_layers + ["vision"] * finetune_vision_layers
         lora = {"r": r, "lora_alpha": lora_alpha, "target_modules": targets}
-        return NamedModel(model.job | {"lora": _that_matter(lora | options)})
+        job = model.job | {"lora": _that_matter(lora | options)}
+        if model.trained is None:
+            return NamedModel(job)
+        if job != model.job:
+            raise ValueError("the model has another adapter, which is trained. Load it afresh.")
+        return model
 
     @staticmethod
     def for_training(model: NamedModel) -> NamedModel:

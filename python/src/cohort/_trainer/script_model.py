@@ -1,0 +1,92 @@
+"""The model that a script gave to a trainer, with what has been trained into it since."""
+
+import json
+import os
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any
+
+from cohort._trainer import models, origin, settings
+from cohort._trainer.inputs import Inputs
+from cohort._trainer.output import Trained
+from cohort._trainer.settings import Settings
+from cohort._trainer.unsloth import NamedModel
+
+
+class ScriptModel:
+    """As in TRL, each run goes on from the weights that the one before has left."""
+
+    def __init__(self, model: Any, peft_config: Any, job: Settings) -> None:
+        if isinstance(model, str | os.PathLike):
+            model = NamedModel({"model": models.name_model(model)})
+        self._named = model if isinstance(model, NamedModel) else None
+        self.loaded: Any = None if self._named else model
+        self.trained: Trained | None = None  # By this trainer.
+        self._lora = None if peft_config is None else settings.translate_lora(peft_config)
+        if self._named:
+            has_adapter = "lora" in self._named.job or self._named.trained is not None
+        else:
+            has_adapter = models.has_adapter(model)
+        if self._lora is not None and (has_adapter or "lora" in job):
+            raise ValueError("the model already has an adapter. To train that, remove peft_config.")
+        if self._lora is None and not has_adapter and "lora" not in job:
+            warnings.warn(
+                "there is no peft_config, so Cohort trains a LoRA adapter of rank 16 where TRL"
+                " would train all weights. An adapter wants about ten times the learning_rate.",
+                stacklevel=2,
+            )
+
+    def _latest(self) -> Trained | None:
+        """Unsloth's model may have been trained by other trainers too."""
+        return self._named.trained if self._named else self.trained
+
+    def outline(self, job: Settings, processor: Any, inputs: Inputs) -> Settings:
+        """The job's settings for the model as it was given, without copying any weights."""
+        given = dict(self._named.job) if self._named else {"model": self.loaded.name_or_path or "?"}
+        if self._named and processor is not None:
+            given |= models.processor_changes(processor, job | given, inputs)
+        return given if self._lora is None else given | {"lora": self._lora}
+
+    def weights(self, processor: Any, inputs: Inputs, resumed: Path | None) -> Settings:
+        """What takes the place of the outline's settings when a job runs."""
+        latest = self._latest()
+        if latest is not None and latest.run == resumed:
+            return latest.start
+        found: Settings = {}
+        if not self._named:
+            found["model"] = models.save_base(self.loaded, processor, inputs)
+        if models.has_adapter(self.loaded) and latest is self.trained:
+            found["lora"] = models.save_adapter(self.loaded, inputs)
+        elif latest is not None:
+            copy = inputs.keep(
+                "adapter", lambda to: shutil.copytree(latest.folder, to, dirs_exist_ok=True)
+            )
+            found["lora"] = latest.start.get("lora", {}) | {"init_from": str(copy)}
+        return found
+
+    def take_result(self, run: Path, job: Settings) -> None:
+        start: Settings = {name: job[name] for name in ("model", "lora") if name in job}
+        self.trained = Trained(run, start)
+        if self._named:
+            self._named.trained = self.trained
+        if self.loaded is not None:
+            self.loaded = models.with_adapter(self.loaded, self.trained.folder)
+
+    def get(self, job: Settings) -> Any:
+        if self.loaded is None:
+            if (latest := self.trained or self._latest()) is None:
+                self.loaded = models.load_base(job)
+            else:
+                record = json.loads((latest.folder / "cohort.json").read_text())
+                self.loaded = models.with_adapter(models.load_base(record), latest.folder)
+        if self._lora is not None and not models.has_adapter(self.loaded):
+            self.loaded = models.with_new_adapter(self.loaded, self._lora)
+        return self.loaded
+
+    def save(self, destination: Path) -> None:
+        if self.trained is None:
+            raise ValueError("this trainer has not trained yet. Call train() first.")
+        copy = Path(self.trained.start["model"])
+        name = None if self._named else origin.name_if_unchanged(self.loaded, copy)
+        self.trained.export(destination, merge=False, base_name=name)
