@@ -51,6 +51,24 @@ def test_a_closure_scores_a_dataset_with_images_in_memory(tiny):
     assert [entry["eval_reward"] for entry in history if "eval_reward" in entry] == [15] * 3
 
 
+def test_a_reward_gets_a_row_as_the_scripts_dataset_gives_it(tiny):
+    prompt = [{"role": "user", "content": [{"type": "text", "text": "Total?"}]}]
+    truths = [{"total": 3, "tax": None, "items": [{"a": 1}, {"b": 2}]}, {"total": 4, "tax": 1}]
+    rows = [{"prompt": prompt, "truth": truth, "n": n} for n, truth in enumerate(truths)]
+    rows = datasets.Dataset.from_list(rows)
+    expected = list(rows)
+
+    async def same(prompts, completions, truth, n):
+        given = (
+            {"prompt": p, "truth": t, "n": i} for p, t, i in zip(prompts, truth, n, strict=True)
+        )
+        return [float(row == expected[row["n"]]) for row in given]
+
+    trainer = grpo(tiny("qwen3_vl"), same, rows, {"max_steps": 1})
+    trainer.train()
+    assert trainer.state.log_history[0]["rewards/same/mean"] == 1
+
+
 def test_a_model_object_trains_as_it_is_and_gets_the_adapter(tiny):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny())
     with torch.no_grad():

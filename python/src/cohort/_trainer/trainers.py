@@ -7,6 +7,7 @@ from typing import Any
 
 from cohort._trainer.base import Trainer
 from cohort._trainer.configs import GRPOConfig, SFTConfig
+from cohort._trainer.row_shapes import ShapedReward
 from cohort._trainer.settings import Settings
 
 Function = Callable[..., Any]
@@ -56,6 +57,7 @@ class GRPOTrainer(Trainer):
         weights = job.pop("reward_weights", None)
         if weights is not None and len(weights) != len(self.reward_funcs):
             raise ValueError("reward_weights must have one weight for each of reward_funcs.")
+        features = getattr(self.train_dataset, "features", None)
         objects = {f"tool_{index}": tool for index, tool in enumerate(self.tools)}
         if isinstance(self.environment_factory, Mapping):
             raise ValueError("environment_factory must be one class. Choose by the row in reset.")
@@ -65,7 +67,7 @@ class GRPOTrainer(Trainer):
             if isinstance(reward, str) or hasattr(reward, "state_dict"):
                 raise ValueError("a reward model cannot be given as such. Call it in a function.")
             if not isinstance(reward, Mapping):
-                objects[f"reward_{index}"] = reward
+                objects[f"reward_{index}"] = ShapedReward(reward, features) if features else reward
         file = self._inputs.code(objects) if objects else None
         names: set[str] = set()
         job["rewards"] = []
