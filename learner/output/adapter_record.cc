@@ -4,6 +4,7 @@
 
 #include "learner/batch/trend.h"
 #include "learner/output/checkpoints.h"
+#include "learner/output/ownership.h"
 #include "model/hub/hub_dataset.h"
 #include "runtime/base/proto_json.h"
 #include "runtime/base/status.h"
@@ -62,6 +63,12 @@ absl::StatusOr<std::optional<v1::AdapterRecord>> ReadAdapterRecord(const fs::pat
     return InputError(path.string(), " is damaged. Copy it again, or delete it.");
   }
   return record;
+}
+
+int LastStepIn(const fs::path& run) {
+  const std::set<int> steps = Checkpoints(run / kCheckpointsFolder).Steps();
+  const auto record = ReadAdapterRecord(run / kAdapterFolder).value_or(std::nullopt);
+  return std::max(steps.empty() ? 0 : *steps.rbegin(), record ? record->last_step() : 0);
 }
 
 }  // namespace cohort

@@ -17,4 +17,7 @@ v1::AdapterRecord RecordOf(const v1::CheckpointState& state, int step);
 // From an adapter's folder or a checkpoint. Empty for an adapter from elsewhere.
 absl::StatusOr<std::optional<v1::AdapterRecord>> ReadAdapterRecord(const fs::path& folder);
 
+// The last step of which an output folder holds a checkpoint or an adapter, or 0.
+int LastStepIn(const fs::path& run);
+
 }  // namespace cohort

@@ -9,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "cohort/v1/job_service.grpc.pb.h"
 #include "job/file/job_file.h"
+#include "learner/output/adapter_record.h"
 #include "learner/output/ownership.h"
 #include "runtime/base/files.h"
 #include "runtime/base/hash.h"
@@ -177,9 +178,14 @@ class JobApi final : public v1::JobService::Service {
   grpc::Status DeleteJob(ServerContext* context, const v1::DeleteJobRequest* request,
                          v1::Job* job) override {
     return Call(*context, [&](const User& user) {
-      RETURN_IF_ERROR(Find(user, request->id()).status());
+      ASSIGN_OR_RETURN(const v1::Job found, Find(user, request->id()));
       const std::function clear = [&](const std::string& folder) {
         RETURN_IF_ERROR(admission_.For(user).writable().Check(folder));
+        if (const int step = LastStepIn(folder); step > found.step()) {
+          return absl::FailedPreconditionError(absl::StrCat(
+              "the output folder holds a run of ", step, " steps, but this job reached step ",
+              found.step(), ". That is another run's work, so delete the job without its output."));
+        }
         return Ownership::Clear(folder);
       };
       return Reply(queue_.Delete(request->id(), request->output() ? clear : nullptr), job);

@@ -106,6 +106,17 @@ def test_delete_takes_only_what_it_is_asked_to_and_keeps_the_totals(service):
     assert service.run("usage").stdout.splitlines()[1].startswith("admin ")
 
 
+@pytest.mark.parametrize("left", ["checkpoints/step-9/checksums.txt", "adapter/cohort.json"])
+def test_a_job_cannot_delete_a_run_that_it_did_not_train(service, left):
+    job = service.api.await_state(service.submit(output_dir="out"), Job.SUCCEEDED)
+    file = service.root / "out" / left
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps({"last_step": 9}))
+    assert "a run of 9 steps" in service.run("delete", job.id, "--output", code=2).stderr
+    assert file.exists()
+    service.run("delete", job.id)
+
+
 def test_only_a_finished_jobs_events_expire(start_service):
     service = start_service(f"--keep-events-days={1 / 86400}")
     held, done = service.submit("hold"), service.submit()
