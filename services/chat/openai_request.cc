@@ -91,6 +91,7 @@ absl::StatusOr<OpenAiRequest> ReadRequest(Json body, bool is_chat) {
   if (!is_chat) {
     if (!Field(body, "prompt").is_string()) return InputError("prompt must be one text");
     chat.text = body["prompt"];
+    if (chat.text.empty()) return InputError("prompt is empty");
     return request;
   }
   for (const Json& message : Field(body, "messages"))

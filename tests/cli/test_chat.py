@@ -132,6 +132,8 @@ def test_stop_strings_seeds_and_plain_text(client, ask):
     assert [model.id for model in client.models.list()] == ["out"]
     reply = client.completions.create(model="out", prompt="1", max_tokens=3, temperature=0)
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (1, 3)
+    with pytest.raises(openai.BadRequestError, match="prompt is empty"):
+        client.completions.create(model="out", prompt="")
 
 
 @pytest.mark.parametrize(
