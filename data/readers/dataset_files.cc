@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "absl/strings/match.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
 
@@ -18,14 +19,20 @@ bool Exists(const fs::path& path) {
   return fs::exists(path, ignored);
 }
 
-// In order, and without hidden entries, which a shell's * leaves out too.
+// In order, and without hidden entries, which a shell's * leaves out too, or what runs have
+// written.
 Paths Children(const fs::path& folder) {
+  const Json list = ReadJsonFile(folder / kRunFilesList).value_or(Json());
+  const Json written = list.contains("entries") ? list["entries"] : Json::array();
   Paths children;
   std::error_code error;
   for (fs::directory_iterator it(folder.empty() ? "." : folder, error), end; it != end;
        it.increment(error)) {
     const fs::path name = it->path().filename();
-    if (!name.native().starts_with('.')) children.push_back(folder / name);
+    if (name.native().starts_with('.') ||
+        std::count(written.begin(), written.end(), name.native()) > 0)
+      continue;
+    children.push_back(folder / name);
   }
   std::ranges::sort(children);
   return children;
@@ -115,13 +122,21 @@ class Lister {
   // Takes the data files in the folder, and in those folders within it that repositories use.
   absl::Status AddLooseFiles(const fs::path& folder) {
     Paths entries = Children(folder);
+    std::string partition;
     for (const fs::path& child : Children(folder)) {
       const std::string name = child.filename();
+      if (IsFolder(child) && absl::StrContains(name, '=')) partition = name;
       if (!IsFolder(child) || (name != "data" && SplitInName(name, split_.name) != name)) continue;
       RETURN_IF_ERROR(policy_.Check(child));
       std::ranges::copy(Children(child), std::back_inserter(entries));
     }
     std::erase_if(entries, IsFolder);
+    if (entries.empty() && !partition.empty()) {
+      return InputError(folder.string(), " is partitioned into folders such as ", partition,
+                        ", and Cohort reads no column from a folder's name. Save it without "
+                        "partitions, or if that column is not needed, give ",
+                        (folder / "**/*.parquet").string());
+    }
     ASSIGN_OR_RETURN(const Paths chosen, ChooseByNames(folder, entries, split_));
     for (const fs::path& file : chosen) RETURN_IF_ERROR(AddFile(file));
     return absl::OkStatus();

@@ -11,6 +11,9 @@
 
 namespace cohort {
 
+// In an output folder, this file's "entries" name what runs have written.
+inline constexpr const char* kRunFilesList = ".cohort.json";
+
 // The data files that some files, folders and globs stand for, in a fixed order. A folder is one
 // that the datasets library saved, or one of data files, as in a dataset's repository.
 absl::StatusOr<std::vector<fs::path>> ListDatasetFiles(std::span<const std::string> paths,

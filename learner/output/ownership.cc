@@ -8,6 +8,7 @@
 #include <fstream>
 
 #include "absl/strings/match.h"
+#include "data/readers/dataset_files.h"
 #include "learner/output/checkpoints.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/json.h"
@@ -17,7 +18,6 @@ namespace cohort {
 namespace {
 
 constexpr const char* kLockFile = ".lock";
-constexpr const char* kListFile = ".cohort.json";
 
 std::string Head(const fs::path& path, int bytes) {
   std::string head(bytes, '\0');
@@ -80,7 +80,7 @@ absl::StatusOr<Ownership> Ownership::Take(const fs::path& folder,
 }
 
 bool IsOutputFolder(const fs::path& folder) {
-  return IsFile(folder / kListFile) || HoldsCheckpoints(folder / kCheckpointsFolder);
+  return IsFile(folder / kRunFilesList) || HoldsCheckpoints(folder / kCheckpointsFolder);
 }
 
 absl::Status Ownership::Clear(const fs::path& folder) {
@@ -91,7 +91,7 @@ absl::Status Ownership::Clear(const fs::path& folder) {
   // The list goes last, so that a removal that is cut short can be repeated.
   RETURN_IF_ERROR(own.WriteList());
   std::vector<std::string> names(own.names_.begin(), own.names_.end());
-  names.insert(names.end(), {kListFile, kLockFile});
+  names.insert(names.end(), {kRunFilesList, kLockFile});
   std::error_code error;
   for (const std::string& name : names) {
     if (fs::path(name).filename() != name || name == "." || name == ".." || name.empty()) continue;
@@ -103,14 +103,14 @@ absl::Status Ownership::Clear(const fs::path& folder) {
 }
 
 absl::Status Ownership::ReadList() {
-  if (IsTaken(folder_ / kListFile)) {
-    ASSIGN_OR_RETURN(const Json list, ReadJsonFile(folder_ / kListFile));
+  if (IsTaken(folder_ / kRunFilesList)) {
+    ASSIGN_OR_RETURN(const Json list, ReadJsonFile(folder_ / kRunFilesList));
     try {
       list.at("entries").get_to(names_);
       list.at("job_checksums").get_to(job_checksums_);
       list.at("remedies").get_to(remedies_);
     } catch (const Json::exception&) {
-      return InputError((folder_ / kListFile).string(), " is damaged. Delete it.");
+      return InputError((folder_ / kRunFilesList).string(), " is damaged. Delete it.");
     }
     std::erase_if(names_, [&](const std::string& name) {
       return !IsTaken(folder_ / name) || (name.ends_with(".jsonl") && !CouldBeLog(folder_ / name));
@@ -132,7 +132,7 @@ absl::Status Ownership::WriteList() const {
   RETURN_IF_ERROR(CheckHeld());
   const Json list = {
       {"entries", names_}, {"job_checksums", job_checksums_}, {"remedies", remedies_}};
-  return WriteFileAtomically(folder_ / kListFile, DumpJson(list) + "\n");
+  return WriteFileAtomically(folder_ / kRunFilesList, DumpJson(list) + "\n");
 }
 
 absl::Status Ownership::CheckFree(const std::string& name) const {

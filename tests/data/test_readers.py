@@ -216,6 +216,15 @@ def test_lists_globs_and_repositories_give_their_files_in_order(driver, tmp_path
     assert "no file matches" in driver.rows(tmp_path / "*.csv")["error"]
 
 
+def test_a_partitioned_folder_is_refused_with_a_glob_that_reads_it(driver, tmp_path):
+    for part, row in enumerate(ROWS):
+        (tmp_path / f"level={part}").mkdir()
+        write_parquet(tmp_path / f"level={part}/0.parquet", [row])
+    error = driver.rows(tmp_path)["error"]
+    assert "is partitioned" in error
+    assert driver.rows(error.split()[-1]) == ROWS
+
+
 def test_links_and_globs_cannot_leave_the_data_root(driver, tmp_path):
     root = tmp_path / "root"
     root.mkdir()
