@@ -9,10 +9,11 @@
 
 namespace cohort {
 
-int TotalSteps(const v1::JobSpec& spec, int64_t rows) {
+int TotalSteps(const v1::JobSpec& spec, int64_t rows, int64_t extra_rows) {
   if (spec.has_max_steps()) return spec.max_steps();
   const double steps =
-      spec.num_train_epochs() * static_cast<double>(rows) / spec.prompts_per_step();
+      (spec.num_train_epochs() * static_cast<double>(rows) - static_cast<double>(extra_rows)) /
+      spec.prompts_per_step();
   // The margin keeps 1.1 epochs of 100 rows from being 110.00000000000001 of them.
   return static_cast<int>(std::clamp<double>(std::ceil(steps - 1e-9), 1, INT_MAX));
 }

@@ -47,9 +47,14 @@ absl::Status OpenInputs(RunSetup& run, const PathPolicy& policy) {
   }
   ASSIGN_OR_RETURN(*inputs.mutable_model(), ReadModelText(run.job.model_folder));
   *run.state.mutable_inputs() = std::move(inputs);
+  const int64_t shrunk = run.state.job().prompts_per_step() - spec.prompts_per_step();
+  run.state.set_extra_rows(run.state.extra_rows() + run.state.step() * shrunk);
   *run.state.mutable_job() = spec;
   run.state.set_dataset_rows(run.rows->size());
-  run.total_steps = TotalSteps(spec, run.rows->size());
+  run.total_steps = TotalSteps(spec, run.rows->size(), run.state.extra_rows());
+  // A larger last step may have gone past the end by more than one of the present size.
+  if (run.state.extra_rows() > 0 && !spec.has_max_steps())
+    run.total_steps = std::max(run.total_steps, run.state.step());
   return absl::OkStatus();
 }
 

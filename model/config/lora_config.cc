@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "model/config/fields.h"
+#include "runtime/base/files.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -114,6 +115,9 @@ absl::StatusOr<std::vector<std::string>> ResolveTargets(const std::vector<std::s
 
 absl::StatusOr<LoraConfig> ReadPeftConfig(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / "adapter_config.json";
+  if (const auto inner = folder / "adapter"; !IsFile(path) && IsFile(inner / path.filename()))
+    return InputError(folder.string(), " is a run's output folder. Give its adapter, ",
+                      inner.string());
   ASSIGN_OR_RETURN(Json json, ReadJsonFile(path));
   try {
     return ParsePeftConfig(Fields(std::move(json)));

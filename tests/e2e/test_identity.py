@@ -185,3 +185,29 @@ def test_the_remedy_that_an_error_gives_can_be_followed(tmp_path, tiny, remedy):
         flags = [f"--set={remedy}={context if limit else 4}"]
     assert "seed" in train(job, *LONGER, *flags, "--set=seed=1", code=2).log
     assert len(train(job, *LONGER, *flags).metrics) == 3
+
+
+@pytest.mark.parametrize(
+    ("stages", "steps"),
+    [
+        ([(6, 1), (2, 1), (2, 1.5), (2, 2)], [2, 2, 5, 8]),
+        ([(2, 1), (6, 2), (6, 3)], [6, 8, 10]),
+        ([(8, 1), (2, 1)], [2, 2]),
+    ],
+    ids=["smaller", "larger", "past the end"],
+)
+def test_epochs_count_rows_whatever_size_the_steps_had(tmp_path, tiny, stages, steps):
+    taken = []
+    for size, epochs in stages:
+        settings = {"prompts_per_step": size, "num_train_epochs": epochs, "max_steps": None}
+        job = write_job(tmp_path, tiny(), allow_changes=["prompts_per_step"], **settings)
+        taken.append(len(train(job, *ONE_PROCESS).metrics))
+    assert taken == steps
+
+
+def test_a_glob_leaves_out_the_runs_own_logs_and_init_from_names_the_adapter(tmp_path, tiny):
+    job = write_job(tmp_path, tiny(), dataset={"path": "**/*.jsonl"})
+    train(job, *ONE_PROCESS)
+    assert len(train(job, *LONGER).metrics) == 3
+    further = write_job(tmp_path / "further", tiny(), lora={"init_from": "../out"})
+    assert f"Give its adapter, {tmp_path}/out/adapter" in train(further, code=2).log
