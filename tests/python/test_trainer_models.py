@@ -155,3 +155,13 @@ def test_another_end_token_is_refused(tiny_chat):
     tokenizer.eos_token = "<|im_start|>"
     with pytest.raises(ValueError, match="another eos_token"):
         cohort.SFTTrainer(tiny_chat(), None, None, TEXTS, None, tokenizer, peft_config=lora())
+
+
+def test_a_launchers_other_processes_run_the_script_and_write_nothing(tiny_chat, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    trainer = sft(tiny_chat(), peft_config=lora())
+    assert trainer.model.get_nb_trainable_parameters()[0] > 0
+    trainer.train()
+    trainer.save_metrics("eval", trainer.evaluate())
+    trainer.save_model()
+    assert not Path("out").exists()

@@ -195,6 +195,12 @@ def test_what_cannot_be_honoured_is_refused_at_once(tiny, arguments, words):
         grpo(tiny(), **arguments)
 
 
+def test_a_formatting_func_for_batches_is_refused(tiny):
+    arguments = {"train_dataset": QUESTIONS, "peft_config": cohort.LoraConfig()}
+    with pytest.raises(ValueError, match="one string"):
+        cohort.SFTTrainer(tiny(), formatting_func=lambda rows: list(rows["prompt"]), **arguments)
+
+
 def test_a_failure_is_raised_with_its_cause(tiny):
     with pytest.raises(cohort.TrainingError, match="ZeroDivisionError"):
         grpo(tiny(), lambda **_: 1 / 0, settings={"max_steps": 20}).train()

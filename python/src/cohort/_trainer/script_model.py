@@ -74,9 +74,9 @@ class ScriptModel:
             self.loaded = models.with_adapter(self.loaded, self.trained.folder)
 
     def get(self, job: Settings) -> Any:
-        if self.loaded is None:
+        if self.loaded is None and self._named:
             if (latest := self.trained or self._latest()) is None:
-                self.loaded = models.load_base(job)
+                self.loaded = models.load_base(job | self._named.job)
             else:
                 record = json.loads((latest.folder / "cohort.json").read_text())
                 self.loaded = models.with_adapter(models.load_base(record), latest.folder)

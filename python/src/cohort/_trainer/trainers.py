@@ -141,7 +141,10 @@ class SFTTrainer(Trainer):
             return
         if iter(self.train_dataset) is self.train_dataset:
             raise ValueError("train_dataset can be read only once. Give a list or a Dataset.")
-        columns = set(next(iter(self.train_dataset), {}))
+        first = next(iter(self.train_dataset), {})
+        if self._format and first and not isinstance(self._format(first), str):
+            raise ValueError("formatting_func must take one row and return one string, as in TRL.")
+        columns = set(first)
         is_pair = {"prompt", "completion"} <= columns
         self._text_of = self._format
         if self._format is None and is_pair:
