@@ -1,4 +1,4 @@
-"""Times Cohort and TRL on one workload, with the GPU's ceilings, in one run."""
+"""Times Cohort and TRL on workloads, with the GPU's ceilings, in one run."""
 
 import argparse
 import importlib.util
@@ -66,13 +66,15 @@ def measure(name: str, command: list[Any]) -> dict[str, Any] | None:
     return result
 
 
-def trl_settings(workload: str, gpu: bool) -> list[list[str]]:
+def trl_settings(workload: str, gpu: bool, quick: bool) -> list[list[str]]:
     """The learning and the sampling settings are varied apart, since their times only add up."""
-    sizes = [[f"--micro-batch={size}"] for size in MICRO_BATCHES[workload]]
+    sizes = [[f"--micro-batch={size}"] for size in MICRO_BATCHES[workload][: 1 if quick else None]]
     if not sizes:  # TRL cannot force a different length on each sample.
         return []
     if "sft" in workload:
         settings = [[*size, f"--loss={loss}"] for size in sizes for loss in ("nll", "chunked_nll")]
+    elif workload == "forms":  # Continuous batching takes no images.
+        settings = [*sizes]
     else:
         settings = [*sizes, [*sizes[0], "--sampler=continuous"]]
     if gpu and importlib.util.find_spec("liger_kernel"):
@@ -82,41 +84,54 @@ def trl_settings(workload: str, gpu: bool) -> list[list[str]]:
     return settings
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=MICRO_BATCHES)
-    parser.add_argument("--cohort", default=HERE.parent / "build/cohort")
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--steps", type=int, default=2, help="steps to time")
-    parser.add_argument("--warmup", type=int, default=1, help="steps before those")
-    parser.add_argument("--without-trl", action="store_true", help="time only Cohort")
-    args = parser.parse_args()
+def compare(workload: str, args: argparse.Namespace, placement: list[str]) -> bool:
+    """Returns whether each trainer gave a figure."""
     gpu = torch.cuda.is_available()
     shared = [f"--threads={args.threads}", f"--steps={args.steps}", f"--warmup={args.warmup}"]
-    placement = ["--device=cuda:0", *ceilings()] if gpu else ["--device=cpu"]
-    torch.cuda.empty_cache()
-    print(torch.cuda.get_device_name() if gpu else f"CPU, {args.threads} threads", *placement[1:])
-
     with tempfile.TemporaryDirectory() as folder:
-        bench = [args.cohort, "bench", args.workload, "--json", *shared]
-        ours = measure("Cohort", [*bench, f"--keep={folder}", *placement])
+        bench = [args.cohort, "bench", workload, "--json", *shared]
+        ours = measure(f"Cohort, {workload}", [*bench, f"--keep={folder}", *placement])
         if ours is None:
-            return 1
+            return False
         if gpu:
             print(f"floor {ours['floor_s']:.2f} s, Cohort {ours['step_s'] / ours['floor_s']:.2f}x")
         if "swap_s" in ours and gpu:
             print(f"a worker's pause for an adapter: {1000 * ours['swap_s']:.1f} ms")
         if args.without_trl:
-            return 0
-        if gpu and "sft" not in args.workload:
-            measure("Cohort, running ahead", [*bench, *placement, "--set=max_staleness=2"])
-            measure("Cohort, two processes", [*bench, "--learner-gpus=0", "--rollout-gpus=0"])
+            return True
+        others = []
+        if gpu and "sft" not in workload:
+            others = [
+                measure("Cohort, running ahead", [*bench, *placement, "--set=max_staleness=2"]),
+                measure("Cohort, two processes", [*bench, "--learner-gpus=0", "--rollout-gpus=0"]),
+            ]
         trl = [sys.executable, HERE / "trl_steps.py", folder, *shared]
-        runs = [measure(f"TRL {' '.join(s)}", trl + s) for s in trl_settings(args.workload, gpu)]
-    if theirs := [run for run in runs if run]:
+        settings = trl_settings(workload, gpu, args.quick)
+        theirs = list(filter(None, (measure(f"TRL {' '.join(s)}", trl + s) for s in settings)))
+    if theirs:
         best = min(run["rollout_s"] for run in theirs) + min(run["learn_s"] for run in theirs)
         print(f"TRL's best rollout plus learn: {best:.2f} s, {best / ours['step_s']:.2f}x Cohort's")
-    return 0
+    return all(others) and bool(theirs or not settings)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", choices=MICRO_BATCHES, nargs="+")
+    parser.add_argument("--cohort", default=HERE.parent / "build/cohort")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--steps", type=int, default=2, help="steps to time")
+    parser.add_argument("--warmup", type=int, default=1, help="steps before those")
+    parser.add_argument("--without-trl", action="store_true", help="time only Cohort")
+    parser.add_argument("--quick", action="store_true", help="give TRL only its smallest batch")
+    args = parser.parse_args()
+    gpu = torch.cuda.is_available()
+    placement = ["--device=cuda:0", *ceilings()] if gpu else ["--device=cpu"]
+    torch.cuda.empty_cache()
+    print(torch.cuda.get_device_name() if gpu else f"CPU, {args.threads} threads", *placement[1:])
+    if gpu and not args.without_trl and not importlib.util.find_spec("liger_kernel"):
+        print("Liger is not installed, so TRL runs without it.")
+    results = [compare(workload, args, placement) for workload in args.workloads]
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":
