@@ -51,11 +51,11 @@ for program in cohort test/kernels_test benchmark/kernels_benchmark; do
   [[ -x $build/$program ]] || refuse "$build/$program is missing. Run make build-tests."
 done
 
-# The tests skip where CUDA sees no GPU, which must not count as passing.
+# All tests skip where CUDA sees no GPU, which must not count as passing. A few skip on any card.
 kernel_tests() {
   local report=$scratch/gtest.json
   "$@" --gtest_brief=1 --gtest_output="json:$report" || return
-  if grep -q '"result": "SKIPPED"' "$report" || ! grep -q '"result": "COMPLETED"' "$report"; then
+  if ! grep -q '"result": "COMPLETED"' "$report"; then
     echo "Tests were skipped: CUDA sees no GPU."
     return 1
   fi
