@@ -2,6 +2,7 @@
 
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/linear.h>
 
 #include "runtime/base/status.h"
 #include "runtime/base/tuning.h"
@@ -40,6 +41,8 @@ absl::StatusOr<BaseMatrix> BaseMatrix::Load(const ModelConfig& config, int index
 
 at::Tensor BaseMatrix::Product(const at::Tensor& x, at::Tensor sum, const at::Tensor& bias) const {
   const bool adds = sum.defined();
+  // A tower that trains has autograd, which takes no tensor to write into.
+  if (!adds && x.requires_grad()) return at::linear(x, Values(), bias);
   if (!adds) sum = x.new_empty({x.size(0), rows()});
   ProductInto(sum, adds, x, bias);
   return sum;

@@ -19,6 +19,7 @@ SIZES = [[(67, 131)], [(97, 33), (150, 111)], []]
     [
         ("qwen3_vl", "all-linear"),
         ("qwen3_vl", r".*merger.*linear_fc2"),
+        ("qwen3_vl", ["qkv"]),
         ("qwen3_5", "all-linear"),
         ("qwen2_5_vl", "all-linear"),
         ("gemma3_vision", "all-linear"),
