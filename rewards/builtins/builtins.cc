@@ -61,7 +61,9 @@ absl::StatusOr<std::string> ReferenceText(const Json& reference) {
 
 absl::StatusOr<Grader> ExactGrader(const Json& reference) {
   ASSIGN_OR_RETURN(const std::string text, ReferenceText(reference));
-  return Grader([text](absl::string_view answer) { return Trim(answer) == text; });
+  return Grader([text, any_case = reference.is_boolean()](absl::string_view answer) {
+    return any_case ? absl::EqualsIgnoreCase(Trim(answer), text) : Trim(answer) == text;
+  });
 }
 
 absl::StatusOr<Grader> EditGrader(const Json& reference) {

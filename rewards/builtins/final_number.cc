@@ -28,10 +28,10 @@ bool HasAny(Text text, std::initializer_list<Text> parts) {
 // Takes off the punctuation, emphasis and maths delimiters of the sentence around it.
 Text Unwrapped(Text word) {
   for (size_t size = 0; std::exchange(size, word.size()) != word.size();) {
-    for (const Text mark : {"\\(", "\\[", "(", "[", "*", "`", "\"", "'", "~", " "})
+    for (const Text mark : {"\\(", "\\[", "(", "[", "{\"", "*", "__", "`", "\"", "'", "~", " "})
       absl::ConsumePrefix(&word, mark);
-    for (const Text mark :
-         {"\\)", "\\]", ")", "]", "*", "`", "\"", "'", ".", ",", ";", ":", "!", "?", " ", "\r"}) {
+    for (const Text mark : {"\\)", "\\]", ")", "]", "*", "__", "`", "\"", "'", ".", ",", ";", ":",
+                            "!", "?", " ", "\r"}) {
       absl::ConsumeSuffix(&word, mark);
     }
   }
@@ -143,7 +143,8 @@ std::optional<Number> FindNumber(Text text, Unmarked unmarked) {
     // Markdown headings, as in "#### 1. Add", use the same mark.
     const Text rest = absl::StripAsciiWhitespace(text.substr(mark + 4));
     const Text line = BeforeFirst(rest, "\n");
-    if (std::optional<Number> number = WholeNumber(Unwrapped(line))) return number;
+    const bool is_heading = line != rest && absl::StrContains(line, ". ");
+    if (auto number = WholeNumber(Unwrapped(line)); number && !is_heading) return number;
     if (line == rest && HasDigit(line) && !absl::ascii_isalpha(line[0]) && !box)
       return OnlyNumber(line);
   }

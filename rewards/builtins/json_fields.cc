@@ -28,12 +28,20 @@ std::optional<Json> LastObject(absl::string_view text) {
     } else if (text[i] == '{') {
       if (depth++ == 0) start = i;
     } else if (text[i] == '}' && depth > 0 && --depth == 0 && i - start < kMaxJsonAnswerBytes) {
-      if (auto object = ParseJson(text.substr(start, i + 1 - start)); object.ok()) {
+      if (auto object = ParseJson(text.substr(start, i + 1 - start));
+          object.ok() && !(last && object->empty())) {
         last = *std::move(object);
       }
     }
   }
   return last;
+}
+
+// A number may be written as text on one side.
+bool SameLeaf(const Json& a, const Json& b) {
+  if (a.is_number() && b.is_string()) return ParseJson(AsText(b)).value_or(Json()) == a;
+  if (a.is_string() && b.is_number()) return SameLeaf(b, a);
+  return a == b || absl::StripAsciiWhitespace(AsText(a)) == absl::StripAsciiWhitespace(AsText(b));
 }
 
 struct FieldCount {
@@ -59,9 +67,7 @@ void CountFields(const Json& expected, const Json* given, FieldCount& count) {
     count.total += given != nullptr && !given->is_null();
   } else {
     ++count.total;
-    count.right += given != nullptr &&
-                   (*given == expected || absl::StripAsciiWhitespace(AsText(*given)) ==
-                                              absl::StripAsciiWhitespace(AsText(expected)));
+    count.right += given != nullptr && SameLeaf(*given, expected);
   }
 }
 

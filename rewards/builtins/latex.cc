@@ -83,6 +83,7 @@ Tokens Tokenize(absl::string_view text) {
       continue;
     }
     if (token == "\\dfrac" || token == "\\tfrac") token = "\\frac";
+    if (IsOneOf(token, {"\\leq", "\\geq", "\\neq"})) token.remove_suffix(1);
     const size_t n = tokens.size();
     if (token == "}" && n >= 2 && tokens[n - 2] == "{" &&
         (n == 2 || !IsTextCommand(tokens[n - 3]))) {
@@ -99,9 +100,40 @@ Tokens Tokenize(absl::string_view text) {
   return tokens;
 }
 
-bool IsShortUnit(absl::string_view word) {
-  return IsOneOf(word, {"mm", "cm",  "m",  "km", "mg", "g",  "kg", "ml", "mL",  "L",   "s", "h",
-                        "hr", "hrs", "in", "ft", "yd", "mi", "oz", "lb", "lbs", "mph", "sq"});
+constexpr std::pair<absl::string_view, absl::string_view> kShortUnits[] = {
+    {"mm", "millimeter"},     {"cm", "centimeter"}, {"m", "meter"},
+    {"km", "kilometer"},      {"mg", "milligram"},  {"g", "gram"},
+    {"kg", "kilogram"},       {"ml", "milliliter"}, {"mL", "milliliter"},
+    {"L", "liter"},           {"s", "second"},      {"h", "hour"},
+    {"hr", "hour"},           {"hrs", "hour"},      {"in", "inch"},
+    {"ft", "foot"},           {"yd", "yard"},       {"mi", "mile"},
+    {"oz", "ounce"},          {"lb", "pound"},      {"lbs", "pound"},
+    {"mph", "mile per hour"}, {"sq", "square"}};
+
+// Empty for a word that is no short unit.
+absl::string_view LongUnit(absl::string_view word) {
+  const auto* const found =
+      std::ranges::find_if(kShortUnits, [&](auto unit) { return unit.first == word; });
+  return found == std::end(kShortUnits) ? "" : found->second;
+}
+
+bool IsShortUnit(absl::string_view word) { return !LongUnit(word).empty(); }
+
+// One spelling for those of a unit. Its power has been taken off, so "square" and "cubic" go too.
+std::string SpellUnit(absl::string_view unit) {
+  const std::string spaced = absl::StrReplaceAll(unit, {{"/", " per "}});
+  std::string words;
+  for (const absl::string_view word : absl::StrSplit(spaced, ' ', absl::SkipEmpty())) {
+    const std::string lower = absl::AsciiStrToLower(IsShortUnit(word) ? LongUnit(word) : word);
+    if (!IsOneOf(lower, {"square", "cubic"}))
+      absl::StrAppend(&words, " ", absl::StripSuffix(lower, "s"));
+  }
+  return absl::StrReplaceAll(words, {{"metre", "meter"},
+                                     {"litre", "liter"},
+                                     {"inche", "inch"},
+                                     {"feet", "foot"},
+                                     {"second", "sec"},
+                                     {"minute", "min"}});
 }
 
 // Outside a text command, letters may as well be variables.
@@ -127,16 +159,16 @@ absl::string_view ConsumeUnit(absl::string_view& latex) {
     if (braced) absl::ConsumeSuffix(&text, power);
   }
   size_t start = text.size();
-  while (start > 0 &&
-         (absl::ascii_isalpha(text[start - 1]) || absl::StrContains(" /", text[start - 1]))) {
-    --start;
-  }
+  const auto is_of_unit = [&](char c) {
+    return absl::ascii_isalpha(c) || c == ' ' || c == '/' || (braced && !absl::ascii_isascii(c));
+  };
+  while (start > 0 && is_of_unit(text[start - 1])) --start;
   const absl::string_view unit = text.substr(start);
   text = text.substr(0, start);
   if (braced) {
     const size_t command = text.rfind('\\');
     if (!absl::ConsumeSuffix(&text, "{") || command == kNowhere ||
-        !IsTextCommand(text.substr(command)) ||
+        !IsTextCommand(text.substr(command)) || text.substr(command) == "\\mathbf" ||  // A vector.
         std::ranges::any_of(Tokens(absl::StrSplit(unit, ' ')), ChangesNumber) ||
         IsOneOf(absl::StripAsciiWhitespace(unit), {"e", "i", "x"})) {
       return {};
@@ -168,6 +200,8 @@ std::string InAscii(absl::string_view text) {
                                                                 {"\u00B0", ""},
                                                                 {"\u20AC", "$"},
                                                                 {"\u00A3", "$"},
+                                                                {"\u00A5", "$"},
+                                                                {"\u20B9", "$"},
                                                                 {"\u00A0", " "},
                                                                 {"\u202F", " "},
                                                                 {"\u2009", " "}});
@@ -253,6 +287,7 @@ absl::string_view AsChoice(absl::string_view text) {
 }
 
 bool SameQuantity(absl::string_view a, absl::string_view b) {
+  const bool is_words = absl::StartsWith(a, "\\text") || absl::StartsWith(b, "\\text");
   const std::string normal_a = Normalize(a);
   const std::string normal_b = Normalize(b);
   a = AsChoice(normal_a);
@@ -260,6 +295,8 @@ bool SameQuantity(absl::string_view a, absl::string_view b) {
   DropVariable(a, normal_b);
   DropVariable(b, normal_a);
   if (SameItem(a, b)) return true;
+  if (is_words && a.size() > 1 && std::ranges::all_of(a, absl::ascii_isalpha))
+    return absl::EqualsIgnoreCase(a, b);
   if (ParseNumber(a) || ParseNumber(b)) return false;  // 1,200 is not the list 1, 200.
   // Tuples and intervals match item by item.
   for (;;) {
@@ -276,6 +313,10 @@ bool SameQuantity(absl::string_view a, absl::string_view b) {
 }  // namespace
 
 bool ChangesNumber(absl::string_view word) {
+  // Chinese and Japanese join their powers of ten, "half" and "or" to the unit.
+  for (const char* sign : {"十", "百", "千", "万", "萬", "亿", "億", "兆", "半", "或"}) {
+    if (absl::StartsWith(word, sign)) return true;
+  }
   const std::string lower = absl::AsciiStrToLower(word);
   return IsOneOf(
       lower == "cos" ? lower : absl::StripSuffix(lower, "s"),
@@ -300,7 +341,7 @@ std::optional<absl::string_view> LastBox(absl::string_view text) {
 
 std::optional<Number> WholeNumber(absl::string_view latex) {
   const std::string ascii = InAscii(latex);
-  latex = ascii;
+  latex = absl::StripPrefix(ascii, "\\approx");
   ConsumeUnit(latex);
   return ParseNumber(Normalize(latex));
 }
@@ -311,10 +352,7 @@ bool SameLatex(absl::string_view a, absl::string_view b) {
   if (SameQuantity(a = ascii_a, b = ascii_b)) return true;
   const absl::string_view unit_a = ConsumeUnit(a);
   const absl::string_view unit_b = ConsumeUnit(b);
-  const auto singular = [](absl::string_view unit) { return absl::StripSuffix(unit, "s"); };
-  if (IsShortUnit(unit_a) && IsShortUnit(unit_b) &&
-      !absl::EqualsIgnoreCase(singular(unit_a), singular(unit_b)))
-    return false;
+  if (!unit_a.empty() && !unit_b.empty() && SpellUnit(unit_a) != SpellUnit(unit_b)) return false;
   return SameQuantity(a, b);
 }
 

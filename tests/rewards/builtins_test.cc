@@ -54,6 +54,7 @@ TEST(ExactMatch, IgnoresOnlySurroundingSpace) {
   EXPECT_EQ(Score("exact_match", " Paris\n", "\tParis "), 1);
   EXPECT_EQ(Score("exact_match", "Paris", "paris"), 0);
   EXPECT_EQ(Score("exact_match", "New York", "NewYork"), 0);
+  EXPECT_EQ(Score("exact_match", true, "True"), 1);
   EXPECT_EQ(Score("exact_match", 42, "42"), 1);
   EXPECT_EQ(Score("exact_match", Json::array({"UK", "Britain"}), "Britain"), 1);
 }
@@ -146,6 +147,16 @@ TEST(NumericAnswer, ReadsAnAnswerWholeOrNotAtAll) {
       {"2", "\\boxed{x = 1, y = 2}", 0},
       {"5", "about 5 million", 0},
       {"5", "\\boxed{5 \\text{ million}}", 0},
+      {"5", "\\boxed{5 \\text{ 万元}}", 0},
+      {"42", "\\boxed{42\\text{ 元}}", 1},
+      {"42", "\\boxed{42\\text{ años}}", 1},
+      {"500", "\\boxed{₹500}", 1},
+      {"3.14", "\\boxed{\\approx 3.14}", 1},
+      {"18", "{\"answer\":18}", 1},
+      {"18", "It is __18__.", 1},
+      {"18", "#### 3. Final answer\nShe makes 18 dollars.", 1},
+      {"3", "#### 3. Final answer\nShe makes 18 dollars.", 0},
+      {"3", "\\boxed{3\\mathbf{j}}", 0},
       {"5", "\\boxed{5!}", 0},
       {"5", "pages 3-5", 0},
       {"3", "1,2,3", 0},
@@ -247,6 +258,20 @@ TEST(BoxedAnswer, AcceptsOtherSpellingsAndNothingElse) {
       {"90^\\circ", "\\boxed{90^{\\circ}}", 1},
       {"15\\mbox{ cm}^2", "\\boxed{15}", 1},
       {"\\text{east}", "\\boxed{east}", 1},
+      {"yes", "\\boxed{\\text{Yes}}", 1},
+      {"ab", "\\boxed{AB}", 0},
+      {"x \\le 3", "\\boxed{x \\leq 3}", 1},
+      {"x \\le 3", "\\boxed{x \\geq 3}", 0},
+      {"4:30 \\text{ AM}", "\\boxed{4:30 \\text{ PM}}", 0},
+      {"10\\%\\text{ decrease}", "\\boxed{10\\%\\text{ increase}}", 0},
+      {"5\\text{ minutes}", "\\boxed{5\\text{ hours}}", 0},
+      {"5\\text{ m}", "\\boxed{5\\text{ m/s}}", 0},
+      {"3\\mathbf{k}", "\\boxed{3\\mathbf{j}}", 0},
+      {"5\\text{ hours}", "\\boxed{5\\text{ hr}}", 1},
+      {"5\\text{ minutes}", "\\boxed{5\\text{ min}}", 1},
+      {"5\\mbox{ inches}^2", "\\boxed{5\\text{ sq in}}", 1},
+      {"5\\text{ mph}", "\\boxed{5\\text{ miles/hour}}", 1},
+      {"5\\text{ cm}", "\\boxed{5\\text{ centimetres}}", 1},
       {"\\text{east}", "\\boxed{\\text{west}}", 0},
       {"x=5", "\\boxed{5}", 1},
       {"x=5", "\\boxed{y=5}", 0},
@@ -309,6 +334,8 @@ TEST(JsonFields, GivesCreditForEachField) {
       {form, R"({"name": "Ann", "to": "Oslo"})", 0.25},
       {form, R"({"name": "Ann")", 0},
       {R"({"items": [1, 2], "fax": null})", R"({"items": [1, 2]})", 1},
+      {R"({"a": "12.50"})", R"({"a": 12.50}, or {} for none)", 1},
+      {R"({"a": 12.5})", R"({"a": "12.51"})", 0},
       {R"({"a": 1, "b": null})", "{}", 0},
       {R"({"a": 1, "b": null})", R"({"a": 1, "b": 2})", 0.5},
       {R"({"items": [1, 2]})", R"({"items": [1, 2, 3, 4]})", 0.5},
