@@ -1,6 +1,7 @@
 #include "data/readers/splits.h"
 
 #include <fnmatch.h>
+#include <re2/re2.h>
 
 #include <algorithm>
 #include <map>
@@ -62,6 +63,26 @@ std::map<std::string, std::vector<std::string>> GlobsOf(const Json& config) {
       globs[named ? entry.at("split") : Json("train")].push_back(glob);
   }
   return globs;
+}
+
+// To the datasets library, data/NAME-00000-of-00002.parquet is of the split NAME, so train_sft and
+// train_gen are two. Takes those of `files` that are of `split`, if they are of several.
+absl::StatusOr<std::vector<fs::path>> KeepOneSplit(const fs::path& folder,
+                                                   const std::vector<fs::path>& files,
+                                                   const std::string& split,
+                                                   const SplitChoice& choice) {
+  std::map<std::string, std::vector<fs::path>> by_name;
+  std::set<std::string> names;
+  for (const fs::path& file : files) {
+    std::string name;
+    if (!RE2::FullMatch(file.lexically_relative(folder).native(),
+                        R"(data/(\w+)-\d{5}-of-\d{5}[^/]*)", &name))
+      return files;
+    by_name[*names.insert(name).first].push_back(file);
+  }
+  if (names.size() < 2) return files;
+  ASSIGN_OR_RETURN(const std::string name, ChooseSplit(folder, names, {split, choice.held_out}));
+  return by_name[name];
 }
 
 }  // namespace
@@ -127,7 +148,7 @@ absl::StatusOr<std::vector<fs::path>> ChooseByNames(const fs::path& folder,
   } else if (!choice.name.empty() && choice.name != "train") {
     return InputError("no file in ", folder.string(), " is named for the split ", choice.name);
   }
-  const std::vector<fs::path>& chosen = by_split[split];
+  ASSIGN_OR_RETURN(const auto chosen, KeepOneSplit(folder, by_split[split], split, choice));
   const std::set<fs::path> names(chosen.begin(), chosen.end());
   for (const fs::path& file : chosen) {
     if (Extension(file) != Extension(chosen[0])) {

@@ -216,6 +216,16 @@ def test_lists_globs_and_repositories_give_their_files_in_order(driver, tmp_path
     assert "no file matches" in driver.rows(tmp_path / "*.csv")["error"]
 
 
+def test_splits_whose_names_share_a_word_stay_apart(driver, tmp_path):
+    (tmp_path / "data").mkdir()
+    for name, row in zip(("train_sft", "train_gen"), ROWS, strict=False):
+        write_parquet(tmp_path / f"data/{name}-00000-of-00001.parquet", [row])
+    assert "train_gen, train_sft. Set dataset.split" in driver.rows(tmp_path)["error"]
+    assert driver.rows(tmp_path, split="train_gen") == [ROWS[1]]
+    write_parquet(tmp_path / "data/train-00000-of-00001.parquet", [ROWS[2]])
+    assert driver.rows(tmp_path) == [ROWS[2]]
+
+
 def test_a_partitioned_folder_is_refused_with_a_glob_that_reads_it(driver, tmp_path):
     for part, row in enumerate(ROWS):
         (tmp_path / f"level={part}").mkdir()
