@@ -95,8 +95,9 @@ def test_a_second_trainer_starts_from_the_firsts_adapter(tiny_chat, kind):
     torch.testing.assert_close(
         [held[k] for k in sorted(held)], [further[k] for k in sorted(further)]
     )
-    # The second has taken the first's output_dir.
-    torch.testing.assert_close(saved(first, "again"), trained, rtol=0, atol=0)
+    # The second has taken the first's output_dir. As in TRL, they may also share one object.
+    expected = trained if kind in ("unsloth", "loaded") else further
+    torch.testing.assert_close(saved(first, "again"), expected, rtol=0, atol=0)
 
 
 def test_a_refused_run_takes_no_other_trainers_adapter(tiny_chat):
@@ -165,3 +166,45 @@ def test_a_launchers_other_processes_run_the_script_and_write_nothing(tiny_chat,
     trainer.save_metrics("eval", trainer.evaluate())
     trainer.save_model()
     assert not Path("out").exists()
+
+
+def test_the_script_can_train_edit_and_merge_what_it_gets_back(tiny_chat):
+    trainer = sft(load(tiny_chat()), peft_config=lora())
+    trainer.train()
+    adapter = {k: v for k, v in trainer.model.named_parameters() if "lora_" in k}
+    assert all(tensor.requires_grad for tensor in adapter.values())
+    first = saved(trainer, "first")
+    for tensor in adapter.values():
+        tensor.data *= 2
+    torch.testing.assert_close(saved(trainer, "second"), {k: 2 * v for k, v in first.items()})
+    with trainer.model.disable_adapter(), pytest.raises(ValueError, match="active adapter"):
+        trainer.evaluate()
+    merged = loss_in_transformers(trainer.model.merge_and_unload(), tiny_chat())
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(merged, rel=1e-5)
+
+
+@pytest.mark.parametrize("as_object", [False, True])
+def test_a_look_at_the_model_does_not_change_what_is_trained(tiny_chat, as_object):
+    """PEFT's all-linear has the experts, and Cohort's does not."""
+    folder, results = tiny_chat("qwen3_moe"), []
+    for looks in (False, True):
+        config = peft.LoraConfig(r=2, target_modules="all-linear")
+        trainer = sft(load(folder) if as_object else folder, peft_config=config)
+        if looks:
+            with pytest.raises(ValueError, match="experts and routers frozen"):
+                sft(trainer.model)
+        trainer.train()
+        results.append(saved(trainer, f"saved-{looks}"))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_unsloths_adapter_goes_on_as_the_refusal_says(tiny_chat):
+    first = sft(unsloths(tiny_chat()))
+    first.train()
+    trained = saved(first, "first")
+    with pytest.raises(ValueError, match="init_from"):
+        cohort.FastLanguageModel.from_pretrained("first")
+    model, _ = cohort.FastLanguageModel.from_pretrained(str(tiny_chat()))
+    second = sft(model, lora={"init_from": Path("first").absolute()}, learning_rate=0)
+    second.train()
+    torch.testing.assert_close(saved(second, "second"), trained, rtol=0, atol=0)

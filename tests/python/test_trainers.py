@@ -39,7 +39,8 @@ def test_a_closure_scores_a_dataset_with_images_in_memory(tiny):
     rows = [{"prompt": "Total?", "image": noise(64, 64, seed=n), "n": n} for n in range(4)]
     factor = 10
 
-    def tenfold(n, **_):
+    def tenfold(n, **columns):
+        assert columns["image"][0].size == (64, 64)
         return [factor * value for value in n]
 
     rows = datasets.Dataset.from_list(rows).filter(lambda row: row["n"] % 2)
@@ -107,6 +108,9 @@ def test_tools_and_environments_of_a_script(caller):
             self.looks += 1
             return "seen"
 
+        def get_reward(self):
+            return 0.0
+
     def looks(environments, **_):
         return [room.looks for room in environments]
 
@@ -116,6 +120,7 @@ def test_tools_and_environments_of_a_script(caller):
         seen = [json.dumps(line["messages"]).count('"seen"') for line in Run("out").completions()]
         assert any(seen)
     assert [line["reward"] for line in Run("out").completions()] == seen
+    assert Run("out").metrics[0]["rewards/Room/mean"] == 0
     assert Run("out/earlier-1").checkpoints == [1]
 
 

@@ -48,21 +48,41 @@ def processor_changes(processor: Any, job: Settings, inputs: Inputs) -> Settings
     return changes
 
 
+def _adapted_layers(model: Any) -> dict[str, Any]:
+    modules = () if model is None else model.named_modules()
+    return {k: v for k, v in modules if hasattr(v, "base_layer") and ".base_layer" not in k}
+
+
+def _unwrapped(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def has_adapter(model: Any) -> bool:
     """PEFT also leaves one in the model that it wraps, and so does load_adapter."""
-    return bool(getattr(model, "peft_config", None))
+    return bool(_adapted_layers(model))
+
+
+def has_effect(model: Any) -> bool:
+    return any(tensor.any() for name, tensor in model.named_parameters() if ".lora_B." in name)
+
+
+def check_adapter(model: Any) -> None:
+    for layer in _adapted_layers(model).values():
+        if layer.active_adapters != ["default"] or layer.disable_adapters:
+            raise ValueError('the model must have one active adapter, named "default".')
+        if layer.merged:
+            raise ValueError("the adapter is merged. Call unmerge_adapter or merge_and_unload.")
+        if hasattr(layer, "parameter_name"):
+            raise ValueError(
+                "Cohort keeps experts and routers frozen. Leave them out of target_modules, or give"
+                " the plain model and a peft_config."
+            )
 
 
 @contextlib.contextmanager
 def _without_adapter(model: Any) -> Iterator[Any]:
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    layers = {
-        name: layer
-        for name, layer in base.named_modules()
-        if hasattr(layer, "base_layer") and ".base_layer" not in name
-    }
-    if any(layer.merged for layer in layers.values()):
-        raise ValueError("the model's adapter is merged. Call unmerge_adapter or merge_and_unload.")
+    base = _unwrapped(model)
+    layers = _adapted_layers(base)
     # After load_adapter, these make save_pretrained write the adapter alone, under PEFT's names.
     marks = {"_hf_peft_config_loaded": False, "_weight_conversions": None}
     were = {name: getattr(base, name, None) for name in marks if base._hf_peft_config_loaded}
@@ -89,19 +109,21 @@ def save_base(model: Any, processor: Any, inputs: Inputs) -> str:
     return str(inputs.keep("model", write))
 
 
-def save_adapter(model: Any, inputs: Inputs) -> Settings:
-    """Returns a job's `lora`, which starts from the model's adapter."""
+def write_adapter_weights(model: Any, folder: Path) -> None:
     import peft
     from safetensors.torch import save_file
 
-    layers = (layer for layer in model.modules() if hasattr(layer, "base_layer"))
-    if any(layer.active_adapters != ["default"] for layer in layers):
-        raise ValueError('the model must have one active adapter, named "default".')
+    tensors = peft.get_peft_model_state_dict(model, save_embedding_layers=False).items()
+    named = {_WRAPPER + k.removeprefix(_WRAPPER): v.float().contiguous() for k, v in tensors}
+    save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def save_adapter(model: Any, inputs: Inputs) -> Settings:
+    """Returns a job's `lora`, which starts from the model's adapter."""
+    check_adapter(model)
 
     def write(folder: Path) -> None:
-        tensors = peft.get_peft_model_state_dict(model, save_embedding_layers=False).items()
-        named = {_WRAPPER + k.removeprefix(_WRAPPER): v.contiguous() for k, v in tensors}
-        save_file(named, folder / "adapter_model.safetensors")
+        write_adapter_weights(model, folder)
         model.peft_config["default"].save_pretrained(str(folder))
 
     folder = inputs.keep("adapter", write)
@@ -119,7 +141,9 @@ def with_adapter(model: Any, adapter: Path) -> Any:
     import peft
 
     if not has_adapter(model):
-        return peft.PeftModel.from_pretrained(model, str(adapter))
+        base = _unwrapped(model)
+        training = base.training
+        return peft.PeftModel.from_pretrained(base, str(adapter), is_trainable=True).train(training)
     tensors = peft.load_peft_weights(str(adapter), device="cpu")
     if not isinstance(model, peft.PeftModel):
         tensors = {name.removeprefix(_WRAPPER): tensor for name, tensor in tensors.items()}

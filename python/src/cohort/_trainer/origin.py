@@ -1,6 +1,7 @@
 """Tells whether a script's model still has the weights that its name stands for."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,3 +48,13 @@ def name_if_unchanged(model: Any, copy: Path) -> str | None:
             elif ".weight." not in key:  # Those are the scales of a quantised matrix.
                 return None
         return models.name_model(name) if ours else None
+
+
+def name_base(adapter: Path, name: str) -> None:
+    """For PEFT and for readers. cohort.json still names the copy, whose checksum it has."""
+    file, card = adapter / "adapter_config.json", adapter / "README.md"
+    config = json.loads(file.read_text())
+    copy = Path(config["base_model_name_or_path"])
+    file.write_text(json.dumps(config | {"base_model_name_or_path": name}, indent=2))
+    shown = Path(name).name if Path(name).is_absolute() else name
+    card.write_bytes(card.read_bytes().replace(copy.name.encode(), shown.encode()))

@@ -6,6 +6,7 @@ import json
 import shutil
 import tempfile
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 from cohort._trainer import program
@@ -45,25 +46,16 @@ class Trained:
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
         program.run("export", run, self.folder, quiet=True)
 
-    def export(self, destination: Path, merge: bool, base_name: str | None = None) -> None:
+    def export(
+        self, destination: Path, merge: bool, amend: Callable[[Path], None] = lambda folder: None
+    ) -> None:
         """Like save_pretrained, it replaces files of the same names. A README.md stays."""
         destination.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=destination, prefix=".") as scratch:
             program.run("export", self.folder, scratch, *(["--merge"] if merge else []))
-            if base_name is not None:
-                _name_base(Path(scratch), base_name)
+            amend(Path(scratch))
             if (destination / "README.md").exists():
                 Path(scratch, "README.md").unlink()
             mode = destination.stat().st_mode
             shutil.copytree(scratch, destination, copy_function=shutil.move, dirs_exist_ok=True)
             destination.chmod(mode)
-
-
-def _name_base(adapter: Path, name: str) -> None:
-    """For PEFT and for readers. cohort.json still names the copy, whose checksum it has."""
-    file, card = adapter / "adapter_config.json", adapter / "README.md"
-    config = json.loads(file.read_text())
-    copy = Path(config["base_model_name_or_path"])
-    file.write_text(json.dumps(config | {"base_model_name_or_path": name}, indent=2))
-    shown = Path(name).name if Path(name).is_absolute() else name
-    card.write_bytes(card.read_bytes().replace(copy.name.encode(), shown.encode()))

@@ -23,11 +23,13 @@ class ScriptModel:
         self._named = model if isinstance(model, NamedModel) else None
         self.loaded: Any = None if self._named else model
         self.trained: Trained | None = None  # By this trainer.
+        self._wrapped_to_show = False
         self._lora = None if peft_config is None else settings.translate_lora(peft_config)
         if self._named:
             has_adapter = "lora" in self._named.job or self._named.trained is not None
         else:
             has_adapter = models.has_adapter(model)
+            models.check_adapter(model)
         if self._lora is not None and (has_adapter or "lora" in job):
             raise ValueError("the model already has an adapter. To train that, remove peft_config.")
         if self._lora is None and not has_adapter and "lora" not in job:
@@ -40,6 +42,12 @@ class ScriptModel:
     def _latest(self) -> Trained | None:
         """Unsloth's model may have been trained by other trainers too."""
         return self._named.trained if self._named else self.trained
+
+    def _holds_adapter(self) -> bool:
+        """One that was added only because the script looked must not change what is trained."""
+        if self._wrapped_to_show and not models.has_effect(self.loaded):
+            return False
+        return models.has_adapter(self.loaded)
 
     def outline(self, job: Settings, processor: Any, inputs: Inputs) -> Settings:
         """The job's settings for the model as it was given, without copying any weights."""
@@ -56,9 +64,9 @@ class ScriptModel:
         found: Settings = {}
         if not self._named:
             found["model"] = models.save_base(self.loaded, processor, inputs)
-        if models.has_adapter(self.loaded) and latest is self.trained:
+        if self._holds_adapter() and latest is self.trained:
             found["lora"] = models.save_adapter(self.loaded, inputs)
-        elif latest is not None:
+        elif self._named and latest is not None:
             copy = inputs.keep(
                 "adapter", lambda to: shutil.copytree(latest.folder, to, dirs_exist_ok=True)
             )
@@ -70,6 +78,11 @@ class ScriptModel:
         self.trained = Trained(run, start)
         if self._named:
             self._named.trained = self.trained
+        if self._wrapped_to_show and not self._holds_adapter():
+            self.loaded = self.loaded.unload()
+        elif self._named and not models.has_adapter(self.loaded):
+            self.loaded = None  # The script may have merged an earlier adapter into it.
+        self._wrapped_to_show = False
         if self.loaded is not None:
             self.loaded = models.with_adapter(self.loaded, self.trained.folder)
 
@@ -80,8 +93,9 @@ class ScriptModel:
             else:
                 record = json.loads((latest.folder / "cohort.json").read_text())
                 self.loaded = models.with_adapter(models.load_base(record), latest.folder)
-        if self._lora is not None and not models.has_adapter(self.loaded):
+        if self._lora is not None and not (self.trained or models.has_adapter(self.loaded)):
             self.loaded = models.with_new_adapter(self.loaded, self._lora)
+            self._wrapped_to_show = True
         return self.loaded
 
     def save(self, destination: Path) -> None:
@@ -89,4 +103,11 @@ class ScriptModel:
             raise ValueError("this trainer has not trained yet. Call train() first.")
         copy = Path(self.trained.start["model"])
         name = None if self._named else origin.name_if_unchanged(self.loaded, copy)
-        self.trained.export(destination, merge=False, base_name=name)
+
+        def amend(folder: Path) -> None:
+            if models.has_adapter(self.loaded):  # The script may have changed it since.
+                models.write_adapter_weights(self.loaded, folder)
+            if name is not None:
+                origin.name_base(folder, name)
+
+        self.trained.export(destination, merge=False, amend=amend)

@@ -61,24 +61,29 @@ class GRPOTrainer(Trainer):
         objects = {f"tool_{index}": tool for index, tool in enumerate(self.tools)}
         if isinstance(self.environment_factory, Mapping):
             raise ValueError("environment_factory must be one class. Choose by the row in reset.")
+        names: set[str] = set()
         if self.environment_factory is not None:
-            objects["environment"] = self.environment_factory
+            # Its reward has this name in the logs.
+            environment = _reward_name(self.environment_factory, names)
+            objects[environment] = self.environment_factory
         for index, reward in enumerate(self.reward_funcs):
             if isinstance(reward, str) or hasattr(reward, "state_dict"):
                 raise ValueError("a reward model cannot be given as such. Call it in a function.")
             if not isinstance(reward, Mapping):
                 objects[f"reward_{index}"] = ShapedReward(reward, features) if features else reward
         file = self._inputs.code(objects) if objects else None
-        names: set[str] = set()
+        first = self.train_dataset[:1] if isinstance(self.train_dataset, list) else []
+        has_images = not {"image", "images"}.isdisjoint(features or next(iter(first), ()))
         job["rewards"] = []
         for index, reward in enumerate(self.reward_funcs):
             if not isinstance(reward, Mapping):
                 reward = {"python": f"{file}:reward_{index}", "name": _reward_name(reward, names)}
+                reward |= {"send_images": True} if has_images else {}
             job["rewards"].append({**reward, **({"weight": weights[index]} if weights else {})})
         if self.tools:
             job["tools"] = [f"{file}:tool_{index}" for index in range(len(self.tools))]
         if self.environment_factory is not None:
-            job["environment"] = job.get("environment", {}) | {"python": f"{file}:environment"}
+            job["environment"] = job.get("environment", {}) | {"python": f"{file}:{environment}"}
 
 
 class SFTTrainer(Trainer):
@@ -141,7 +146,7 @@ class SFTTrainer(Trainer):
             return
         if iter(self.train_dataset) is self.train_dataset:
             raise ValueError("train_dataset can be read only once. Give a list or a Dataset.")
-        first = next(iter(self.train_dataset), {})
+        first: Any = next(iter(self.train_dataset), {})
         if self._format and first and not isinstance(self._format(first), str):
             raise ValueError("formatting_func must take one row and return one string, as in TRL.")
         columns = set(first)

@@ -84,6 +84,11 @@ class FastModel:
     ) -> tuple[NamedModel, Any]:
         if full_finetuning:
             raise ValueError("Cohort trains only LoRA. Remove full_finetuning.")
+        if os.path.isfile(os.path.join(model_name, "adapter_config.json")):
+            raise ValueError(
+                f"{model_name} is an adapter. Load its base, and in place of get_peft_model give"
+                f' the config lora={{"init_from": "{os.path.abspath(model_name)}"}}.'
+            )
         if token:
             raise ValueError("token is not passed on. Set HF_TOKEN, or run `hf auth login`.")
         if options.pop("load_in_16bit", False):
