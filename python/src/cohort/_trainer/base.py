@@ -46,6 +46,10 @@ def _count_processes() -> int:
     return processes
 
 
+def _count_rows(rows: Any) -> int | None:
+    return len(rows) if hasattr(rows, "__len__") and not isinstance(rows, str) else None
+
+
 def _refuse(name: str) -> ValueError:
     return ValueError(f"Cohort cannot use {name}. {_REFUSED_ARGUMENTS[name]}")
 
@@ -98,7 +102,7 @@ class Trainer:
 
     def _write_rows(self, rows: Any, most: int | None) -> str:
         """Only a list is read again, as other datasets may be large, or random in each pass."""
-        size = len(rows) if hasattr(rows, "__len__") and not isinstance(rows, str) else most
+        size = most if (count := _count_rows(rows)) is None else count
         field = getattr(self.args, "dataset_text_field", None)
         key = id(rows), getattr(rows, "_fingerprint", None), size, field
         _, path = self._written_rows.get(key, (None, ""))
@@ -123,14 +127,14 @@ class Trainer:
             job, _count_processes(), self._is_unsloths
         )
         settings.translate_optimizer(job)
-        count = len(rows) if hasattr(rows, "__len__") and not isinstance(rows, str) else None
+        count = _count_rows(rows)
         if count is None and job["max_steps"] <= 0 and not isinstance(rows, str | os.PathLike):
             raise ValueError("train_dataset has no length, so give max_steps.")
         evaluate_every = settings.translate_schedule(job, count, self.args.logging_steps)
-        if evaluate_every is not None and self.eval_dataset is None and held_out is None:
-            raise ValueError("eval_strategy asks for evaluation, but eval_dataset is missing.")
         if evaluate_every is not None and held_out is None:
             held_out = self.eval_dataset
+            if held_out is None:
+                raise ValueError("eval_strategy asks for evaluation, but eval_dataset is missing.")
         job["dataset"] = job.get("dataset", {})
         job["eval"] = job.get("eval", {}) | {"every_steps": evaluate_every}
         self._translate(job)
@@ -165,7 +169,7 @@ class Trainer:
             raise program.TrainingError(cause, error.exit_code) from None
 
     def is_world_process_zero(self) -> bool:
-        return os.environ.get("RANK", "0") == "0"
+        return program.is_first_process()
 
     def _prepare_folder(self, resume: Any) -> None:
         checkpoints = self._folder / "checkpoints"

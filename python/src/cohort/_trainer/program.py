@@ -28,6 +28,11 @@ class TrainingError(RuntimeError):
         self.exit_code = exit_code
 
 
+def is_first_process() -> bool:
+    """Of those that a launcher has started, it alone runs the program."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def _relay(lines: Iterable[str], errors: list[str], quiet: bool) -> None:
     """A notebook shows only what goes through sys.stderr."""
     for line in lines:

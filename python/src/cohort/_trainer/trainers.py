@@ -25,6 +25,11 @@ def _reward_name(function: Any, taken: set[str]) -> str:
     return name
 
 
+def _has_images(rows: Any) -> bool:
+    columns = rows[0] if isinstance(rows, list) and rows else getattr(rows, "features", None)
+    return not {"image", "images"}.isdisjoint(columns or ())
+
+
 class GRPOTrainer(Trainer):
     config_type = GRPOConfig
 
@@ -72,8 +77,7 @@ class GRPOTrainer(Trainer):
             if not isinstance(reward, Mapping):
                 objects[f"reward_{index}"] = ShapedReward(reward, features) if features else reward
         file = self._inputs.code(objects) if objects else None
-        first = self.train_dataset[:1] if isinstance(self.train_dataset, list) else []
-        has_images = not {"image", "images"}.isdisjoint(features or next(iter(first), ()))
+        has_images = _has_images(self.train_dataset)
         job["rewards"] = []
         for index, reward in enumerate(self.reward_funcs):
             if not isinstance(reward, Mapping):

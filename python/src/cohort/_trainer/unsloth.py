@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from cohort._trainer import models, output
+from cohort._trainer import models, output, program
 from cohort._trainer.settings import Settings
 
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -43,7 +43,7 @@ class NamedModel:
         self.trained: output.Trained | None = None
 
     def _export(self, folder: str | os.PathLike[str], merge: bool) -> None:
-        if os.environ.get("RANK", "0") != "0":
+        if not program.is_first_process():
             return
         if self.trained is None:
             raise ValueError("this model has not been trained yet.")
