@@ -121,12 +121,14 @@ class Lister {
 
   // Takes the data files in the folder, and in those folders within it that repositories use.
   absl::Status AddLooseFiles(const fs::path& folder) {
-    Paths entries = Children(folder);
+    const Paths children = Children(folder);
+    Paths entries = children;
     std::string partition;
-    for (const fs::path& child : Children(folder)) {
+    for (const fs::path& child : children) {
+      if (!IsFolder(child)) continue;
       const std::string name = child.filename();
-      if (IsFolder(child) && absl::StrContains(name, '=')) partition = name;
-      if (!IsFolder(child) || (name != "data" && SplitInName(name, split_.name) != name)) continue;
+      if (absl::StrContains(name, '=')) partition = name;
+      if (name != "data" && SplitInName(name, split_.name) != name) continue;
       RETURN_IF_ERROR(policy_.Check(child));
       std::ranges::copy(Children(child), std::back_inserter(entries));
     }

@@ -71,13 +71,12 @@ absl::StatusOr<std::vector<fs::path>> KeepOneSplit(const fs::path& folder,
                                                    const std::vector<fs::path>& files,
                                                    const std::string& split,
                                                    const SplitChoice& choice) {
+  static const LazyRE2 kShard = {R"(data/(\w+)-\d{5}-of-\d{5}[^/]*)"};
   std::map<std::string, std::vector<fs::path>> by_name;
   std::set<std::string> names;
   for (const fs::path& file : files) {
     std::string name;
-    if (!RE2::FullMatch(file.lexically_relative(folder).native(),
-                        R"(data/(\w+)-\d{5}-of-\d{5}[^/]*)", &name))
-      return files;
+    if (!RE2::FullMatch(file.lexically_relative(folder).native(), *kShard, &name)) return files;
     by_name[*names.insert(name).first].push_back(file);
   }
   if (names.size() < 2) return files;
