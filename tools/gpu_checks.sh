@@ -44,9 +44,6 @@ done
 
 [[ "$seconds $total" =~ ^[1-9][0-9]*\ [1-9][0-9]*$ ]] ||
   refuse "--seconds and --total need a whole number above 0"
-if [[ -f $build/test.txz && ! -d $build/test ]]; then
-  "$python" -m tarfile --extract "$build/test.txz" "$build" || exit 2
-fi
 for program in cohort test/kernels_test benchmark/kernels_benchmark; do
   [[ -x $build/$program ]] || refuse "$build/$program is missing. Run make build-tests."
 done

@@ -57,7 +57,6 @@ def test_the_bundle_fits_its_limit_and_its_tests_load_their_libraries(tmp_path):
     bundle = tmp_path / "cohort-bundle"
     run_program(bundle / "bin/cohort-setup", sys.executable)
     build = bundle / "share/cohort/build"
-    run_program("tar", "-C", build, "-xf", build / "test.txz")
     for program in (build / "test/kernels_test", build / "benchmark/kernels_benchmark"):
         assert "libcudnn.so.9" in libraries_of(program, bundle)
     for program in ("scheduler_test", "learner_test"):
