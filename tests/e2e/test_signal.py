@@ -5,6 +5,7 @@ import json
 import subprocess
 
 import pytest
+from support.learning import assert_learned, write_learnable_job
 from support.paths import COHORT
 from support.reward_servers import GrpcServer, Refusal, lengths
 from support.training import ONE_PROCESS, QUESTIONS, train, write_job, write_rows
@@ -120,8 +121,4 @@ def test_evaluation_leaves_training_alone_and_cohort_eval_agrees(tmp_path, tiny)
 
 
 def test_a_tiny_model_learns(tmp_path, tiny):
-    settings = {"rewards": [{"builtin": "regex", "pattern": "^[a-z ]"}], "max_completion_length": 2}
-    settings |= {"num_generations": 16, "learning_rate": 0.01, "max_steps": 30, "max_staleness": 2}
-    job = write_job(tmp_path, tiny(), eval={"path": "rows.jsonl", "num_generations": 8}, **settings)
-    first, last = train(job).evaluations
-    assert last["reward"] > first["reward"] + 0.3
+    assert_learned(train(write_learnable_job(tmp_path, tiny(), max_staleness=2)))

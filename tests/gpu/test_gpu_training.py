@@ -9,6 +9,7 @@ import pytest
 import torch
 from support.answers import CONVERSATIONS, encode, mean_loss
 from support.episodes import LOOK, policy_gradient, write_episode_job
+from support.learning import assert_learned, write_learnable_job
 from support.parity import TEMPERATURE, assert_same_run, assert_step_matches, picture_rows
 from support.paths import COHORT
 from support.reference import (
@@ -144,15 +145,11 @@ def test_sampler_and_learner_agree_in_bfloat16(tmp_path, deep, cards, family):
 
 @pytest.mark.parametrize("learners", [0, 2], ids=["one process", "two ranks and a worker"])
 def test_reward_rises(tmp_path, tiny, cards, learners):
-    settings = {"rewards": [{"builtin": "regex", "pattern": "^[a-z ]"}], "max_completion_length": 2}
-    settings |= {"num_generations": 16, "learning_rate": 0.01, "max_steps": 30, "max_staleness": 1}
-    held_out = {"path": "rows.jsonl", "num_generations": 8}
-    job = write_job(tmp_path, tiny(), dtype="bfloat16", eval=held_out, **settings)
+    job = write_learnable_job(tmp_path, tiny(), dtype="bfloat16", max_staleness=1)
     flags = cards.place(learners, 1) if learners else cards.one_process()
     nccl_logs = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": str(tmp_path / "nccl.%p")}
     run = train(job, *flags, device=cards.device, env=nccl_logs)
-    first, last = run.evaluations
-    assert last["reward"] > first["reward"] + 0.3
+    assert_learned(run)
     assert "dropped" not in run.log
 
     if cards.count and learners:
