@@ -163,18 +163,22 @@ absl::string_view ConsumeUnit(absl::string_view& latex) {
     return absl::ascii_isalpha(c) || c == ' ' || c == '/' || (braced && !absl::ascii_isascii(c));
   };
   while (start > 0 && is_of_unit(text[start - 1])) --start;
+  if (start > 0 && absl::StartsWith(text.substr(start - 1), "\\circ ")) start += 4;
   const absl::string_view unit = text.substr(start);
   text = text.substr(0, start);
+  const bool temperature = IsOneOf(absl::StripAsciiWhitespace(unit), {"C", "F"}) &&
+                           absl::EndsWith(absl::StripSuffix(text, "}"), "\\circ");
   if (braced) {
     const size_t command = text.rfind('\\');
     if (!absl::ConsumeSuffix(&text, "{") || command == kNowhere ||
-        !IsTextCommand(text.substr(command)) || text.substr(command) == "\\mathbf" ||  // A vector.
+        !IsTextCommand(text.substr(command)) ||
+        (text.substr(command) == "\\mathbf" && unit.size() == 1) ||  // A vector.
         std::ranges::any_of(Tokens(absl::StrSplit(unit, ' ')), ChangesNumber) ||
         IsOneOf(absl::StripAsciiWhitespace(unit), {"e", "i", "x"})) {
       return {};
     }
     text = text.substr(0, command);
-  } else if (!IsBareUnit(unit)) {
+  } else if (!temperature && !IsBareUnit(unit)) {
     return {};
   }
   if (!braced && absl::StartsWith(unit, " ")) absl::ConsumeSuffix(&text, "\\");
@@ -197,7 +201,7 @@ std::string InAscii(absl::string_view text) {
                                                                 {"\u221E", "\\infty "},
                                                                 {"\u00B2", "^2"},
                                                                 {"\u00B3", "^3"},
-                                                                {"\u00B0", ""},
+                                                                {"\u00B0", "^\\circ "},
                                                                 {"\u20AC", "$"},
                                                                 {"\u00A3", "$"},
                                                                 {"\u00A5", "$"},
@@ -263,12 +267,28 @@ std::optional<Number> ParseNumber(absl::string_view text) {
   return negative ? -*value : *value;
 }
 
+// A normalised text that is one \frac, as it is typed with a slash. Any other text stays as it is.
+std::string WithSlash(absl::string_view text) {
+  absl::string_view rest = text;
+  const bool negative = absl::ConsumePrefix(&rest, "-");
+  if (!absl::ConsumePrefix(&rest, "\\frac ")) return std::string(text);
+  const std::optional<absl::string_view> top = ConsumeArgument(rest);
+  const std::optional<absl::string_view> bottom = ConsumeArgument(rest);
+  if (!top || !bottom || !absl::StripAsciiWhitespace(rest).empty()) return std::string(text);
+  const auto spell = [](absl::string_view part, bool bracket) {
+    return Normalize(bracket ? absl::StrCat("(", part, ")") : part);
+  };
+  const bool is_sum = top->find_first_of("+-/", negative ? 0 : 1) != kNowhere;
+  const bool is_single = Tokenize(*bottom).size() == 1 || ParsePlain(bottom);
+  return absl::StrCat(negative ? "-" : "", spell(*top, is_sum), "/", spell(*bottom, !is_single));
+}
+
 bool SameItem(absl::string_view a, absl::string_view b) {
   a = absl::StripLeadingAsciiWhitespace(a);
   b = absl::StripLeadingAsciiWhitespace(b);
   if (a == b) return true;
-  const std::optional<Number> number = ParseNumber(a);
-  return number && number == ParseNumber(b);
+  if (const std::optional<Number> number = ParseNumber(a)) return number == ParseNumber(b);
+  return WithSlash(absl::StripPrefix(a, "+")) == WithSlash(absl::StripPrefix(b, "+"));
 }
 
 // "x=5" answers as "5" does, but not as "y=5".

@@ -1,5 +1,6 @@
 """The built-ins for maths, against Math-Verify on generated pairs."""
 
+import itertools
 import json
 import random
 
@@ -37,6 +38,16 @@ OTHERS = [
     "({a}, {b})",
     "[{a}, {b})",
 ]
+# Each has a spelling that means the same, and one that only looks alike.
+FRACTIONS = [
+    (r"\frac{\pi}{2}", r"\pi/2", r"2/\pi"),
+    (r"-\frac{3\pi}{14}", r"-3\pi/14", r"3\pi/14"),
+    (r"\frac{\sqrt{3}}{2}", r"\sqrt{3}/2", r"\sqrt{3/2}"),
+    (r"\frac{x+1}{2}", "(x+1)/2", "x+1/2"),
+    (r"\frac{1}{x-1}", "1/(x-1)", "1/x-1"),
+    (r"\frac{x^2}{3}", "x^2/3", "x^{2/3}"),
+    (r"(3, \frac{\pi}{2})", r"(3, \pi/2)", r"(\pi/2, 3)"),
+]
 
 
 def pairs(references, answers):
@@ -62,6 +73,8 @@ def judged(reference, answer):
 def test_the_builtin_agrees(tmp_path, model, builtin):
     references = NUMBERS if builtin == "numeric_answer" else NUMBERS + OTHERS
     cases = sorted(set(pairs(references, NUMBERS + OTHERS)))
+    if builtin == "boxed_answer":
+        cases += [case for forms in FRACTIONS for case in itertools.permutations(forms, 2)]
     rows = [{"prompt": "?", "answer": reference} for reference, _ in cases]
     job = write_job(tmp_path, model, rows, rewards=[{"builtin": builtin}])
     saved = [
