@@ -1,7 +1,6 @@
 """Tells hatchling what the wheel needs, and puts the program in it."""
 
 import os
-import platform
 import re
 import subprocess
 import sys
@@ -9,11 +8,25 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from auditwheel.architecture import Architecture
+from auditwheel.elfutils import elf_file_filter, elf_find_versioned_symbols
+from auditwheel.libc import Libc
+from auditwheel.policy import WheelPolicies
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.metadata.core import load_toml
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
 ROOT = Path(__file__).resolve().parent.parent
+
+
+def oldest_platform(folder: Path) -> str:
+    """The manylinux tag that has every symbol version that the folder's binaries need."""
+    needed: dict[str, set[str]] = {}
+    for _, binary in elf_file_filter(path for path in folder.rglob("*") if path.is_file()):
+        for library, version in elf_find_versioned_symbols(binary):
+            needed.setdefault(library, set()).add(version)
+    policies = WheelPolicies(libc=Libc.GLIBC, arch=Architecture.detect())
+    return str(policies.versioned_symbols_policy(needed).name)
 
 
 class Metadata(MetadataHookInterface):
@@ -40,11 +53,8 @@ class Program(BuildHookInterface):  # type: ignore[type-arg]
         bundle = [sys.executable, ROOT / "tools/bundle.py", "program", "--build", build]
         subprocess.run([*map(str, bundle), "--output", self._scratch.name], check=True)
         build_data["force_include"][self._scratch.name] = "cohort/_program"
-        glibc = platform.libc_ver()[1].replace(".", "_")
-        build_data |= {
-            "pure_python": False,
-            "tag": f"py3-none-manylinux_{glibc}_{platform.machine()}",
-        }
+        tag = f"py3-none-{oldest_platform(Path(self._scratch.name))}"
+        build_data |= {"pure_python": False, "tag": tag}
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._scratch.cleanup()

@@ -53,6 +53,14 @@ def test_it_takes_from_the_system_only_what_manylinux_promises(home):
     assert {"libc"} <= system <= set(promised.split())
 
 
+@pytest.mark.slow
+def test_its_tag_names_the_oldest_system_that_runs_it(home):
+    (wheel,) = home.parent.glob("*.whl")
+    report = run_program(sys.executable, "-m", "auditwheel", "show", wheel)
+    tag = re.search(r'constrains\s+the\s+platform\s+tag\s+to\s+"(\w+)"', report)[1]
+    assert wheel.stem.endswith(tag)
+
+
 def test_another_torch_gives_one_message(home, tmp_path):
     (tmp_path / "torch-2.9.0.dist-info").mkdir()
     (tmp_path / "torch-2.9.0.dist-info/METADATA").write_text("Name: torch\nVersion: 2.9.0\n")
