@@ -24,8 +24,12 @@ void RewardFailures::Add(const v1::Group& group) {
 }
 
 bool RewardFailures::IsLost(const v1::Group& group, int reward) const {
+  const int64_t unplayed = std::ranges::count_if(group.samples(), [](const v1::Sample& sample) {
+    return sample.episode().end() == v1::Episode::FAILURE && sample.episode().turns() == 0;
+  });
   return spec_.rewards(reward).weight() != 0 &&
-         std::ranges::all_of(group.rewards(reward).scores(), &v1::RewardScore::failed);
+         (2 * unplayed > group.samples_size() ||
+          std::ranges::all_of(group.rewards(reward).scores(), &v1::RewardScore::failed));
 }
 
 bool RewardFailures::IsLost(const v1::Group& group) const {

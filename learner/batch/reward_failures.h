@@ -18,7 +18,8 @@ class RewardFailures {
   explicit RewardFailures(const v1::JobSpec& spec) : spec_(spec), counts_(spec.rewards_size()) {}
 
   void Add(const v1::Group& group);
-  // Whether a reward with a weight failed on all of the group, which then teaches nothing.
+  // Whether a reward with a weight failed on all of the group, which then teaches nothing, or
+  // most of its episodes failed before the policy had a turn.
   bool IsLost(const v1::Group& group) const;
   // An error if a reward lost most groups, since the rest would be a biased sample.
   absl::Status Check() const;

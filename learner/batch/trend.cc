@@ -15,6 +15,8 @@ constexpr double kNewest = 0.3;
 
 std::string WhyIdle(const v1::CheckpointState& state) {
   const v1::Trend::Level& recent = state.trend().recent();
+  if (state.trend().unscored_steps() == state.step())
+    return "no reward applied to any completion: each returned None, or left its value unset.";
   if (state.updates() == 0) return "no gradient was finite. Check the scale of the rewards.";
   if (recent.flat() < 1) {
     return state.job().mask_truncated_completions() && recent.cut_off() > 0
@@ -39,6 +41,8 @@ void FollowStep(const Metrics& step, double highest_reward, v1::Trend& trend) {
   };
   if (metric("grad_norm") == 0 || metric("learning_rate") == 0)
     trend.set_idle_steps(trend.idle_steps() + 1);
+  if (step.contains("reward") && std::isnan(step.at("reward")))
+    trend.set_unscored_steps(trend.unscored_steps() + 1);
   const bool first = !trend.has_first();
   const auto blend = [&](double before, const char* name) {
     return first ? metric(name) : std::lerp(before, metric(name), kNewest);

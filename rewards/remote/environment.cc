@@ -44,9 +44,12 @@ class Environment::GrpcStream : public Stream {
     const bool is_late = absl::Now() >= deadline;
     const bool is_lost = !is_late && (status.error_code() == grpc::UNAVAILABLE ||
                                       status.error_code() == grpc::CANCELLED);
-    const std::string cause = is_late       ? "no answer within " + absl::FormatDuration(timeout)
-                              : status.ok() ? "the server ended the episode without an answer"
-                                            : status.error_message();
+    std::string cause =
+        status.ok() ? "the server ended the episode without an answer" : status.error_message();
+    if (is_late) cause = "no answer within " + absl::FormatDuration(timeout);
+    if (is_late && request.has_reset())
+      cause +=
+          " to a reset. If it cannot hold all episodes at once, set environment.max_concurrency.";
     ended_ = {is_lost ? absl::StatusCode::kUnavailable : absl::StatusCode::kAborted,
               Quote("the environment", cause)};
     return ended_;

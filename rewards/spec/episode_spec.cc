@@ -35,6 +35,11 @@ absl::Status NormalizeEnvironment(v1::JobSpec& job) {
       (!job.tools().empty() || absl::StrContains(environment.grpc(), ',')))
     return InputError(
         "grpc takes one address, and no tools beside it, since the server names its own.");
+  const int group = std::max(job.num_generations(), job.eval().num_generations());
+  if (environment.has_max_concurrency() && environment.max_concurrency() < std::max(group, 1)) {
+    return InputError("max_concurrency must be at least num_generations, ", group,
+                      ", since a group's episodes run together.");
+  }
   v1::RewardSpec as_reward = ServerOf(environment);
   if (!environment.has_grpc())
     as_reward.set_python(environment.has_python() ? environment.python() : job.tools(0));

@@ -37,6 +37,8 @@ absl::StatusOr<v1::PlayResponse> Episode::Ask(const v1::PlayRequest& request) {
   v1::Episode& episode = *sample_.mutable_episode();
   if (request.has_calls() || request.has_answer_json())
     episode.set_tool_seconds(episode.tool_seconds() + absl::ToDoubleSeconds(absl::Now() - began));
+  if (response.ok() && response->has_reward() && !request.has_finish())
+    return InputError("the environment gave a reward before the finish. Give their sum there.");
   return response;
 }
 
@@ -52,8 +54,14 @@ absl::Status Episode::Begin(v1::PlayRequest::Reset reset) {
     RETURN_IF_ERROR(TakeRequest(response));
   } else {
     ASSIGN_OR_RETURN(chat_.messages, MessagesOf(assignment_.prompt()));
-    if (response.results_size() > 0)
-      AppendContent(ContentOf(response.results(0)), chat_.messages.back());
+    if (response.results_size() > 1)
+      return InputError("the environment gave ", response.results_size(), " results for a reset");
+    for (const v1::PlayResponse::Result& result : response.results()) {
+      if (result.failed())
+        return InputError("the environment's reset failed: ",
+                          DumpJson(ContentOf(result)).substr(0, 200));
+      AppendContent(ContentOf(result), chat_.messages.back());
+    }
     ASSIGN_OR_RETURN(input_, transcript_.Read(chat_));
     if (response.results().empty() &&
         !std::ranges::equal(input_->path.token_ids(), assignment_.prompt().token_ids()))

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "data/token_path.h"
 #include "rollout/episodes/episode.h"
@@ -204,16 +205,39 @@ EpisodeRunner::~EpisodeRunner() {
   context_->environment.Cancel();
 }
 
+absl::StatusOr<v1::Group> EpisodeRunner::PlayInTurn(int64_t serial,
+                                                    const v1::Assignment& assignment) {
+  const int episodes = assignment.sampling().samples();
+  const int limit = context_->spec.environment().max_concurrency();
+  const auto has_turn = [&] {
+    mutex_.AssertHeld();
+    return groups_begun_ == serial &&
+           (limit == 0 || episodes_under_way_ == 0 || episodes_under_way_ + episodes <= limit);
+  };
+  {
+    absl::MutexLock lock(&mutex_, absl::Condition(&has_turn));
+    ++groups_begun_;
+    episodes_under_way_ += episodes;
+  }
+  const absl::Cleanup leave = [&] {
+    absl::MutexLock lock(&mutex_);
+    episodes_under_way_ -= episodes;
+  };
+  if (context_->closing) return absl::CancelledError("the run has ended");
+  return GroupPlay(*context_, scorer_, assignment).Run();
+}
+
 void EpisodeRunner::Play(v1::Assignment assignment) {
   absl::MutexLock lock(&mutex_);
   groups_.remove_if([](const std::future<void>& group) {
     return group.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   });
-  groups_.push_back(std::async(std::launch::async, [this, assignment = std::move(assignment)] {
-    absl::StatusOr<v1::Group> group =
-        Catching([&] { return GroupPlay(*context_, scorer_, assignment).Run(); });
-    if (!absl::IsCancelled(group.status())) done_(std::move(group));
-  }));
+  groups_.push_back(std::async(
+      std::launch::async, [this, serial = groups_given_, assignment = std::move(assignment)] {
+        absl::StatusOr<v1::Group> group = Catching([&] { return PlayInTurn(serial, assignment); });
+        if (!absl::IsCancelled(group.status())) done_(std::move(group));
+      }));
+  ++groups_given_;
 }
 
 }  // namespace cohort

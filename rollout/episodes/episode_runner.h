@@ -29,10 +29,18 @@ class EpisodeRunner {
   EpisodeRunner(std::unique_ptr<EpisodeContext> context, Scorer& scorer, Done done)
       : context_(std::move(context)), scorer_(scorer), done_(std::move(done)) {}
 
+  // Waits until the groups before `serial` have begun, and environment.max_concurrency has room for
+  // this one.
+  absl::StatusOr<v1::Group> PlayInTurn(int64_t serial, const v1::Assignment& assignment);
+
   const std::unique_ptr<EpisodeContext> context_;
   Scorer& scorer_;
   const Done done_;
   absl::Mutex mutex_;
+  int64_t groups_given_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t groups_begun_ ABSL_GUARDED_BY(mutex_) = 0;
+  int episodes_under_way_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Last, since destroying it waits for threads that use the rest.
   std::list<std::future<void>> groups_ ABSL_GUARDED_BY(mutex_);
 };
 

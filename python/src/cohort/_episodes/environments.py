@@ -127,6 +127,7 @@ class EnvironmentEpisode:
         self, tools: Sequence[Function], factory: Function | None, loop: SharedLoop
     ) -> None:
         self.environment = factory() if factory else None
+        self._shape_row = getattr(factory, "shape_row", dict)  # A trainer's factory has one.
         self._tools = tools_of(tools, self.environment)
         self._loop = loop
 
@@ -140,7 +141,7 @@ class EnvironmentEpisode:
         if self.environment is None:
             return PlayResponse()
         reset = self.environment.reset
-        observation = self._loop.result(reset(**row_of(request.reset, reset)))
+        observation = self._loop.result(reset(**self._shape_row(row_of(request.reset, reset))))
         return PlayResponse(results=[] if observation is None else [_result(observation)])
 
     def close(self) -> bool:

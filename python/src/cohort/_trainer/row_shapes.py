@@ -1,4 +1,4 @@
-"""Gives a script's rewards their columns as the script's own dataset has them.
+"""Gives a script's rewards and environments their columns as the script's own dataset has them.
 
 A job leaves out the null fields of a struct, and joins a message's parts if all are text.
 """
@@ -33,6 +33,27 @@ def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"content": [{"type": "text", "text": text}]}
 
 
+def _has_parts(shapes: Mapping[str, Any]) -> bool:
+    (message,) = shape if isinstance(shape := shapes.get("prompt"), list) else [None]
+    return isinstance(message, dict) and isinstance(message.get("content"), list)
+
+
+class ShapedFactory:
+    """Makes environments. A row goes through `shape_row` on its way to their `reset`."""
+
+    def __init__(self, factory: Callable[[], Any], features: Mapping[str, Any]) -> None:
+        self._factory = factory
+        self._shapes = _shape_of(features)
+
+    def __call__(self) -> Any:
+        return self._factory()
+
+    def shape_row(self, row: dict[str, Any]) -> dict[str, Any]:
+        if _has_parts(self._shapes) and "prompt" in row:
+            row = row | {"prompt": list(map(_with_parts, row["prompt"]))}
+        return {name: _with_nulls(value, self._shapes.get(name)) for name, value in row.items()}
+
+
 class ShapedReward:
     """`features` are those of a datasets.Dataset."""
 
@@ -40,12 +61,10 @@ class ShapedReward:
         functools.update_wrapper(self, function, updated=())  # Its parameters select its columns.
         self._function = function
         self._shapes = _shape_of(features)
-        (message,) = shape if isinstance(shape := self._shapes.get("prompt"), list) else [None]
-        self._has_parts = isinstance(message, dict) and isinstance(message.get("content"), list)
 
     def __call__(self, **arguments: Any) -> Any:
         for name in arguments.keys() & self._shapes.keys():
             arguments[name] = _with_nulls(arguments[name], [self._shapes[name]])
-        if self._has_parts and "prompts" in arguments:
+        if _has_parts(self._shapes) and "prompts" in arguments:
             arguments["prompts"] = [list(map(_with_parts, one)) for one in arguments["prompts"]]
         return self._function(**arguments)

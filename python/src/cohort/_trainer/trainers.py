@@ -7,7 +7,7 @@ from typing import Any
 
 from cohort._trainer.base import Trainer
 from cohort._trainer.configs import GRPOConfig, SFTConfig
-from cohort._trainer.row_shapes import ShapedReward
+from cohort._trainer.row_shapes import ShapedFactory, ShapedReward
 from cohort._trainer.settings import Settings
 
 Function = Callable[..., Any]
@@ -70,7 +70,7 @@ class GRPOTrainer(Trainer):
         if self.environment_factory is not None:
             # Its reward has this name in the logs.
             environment = _reward_name(self.environment_factory, names)
-            objects[environment] = self.environment_factory
+            objects[environment] = ShapedFactory(self.environment_factory, features or {})
         for index, reward in enumerate(self.reward_funcs):
             if isinstance(reward, str) or hasattr(reward, "state_dict"):
                 raise ValueError("a reward model cannot be given as such. Call it in a function.")

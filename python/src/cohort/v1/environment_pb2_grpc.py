@@ -41,7 +41,8 @@ class EnvironmentServiceServicer(object):
     def Play(self, request_iterator, context):
         """One episode: a reset, any number of calls, and a finish. Answer each request with one response,
         within the job's time limit. Many episodes run at once, and one may be given up at any time, so
-        keep its state with its stream.
+        keep its state with its stream. A group's streams all stay open until its last episode ends, so
+        a server with few threads needs environment.max_concurrency in the job.
 
         If the stream ends with UNAVAILABLE, the episode's group is played again. Any other error fails
         the episode, which then counts as its group's worst.

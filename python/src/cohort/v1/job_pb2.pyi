@@ -194,7 +194,7 @@ class TeacherSpec(_message.Message):
     def __init__(self, model: _Optional[str] = ..., model_revision: _Optional[str] = ..., adapter: _Optional[str] = ..., coefficient: _Optional[float] = ...) -> None: ...
 
 class EnvironmentSpec(_message.Message):
-    __slots__ = ("python", "grpc", "timeout_seconds", "processes", "tls", "token_env", "token", "tls_certificate")
+    __slots__ = ("python", "grpc", "timeout_seconds", "processes", "tls", "token_env", "token", "tls_certificate", "max_concurrency")
     PYTHON_FIELD_NUMBER: _ClassVar[int]
     GRPC_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -203,6 +203,7 @@ class EnvironmentSpec(_message.Message):
     TOKEN_ENV_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     TLS_CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    MAX_CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
     python: str
     grpc: str
     timeout_seconds: float
@@ -211,7 +212,8 @@ class EnvironmentSpec(_message.Message):
     token_env: str
     token: str
     tls_certificate: str
-    def __init__(self, python: _Optional[str] = ..., grpc: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., processes: _Optional[int] = ..., tls: _Optional[bool] = ..., token_env: _Optional[str] = ..., token: _Optional[str] = ..., tls_certificate: _Optional[str] = ...) -> None: ...
+    max_concurrency: int
+    def __init__(self, python: _Optional[str] = ..., grpc: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., processes: _Optional[int] = ..., tls: _Optional[bool] = ..., token_env: _Optional[str] = ..., token: _Optional[str] = ..., tls_certificate: _Optional[str] = ..., max_concurrency: _Optional[int] = ...) -> None: ...
 
 class AgentSpec(_message.Message):
     __slots__ = ("python", "timeout_seconds", "processes")
