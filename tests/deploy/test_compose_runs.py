@@ -36,6 +36,10 @@ def start_prometheus(hosts):
     )
 
 
+def query_url(query, **parameters):
+    return f"{API}query?{urllib.parse.urlencode({'query': query, **parameters})}"
+
+
 def await_query(hosts, query):
     command = 'promtool query instant http://127.0.0.1:9090 "$0" | grep -q ='
     hosts.await_success("prometheus", ["sh", "-c", command, query])
@@ -73,8 +77,11 @@ def test_every_dashboard_query_has_data_after_a_job(hosts, image, job_in_data):
 
     queries = [query for query in dashboard_queries() if "cohort_gpu_" not in query]
     assert len(queries) > 40
-    urls = [f"{API}query?{urllib.parse.urlencode({'query': query})}" for query in queries]
     fetch = ["curl", "--fail", "--oauth2-bearer", TOKEN]
+    # A scrape that takes over 200 ms hides the series until the next, so ask as of a good one.
+    good = query_url("max_over_time(timestamp(cohort_job_step == 3)[1m:200ms])")
+    (latest,) = json.loads(hosts.run("prometheus", [*fetch, good]))["data"]["result"]
+    urls = [query_url(query, time=latest["value"][1]) for query in queries]
     replies = hosts.run("prometheus", [*fetch, "--write-out", "\n", *urls]).splitlines()
     values = {
         query: [series["value"][1] for series in json.loads(reply)["data"]["result"]]

@@ -182,6 +182,7 @@ def test_a_workers_count_of_tokens_only_rises(service, tiny):
         job_id = submit(service, tiny(), max_steps=6)
         while service.api.GetJob(id=job_id).state in (Job.QUEUED, Job.RUNNING):
             counts.append(count())
+            time.sleep(0.01)  # The service limits a client's requests.
         expected = counts[0] + sum(
             line["completion_tokens"] for line in finish(service, job_id).metrics
         )

@@ -1,5 +1,7 @@
 """Tools that hang or crash, and workers and environment servers that are lost."""
 
+import os
+import signal
 import subprocess
 import sys
 
@@ -101,19 +103,18 @@ def test_a_job_stops_when_most_episodes_fail_and_names_the_cause(tmp_path, calle
 
 
 def test_a_lost_workers_episodes_start_again_with_fresh_environments(tmp_path, caller, sound):
-    """The first attempt's call returns once the second has begun, and nobody hears of it."""
+    """The first attempt's call returns after its worker has gone, and nobody hears of it."""
     hold = "(HERE / 'held').touch(); [time.sleep(0.05) for _ in iter((HERE / 'go').exists, True)]"
     job = job_with(tmp_path, caller(), hold, shuffle_dataset=True)
     with start_training(job, "--workers=2", "--set=environment.timeout_seconds=60") as process:
         wait_until((tmp_path / "held").exists, 120)
-        for name in ("worker 0", "worker 1"):
-            pid = process.child(name)
-            subprocess.run(
-                ["kill", "-STOP" if name == "worker 1" else "-KILL", str(pid)], check=True
-            )
-        process.wait_for("dropped worker 0")
+        # Row 1 is the second to be dealt.
+        other = process.child("worker 0")
+        os.kill(other, signal.SIGSTOP)
+        os.kill(process.child("worker 1"), signal.SIGKILL)
+        process.wait_for("dropped worker 1")
         (tmp_path / "go").touch()
-        subprocess.run(["kill", "-CONT", str(pid)], check=True)
+        os.kill(other, signal.SIGCONT)
         log = process.wait()
     assert "go to other workers" in log
     played = [

@@ -69,6 +69,7 @@ def test_an_adapter_that_forces_a_tag_reaches_every_worker_and_the_reward(tmp_pa
     prompt = tokenizer.apply_chat_template(
         CHAT[0]["prompt"], add_generation_prompt=True, enable_thinking=False
     )["input_ids"]
+    torch.manual_seed(0)
     adapted = peft.get_peft_model(
         load_reference(tiny()), peft.LoraConfig(target_modules=["up_proj"])
     )

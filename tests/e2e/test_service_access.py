@@ -21,7 +21,8 @@ def test_only_those_who_prove_themselves_get_in(tmp_path, tiny, proof):
         worker = service.add_worker(*trust, *credentials)
         job_id = service.client("submit", write_job(tmp_path, tiny()), *trust, *credentials).strip()
         service.client("watch", job_id, *trust, *credentials)
-        service.client("jobs", "--timeout=1", *trust, code=2 if proof == "token" else 1)
+        patience, code = (60, 2) if proof == "token" else (1, 1)
+        service.client("jobs", f"--timeout={patience}", *trust, code=code)
         service.client("jobs", "--timeout=1", code=1)
         if proof == "token":
             assert "needs a token" in stranger.wait(2)

@@ -24,8 +24,9 @@ def run(tmp_path_factory, tiny):
     homes = {f"WANDB_{kind}_DIR": str(folder / "home") for kind in ("CACHE", "DATA", "CONFIG")}
     for steps in (2, 4):
         job = write_job(folder, tiny(), max_steps=steps, **settings)
-        result = train(job, *ONE_PROCESS, env=OFFLINE | homes)
+        result = train(job, *ONE_PROCESS, env=OFFLINE | homes | {"WANDB_INIT_TIMEOUT": "200"})
         assert "failed" not in result.log
+        assert "may lack" not in result.log
     return result
 
 

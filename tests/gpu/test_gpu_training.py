@@ -14,6 +14,7 @@ from support.parity import TEMPERATURE, assert_same_run, assert_step_matches, pi
 from support.paths import COHORT
 from support.reference import (
     KEEP_GRADIENT,
+    STEADY_ADAM,
     Policy,
     Step,
     largest_gap,
@@ -171,7 +172,7 @@ def test_two_processes_sample_and_learn_as_one_does(tmp_path, tiny, cards, shard
 
 
 def test_the_jobs_of_a_sweep_share_batches_and_end_as_they_do_alone(tmp_path, tiny, cards):
-    job = write_job(tmp_path, tiny(), dtype="float32", **UNEVEN)
+    job = write_job(tmp_path, tiny(), dtype="float32", **UNEVEN, **STEADY_ADAM)
     for name, at_once in [("together", 3), ("apart", 1)]:
         flags = ["--sweep=lora.r=2,4,16", f"--max-concurrent-jobs={at_once}"]
         train(job, *flags, f"--set=output_dir={name}", *cards.one_process(), device=cards.device)

@@ -52,7 +52,7 @@ def test_a_closure_scores_a_dataset_with_images_in_memory(tiny):
     assert [entry["eval_reward"] for entry in history if "eval_reward" in entry] == [15] * 3
 
 
-def test_a_reward_gets_a_row_as_the_scripts_dataset_gives_it(tiny):
+def test_rewards_and_environments_get_a_row_as_the_scripts_dataset_gives_it(tiny):
     prompt = [{"role": "user", "content": [{"type": "text", "text": "Total?"}]}]
     truths = [{"total": 3, "tax": None, "items": [{"a": 1}, {"b": 2}]}, {"total": 4, "tax": 1}]
     rows = [{"prompt": prompt, "truth": truth, "n": n} for n, truth in enumerate(truths)]
@@ -65,9 +65,17 @@ def test_a_reward_gets_a_row_as_the_scripts_dataset_gives_it(tiny):
         )
         return [float(row == expected[row["n"]]) for row in given]
 
-    trainer = grpo(tiny("qwen3_vl"), same, rows, {"max_steps": 1})
+    class Room:
+        def reset(self, **row):
+            self.row = row
+
+        def get_reward(self):
+            return float(self.row == expected[self.row["n"]])
+
+    trainer = grpo(tiny("qwen3_vl"), same, rows, {"max_steps": 1}, environment_factory=Room)
     trainer.train()
     assert trainer.state.log_history[0]["rewards/same/mean"] == 1
+    assert trainer.state.log_history[0]["rewards/Room/mean"] == 1
 
 
 def test_a_model_object_trains_as_it_is_and_gets_the_adapter(tiny):
@@ -217,7 +225,9 @@ def test_a_failure_is_raised_with_its_cause(tiny):
 SCRIPT = """
 import sys, cohort
 trainer = cohort.SFTTrainer(
-    sys.argv[1], cohort.SFTConfig("out", max_steps=int(sys.argv[2]), lr_scheduler_type="constant"),
+    sys.argv[1],
+    cohort.SFTConfig(
+        "out", max_steps=int(sys.argv[2]), lr_scheduler_type="constant", save_strategy="no"),
     train_dataset=[{"text": "One, two."}], peft_config=cohort.LoraConfig())
 trainer.train(resume_from_checkpoint=len(sys.argv) > 3)
 """

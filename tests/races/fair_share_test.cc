@@ -1,5 +1,6 @@
 #include "learner/cluster/fair_share.h"
 
+#include <algorithm>
 #include <atomic>
 #include <thread>
 
@@ -14,16 +15,19 @@ using Work = FairShare::Work;
 TEST(FairShareTest, JobsThatAlwaysHaveWorkGetTimeByWeightWhateverTheirSteps) {
   FairShare share;
   const std::pair<double, int> jobs[] = {{1, 2}, {3, 2}, {1, 8}};  // Weight, and ms for a step.
-  absl::Duration held[3], all;                                     // Only the turn guards these.
+  absl::Duration held[3], all, longest;                            // Only the turn guards these.
   std::vector<std::jthread> threads;
   for (int job = 0; job < 3; ++job) {
     threads.emplace_back([&, job] {
       for (bool more = true; more && share.Acquire(job, Work::kStep, {});) {
         const absl::Time began = absl::Now();
         absl::SleepFor(absl::Milliseconds(jobs[job].second));
-        held[job] += absl::Now() - began;
-        all += absl::Now() - began;
-        more = all < absl::Seconds(1.5);
+        const absl::Duration turn = absl::Now() - began;
+        held[job] += turn;
+        all += turn;
+        // If the machine stalls in a turn, the others need time to catch up.
+        longest = std::max(longest, turn);
+        more = all < std::max(absl::Seconds(1.5), 30 * longest);
         share.Release(job, jobs[job].first);
       }
       share.Forget(job);

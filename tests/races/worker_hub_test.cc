@@ -36,6 +36,11 @@ class FakeWorker {
     stream_.Run([this] { hub_.Leave(std::exchange(id_, 0), "it left"); }).wait();
   }
 
+  // Returns once it has answered what it has been sent.
+  void CatchUp() {
+    stream_.Run([] {}).wait();
+  }
+
  private:
   void Answer(const v1::LeaderMessage& in) {
     if (id_ == 0) return;
@@ -113,11 +118,12 @@ void ExpectEachOnce(const Outcome& outcome, int groups) {
 
 TEST(WorkerHubTest, EachGroupOfEachRunArrivesOnceWhileWorkersComeAndGoAndAreWatched) {
   WorkerHub hub({});
-  const FakeWorker steady(hub, {});
+  FakeWorker steady(hub, {});
   std::vector<std::jthread> others;
   for (int i = 0; i < 2; ++i) {
     others.emplace_back([&](const std::stop_token& stop) {
       while (!stop.stop_requested()) {
+        steady.CatchUp();  // A group that is lost with one worker after another fails its run.
         const FakeWorker passing(hub, {.groups = 3});
         absl::SleepFor(absl::Milliseconds(3));
         v1::ClusterStatus status;

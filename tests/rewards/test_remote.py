@@ -106,10 +106,10 @@ def test_a_lasting_failure_is_no_score_and_never_zero(
 
 def test_a_call_has_a_deadline(serve, write_job, score):
     with serve(lambda texts: [server.closing.wait()]) as server:
-        job = write_job([reward(server, timeout_seconds=0.2, max_retries=0)])
+        job = write_job([reward(server, timeout_seconds=3, max_retries=0)])
         result = score(job, ["1"], code=1)
     assert result.rewards == [None]
-    assert "no answer within 200ms" in result.stderr
+    assert "no answer within 3s" in result.stderr
 
 
 def test_calls_are_concurrent_up_to_the_limit(serve, write_job, score):

@@ -16,6 +16,7 @@ import huggingface_hub
 import pytest
 from support.mock_hub import MockHub, etag
 from support.paths import BUILD
+from support.reward_servers import wait_until
 
 CONFIG = {
     "model_type": "llama",
@@ -142,9 +143,11 @@ def test_cohort_holds_the_lock_and_resumes_after_it_is_cancelled(hub, tmp_path):
     assert hub.stalled.wait(60)
     with pytest.raises(filelock.Timeout):
         filelock.FileLock(tmp_path / f"hub/.locks/models--org--model/{BLOB}.lock").acquire(0.5)
+    part = tmp_path / f"hub/models--org--model/blobs/{BLOB}.incomplete"
+    wait_until(lambda: part.exists() and part.stat().st_size > 0)
     process.send_signal(signal.SIGINT)
     assert "CANCELLED" in process.communicate(timeout=30)[1]
-    kept = (tmp_path / f"hub/models--org--model/blobs/{BLOB}.incomplete").stat().st_size
+    kept = part.stat().st_size
     assert contents(find()) == NEEDED
     assert hub.requests[-1][2]["Range"] == f"bytes={kept}-"
 
@@ -164,7 +167,8 @@ def test_processes_that_start_together_download_each_file_once(hub):
     "faults", [["cut"] * 6, ["cut", "whole"], ["cut", "corrupt"], ["stall"]], ids=str
 )
 def test_a_download_survives(faults, hub, monkeypatch):
-    monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1")
+    if "stall" in faults:
+        monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1")
     hub.outage = 1
     hub.faults = list(faults)
     assert contents(find()) == NEEDED
