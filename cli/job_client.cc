@@ -36,7 +36,7 @@ bool SameBytes(const fs::path& a, const fs::path& b) {
 
 // Writes a stream's files into `folder`, and returns their names.
 absl::StatusOr<std::vector<std::string>> ReceiveFiles(grpc::ClientReader<v1::FileChunk>& stream,
-                                                      const fs::path& folder) {
+                                                      const fs::path& folder, int mode) {
   std::vector<std::string> names;
   std::optional<File> file;
   int64_t missing = 0;
@@ -47,7 +47,7 @@ absl::StatusOr<std::vector<std::string>> ReceiveFiles(grpc::ClientReader<v1::Fil
       if (absl::StrContains(name, '/') || absl::StrContains(name, '\0')) {
         return absl::DataLossError("the service sent a file name with a folder in it");
       }
-      ASSIGN_OR_RETURN(file, File::Open(folder / name, O_WRONLY | O_CREAT | O_EXCL));
+      ASSIGN_OR_RETURN(file, File::Open(folder / name, O_WRONLY | O_CREAT | O_EXCL, mode));
       names.push_back(name);
       missing = chunk.size();
     }
@@ -62,12 +62,13 @@ absl::StatusOr<std::vector<std::string>> ReceiveFiles(grpc::ClientReader<v1::Fil
 absl::StatusOr<std::vector<fs::path>> SaveFiles(
     const std::function<std::unique_ptr<grpc::ClientReader<v1::FileChunk>>(grpc::ClientContext&)>&
         open,
-    const fs::path& folder, bool replace) {
+    const fs::path& folder, bool replace, int mode) {
   RETURN_IF_ERROR(CreateFolders(folder));
   ASSIGN_OR_RETURN(const TemporaryFolder staging, TemporaryFolder::Create(folder));
   grpc::ClientContext context;
   const auto stream = open(context);
-  const absl::StatusOr<std::vector<std::string>> names = ReceiveFiles(*stream, staging.path());
+  const absl::StatusOr<std::vector<std::string>> names =
+      ReceiveFiles(*stream, staging.path(), mode);
   if (!names.ok()) context.TryCancel();
   const absl::Status ending = FromGrpc(stream->Finish());
   RETURN_IF_ERROR(names.status());
@@ -111,9 +112,16 @@ absl::Status JobClient::CallUnary(
     const std::function<grpc::Status(grpc::ClientContext&)>& call) const {
   const absl::Time deadline = absl::Now() + patience_;
   return Retry(deadline, [&] {
-    grpc::ClientContext context;
-    context.set_deadline(absl::ToChronoTime(deadline));
-    return FromGrpc(call(context));
+    while (true) {
+      grpc::ClientContext context;
+      context.set_deadline(absl::ToChronoTime(deadline));
+      const grpc::Status status = call(context);
+      if (!context.GetServerTrailingMetadata().contains(kRetryAfterKey) ||
+          absl::Now() + 3 * kRetryPause > deadline) {
+        return FromGrpc(status);
+      }
+      absl::SleepFor(kRetryPause);
+    }
   });
 }
 
@@ -164,14 +172,14 @@ absl::StatusOr<std::vector<fs::path>> JobClient::Download(const std::string& id,
   v1::DownloadAdapterRequest request;
   request.set_id(id);
   return SaveFiles([&](auto& context) { return stub_->DownloadAdapter(&context, request); }, folder,
-                   replace);
+                   replace, 0666);
 }
 
 absl::StatusOr<std::vector<fs::path>> JobClient::BackUp(const fs::path& folder,
                                                         bool replace) const {
   RETURN_IF_ERROR(Call(&Stub::GetUsage, v1::GetUsageRequest()).status());  // As in Watch.
-  return SaveFiles([&](auto& context) { return stub_->BackUpStore(&context, {}); }, folder,
-                   replace);
+  return SaveFiles([&](auto& context) { return stub_->BackUpStore(&context, {}); }, folder, replace,
+                   0600);
 }
 
 }  // namespace cohort

@@ -81,13 +81,14 @@ void ExplainWait(const v1::Job& job) {
 }
 
 // Makes what checks it can of a whole sweep before any of it is queued.
-absl::Status ValidateAll(const JobClient& client, const std::vector<v1::JobSpec>& specs) {
+absl::Status ValidateAll(const JobClient& client, const std::vector<v1::JobSpec>& specs,
+                         bool may_be_repeat) {
   for (const v1::JobSpec& spec : specs) {
     v1::ValidateJobRequest request;
     *request.mutable_spec() = spec;
     const absl::Status status = client.Call(&Stub::ValidateJob, request).status();
     // These two may come of an earlier try of the same sweep, and SubmitJob knows.
-    if (!absl::IsAlreadyExists(status) && !absl::IsResourceExhausted(status))
+    if (!may_be_repeat || (!absl::IsAlreadyExists(status) && !absl::IsResourceExhausted(status)))
       RETURN_IF_ERROR(WithContext(status, spec.run_name()));
   }
   return absl::OkStatus();
@@ -101,7 +102,7 @@ absl::Status Submit(const JobClient& client, const Flags& flags) {
   request.set_priority(flags.priority);
   request.set_weight(flags.weight);
   if (is_sweep) {
-    RETURN_IF_ERROR(ValidateAll(client, specs));
+    RETURN_IF_ERROR(ValidateAll(client, specs, !flags.request_id.empty()));
     request.set_sweep(absl::StrCat("sweep-", absl::Hex(Checksum(id) >> 32, absl::kZeroPad8)));
   }
   for (size_t i = 0; i < specs.size(); ++i) {

@@ -57,7 +57,7 @@ absl::StatusOr<JobServerOptions> JobServerFlags::Complete(const AccessFlags& fla
   completed.admission.secrets = flags.secrets();
   if (users.empty()) return completed;
   completed.admission.secrets.push_back(users);
-  ASSIGN_OR_RETURN(const auto file, UsersFile::Open(users));
+  ASSIGN_OR_RETURN(const auto file, UsersFile::Open(users, completed.access.token));
   completed.access.users = [file] { return file->Get(); };
   return completed;
 }

@@ -190,7 +190,7 @@ absl::StatusOr<Node> ParseYaml(absl::string_view bytes) {
     parser.HandleNextDocument(first);
     const bool more = parser.HandleNextDocument(second);
     if (const Node extra = second.TakeRoot(); more && (extra.kind != Kind::kNull || parser)) {
-      return InputError("line ", extra.line, ": there is more after the end of the job");
+      return InputError("line ", extra.line, ": there is more after the end of the document");
     }
     return first.TakeRoot();
   } catch (const YAML::Exception& error) {
@@ -293,9 +293,7 @@ std::optional<bool> Node::AsBool() const {
 absl::StatusOr<Node> ParseDocument(absl::string_view bytes, absl::string_view name) {
   absl::StatusOr<Node> root = ParseYaml(bytes);
   if (!root.ok()) return InputError(name, " ", root.status().message());
-  if (root->kind == Kind::kMap) return root;
-  return InputError(name, root->kind == Kind::kNull ? " is empty" : " is not a job",
-                    ". A job has lines of the form `key: value`; `cohort init` writes one.");
+  return root;
 }
 
 absl::Status ApplyOverride(absl::string_view assignment, Node& document) {

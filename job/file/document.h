@@ -25,7 +25,7 @@ struct Node {
   int line = 0;     // From 1, and of the key if there is one. 0 means that --set gave the value.
 };
 
-// Reads UTF-8 or UTF-16 into a map, with aliases and merge keys expanded. Depth and expanded size
+// Reads UTF-8 or UTF-16, with aliases and merge keys expanded. Depth and expanded size
 // are bounded, and a key may not repeat. Errors call the file `name`.
 absl::StatusOr<Node> ParseDocument(absl::string_view bytes, absl::string_view name);
 

@@ -95,6 +95,10 @@ absl::Status FillAndValidate(v1::JobSpec& job) {
 absl::StatusOr<BoundJob> Bind(absl::string_view bytes, absl::string_view name,
                               const std::vector<std::string>& overrides) {
   ASSIGN_OR_RETURN(Node document, ParseDocument(bytes, name));
+  if (document.kind != Node::Kind::kMap) {
+    return InputError(name, document.kind == Node::Kind::kNull ? " is empty" : " is not a job",
+                      ". A job has lines of the form `key: value`; `cohort init` writes one.");
+  }
   for (const std::string& text : overrides) RETURN_IF_ERROR(ApplyOverride(text, document));
   return BindJob(document, name);
 }

@@ -87,15 +87,14 @@ absl::Status RunRecord::SaveIfDue() {
     state_.set_best_step(step);
     state_.set_best_reward(*held_out_score_);
   }
-  RETURN_IF_ERROR(Save());
-  output_.Prune(state_);
-  return absl::OkStatus();
+  return Save(/*prune=*/true);
 }
 
-absl::Status RunRecord::Save() {
+absl::Status RunRecord::Save(bool prune) {
   unsaved_ = false;  // A save that fails is not tried again on the way out.
   RETURN_IF_ERROR(
       output_.Save(state_, [this](const fs::path& folder) { return learners_.Save(folder); }));
+  if (prune) output_.Prune(state_);  // First, since a service measures the folder at the event.
   reporter_.Checkpoint(state_.step());
   return absl::OkStatus();
 }
@@ -114,7 +113,7 @@ absl::Status RunRecord::Publish() {
 void RunRecord::NoteFailure(const absl::Status& status) {
   if (unsaved_ && !logs_behind_ && learners_.can_save() && state_.step() > 0) {
     // Nothing is pruned, since what went wrong may have spoilt this adapter.
-    const absl::Status saved = Save();
+    const absl::Status saved = Save(/*prune=*/false);
     if (!saved.ok()) reporter_.Warn(absl::StrCat("no checkpoint was saved: ", saved.message()));
   }
   output_.NoteFailure(status);

@@ -35,7 +35,7 @@ class RunRecord {
  private:
   absl::Status AddGroups(const StepWindow::Step& groups, const StepResult& result,
                          RolloutStats& stats, RewardFailures& failures);
-  absl::Status Save();
+  absl::Status Save(bool prune);
 
   v1::CheckpointState& state_;
   const v1::JobSpec& spec_;

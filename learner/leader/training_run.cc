@@ -39,7 +39,12 @@ class TrainingRun {
       RETURN_IF_ERROR(CompareWeights());
     }
     RETURN_IF_ERROR(output_.Begin(JobToYaml(spec_)));
-    if (output_.resumed()) reporter_.ResumedFrom(state_.step());
+    if (output_.resumed()) {
+      // A new limit applies at once, since it may be the cure for a full disk or quota.
+      if (spec_.save_total_limit() != output_.resumed()->job().save_total_limit())
+        output_.Prune(state_);
+      reporter_.ResumedFrom(state_.step());
+    }
     if (!finished) RETURN_IF_ERROR(Noted(Train()));
     return record_.Publish();
   }

@@ -34,8 +34,8 @@ absl::Status FileError(absl::string_view verb, const fs::path& path, int error_n
   }
 }
 
-absl::StatusOr<File> File::Open(const fs::path& path, int flags) {
-  const int fd = ::open(path.c_str(), flags | O_CLOEXEC, 0666);
+absl::StatusOr<File> File::Open(const fs::path& path, int flags, int mode) {
+  const int fd = ::open(path.c_str(), flags | O_CLOEXEC, mode);
   if (fd < 0) return FileError("open", path, errno);
   return File(fd, path);
 }

@@ -21,7 +21,7 @@ absl::Status FileError(absl::string_view verb, const fs::path& path, int error_n
 class File {
  public:
   // `flags` are those of open(2). The descriptor is closed on exec.
-  static absl::StatusOr<File> Open(const fs::path& path, int flags);
+  static absl::StatusOr<File> Open(const fs::path& path, int flags, int mode = 0666);
 
   File(File&& other) noexcept : fd_(std::exchange(other.fd_, -1)), path_(std::move(other.path_)) {}
   File& operator=(File&& other) noexcept;

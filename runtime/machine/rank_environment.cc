@@ -1,6 +1,7 @@
 #include "runtime/machine/rank_environment.h"
 
 #include "absl/strings/numbers.h"
+#include "runtime/base/host.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -25,7 +26,6 @@ absl::StatusOr<RankEnvironment> FindRank(const RankFlags& flags,
   RETURN_IF_ERROR(read(flags.rank, slurm ? "SLURM_PROCID" : "RANK", place.rank));
   RETURN_IF_ERROR(
       read(flags.world_size, slurm ? "SLURM_STEP_NUM_TASKS" : "WORLD_SIZE", place.world_size));
-  RETURN_IF_ERROR(read({}, slurm ? "SLURM_LOCALID" : "LOCAL_RANK", place.local_rank));
   RETURN_IF_ERROR(read(flags.master_port, "MASTER_PORT", place.master_port));
   if (place.rank < 0 || place.rank >= place.world_size) {
     return InputError("the rank is ", place.rank, ", but the world size is ", place.world_size,
@@ -39,6 +39,10 @@ absl::StatusOr<RankEnvironment> FindRank(const RankFlags& flags,
     return InputError(
         "ranks on several nodes need rank 0's host: set MASTER_ADDR or --master-addr");
   }
+  // Ranks that meet on loopback are all on this machine.
+  if (flags.rank && (place.master_address == "localhost" || IsLoopbackHost(place.master_address)))
+    place.local_rank = place.rank;
+  RETURN_IF_ERROR(read({}, slurm ? "SLURM_LOCALID" : "LOCAL_RANK", place.local_rank));
   place.agent_store = !flags.master_port && text("TORCHELASTIC_USE_AGENT_STORE") == "True";
   place.attempt = text("TORCHELASTIC_RESTART_COUNT");
   return place;

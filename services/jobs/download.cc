@@ -37,6 +37,14 @@ absl::StatusOr<std::vector<File>> OpenFilesIn(const fs::path& folder, const Path
   return files;
 }
 
+// The queue may no longer have the job that trained the folder further.
+absl::Status CheckOwn(const v1::Job& job, int last_step) {
+  if (!IsFinished(job.state()) || last_step <= job.step()) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "another run has since replaced the adapter in that output folder: it is at step ", last_step,
+      ", and ", job.id(), " reached step ", job.step()));
+}
+
 absl::Status SendCheckpoint(const v1::Job& job, const PathPolicy& policy, const SendChunk& send) {
   const fs::path folder = fs::path(job.spec().output_dir()) / kCheckpointsFolder;
   RETURN_IF_ERROR(policy.Check(folder));
@@ -46,6 +54,7 @@ absl::Status SendCheckpoint(const v1::Job& job, const PathPolicy& policy, const 
     return absl::FailedPreconditionError(
         absl::StrCat(job.id(), " has no adapter, since its state is ", StateName(job.state()),
                      " and it has saved no checkpoint"));
+  RETURN_IF_ERROR(CheckOwn(job, state->step()));
   ASSIGN_OR_RETURN(const std::vector<File> files,
                    OpenFilesIn(checkpoints.PathOf(state->step()), policy));
   for (const File& file : files) {
@@ -76,8 +85,10 @@ absl::Status SendFile(const File& file, const std::string& name, const SendChunk
 
 absl::Status SendAdapter(const v1::Job& job, const PathPolicy& policy, const SendChunk& send) {
   if (job.state() != v1::Job::SUCCEEDED) return SendCheckpoint(job, policy, send);
-  ASSIGN_OR_RETURN(const std::vector<File> files,
-                   OpenFilesIn(fs::path(job.spec().output_dir()) / kAdapterFolder, policy));
+  const fs::path folder = fs::path(job.spec().output_dir()) / kAdapterFolder;
+  ASSIGN_OR_RETURN(const std::vector<File> files, OpenFilesIn(folder, policy));
+  ASSIGN_OR_RETURN(const auto record, ReadAdapterRecord(folder));
+  if (record) RETURN_IF_ERROR(CheckOwn(job, record->last_step()));
   for (const File& file : files) RETURN_IF_ERROR(SendFile(file, file.path().filename(), send));
   return absl::OkStatus();
 }

@@ -229,6 +229,7 @@ class JobApi final : public v1::JobService::Service {
     return Stream(*context, [&](const User& user) -> absl::Status {
       if (!user.is_admin()) return absl::PermissionDeniedError("only an admin may make a backup");
       const fs::path path = options_.state_dir / ("jobs.sqlite.copy-" + RandomHex(8));
+      RETURN_IF_ERROR(File::Open(path, O_WRONLY | O_CREAT | O_EXCL, 0600).status());
       const absl::Status copied = queue_.BackUp(path);
       const absl::StatusOr<File> file = File::Open(path, O_RDONLY);
       std::error_code ignored;
@@ -257,10 +258,12 @@ class JobApi final : public v1::JobService::Service {
     return [&](const std::string& id) { return admission_.For(user).Admit(spec, id); };
   }
 
-  grpc::Status Call(const ServerContext& context, const Body& body) {
+  grpc::Status Call(ServerContext& context, const Body& body) {
     const std::string peer = context.peer();
     const auto now = absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
     if (!rate_.Allows(peer.substr(0, peer.rfind(':')), now)) {
+      context.AddTrailingMetadata(kRetryAfterKey,
+                                  absl::StrCat(1000 / options_.limits.requests_per_second + 1));
       return {grpc::RESOURCE_EXHAUSTED, absl::StrCat("over ", options_.limits.requests_per_second,
                                                      " requests a second from this address")};
     }
@@ -268,7 +271,7 @@ class JobApi final : public v1::JobService::Service {
     return ToGrpc(user.ok() ? Catching([&] { return body(*user); }) : user.status());
   }
 
-  grpc::Status Change(const ServerContext& context, const std::string& id,
+  grpc::Status Change(ServerContext& context, const std::string& id,
                       absl::StatusOr<v1::Job> (JobQueue::*change)(const std::string&),
                       v1::Job* job) {
     return Call(context, [&](const User& user) {
@@ -278,7 +281,7 @@ class JobApi final : public v1::JobService::Service {
   }
 
   // A stream holds a thread for as long as it lasts.
-  grpc::Status Stream(const ServerContext& context, const Body& body) {
+  grpc::Status Stream(ServerContext& context, const Body& body) {
     return Call(context, [&](const User& user) {
       const absl::Cleanup leave = [this] { --streams_; };
       if (++streams_ <= options_.limits.streams) return body(user);

@@ -6,7 +6,6 @@
 #include <functional>
 #include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -77,6 +76,8 @@ class JobQueue {
     v1::Job job;  // As it started.
     bool alone = false;
     bool had_company = false;
+    bool makes_way = false;
+    int64_t jobs_ended_before = 0;
     std::atomic<bool> must_stop = false;
     absl::Status over_limit;
     std::deque<v1::JobEvent> backlog;  // While the store cannot be written.
@@ -101,6 +102,7 @@ class JobQueue {
   double WeightOf(const v1::Job& job);
   absl::Status Finish(Running& running, bool service_stops);
   absl::Status StartOrPreempt(const JobRunner& runner);
+  absl::StatusOr<bool> AwaitsInput(const StoredJob& next) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<std::optional<StoredJob>> FirstThatMayRun() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Start(StoredJob next, bool alone, const JobRunner& runner)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -117,8 +119,10 @@ class JobQueue {
   JobStore store_ ABSL_GUARDED_BY(mutex_);
   int64_t writes_ ABSL_GUARDED_BY(mutex_) = 0;  // Of states and events.
   bool line_changed_ ABSL_GUARDED_BY(mutex_) = true;
-  // They found no room beside the jobs that now run.
-  std::set<std::string> crowded_out_ ABSL_GUARDED_BY(mutex_);
+  int64_t jobs_ended_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Jobs that found no room beside others, until they get going. Each has `jobs_ended_` as it was
+  // at the start of that try, and may try again once that has risen.
+  std::map<std::string, int64_t> crowded_out_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   std::map<std::string, Running> running_ ABSL_GUARDED_BY(mutex_);
 };

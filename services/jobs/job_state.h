@@ -8,6 +8,9 @@
 
 namespace cohort {
 
+// In the trailing metadata of a call that was refused only for its haste: milliseconds to wait.
+inline constexpr const char* kRetryAfterKey = "grpc-retry-pushback-ms";
+
 inline bool IsFinished(v1::Job::State state) {
   return state == v1::Job::CANCELLED || state == v1::Job::SUCCEEDED || state == v1::Job::FAILED;
 }

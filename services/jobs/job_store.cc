@@ -1,5 +1,6 @@
 #include "services/jobs/job_store.h"
 
+#include <fcntl.h>
 #include <google/protobuf/util/message_differencer.h>
 
 #include "absl/strings/str_join.h"
@@ -39,7 +40,10 @@ const std::vector<v1::Job::State>& UnfinishedStates() {
 
 absl::StatusOr<JobStore> JobStore::Open(const fs::path& state_dir) {
   RETURN_IF_ERROR(CreateFolders(state_dir));
-  ASSIGN_OR_RETURN(Database database, Database::Open(fs::absolute(state_dir) / "jobs.sqlite"));
+  const fs::path file = fs::absolute(state_dir) / "jobs.sqlite";
+  // It holds every user's jobs. SQLite gives its log the file's permissions.
+  if (!IsTaken(file)) RETURN_IF_ERROR(File::Open(file, O_WRONLY | O_CREAT, 0600).status());
+  ASSIGN_OR_RETURN(Database database, Database::Open(file));
   RETURN_IF_ERROR(UpgradeStore(database));
   return JobStore(std::move(database));
 }

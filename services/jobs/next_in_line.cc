@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "job/methods.h"
+#include "learner/output/ownership.h"
 #include "runtime/base/path_policy.h"
+#include "services/jobs/job_state.h"
 
 namespace cohort {
 namespace {
@@ -26,15 +28,22 @@ NextMove JudgeNext(const Contender& next, std::span<const Contender> running, in
   return outranks ? NextMove::kPreempt : NextMove::kWait;
 }
 
-bool ReadsFrom(const v1::JobSpec& job, const std::string& output_dir) {
+std::vector<std::string> InputsOf(const v1::JobSpec& job) {
   std::vector<std::string> inputs = {job.model(), job.lora().init_from(), job.chat_template(),
                                      job.teacher().model(), job.teacher().adapter()};
   inputs.insert(inputs.end(), job.dataset().path().begin(), job.dataset().path().end());
   inputs.insert(inputs.end(), job.eval().path().begin(), job.eval().path().end());
-  const PathPolicy output({output_dir});
-  return std::ranges::any_of(inputs, [&](const std::string& path) {
-    return path.starts_with('/') && output.Check(path).ok();
-  });
+  std::erase_if(inputs, [](const std::string& path) { return !path.starts_with('/'); });
+  return inputs;
+}
+
+bool IsYetToWrite(const v1::Job& other, bool is_earlier, const std::string& input) {
+  const fs::path output = other.spec().output_dir();
+  if (IsFinished(other.state()) || !PathPolicy({output}).Check(input).ok()) return false;
+  if (other.state() == v1::Job::QUEUED) return is_earlier;
+  // People pause a run to try something else from one of its checkpoints.
+  return other.state() != v1::Job::PAUSED ||
+         (is_earlier && !PathPolicy({output / kCheckpointsFolder}).Check(input).ok());
 }
 
 }  // namespace cohort

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <span>
+#include <string>
+#include <vector>
 
 #include "cohort/v1/job_service.pb.h"
 
@@ -17,7 +19,11 @@ enum class NextMove { kStart, kWait, kPreempt };
 // Those behind a job that waits wait too, so that a stream of small jobs cannot starve it.
 NextMove JudgeNext(const Contender& next, std::span<const Contender> running, int most_jobs);
 
-// Whether `job` reads anything in this output folder, and so must let its job end first.
-bool ReadsFrom(const v1::JobSpec& job, const std::string& output_dir);
+// The files and folders of this machine that a job reads.
+std::vector<std::string> InputsOf(const v1::JobSpec& job);
+
+// Whether a job that reads `input` must let `other` end first. `is_earlier` says that `other` was
+// submitted before it.
+bool IsYetToWrite(const v1::Job& other, bool is_earlier, const std::string& input);
 
 }  // namespace cohort

@@ -81,8 +81,12 @@ absl::Status JobQueue::StoreBacklog(Running& running) {
 }
 
 void JobQueue::Report(Running& running, const v1::JobEvent& event) {
-  LimitDisk(running, event.has_checkpoint());
+  // Until then the job is loading, and has yet to apply a lower save_total_limit.
+  const bool has_begun = !event.has_phase() && !event.has_warning();
+  if (has_begun) LimitDisk(running, event.has_checkpoint());
   const absl::MutexLock lock(&mutex_);
+  if (has_begun && !event.has_resumed_from())
+    line_changed_ |= crowded_out_.erase(running.job.id()) > 0;
   std::deque<v1::JobEvent>& backlog = running.backlog;
   if (!backlog.empty() && event.has_example()) return;
   backlog.push_back(event);
@@ -170,33 +174,41 @@ absl::Status JobQueue::Finish(Running& running, bool service_stops) {
   if (IsNoRoom(result)) stored.job.set_attempts(stored.job.attempts() - 1);
   RETURN_IF_ERROR(Save(stored));
   if (IsNoRoom(result)) {
-    crowded_out_.insert(stored.job.id());
+    crowded_out_[stored.job.id()] = running.jobs_ended_before;
   } else {
-    crowded_out_.clear();
+    crowded_out_.erase(stored.job.id());
+    ++jobs_ended_;
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<bool> JobQueue::AwaitsInput(const StoredJob& next) {
+  for (const std::string& input : InputsOf(next.job.spec())) {
+    ASSIGN_OR_RETURN(const std::vector<StoredJob> others, store_.Overlapping(input));
+    for (const StoredJob& other : others) {
+      if (IsYetToWrite(other.job, /*is_earlier=*/other.number < next.number, input)) return true;
+    }
+  }
+  return false;
 }
 
 // A job is passed over while its user has their fill, or while it needs an earlier job's output.
 absl::StatusOr<std::optional<StoredJob>> JobQueue::FirstThatMayRun() {
   std::map<std::string, int> counts;
-  std::vector<std::string> full, outputs;
+  std::vector<std::string> full;
   for (const auto& [id, running] : running_) {
     const std::string& user = running.job.user();
     const double most = find_user_(user).max_running_jobs.value_or(limits_.running_jobs_per_user);
     if (most > 0 && ++counts[user] >= most) full.push_back(user);
-    outputs.push_back(running.job.spec().output_dir());
   }
   std::optional<StoredJob> first;
-  RETURN_IF_ERROR(store_.VisitLine(full, [&](StoredJob next) {
-    const v1::JobSpec& spec = next.job.spec();
-    if (std::ranges::any_of(outputs, std::bind_front(ReadsFrom, std::cref(spec)))) {
-      outputs.push_back(spec.output_dir());
-    } else {
-      first = std::move(next);
-    }
-    return !first;
+  absl::StatusOr<bool> awaits = false;
+  RETURN_IF_ERROR(store_.VisitLine(full, [&](StoredJob next) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    awaits = AwaitsInput(next);
+    if (awaits.ok() && !*awaits) first = std::move(next);
+    return awaits.ok() && !first;
   }));
+  RETURN_IF_ERROR(awaits.status());
   return first;
 }
 
@@ -210,6 +222,7 @@ absl::Status JobQueue::Start(StoredJob next, bool alone, const JobRunner& runner
   Running& running = running_[job.id()];
   running.job = std::move(job);
   running.alone = alone;
+  running.jobs_ended_before = jobs_ended_;
   running.began = running.charged_until = Clock::now();
   for (auto& [id, other] : running_) other.had_company |= running_.size() > 1;
   running.thread = std::jthread([this, &running, &runner] { RunOne(running, runner); });
@@ -219,16 +232,24 @@ absl::Status JobQueue::Start(StoredJob next, bool alone, const JobRunner& runner
 absl::Status JobQueue::StartOrPreempt(const JobRunner& runner) {
   const absl::MutexLock lock(&mutex_);
   if (!line_changed_) return absl::OkStatus();
+  // No job may take the room that is being made, or that a job is trying for again.
+  const auto holds_line = [&](const auto& entry) ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return entry.second.makes_way || crowded_out_.contains(entry.first);
+  };
   ASSIGN_OR_RETURN(std::optional<StoredJob> next, FirstThatMayRun());
   if (next) {
     std::vector<Contender> others;
     for (const auto& [id, running] : running_) others.push_back({&running.job, running.alone});
     const bool last_try = next->crashes > 0 && next->crashes + 1 >= limits_.crashes;
-    const NextMove move = JudgeNext({&next->job, last_try || crowded_out_.contains(next->job.id())},
-                                    others, limits_.concurrent_jobs);
-    if (move == NextMove::kStart) return Start(*std::move(next), last_try, runner);
+    const auto crowded = crowded_out_.find(next->job.id());
+    const bool alone =
+        last_try || (crowded != crowded_out_.end() && crowded->second == jobs_ended_);
+    const NextMove move = JudgeNext({&next->job, alone}, others, limits_.concurrent_jobs);
+    if (move == NextMove::kStart && std::ranges::none_of(running_, holds_line))
+      return Start(*std::move(next), last_try, runner);
     for (auto& [id, running] : running_) {
       if (move != NextMove::kPreempt || running.must_stop.exchange(true)) continue;
+      running.makes_way = true;
       running.backlog.push_back(Phase("making way for a job of higher priority"));
     }
   }

@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "job/file/document.h"
 #include "runtime/base/files.h"
 #include "runtime/base/log.h"
@@ -18,6 +19,17 @@ namespace {
 constexpr int kMaxFileBytes = 1 << 20;
 constexpr size_t kMaxUserBytes = 64;
 constexpr size_t kLeastTokenBytes = 16;
+constexpr absl::string_view kSettings[] = {"name",
+                                           "role",
+                                           "token",
+                                           "certificate",
+                                           "weight",
+                                           "max_priority",
+                                           "python_rewards",
+                                           "max_running_jobs",
+                                           "max_queued_jobs",
+                                           "max_job_hours",
+                                           "max_job_gib"};
 constexpr auto kRereadAfter = std::chrono::milliseconds(500);
 
 // A name is also that of a folder, and a label in Prometheus.
@@ -36,7 +48,10 @@ absl::StatusOr<double> NumberOf(const Node& value, double least, bool whole) {
 
 absl::Status SetField(const Node& value, User& user) {
   const std::string key = absl::AsciiStrToLower(value.key);
-  if (value.kind != Node::Kind::kScalar) return InputError("each setting needs a single value");
+  // An unknown key may be a token, so it is not quoted.
+  if (std::ranges::count(kSettings, key) == 0)
+    return InputError("a user has only ", absl::StrJoin(kSettings, ", "), ", each as `key: value`");
+  if (value.kind != Node::Kind::kScalar) return InputError(key, " needs a single value");
   if (key == "name") {
     user.name = value.text;
   } else if (key == "role") {
@@ -46,6 +61,9 @@ absl::Status SetField(const Node& value, User& user) {
     user.role = static_cast<User::Role>(role - kRoles.begin());
   } else if (key == "token") {
     user.token = std::string(absl::StripAsciiWhitespace(value.text));
+    if (user.token.starts_with('$') || user.token.find_first_of("{}<>") != std::string::npos)
+      return InputError(
+          "the token looks like a variable, and none is expanded here. Write its value.");
     if (user.token.size() < kLeastTokenBytes ||
         !std::ranges::all_of(user.token, absl::ascii_isgraph))
       return InputError("a token is one word of at least ", kLeastTokenBytes,
@@ -62,13 +80,9 @@ absl::Status SetField(const Node& value, User& user) {
   } else if (key == "max_running_jobs" || key == "max_queued_jobs") {
     ASSIGN_OR_RETURN((key == "max_running_jobs" ? user.max_running_jobs : user.max_queued_jobs),
                      NumberOf(value, 0, /*whole=*/true));
-  } else if (key == "max_job_hours" || key == "max_job_gib") {
+  } else {
     ASSIGN_OR_RETURN((key == "max_job_hours" ? user.max_job_hours : user.max_job_gib),
                      NumberOf(value, 0, /*whole=*/false));
-  } else {
-    return InputError("a user has only name, role, token, certificate, weight, max_priority, ",
-                      "python_rewards, max_running_jobs, max_queued_jobs, max_job_hours and ",
-                      "max_job_gib");
   }
   return absl::OkStatus();
 }
@@ -92,7 +106,8 @@ absl::Status CheckUser(const User& user, std::set<std::string>& taken) {
 
 }  // namespace
 
-absl::StatusOr<std::vector<User>> ParseUsers(absl::string_view bytes, absl::string_view name) {
+absl::StatusOr<std::vector<User>> ParseUsers(absl::string_view bytes, absl::string_view name,
+                                             absl::string_view admins_token) {
   ASSIGN_OR_RETURN(const Node document, ParseDocument(bytes, name));
   const std::vector<Node>& top = document.children;
   if (top.size() != 1 || !absl::EqualsIgnoreCase(top[0].key, "users") ||
@@ -107,13 +122,20 @@ absl::StatusOr<std::vector<User>> ParseUsers(absl::string_view bytes, absl::stri
     for (const Node& value : entry.children)
       RETURN_IF_ERROR(WithContext(SetField(value, user), at(value)));
     RETURN_IF_ERROR(WithContext(CheckUser(user, taken), at(entry)));
+    if (!user.token.empty() && user.token == admins_token && !user.is_admin()) {
+      return InputError(
+          at(entry), ": ", user.name,
+          " has the service's own token, which makes anyone an admin. Give them another.");
+    }
   }
   return users;
 }
 
-absl::StatusOr<std::shared_ptr<UsersFile>> UsersFile::Open(const fs::path& path) {
+absl::StatusOr<std::shared_ptr<UsersFile>> UsersFile::Open(const fs::path& path,
+                                                           std::string admins_token) {
   auto file = std::make_shared<UsersFile>();
   file->path_ = path;
+  file->admins_token_ = std::move(admins_token);
   const absl::MutexLock lock(&file->mutex_);
   RETURN_IF_ERROR(file->Read());
   return file;
@@ -123,7 +145,7 @@ absl::Status UsersFile::Read() {
   read_at_ = std::chrono::steady_clock::now();
   ASSIGN_OR_RETURN(std::string bytes, ReadFile(path_, kMaxFileBytes));
   if (users_ != nullptr && bytes == bytes_) return absl::OkStatus();
-  ASSIGN_OR_RETURN(std::vector<User> users, ParseUsers(bytes, path_.string()));
+  ASSIGN_OR_RETURN(std::vector<User> users, ParseUsers(bytes, path_.string(), admins_token_));
   LogInfo("read ", Counted(std::ssize(users), "user"), " from ", path_.string());
   users_ = std::make_shared<const std::vector<User>>(std::move(users));
   bytes_ = std::move(bytes);

@@ -139,7 +139,10 @@ class _Retries:
         code, message = error.code(), error.details() or ""
         if self._deadline is None:
             self._deadline = time.monotonic() + self._patience
-        if code == grpc.StatusCode.UNAVAILABLE and time.monotonic() < self._deadline:
+        too_fast = any(
+            key == "grpc-retry-pushback-ms" for key, _ in error.trailing_metadata() or ()
+        )
+        if (code == grpc.StatusCode.UNAVAILABLE or too_fast) and time.monotonic() < self._deadline:
             time.sleep(self._delay * random.uniform(0.5, 1.5))
             self._delay = min(2 * self._delay, 2)
             return

@@ -84,7 +84,8 @@ def test_a_misspelt_reading_is_refused(tmp_path):
     assert "readings.json" in result.stderr and "colectives" in result.stderr
 
 
-def test_two_doctors_time_the_way_between_them():
+def test_two_doctors_time_the_way_between_them(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")  # As on two machines.
     with closed_port() as address:
         pass
     for process in [start("--json", *place(rank, address)) for rank in (1, 0)]:

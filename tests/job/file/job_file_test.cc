@@ -237,7 +237,7 @@ TEST_F(JobFileTest, AMistakeIsNamedWithItsLineAndItsCure) {
       {"stop_strings: !env A", "tags are not supported"},
       {"# caf\xE9", "this is not text in UTF-8"},
       {"\x04max_steps: 1", "this is not text"},
-      {"--- {max_steps: 1}", "there is more after the end of the job"},
+      {"--- {max_steps: 1}", "there is more after the end of the document"},
   };
   for (const auto& [text, message] : cases) {
     EXPECT_THAT(Load(text), IsInputError(absl::StrCat("job.yaml line 4: ", message))) << text;

@@ -106,5 +106,11 @@ TEST(FindRank, ReadsFlagsThenTorchrunThenSlurm) {
   EXPECT_THAT(Found(variables, {.rank = 4}), IsInputError("world size"));
 }
 
+TEST(FindRank, RanksThatMeetOnLoopbackShareAMachine) {
+  EXPECT_EQ(*Found({}, {.rank = 1, .world_size = 2}), "1/2 local 1 at 127.0.0.1");
+  EXPECT_EQ(*Found({{"MASTER_ADDR", "10.0.0.1"}}, {.rank = 1, .world_size = 2}),
+            "1/2 local 0 at 10.0.0.1");
+}
+
 }  // namespace
 }  // namespace cohort

@@ -68,6 +68,11 @@ TEST(UsersFile, NamesWhatIsWrongAndNeverAToken) {
       {"{name: ../a, token: secretsecretsecret}", "needs a name"},
       {"{name: a, token: secret}", "at least 16"},
       {"{name: a, secretsecretsecret: 1}", "a user has only"},
+      {"{name: a, token:secretsecretsecret}", "`key: value`"},
+      {"{name: a, certificate: a, max_queued_jobs: }", "max_queued_jobs needs"},
+      {"{name: a, token: '${secret_of_the_team}'}", "looks like a variable"},
+      {"{name: a, token: $secret_of_the_team}", "looks like a variable"},
+      {"{name: a, token: secret-of-the-service}", "service's own token"},
       {"{name: a, certificate: a, role: root}", "role must be"},
       {"{name: admin, certificate: a}", "Choose another"},
       {"{name: a, certificate: a, weight: 0}", "weight must be"},
@@ -75,10 +80,13 @@ TEST(UsersFile, NamesWhatIsWrongAndNeverAToken) {
       {"{name: a, certificate: a}, {name: A, certificate: b}", "same name"},
       {"{name: a, token: secretsecretsecret}, {name: b, token: secretsecretsecret}", "same token"}};
   for (const auto& [entries, message] : cases) {
-    const auto users = ParseUsers(absl::StrCat("users: [", entries, "]"), "users.yaml");
+    const auto users =
+        ParseUsers(absl::StrCat("users: [", entries, "]"), "users.yaml", "secret-of-the-service");
     EXPECT_THAT(users, IsInputError(message));
     EXPECT_THAT(users, testing::Not(IsInputError("secret")));
   }
+  for (const char* text : {"", "- {name: a, certificate: a}"})
+    EXPECT_THAT(ParseUsers(text, "users.yaml"), IsInputError("one key, users"));
 }
 
 }  // namespace

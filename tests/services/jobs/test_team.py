@@ -49,6 +49,36 @@ def test_a_sweep_with_a_wrong_value_queues_nothing(service, axis, message):
     assert not service.api.ListJobs().jobs
 
 
+def test_a_sweep_with_a_folder_that_is_taken_queues_nothing(service):
+    service.submit("hold", output_dir="grid/seed=2")
+    refused = service.run("submit", service.job_file(output_dir="grid"), "--sweep=seed=1,2", code=2)
+    assert "has the output folder" in refused.stderr
+    assert len(service.api.ListJobs().jobs) == 1
+
+
+def test_the_clients_wait_for_the_request_limit(start_service):
+    service = start_service("--max-requests-per-second=4")
+    ids = service.run("submit", service.job_file(), "--sweep=seed=1,2,3,4,5,6").stdout.split()
+    with cohort.Client(service.address) as client:
+        assert [client.get(job_id).spec["seed"] for job_id in ids] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_job_waits_for_a_paused_one_whose_result_it_reads(service):
+    def reading(name):
+        return service.submit(lora={"init_from": f"first/{name}"})
+
+    first = service.submit("hold", output_dir="first")
+    service.api.PauseJob(id=first)
+    service.api.await_state(first, Job.PAUSED)
+    (service.root / "first/checkpoints/step-1").mkdir(parents=True)
+    waiting = reading("adapter")
+    service.api.await_state(reading("checkpoints/step-1"), Job.SUCCEEDED)
+    assert service.api.GetJob(id=waiting).state == Job.QUEUED
+    service.release()
+    service.api.ResumeJob(id=first)
+    service.api.await_state(waiting, Job.SUCCEEDED)
+
+
 def test_a_users_quota_holds_their_jobs_back_and_no_one_elses(tmp_path, start_service):
     token = "0123456789abcdef"
     (tmp_path / "users").write_text(f"users: [{{name: team, token: {token}, max_queued_jobs: 2}}]")
@@ -59,8 +89,10 @@ def test_a_users_quota_holds_their_jobs_back_and_no_one_elses(tmp_path, start_se
     waiting = [team.SubmitJob(spec=service.spec()).id for _ in range(2)]
     with pytest.raises(grpc.RpcError, match="team has 2 jobs queued"):
         team.SubmitJob(spec=service.spec())
-    service.api.await_state(service.submit(), Job.SUCCEEDED)
-    assert [team.GetJob(id=job_id).state for job_id in waiting] == [Job.QUEUED] * 2
+    start = {"init_from": team.GetJob(id=waiting[0]).spec.output_dir + "/adapter"}
+    reader = service.submit(lora=start)
+    service.api.await_state(service.submit(output_dir="other"), Job.SUCCEEDED)
+    assert [service.api.GetJob(id=job).state for job in [*waiting, reader]] == [Job.QUEUED] * 3
     service.release()
     team.await_state(waiting[1], Job.SUCCEEDED)
 
@@ -152,6 +184,8 @@ def test_a_backup_of_a_busy_service_serves_as_a_state_folder(start_service, tmp_
     service.submit()  # The same copy again would replace nothing.
     assert "--force" in service.run("backup", tmp_path / "copy", code=2).stderr
     assert not list((tmp_path / "state").glob("*copy*"))
+    for file in [*tmp_path.glob("state/jobs.sqlite*"), tmp_path / "copy/jobs.sqlite"]:
+        assert file.stat().st_mode & 0o077 == 0
     shutil.copytree(tmp_path / "copy", tmp_path / "restored/state")
     with sqlite3.connect(tmp_path / "copy/jobs.sqlite") as copy:
         assert copy.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
