@@ -7,7 +7,7 @@ name: cohort
 x-cohort: &cohort
   image: cohort
   build: {context: .., dockerfile: deploy/Dockerfile}
-  restart: on-failure
+  restart: unless-stopped
   # A stopping learner saves a checkpoint.
   stop_grace_period: 40s
   shm_size: 2g
@@ -53,7 +53,7 @@ services:
 
   prometheus:
     image: prom/prometheus:v3.5.0
-    restart: on-failure
+    restart: unless-stopped
     ports: ["127.0.0.1:9090:9090"]
     secrets: [token]
     volumes:
@@ -62,7 +62,7 @@ services:
 
   grafana:
     image: grafana/grafana:12.1.0
-    restart: on-failure
+    restart: unless-stopped
     ports: ["127.0.0.1:3000:3000"]
     environment:
       GF_SECURITY_ADMIN_PASSWORD: ${COHORT_TOKEN}

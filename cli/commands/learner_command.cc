@@ -59,9 +59,15 @@ absl::Status Lead(const LearnerFlags& flags, Process& process, const RankEnviron
   absl::Status status = ranks.Connect(signalled);
   if (status.ok()) {
     cluster.SetReady();
-    status = jobs->Run([&](const v1::Job& job,
-                           JobControl& control) { return leader->Train(job, control, *monitor); },
-                       [&] { return signalled() || !ranks.health().ok(); });
+    const auto train = [&](const v1::Job& job, JobControl& control) {
+      control.report = [&job, report = control.report](const v1::JobEvent& event) {
+        if (event.has_warning()) LogWarning(job.id(), ": ", event.warning());
+        if (event.has_phase()) LogInfo(job.id(), ": ", event.phase());
+        report(event);
+      };
+      return leader->Train(job, control, *monitor);
+    };
+    status = jobs->Run(train, [&] { return signalled() || !ranks.health().ok(); });
   }
   if (absl::IsCancelled(status)) status = absl::OkStatus();
   // Under a launcher all ranks get the signal, and one that leaves first is no fault.

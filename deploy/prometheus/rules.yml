@@ -9,12 +9,19 @@ groups:
           or (
             time() - cohort_last_step_timestamp_seconds > clamp_min(10 * cohort_last_step_duration_seconds, 1800)
             and cohort_job_running == 1
-            unless ignoring (phase) cohort_phase{phase="evaluating"} == 1
+            unless ignoring (phase, slot) cohort_phase{phase="evaluating"} == 1
           )
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has stopped making progress. See its log, and whether workers are connected."
+
+      - alert: CohortNoWorkers
+        expr: cohort_jobs_without_workers > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "A job on {{ $labels.instance }} has no rollout worker, and fails once --worker-wait is over."
 
       - alert: CohortDown
         expr: up{job="cohort"} == 0
@@ -24,11 +31,14 @@ groups:
           summary: "{{ $labels.instance }} does not answer."
 
       - alert: CohortLogProbGapGrowing
+        # A window that begins before the job would hold the gap of the slot's last job.
         expr: |
           (
             avg_over_time(cohort_logprob_gap[10m]) > 0.05
             and avg_over_time(cohort_logprob_gap[10m]) > 1.5 * avg_over_time(cohort_logprob_gap[30m] offset 30m)
+            unless time() - cohort_job_start_timestamp_seconds < 3600
             or avg_over_time(cohort_logprob_gap[10m]) > 0.2
+            unless time() - cohort_job_start_timestamp_seconds < 600
           )
           and cohort_job_running == 1
         for: 5m

@@ -66,6 +66,12 @@ until cohort jobs --timeout=5 &>/dev/null; do
   kill -0 "$step" 2>/dev/null || { wait "$step" && exit 1; exit; }
   sleep 1
 done
+# The service would give each submission a new folder, so name the one that `cohort train` uses.
+own_folder='"output_dir": ?"[^"]*/runs/job-[0-9a-f]{12}"'
+if [[ $(cohort validate --json "$job" "$@" 2>/dev/null) =~ $own_folder ]]; then
+  name=${job##*/}
+  set -- "$@" --set "output_dir=runs/${name%.*}"
+fi
 code=0
 { id=$(cohort submit "$job" "$@") && cohort watch "$id" --reconnect=30; } || code=$?
 echo "The job ended with code $code. Stopping its tasks." >&2

@@ -49,6 +49,7 @@ class Cluster {
     const char* phase = "loading";
     absl::Time phase_began = absl::Now();
     int groups_ready = 0;
+    bool lacks_workers = false;
   };
 
   const Options options_;

@@ -64,6 +64,12 @@ void ClusterJob::SetGroupsReady(int groups) {
   cluster_.jobs_.at(id_).groups_ready = groups;
 }
 
+void ClusterJob::SetLacksWorkers(bool lacks) {
+  absl::MutexLock lock(&cluster_.mutex_);
+  Cluster::JobStatus& status = cluster_.jobs_.at(id_);
+  if (std::exchange(status.lacks_workers, lacks) && !lacks) status.phase_began = absl::Now();
+}
+
 void ClusterJob::EditLastStep(const std::function<void(v1::ClusterStatus&)>& edit) {
   absl::MutexLock lock(&cluster_.mutex_);
   edit(cluster_.last_step_);

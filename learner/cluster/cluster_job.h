@@ -38,6 +38,7 @@ class ClusterJob {
 
   void SetPhase(const char* phase);
   void SetGroupsReady(int groups);
+  void SetLacksWorkers(bool lacks);
   // For the ranks' figures and the policy's version.
   void EditLastStep(const std::function<void(v1::ClusterStatus&)>& edit);
 

@@ -79,7 +79,9 @@ absl::StatusOr<std::vector<v1::Group>> Samplers::Collect() {
   if (!news.groups.empty()) reporter_.control().charge(news.usage);
   for (const std::string& warning : news.warnings) reporter_.Warn(warning);
   RETURN_IF_ERROR(SetAdapter(adapter_));  // For workers that are new.
-  if (workers_->AnyActive() || !news.groups.empty()) {
+  const bool has_workers = workers_->AnyActive() || !news.groups.empty();
+  cluster_.SetLacksWorkers(!has_workers);
+  if (has_workers) {
     last_worker_seen_ = absl::Now();
     told_of_waiting_ = false;
   } else {

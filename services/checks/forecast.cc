@@ -31,9 +31,9 @@ Card MeasuredCard(const v1::GpuReading& gpu) {
 
 Finding JudgeFit(const CostModel& plan, int gpus) {
   const MemoryNeed need = plan.memory();
-  const std::string sizes =
-      absl::StrCat("a learner needs at least ", HumanBytes(need.learner), ", a worker ",
-                   HumanBytes(need.worker), ", and both on one GPU ", HumanBytes(need.both));
+  const std::string sizes = absl::StrCat(
+      "a learner needs at least ", HumanBytes(need.learner), ", a worker ", HumanBytes(need.worker),
+      ", and one process that does both and needs no NCCL ", HumanBytes(need.both));
   if (gpus == 0) return {Verdict::kSkipped, "no GPU; " + sizes};
   const absl::Status fits = Choose(plan, gpus).status();
   if (fits.ok()) return {Verdict::kOk, sizes};

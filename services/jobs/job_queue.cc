@@ -47,8 +47,11 @@ absl::Status JobQueue::Save(const StoredJob& stored) {
   if (job.state() == Job::PAUSING || job.state() == Job::CANCELLING)
     running_.at(job.id()).must_stop = true;
   line_changed_ = true;
-  LogInfo(job.id(), ": ", StateName(job.state()),
-          job.state() == Job::FAILED ? ": " + job.error() : "");
+  if (job.state() == Job::FAILED) {
+    LogWarning(job.id(), ": failed: ", job.error());
+  } else {
+    LogInfo(job.id(), ": ", StateName(job.state()));
+  }
   ++writes_;
   return absl::OkStatus();
 }

@@ -213,6 +213,8 @@ void AddQueues(Registry& gauges, const Snapshot& now) {
   }
   Set(gauges, "jobs_queued", "Jobs that wait for their turn.",
       std::ranges::count(now.jobs, v1::Job::QUEUED, &v1::Job::state));
+  Set(gauges, "jobs_without_workers", "Running jobs that wait for a rollout worker.",
+      cluster.jobs_without_workers());
   Set(gauges, "policy_version", "Version of the learner's adapter.", cluster.policy_version());
   Set(gauges, "ranks", "Learner ranks.", cluster.ranks_size());
   Set(gauges, "workers", "Connected rollout workers.", cluster.workers_size());

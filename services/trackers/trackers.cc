@@ -69,13 +69,14 @@ absl::Status Trackers::Begin() {
                                        O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW | fresh));
   ASSIGN_OR_RETURN(const int64_t size, events_->Size());
   if (size == 0) {
-    const std::string name =
-        job_.has_run_name() ? job_.run_name() : folder.parent_path().filename().string();
-    Append({{"id", attempt_}, {"name", name}, {"settings", SettingsToShow(job_)}});
+    Append({{"id", attempt_}});
   } else {
     RETURN_IF_ERROR(events_->Write("\n"));  // A crash may have left half a line.
   }
-  Append({{"resumed_from", output_.resumed() ? output_.resumed()->step() : 0}});
+  Append(
+      {{"resumed_from", output_.resumed() ? output_.resumed()->step() : 0},
+       {"name", job_.has_run_name() ? job_.run_name() : folder.parent_path().filename().string()},
+       {"settings", SettingsToShow(job_)}});
   for (const std::string& name : job_.report_to()) {
     ASSIGN_OR_RETURN(
         auto sender,

@@ -21,6 +21,11 @@ tests:
       - {series: 'cohort_job_running{instance="done"}', values: 0x60}
       - {series: 'cohort_job_running{instance="evaluating"}', values: 1x60}
       - {series: 'cohort_phase{instance="evaluating", phase="evaluating"}', values: 1x60}
+      - {series: 'cohort_last_step_timestamp_seconds{instance="evaluating", slot="1"}', values: 0x60}
+      - {series: 'cohort_last_step_duration_seconds{instance="evaluating", slot="1"}', values: 5x60}
+      - {series: 'cohort_job_running{instance="evaluating", slot="1"}', values: 1x60}
+      - {series: 'cohort_jobs_without_workers{instance="bad"}', values: 1x60}
+      - {series: 'cohort_jobs_without_workers{instance="fine"}', values: 0x37 1x22}
       - {series: 'up{job="cohort", instance="bad"}', values: 0x60}
       - {series: 'up{job="cohort", instance="fine"}', values: 1x60}
     promql_expr_test:
@@ -29,6 +34,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="CohortNoProgress", instance="stuck"}', value: 1}
           - {labels: '{alertname="CohortNoProgress", instance="bad"}', value: 1}
+          - {labels: '{alertname="CohortNoWorkers", instance="bad"}', value: 1}
           - {labels: '{alertname="CohortDown", instance="bad"}', value: 1}
 
   - name: learning signal
@@ -38,6 +44,9 @@ tests:
       - {series: 'cohort_logprob_gap{instance="steady"}', values: 0.06x90}
       - {series: 'cohort_logprob_gap{instance="small"}', values: 0.001+0.0002x90}
       - {series: 'cohort_logprob_gap{instance="done"}', values: 0.5x90}
+      - {series: 'cohort_logprob_gap{instance="next"}', values: 1.3x82 0.001x7}
+      - {series: 'cohort_job_running{instance="next"}', values: 0x82 1x7}
+      - {series: 'cohort_job_start_timestamp_seconds{instance="next"}', values: 0x82 4980x7}
       - {series: 'cohort_flat_groups_ratio{instance="bad"}', values: 1x90}
       - {series: 'cohort_flat_groups_ratio{instance="steady"}', values: 0.6x90}
       - {series: 'cohort_flat_groups_ratio{instance="done"}', values: 1x90}

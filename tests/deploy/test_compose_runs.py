@@ -72,6 +72,7 @@ def test_every_dashboard_query_has_data_after_a_job(hosts, image, job_in_data):
     env = image | {"COHORT_TOKEN": TOKEN}
     job_id = hosts.run("learner", ["cohort", "submit", job], env).strip()
     hosts.run("learner", ["cohort", "watch", job_id], env)
+    await_query(hosts, "cohort_job_running == 0")
     # A rate needs two scrapes that have the job.
     await_query(hosts, "count_over_time((cohort_job_step == 3)[1m:200ms]) > 2")
 
@@ -91,6 +92,8 @@ def test_every_dashboard_query_has_data_after_a_job(hosts, image, job_in_data):
     last = json.loads((job.parent / "out/metrics.jsonl").read_text().splitlines()[-1])
     (reward,) = values['cohort_reward_mean{instance=~"learner:9400"}']
     assert float(reward) == pytest.approx(last["reward"])
+    (behind,) = (found for query, found in values.items() if "cohort_policy_version" in query)
+    assert [float(versions) for versions in behind] == [0]
 
     groups = json.loads(hosts.run("prometheus", [*fetch, API + "rules"]))["data"]["groups"]
     assert {rule["health"] for group in groups for rule in group["rules"]} == {"ok"}

@@ -13,9 +13,20 @@ from support.paths import ROOT
 from support.programs import program, run_program
 
 EVERYTHING = {
-    "image": {"repository": "example.com/cohort", "tag": 7, "pullSecrets": [{"name": "pull"}]},
+    "image": {
+        "repository": "example.com/cohort",
+        "tag": 20270102,
+        "pullSecrets": [{"name": "a"}, "b"],
+    },
     "learner": {"replicas": 2, "ranksPerPod": 4, "resources": {"limits": {"memory": "64Gi"}}},
-    "rollout": {"replicas": 6, "tolerations": [{"key": "spot", "operator": "Exists"}]},
+    "rollout": {
+        "replicas": 6,
+        "tolerations": [{"key": "spot", "operator": "Exists"}],
+        "extraVolumes": [{"name": "own", "emptyDir": {}}],
+        "extraVolumeMounts": [{"name": "own", "mountPath": "/own"}],
+    },
+    "runtimeClassName": "nvidia",
+    "podAnnotations": {"k8s.v1.cni.cncf.io/networks": "rdma"},
     "rewardServers": [
         {"name": "judge", "function": "a b.py:f", "replicas": 0, "extraArgs": ["--processes=2"]},
         {"name": "a-longer-name-1", "function": "module:f", "image": "example.com/judge:1"},
@@ -24,7 +35,10 @@ EVERYTHING = {
     "state": {"storageClass": "fast"},
     "models": {"existingClaim": "hub"},
     "access": {"existingSecret": "own"},
-    "env": [{"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}],
+    "env": [
+        {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}},
+        {"name": "NCCL_BUFFSIZE", "value": 8388608},
+    ],
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
 }
 
@@ -57,6 +71,22 @@ def test_the_chart_refuses_a_wrong_value_by_name(setting):
     assert re.split("[.=]", setting)[-2] in result.stderr
 
 
+def test_a_pod_gets_the_users_values_as_they_were_typed(everything):
+    pod = pod_templates(everything)["Deployment/team-cohort-rollout"]
+    (container,) = pod["spec"]["containers"]
+    assert container["image"] == "example.com/cohort:20270102"
+    assert {"name": "NCCL_BUFFSIZE", "value": "8388608"} in container["env"]
+    assert pod["spec"]["imagePullSecrets"] == [{"name": "a"}, {"name": "b"}]
+    assert (pod["spec"]["volumes"][-1]["name"], container["volumeMounts"][-1]["name"]) == (
+        "own",
+        "own",
+    )
+    assert pod["spec"]["runtimeClassName"] == "nvidia"
+    assert pod["metadata"]["annotations"] == EVERYTHING["podAnnotations"]
+    with pytest.raises(AssertionError, match="tag"):
+        render_chart({"image": {"tag": 1.10}})
+
+
 def test_pods_ask_for_their_gpus_and_keep_the_users_limits(everything):
     limits = {
         name: pod["spec"]["containers"][0]["resources"].get("limits")
@@ -71,7 +101,8 @@ def test_pods_ask_for_their_gpus_and_keep_the_users_limits(everything):
 def test_a_reward_server_cannot_read_the_services_token(everything):
     pod = pod_templates(everything)["Deployment/team-cohort-reward-judge"]["spec"]
     assert not any("secret" in volume for volume in pod["volumes"])
-    secrets = [variable["valueFrom"]["secretKeyRef"] for variable in pod["containers"][0]["env"]]
+    variables = pod["containers"][0]["env"]
+    secrets = [one["valueFrom"]["secretKeyRef"] for one in variables if "value" not in one]
     assert [secret["key"] for secret in secrets if secret["name"] == "own"] == ["reward-token"]
 
 

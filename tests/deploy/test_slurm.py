@@ -45,7 +45,7 @@ def slurm(hosts, image):
     return env
 
 
-def sbatch(hosts, env, job):
+def sbatch(hosts, env, job, steps):
     """Runs the script on two learners and a worker, and returns its exit code and output."""
     script = hosts.folder / "train.sbatch"
     script.write_text((DEPLOY / "slurm/train.sbatch").read_text().replace("#SBATCH --gpus", "#"))
@@ -57,7 +57,7 @@ def sbatch(hosts, env, job):
         "--cpus-per-task=1",
         f"--output={output}",
     ]
-    command = hosts.command("node", ["sbatch", *flags, script, job, "--set", "max_steps=3"])
+    command = hosts.command("node", ["sbatch", *flags, script, job, "--set", f"max_steps={steps}"])
     variables = {"LEARNERS": "2", "CUDA_VISIBLE_DEVICES": ""}
     return subprocess.run(command, env=env | variables, timeout=300).returncode, output.read_text()
 
@@ -65,8 +65,17 @@ def sbatch(hosts, env, job):
 def test_the_sbatch_script_trains_and_leaves_nothing_else(hosts, slurm, job_in_data):
     job = job_in_data()
     before = set(job.parent.iterdir())
-    code, output = sbatch(hosts, slurm, job)
+    code, output = sbatch(hosts, slurm, job, 3)
     assert code == 0, output
     assert set(job.parent.iterdir()) - before == {job.with_name("out")}
     assert [line["step"] for line in Run(job.with_name("out")).metrics] == [1, 2, 3]
     assert "[rank 1]" in output
+
+
+def test_a_job_without_an_output_dir_resumes(hosts, slurm, job_in_data):
+    job = job_in_data(output_dir=None)
+    for steps in (1, 2):
+        code, output = sbatch(hosts, slurm, job, steps)
+        assert code == 0, output
+    assert "step 1/2" not in output
+    assert [line["step"] for line in Run(job.parent / "runs/job").metrics] == [1, 2]

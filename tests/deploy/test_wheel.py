@@ -53,7 +53,6 @@ def test_it_takes_from_the_system_only_what_manylinux_promises(home):
     assert {"libc"} <= system <= set(promised.split())
 
 
-@pytest.mark.slow
 def test_its_tag_names_the_oldest_system_that_runs_it(home):
     (wheel,) = home.parent.glob("*.whl")
     report = run_program(sys.executable, "-m", "auditwheel", "show", wheel)

@@ -88,6 +88,18 @@ def test_killed_workers_cost_no_deadline_and_new_ones_join(tmp_path, tiny):
         check_each_group_once(finish(service, job_id, Job.CANCELLED))
 
 
+def test_a_learner_that_has_lost_its_workers_says_so_and_is_not_stuck(tmp_path, tiny):
+    with Service(tmp_path, f"--model-dir={tiny()}") as service:
+        job_id = submit(service, tiny(), max_steps=ENDLESS)
+        service.api.await_step(job_id, 1)
+        service.workers[0].popen.kill()
+        service.learner.wait_for(f"{job_id}: dropped worker-0")
+        wait_until(lambda: "cohort_jobs_without_workers 1\n" in service.metrics())
+        assert "cohort_progress_age_seconds 0\n" in service.metrics()
+        service.add_worker()
+        wait_until(lambda: "cohort_jobs_without_workers 0\n" in service.metrics())
+
+
 class ScriptedWorker:
     """Speaks the workers' protocol, which it learns by reflection."""
 

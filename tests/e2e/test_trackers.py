@@ -86,6 +86,7 @@ def test_mlflow(run, monkeypatch):
     found, series = read_mlflow(run.folder / "trackers/mlflow.db", monkeypatch)
     assert (found.info.run_name, found.info.status) == ("sums", "FINISHED")
     assert found.data.params["num_generations"] == "4"
+    assert (found.data.params["max_steps"], found.data.tags["resumed.max_steps"]) == ("2", "4")
     assert_has_every_value(run, series, "", "eval_")
     (table,) = run.folder.glob("trackers/mlflow/**/step-1.json")
     assert_shows_completions(run, 1, json.loads(table.read_text()))
@@ -94,11 +95,35 @@ def test_mlflow(run, monkeypatch):
 def test_a_tracker_that_was_down_gets_its_steps_later(tmp_path, tiny, monkeypatch):
     job = write_job(tmp_path, tiny(), report_to="mlflow")
     with closed_port() as address:
-        run = train(job, *ONE_PROCESS, env=OFFLINE | {"MLFLOW_TRACKING_URI": f"http://{address}"})
+        uri = f"http://bob:swordfish@{address}"
+        run = train(job, *ONE_PROCESS, env=OFFLINE | {"MLFLOW_TRACKING_URI": uri})
+    assert "mlflow failed" in run.log
+    assert "swordfish" not in run.log
     assert "mlflow may lack some steps" in run.log
     train(job, *ONE_PROCESS, env=OFFLINE)
     _, series = read_mlflow(run.folder / "trackers/mlflow.db", monkeypatch)
     assert series("reward") == [(line["step"], line["reward"]) for line in run.metrics]
+
+
+def test_another_mlflow_store_gets_every_step_and_any_name(tmp_path, tiny, monkeypatch):
+    (tmp_path / "odd.py").write_text(
+        "def score(completions, log_metric, **_):\n"
+        "    for value, name in enumerate(['per sec/', 'a/../b', 'acc (%)', 'acc [%]']):\n"
+        "        log_metric(name, 100 + value)\n"
+        "    return [0.0] * len(completions)\n"
+    )
+    for steps in (1, 2):
+        settings = {"rewards": [{"python": "odd.py:score"}], "log_completions": False}
+        job = write_job(tmp_path, tiny(), report_to="mlflow", max_steps=steps, **settings)
+        train(
+            job,
+            *ONE_PROCESS,
+            env=OFFLINE | {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/{steps}.db"},
+        )
+    found, series = read_mlflow(tmp_path / "2.db", monkeypatch)
+    assert series("reward") == [(1, 0), (2, 0)]
+    assert set(found.data.metrics.values()) >= {100, 101, 102, 103}
+    assert found.info.status == "FINISHED"
 
 
 def test_steps_go_on_while_a_tracker_does_not_answer(tmp_path, tiny):

@@ -1,9 +1,10 @@
 image:
   # Built from deploy/Dockerfile and pushed to your registry.
   repository: cohort
-  # Empty takes the chart's appVersion.
+  # Empty takes the chart's appVersion. Quote a tag such as "1.10".
   tag: ""
   pullPolicy: IfNotPresent
+  # Names of secrets.
   pullSecrets: []
 
 learner:
@@ -13,6 +14,9 @@ learner:
   # Without GPUs, the ranks run on the CPU.
   gpu: true
   extraArgs: []
+  # For what extraArgs name, such as a --users file or a --model-dir.
+  extraVolumes: []
+  extraVolumeMounts: []
   resources:
     requests: {cpu: "4", memory: 16Gi}
   nodeSelector: {}
@@ -24,6 +28,8 @@ rollout:
   replicas: 1
   gpu: true
   extraArgs: []
+  extraVolumes: []
+  extraVolumeMounts: []
   resources:
     requests: {cpu: "4", memory: 16Gi}
   nodeSelector: {}
@@ -32,7 +38,8 @@ rollout:
 
 # Python rewards that run in pods of their own. A function's file lies in the data volume.
 #   - {name: judge, function: "rewards.py:judge", replicas: 2}
-# Optional: image, extraArgs, resources, nodeSelector, tolerations, affinity.
+# Optional: image, extraArgs, extraVolumes, extraVolumeMounts, resources, nodeSelector,
+# tolerations, affinity.
 rewardServers: []
 
 # Datasets and output folders. Every pod mounts it, and only learners write.
@@ -62,6 +69,10 @@ env: []
 logJson: true
 sharedMemory: 2Gi
 gpuResource: nvidia.com/gpu
+# For pods with GPUs. k3s, for one, needs "nvidia".
+runtimeClassName: ""
+# For every pod, such as those that attach an RDMA network.
+podAnnotations: {}
 
 # NCCL and Gloo authenticate nobody, so only the release's own pods may reach their ports.
 networkPolicy:

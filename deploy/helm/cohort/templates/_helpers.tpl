@@ -48,6 +48,21 @@ spec:
 {{- end }}
 {{- end }}
 
+{{/* Helm reads every number of a values file as a float, and prints a large one with an exponent. */}}
+{{- define "cohort.text" -}}
+{{ ternary (toJson .) (toString .) (kindIs "float64" .) }}
+{{- end }}
+
+{{- define "cohort.env" -}}
+{{- range .Values.env }}
+{{- $variable := deepCopy . }}
+{{- if hasKey . "value" }}
+{{- $_ := set $variable "value" (ternary "" (include "cohort.text" .value) (kindIs "invalid" .value)) }}
+{{- end }}
+- {{ toJson $variable }}
+{{- end }}
+{{- end }}
+
 {{- define "cohort.rewardToken" -}}
 - name: COHORT_REWARD_TOKEN
   valueFrom:
@@ -65,7 +80,14 @@ automountServiceAccountToken: false
 enableServiceLinks: false
 # A stopping learner saves a checkpoint.
 terminationGracePeriodSeconds: 40
-imagePullSecrets: {{ toJson $values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range $values.image.pullSecrets }}
+  - {{ toJson (ternary (dict "name" .) . (kindIs "string" .)) }}
+  {{- else }} []
+  {{- end }}
+{{- if and .gpus $values.runtimeClassName }}
+runtimeClassName: {{ quote $values.runtimeClassName }}
+{{- end }}
 nodeSelector: {{ toJson (.part.nodeSelector | default dict) }}
 tolerations: {{ toJson (.part.tolerations | default list) }}
 affinity: {{ toJson (.part.affinity | default dict) }}
@@ -92,9 +114,12 @@ volumes:
   - name: access
     secret: {secretName: {{ include "cohort.secret" .root }}, defaultMode: 288}
   {{- end }}
+  {{- range .part.extraVolumes }}
+  - {{ toJson . }}
+  {{- end }}
 containers:
   - name: {{ .kind }}
-    image: {{ .part.image | default (printf "%s:%v" $values.image.repository ($values.image.tag | default .root.Chart.AppVersion)) | quote }}
+    image: {{ .part.image | default (printf "%s:%s" $values.image.repository (include "cohort.text" ($values.image.tag | default .root.Chart.AppVersion))) | quote }}
     imagePullPolicy: {{ $values.image.pullPolicy }}
     workingDir: /srv/data
     securityContext:
@@ -116,6 +141,9 @@ containers:
       {{- end }}
       {{- if eq .kind "learner" }}
       - {name: state, mountPath: /srv/state}
+      {{- end }}
+      {{- range .part.extraVolumeMounts }}
+      - {{ toJson . }}
       {{- end }}
     {{- $scheme := ternary "HTTP" "HTTPS" $reward }}
     ports:

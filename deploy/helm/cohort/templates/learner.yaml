@@ -17,6 +17,7 @@ spec:
   template:
     metadata:
       labels: {{- include "cohort.labels" $component | nindent 8 }}
+      annotations: {{ toJson $.Values.podAnnotations }}
     spec:
       {{- $gpus := ternary (int $learner.ranksPerPod) 0 $learner.gpu }}
       {{- include "cohort.pod" (dict "root" . "part" $learner "kind" "learner" "gpus" $gpus) | nindent 6 }}
@@ -61,9 +62,7 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
             {{- include "cohort.rewardToken" . | nindent 12 }}
-            {{- range .Values.env }}
-            - {{ toJson . }}
-            {{- end }}
+            {{- include "cohort.env" $ | nindent 12 }}
   volumeClaimTemplates:
     - metadata: {name: state}
       spec:

@@ -11,6 +11,7 @@ spec:
   template:
     metadata:
       labels: {{- include "cohort.labels" $component | nindent 8 }}
+      annotations: {{ toJson $.Values.podAnnotations }}
     spec:
       {{- include "cohort.pod" (dict "root" $ "part" $server "kind" "reward" "gpus" 0) | nindent 6 }}
           command: [cohort-reward-server]
@@ -23,9 +24,7 @@ spec:
             {{- end }}
           env:
             {{- include "cohort.rewardToken" $ | nindent 12 }}
-            {{- range $.Values.env }}
-            - {{ toJson . }}
-            {{- end }}
+            {{- include "cohort.env" $ | nindent 12 }}
 ---
 # Headless, so that each worker spreads its calls over all the pods.
 apiVersion: v1

@@ -12,6 +12,7 @@ spec:
   template:
     metadata:
       labels: {{- include "cohort.labels" $component | nindent 8 }}
+      annotations: {{ toJson $.Values.podAnnotations }}
     spec:
       {{- include "cohort.pod" (dict "root" . "part" $rollout "kind" "rollout" "gpus" (ternary 1 0 $rollout.gpu)) | nindent 6 }}
           command: [cohort, rollout]
@@ -28,8 +29,6 @@ spec:
             - name: POD_NAME
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
-            {{- range .Values.env }}
-            - {{ toJson . }}
-            {{- end }}
+            {{- include "cohort.env" $ | nindent 12 }}
 ---
 {{ include "cohort.headlessService" $component }}

@@ -18,6 +18,8 @@ class Run:
 class Tracker(Protocol):
     """Its constructor takes a Run, and goes on with that run if the tracker knows it."""
 
+    is_new: bool  # It is sure that it has none of the run, whatever was sent elsewhere.
+
     def rewind(self, step: int) -> None:
         """The job goes on after this step, so later ones will come again."""
 

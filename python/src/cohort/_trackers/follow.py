@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from cohort._trackers.base import Run, Tracker
 _POLL_SECONDS = 0.2
 _LONGEST_PAUSE_SECONDS = 60
 _EVENTS_AT_ONCE = 100
+_CREDENTIALS = re.compile(r"://\S*@")
 
 
 class Events:
@@ -23,7 +25,10 @@ class Events:
     def __init__(self, folder: Path, tracker: str) -> None:
         self._path = folder / "events.jsonl"
         self._cursor = folder / f"{tracker}.sent"
-        self.run = Run(**next(self.after(0))[0], folder=folder)
+        described: dict[str, Any] = {}
+        for event, _ in self.after(0):
+            described |= {key: event[key] for key in ("id", "name", "settings") if key in event}
+        self.run = Run(**described, folder=folder)
         self.sent = 0
         with contextlib.suppress(FileNotFoundError, ValueError):
             run, offset = self._cursor.read_text().split()
@@ -65,6 +70,8 @@ def _send(event: dict[str, Any], tracker: Tracker) -> None:
 
 
 def _follow(events: Events, tracker: Tracker, attempt: str) -> None:
+    if tracker.is_new:
+        events.mark_sent(0)
     while True:
         end, how = events.sent, None
         for count, (event, offset) in enumerate(events.after(events.sent), 1):
@@ -94,7 +101,8 @@ def main() -> None:
             return _follow(events, sender(events.run), attempt)
         except Exception as error:
             if (cause := type(error).__name__) != last_cause:
-                print(f"warning: {name} failed, and training goes on: {error}", file=sys.stderr)
+                text = _CREDENTIALS.sub("://", str(error))
+                print(f"warning: {name} failed, and training goes on: {text}", file=sys.stderr)
             last_cause = cause
         again = time.monotonic() + pause
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

@@ -8,12 +8,13 @@ from typing import Any
 from urllib.parse import quote
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param
+from mlflow.entities import Metric, Param, RunTag
 
 from cohort._trackers.base import COLUMNS, Run
 
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 _LONGEST_PARAMETER = 500
+_LONGEST_NAME = 200
 
 
 class Sender:
@@ -21,6 +22,7 @@ class Sender:
         # The library would go on trying for minutes. The caller tries again itself.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")
+        os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # It may hold a password.
         uri = os.environ.get("MLFLOW_TRACKING_URI")
         self._client = MlflowClient(uri or f"sqlite:///{quote(str(run.folder))}/mlflow.db")
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "cohort")
@@ -29,18 +31,41 @@ class Sender:
         else:
             artifacts = None if uri else (run.folder / "mlflow").as_uri()
             experiment = self._client.create_experiment(name, artifacts)
-        self._id = self._find_run(experiment, run)
+        found = self._client.search_runs([experiment], f"tags.cohort_run = '{run.id}'")
+        tags = {"cohort_run": run.id}
+        ours = found[0] if found else self._client.create_run(experiment, tags=tags)
+        self._id = ours.info.run_id
+        self.is_new = not ours.data.metrics
+        self._client.update_run(self._id, status="RUNNING", name=run.name)
+        self._log_settings(run.settings, ours.data.params, ours.data.tags)
         self._metrics: list[Metric] = []
+        self._names: dict[str, str] = {}
 
-    def _find_run(self, experiment: str, run: Run) -> str:
-        for found in self._client.search_runs([experiment], f"tags.cohort_run = '{run.id}'"):
-            self._client.update_run(found.info.run_id, status="RUNNING")
-            return str(found.info.run_id)
-        made = self._client.create_run(experiment, tags={"cohort_run": run.id}, run_name=run.name)
-        texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in run.settings.items()}
-        parameters = [Param(name, text[:_LONGEST_PARAMETER]) for name, text in texts.items()]
-        self._client.log_batch(made.info.run_id, params=parameters)
-        return str(made.info.run_id)
+    def _log_settings(
+        self, settings: dict[str, Any], held: dict[str, str], tags: dict[str, str]
+    ) -> None:
+        """A parameter cannot change, so a resumed job's new value is a tag."""
+        texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in settings.items()}
+        texts = {name: text[:_LONGEST_PARAMETER] for name, text in texts.items()}
+        self._client.log_batch(
+            self._id,
+            params=[Param(name, text) for name, text in texts.items() if name not in held],
+            tags=[
+                RunTag(f"resumed.{name}", text)
+                for name, text in texts.items()
+                if held.get(name, text) != text or f"resumed.{name}" in tags
+            ],
+        )
+
+    def _allowed(self, name: str) -> str:
+        """MLflow refuses a whole batch for one name that is not a plain relative path."""
+        if name not in self._names:
+            parts = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))[:_LONGEST_NAME].split("/")
+            allowed = "/".join(part if part.strip(".") else "_" for part in parts)
+            while allowed in self._names.values():
+                allowed += "_"
+            self._names[name] = allowed
+        return self._names[name]
 
     def rewind(self, step: int) -> None:
         """MLflow keeps both values of a step that comes again."""
@@ -48,7 +73,7 @@ class Sender:
     def log(self, step: int, values: dict[str, float], held_out: bool) -> None:
         now = int(time.time() * 1000)
         for name, value in values.items():
-            allowed = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))
+            allowed = self._allowed(name)
             self._metrics.append(
                 Metric(f"eval_{allowed}" if held_out else allowed, value, now, step)
             )

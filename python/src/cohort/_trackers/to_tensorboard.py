@@ -18,6 +18,8 @@ def _table_row(cells: list[Any]) -> str:
 
 
 class Sender:
+    is_new = False
+
     def __init__(self, run: Run) -> None:
         self._writer = EventFileWriter(str(run.folder / "tensorboard"))
 

@@ -12,6 +12,8 @@ _STEP = "train/global_step"
 
 
 class Sender:
+    is_new = False
+
     def __init__(self, run: Run) -> None:
         defaults = {"PROJECT": "cohort", "RUN_ID": run.id, "NAME": run.name, "DIR": str(run.folder)}
         defaults |= {"INIT_TIMEOUT": "20", "CONSOLE": "off", "QUIET": "true", "RESUME": "allow"}
