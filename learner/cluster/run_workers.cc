@@ -6,6 +6,7 @@
 #include "job/methods.h"
 #include "job/usage.h"
 #include "learner/batch/well_formed.h"
+#include "runtime/base/files.h"
 #include "runtime/base/status.h"
 #include "runtime/rpc/failure.h"
 #include "runtime/rpc/transport.h"
@@ -38,6 +39,7 @@ RunWorkers::RunWorkers(uint64_t id, v1::StartRollout start, int vocabulary,
                        std::function<void(absl::string_view)> lose_ranks)
     : id_(id),
       start_(std::move(start)),
+      model_files_(FilesStamp(start_.spec().model())),
       vocabulary_(vocabulary),
       deadlines_(WithTimeForRewards(deadlines, start_.spec())),
       lose_ranks_(std::move(lose_ranks)) {}
@@ -187,6 +189,10 @@ void RunWorkers::Verify(Peer& peer) {
     fingerprint += shard->ready.fingerprint();
   }
   if (fingerprint != *fingerprint_) {
+    // That is no fault of the worker, which other jobs need.
+    if (FilesStamp(start_.spec().model()) != model_files_)
+      return Fail(peer, InputError("the files of ", start_.spec().model(),
+                                   " have changed since the job began"));
     return Drop(
         peer, absl::FailedPreconditionError(absl::StrCat(
                   "its copy of ", start_.spec().model(),

@@ -120,6 +120,7 @@ class RunWorkers {
 
   const uint64_t id_;
   const v1::StartRollout start_;
+  const uint64_t model_files_;
   const int vocabulary_;
   const Deadlines deadlines_;
   const std::function<void(absl::string_view)> lose_ranks_;

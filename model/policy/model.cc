@@ -5,7 +5,7 @@
 #include "kernels/split_logits.h"
 #include "model/config/sharding.h"
 #include "model/lora/base_weights.h"
-#include "runtime/base/hash.h"
+#include "runtime/base/files.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -23,18 +23,6 @@ at::Tensor BannedIds(const ModelConfig& config, const Tokenizer& tokenizer) {
     if (id >= 0 && id < config.vocab_size) banned[id] = true;
   }
   return mask;
-}
-
-// Changes when a file of the model is added, removed or rewritten.
-uint64_t FilesStamp(const fs::path& folder) {
-  uint64_t stamp = 0;
-  std::error_code ignored;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
-    if (!entry.is_regular_file(ignored)) continue;
-    stamp += Checksum(absl::StrCat(entry.path().string(), " ", entry.file_size(ignored), " ",
-                                   entry.last_write_time(ignored).time_since_epoch().count()));
-  }
-  return stamp;
 }
 
 }  // namespace

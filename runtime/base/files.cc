@@ -147,6 +147,17 @@ bool IsFile(const fs::path& path) {
   return fs::is_regular_file(path, ignored);
 }
 
+uint64_t FilesStamp(const fs::path& folder) {
+  uint64_t stamp = 0;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    if (!entry.is_regular_file(ignored)) continue;
+    stamp += Checksum(absl::StrCat(entry.path().string(), " ", entry.file_size(ignored), " ",
+                                   entry.last_write_time(ignored).time_since_epoch().count()));
+  }
+  return stamp;
+}
+
 bool IsFolder(const fs::path& path) {
   std::error_code ignored;
   return fs::is_directory(path, ignored);

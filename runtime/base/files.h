@@ -69,6 +69,8 @@ bool IsFile(const fs::path& path);
 bool IsFolder(const fs::path& path);
 // Whether anything has this name, be it a broken link.
 bool IsTaken(const fs::path& path);
+// Changes when a file in the folder is added, removed or rewritten.
+uint64_t FilesStamp(const fs::path& folder);
 
 // A new folder that is removed with this object.
 class TemporaryFolder {

@@ -4,6 +4,7 @@ import contextlib
 import json
 import queue
 import re
+import shutil
 import signal
 import time
 
@@ -19,6 +20,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from support.job_api import Api
 from support.job_service import finish, submit
 from support.reward_servers import StepLimit, closed_port, wait_until
+from support.tiny_models import tiny_model
 from support.training import Process, Run, Service
 
 ENDLESS = 1_000_000
@@ -98,6 +100,19 @@ def test_a_learner_that_has_lost_its_workers_says_so_and_is_not_stuck(tmp_path, 
         assert "cohort_progress_age_seconds 0\n" in service.metrics()
         service.add_worker()
         wait_until(lambda: "cohort_jobs_without_workers 0\n" in service.metrics())
+
+
+def test_a_model_that_is_replaced_under_its_job_costs_no_worker(tmp_path, tiny):
+    model = shutil.copytree(tiny(), tmp_path / "model")
+    other = tiny_model("qwen3", tmp_path / "other", seed=1)
+    with Service(tmp_path) as service:
+        job_id = submit(service, model, max_steps=ENDLESS)
+        service.api.await_step(job_id, 1)
+        (other / "model.safetensors").replace(model / "model.safetensors")
+        service.workers[0].popen.kill()
+        service.add_worker()
+        assert "have changed since" in service.api.await_state(job_id, Job.FAILED).error
+        finish(service, submit(service, model))
 
 
 class ScriptedWorker:
