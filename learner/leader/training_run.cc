@@ -38,13 +38,9 @@ class TrainingRun {
       RETURN_IF_ERROR(Noted(Load()));
       RETURN_IF_ERROR(CompareWeights());
     }
+    output_.ApplyLowerLimit(spec_.save_total_limit());
     RETURN_IF_ERROR(output_.Begin(JobToYaml(spec_)));
-    if (output_.resumed()) {
-      // A new limit applies at once, since it may be the cure for a full disk or quota.
-      if (spec_.save_total_limit() != output_.resumed()->job().save_total_limit())
-        output_.Prune(state_);
-      reporter_.ResumedFrom(state_.step());
-    }
+    if (output_.resumed()) reporter_.ResumedFrom(state_.step());
     if (!finished) RETURN_IF_ERROR(Noted(Train()));
     return record_.Publish();
   }
@@ -53,6 +49,7 @@ class TrainingRun {
   absl::Status Train() {
     if (MethodOf(spec_).samples)
       RETURN_IF_ERROR(samplers_.AwaitWorkers(learners_.model_fingerprint(), learners_.adapter()));
+    reporter_.control().loaded();
     step_began_ = absl::Now();
     while (true) {
       if (setup_.EvaluationDue()) RETURN_IF_ERROR(Evaluate());

@@ -59,6 +59,16 @@ void OutputFolder::Prune(const v1::CheckpointState& state) const {
                      state.has_best_step() ? std::optional(state.best_step()) : std::nullopt);
 }
 
+void OutputFolder::ApplyLowerLimit(int limit) const {
+  if (!resumed_) return;
+  const int before = resumed_->job().save_total_limit();
+  if (before > 0 && before <= limit) return;
+  // The stored state says which is the best, even if this job would judge anew.
+  v1::CheckpointState stored = *resumed_;
+  stored.mutable_job()->set_save_total_limit(limit);
+  Prune(stored);
+}
+
 absl::Status OutputFolder::Publish(const v1::AdapterRecord& record) {
   RETURN_IF_ERROR(ownership_.Claim(kAdapterFolder));
   RETURN_IF_ERROR(checkpoints_.CopyAdapter(record.step(), path_ / kAdapterFolder));

@@ -33,6 +33,9 @@ class OutputFolder {
                     const std::function<absl::Status(const fs::path&)>& write_tensors);
   // Applies save_total_limit.
   void Prune(const v1::CheckpointState& state) const;
+  // Prunes before any new save if the limit is below the resumed run's, to cure a full disk or
+  // quota.
+  void ApplyLowerLimit(int limit) const;
   // Writes adapter/ from the checkpoint of the record's step.
   absl::Status Publish(const v1::AdapterRecord& record);
   // Makes the folder for the trackers, which write in it themselves.

@@ -90,6 +90,10 @@ Tokens Tokenize(absl::string_view text) {
       token = tokens.back();
       tokens.resize(n - 2);
     }
+    if (token == "\\infty" && n > 0 && tokens[n - 1] == "+" &&
+        (n == 1 || IsOneOf(tokens[n - 2], {",", "(", "[", "="}))) {
+      tokens.pop_back();
+    }
     if (token == "\\circ" && !tokens.empty() && tokens.back() == "^") {
       tokens.pop_back();
     } else {
@@ -169,10 +173,11 @@ absl::string_view ConsumeUnit(absl::string_view& latex) {
   const bool temperature = IsOneOf(absl::StripAsciiWhitespace(unit), {"C", "F"}) &&
                            absl::EndsWith(absl::StripSuffix(text, "}"), "\\circ");
   if (braced) {
+    if (absl::ConsumeSuffix(&text, "^\\circ")) text = absl::StripTrailingAsciiWhitespace(text);
     const size_t command = text.rfind('\\');
     if (!absl::ConsumeSuffix(&text, "{") || command == kNowhere ||
         !IsTextCommand(text.substr(command)) ||
-        (text.substr(command) == "\\mathbf" && unit.size() == 1) ||  // A vector.
+        (text.substr(command) == "\\mathbf" && !IsBareUnit(unit)) ||  // A vector.
         std::ranges::any_of(Tokens(absl::StrSplit(unit, ' ')), ChangesNumber) ||
         IsOneOf(absl::StripAsciiWhitespace(unit), {"e", "i", "x"})) {
       return {};
@@ -278,8 +283,10 @@ std::string WithSlash(absl::string_view text) {
   const auto spell = [](absl::string_view part, bool bracket) {
     return Normalize(bracket ? absl::StrCat("(", part, ")") : part);
   };
-  const bool is_sum = top->find_first_of("+-/", negative ? 0 : 1) != kNowhere;
-  const bool is_single = Tokenize(*bottom).size() == 1 || ParsePlain(bottom);
+  const bool is_sum = top->find_first_of("+-/", negative ? 0 : 1) != kNowhere ||
+                      absl::StrContains(*top, "\\pm ") || absl::StrContains(*top, "\\mp ");
+  const bool is_single =
+      Tokenize(*bottom).size() == 1 || std::ranges::all_of(*bottom, absl::ascii_isdigit);
   return absl::StrCat(negative ? "-" : "", spell(*top, is_sum), "/", spell(*bottom, !is_single));
 }
 
@@ -288,7 +295,7 @@ bool SameItem(absl::string_view a, absl::string_view b) {
   b = absl::StripLeadingAsciiWhitespace(b);
   if (a == b) return true;
   if (const std::optional<Number> number = ParseNumber(a)) return number == ParseNumber(b);
-  return WithSlash(absl::StripPrefix(a, "+")) == WithSlash(absl::StripPrefix(b, "+"));
+  return WithSlash(a) == WithSlash(b);
 }
 
 // "x=5" answers as "5" does, but not as "y=5".

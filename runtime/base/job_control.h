@@ -22,6 +22,8 @@ struct JobControl {
   std::function<void(const v1::Usage&)> charge = [](const v1::Usage&) {};
   // Its claim on the learners' time, against those of the other jobs.
   std::function<double()> weight = [] { return 1.0; };
+  // Called once the learners and the workers have found room for the job.
+  std::function<void()> loaded = [] {};
 };
 
 }  // namespace cohort

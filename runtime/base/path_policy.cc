@@ -25,12 +25,12 @@ fs::path Resolve(const fs::path& path, int& links_left) {
   return resolved;
 }
 
-fs::path Resolve(const fs::path& path) {
+}  // namespace
+
+fs::path FollowLinks(const fs::path& path) {
   int links_left = 40;
   return path.empty() ? path : Resolve(path, links_left);
 }
-
-}  // namespace
 
 bool IsWithin(const fs::path& path, const fs::path& folder) {
   return !folder.empty() && std::ranges::mismatch(folder, path).in1 == folder.end();
@@ -38,12 +38,12 @@ bool IsWithin(const fs::path& path, const fs::path& folder) {
 
 PathPolicy::PathPolicy(const std::vector<fs::path>& roots, IsHidden is_hidden)
     : is_hidden_(std::move(is_hidden)) {
-  for (const fs::path& root : roots) roots_.push_back(Resolve(root));
+  for (const fs::path& root : roots) roots_.push_back(FollowLinks(root));
 }
 
 absl::Status PathPolicy::Check(const fs::path& path) const {
   if (roots_.empty()) return absl::OkStatus();
-  const fs::path resolved = Resolve(path);
+  const fs::path resolved = FollowLinks(path);
   const auto contains = [&](const fs::path& root) { return IsWithin(resolved, root); };
   const bool has_nul = path.native().find('\0') != std::string::npos;
   if (!has_nul && std::ranges::any_of(roots_, contains)) {

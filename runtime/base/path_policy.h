@@ -24,6 +24,9 @@ class PathPolicy {
   IsHidden is_hidden_;
 };
 
+// Where the path leads, even through a link whose target is missing. Empty for a loop of links.
+std::filesystem::path FollowLinks(const std::filesystem::path& path);
+
 // Whether `path` is `folder` or lies in it, going by their names alone.
 bool IsWithin(const std::filesystem::path& path, const std::filesystem::path& folder);
 

@@ -87,6 +87,11 @@ class JobQueue {
     std::jthread thread;
   };
 
+  // For each input, where its links lead, and the jobs with an output folder there. The jobs of a
+  // sweep have the same inputs.
+  using WritersOfInputs =
+      std::map<std::string, std::pair<std::filesystem::path, std::vector<StoredJob>>>;
+
   // Applies `change` to the job, stores it and wakes those who wait. It holds the lock throughout.
   absl::StatusOr<v1::Job> Change(const std::string& id,
                                  const std::function<absl::Status(StoredJob&)>& change);
@@ -102,7 +107,8 @@ class JobQueue {
   double WeightOf(const v1::Job& job);
   absl::Status Finish(Running& running, bool service_stops);
   absl::Status StartOrPreempt(const JobRunner& runner);
-  absl::StatusOr<bool> AwaitsInput(const StoredJob& next) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<bool> AwaitsInput(const StoredJob& next, WritersOfInputs& known)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<std::optional<StoredJob>> FirstThatMayRun() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Start(StoredJob next, bool alone, const JobRunner& runner)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -120,7 +126,7 @@ class JobQueue {
   int64_t writes_ ABSL_GUARDED_BY(mutex_) = 0;  // Of states and events.
   bool line_changed_ ABSL_GUARDED_BY(mutex_) = true;
   int64_t jobs_ended_ ABSL_GUARDED_BY(mutex_) = 0;
-  // Jobs that found no room beside others, until they get going. Each has `jobs_ended_` as it was
+  // Jobs that found no room beside others, until they have loaded. Each has `jobs_ended_` as it was
   // at the start of that try, and may try again once that has risen.
   std::map<std::string, int64_t> crowded_out_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;

@@ -37,13 +37,13 @@ std::vector<std::string> InputsOf(const v1::JobSpec& job) {
   return inputs;
 }
 
-bool IsYetToWrite(const v1::Job& other, bool is_earlier, const std::string& input) {
+bool IsYetToWrite(const v1::Job& other, bool is_earlier, const std::filesystem::path& input) {
   const fs::path output = other.spec().output_dir();
-  if (IsFinished(other.state()) || !PathPolicy({output}).Check(input).ok()) return false;
+  if (IsFinished(other.state()) || !IsWithin(input, output)) return false;
   if (other.state() == v1::Job::QUEUED) return is_earlier;
   // People pause a run to try something else from one of its checkpoints.
   return other.state() != v1::Job::PAUSED ||
-         (is_earlier && !PathPolicy({output / kCheckpointsFolder}).Check(input).ok());
+         (is_earlier && !IsWithin(input, output / kCheckpointsFolder));
 }
 
 }  // namespace cohort

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <span>
 #include <string>
 #include <vector>
@@ -22,8 +23,8 @@ NextMove JudgeNext(const Contender& next, std::span<const Contender> running, in
 // The files and folders of this machine that a job reads.
 std::vector<std::string> InputsOf(const v1::JobSpec& job);
 
-// Whether a job that reads `input` must let `other` end first. `is_earlier` says that `other` was
-// submitted before it.
-bool IsYetToWrite(const v1::Job& other, bool is_earlier, const std::string& input);
+// Whether a job that reads `input`, which has no links, must let `other` end first. `is_earlier`
+// says that `other` was submitted before it.
+bool IsYetToWrite(const v1::Job& other, bool is_earlier, const std::filesystem::path& input);
 
 }  // namespace cohort

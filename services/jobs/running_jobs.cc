@@ -81,12 +81,9 @@ absl::Status JobQueue::StoreBacklog(Running& running) {
 }
 
 void JobQueue::Report(Running& running, const v1::JobEvent& event) {
-  // Until then the job is loading, and has yet to apply a lower save_total_limit.
-  const bool has_begun = !event.has_phase() && !event.has_warning();
-  if (has_begun) LimitDisk(running, event.has_checkpoint());
+  // Phases and warnings also come while a job loads, before it applies a lower save_total_limit.
+  if (!event.has_phase() && !event.has_warning()) LimitDisk(running, event.has_checkpoint());
   const absl::MutexLock lock(&mutex_);
-  if (has_begun && !event.has_resumed_from())
-    line_changed_ |= crowded_out_.erase(running.job.id()) > 0;
   std::deque<v1::JobEvent>& backlog = running.backlog;
   if (!backlog.empty() && event.has_example()) return;
   backlog.push_back(event);
@@ -145,7 +142,12 @@ void JobQueue::RunOne(Running& running, const JobRunner& runner) {
                               const absl::MutexLock lock(&mutex_);
                               AddUsage(usage, running.unsaved);
                             },
-                        .weight = [&] { return WeightOf(running.job); }};
+                        .weight = [&] { return WeightOf(running.job); },
+                        .loaded =
+                            [&] {
+                              const absl::MutexLock lock(&mutex_);
+                              line_changed_ |= crowded_out_.erase(running.job.id()) > 0;
+                            }};
   absl::Status result = Catching([&] { return runner(running.job, control); });
   if (IsNoRoom(result)) Report(running, Phase(absl::StrCat("waiting: ", result.message())));
   const absl::MutexLock lock(&mutex_);
@@ -182,11 +184,16 @@ absl::Status JobQueue::Finish(Running& running, bool service_stops) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> JobQueue::AwaitsInput(const StoredJob& next) {
+absl::StatusOr<bool> JobQueue::AwaitsInput(const StoredJob& next, WritersOfInputs& known) {
   for (const std::string& input : InputsOf(next.job.spec())) {
-    ASSIGN_OR_RETURN(const std::vector<StoredJob> others, store_.Overlapping(input));
-    for (const StoredJob& other : others) {
-      if (IsYetToWrite(other.job, /*is_earlier=*/other.number < next.number, input)) return true;
+    const auto [entry, is_new] = known.try_emplace(input);
+    auto& [path, writers] = entry->second;
+    if (is_new) {
+      path = FollowLinks(input);
+      ASSIGN_OR_RETURN(writers, store_.Overlapping(path));
+    }
+    for (const StoredJob& other : writers) {
+      if (IsYetToWrite(other.job, /*is_earlier=*/other.number < next.number, path)) return true;
     }
   }
   return false;
@@ -203,8 +210,9 @@ absl::StatusOr<std::optional<StoredJob>> JobQueue::FirstThatMayRun() {
   }
   std::optional<StoredJob> first;
   absl::StatusOr<bool> awaits = false;
+  WritersOfInputs known;
   RETURN_IF_ERROR(store_.VisitLine(full, [&](StoredJob next) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    awaits = AwaitsInput(next);
+    awaits = AwaitsInput(next, known);
     if (awaits.ok() && !*awaits) first = std::move(next);
     return awaits.ok() && !first;
   }));

@@ -189,8 +189,12 @@ def test_the_best_checkpoint_is_kept_and_exported(tmp_path, tiny):
         settings |= {"save_total_limit": 3, "load_best_model_at_end": True}
         rewards = [{"grpc": server.address, "max_concurrency": 1}]
         run = train(write_job(tmp_path, tiny(), rewards=rewards, **settings), *ONE_PROCESS)
-    assert run.checkpoints == [3, 6, 8]
-    assert run.adapter_bytes == (run.checkpoint(3) / "adapter_model.safetensors").read_bytes()
+        assert run.checkpoints == [3, 6, 8]
+        assert run.adapter_bytes == (run.checkpoint(3) / "adapter_model.safetensors").read_bytes()
+        # A lower limit spares it, even in a job that evaluates nothing.
+        fewer = {"max_steps": 8, "save_total_limit": 1}
+        train(write_job(tmp_path, tiny(), rewards=rewards, **fewer), *ONE_PROCESS)
+    assert run.checkpoints == [3, 8]
 
 
 def test_two_jobs_cannot_share_a_folder(tmp_path, tiny):

@@ -10,7 +10,7 @@ namespace {
 
 using v1::Job;
 
-// A job takes a step and then runs until it is stopped. Only jobs of one dtype fit together.
+// A job loads and then runs until it is stopped. Only jobs of one dtype fit together.
 class CrowdingTest : public testing::Test {
  protected:
   ~CrowdingTest() override { queue_.Stop(); }
@@ -54,9 +54,7 @@ class CrowdingTest : public testing::Test {
       loaded_.insert(dtype);
       ++loads_[job.id()];
     }
-    v1::JobEvent event;
-    event.mutable_step()->set_step(1);
-    control.report(event);
+    control.loaded();
     while (!control.stop_requested()) absl::SleepFor(absl::Milliseconds(1));
     if (dtype == "usual" && job.spec().output_dir() == "/1")
       absl::SleepFor(absl::Milliseconds(300));  // Its checkpoint takes longer than the others'.

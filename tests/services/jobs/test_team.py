@@ -65,8 +65,9 @@ def test_the_clients_wait_for_the_request_limit(start_service):
 
 def test_a_job_waits_for_a_paused_one_whose_result_it_reads(service):
     def reading(name):
-        return service.submit(lora={"init_from": f"first/{name}"})
+        return service.submit(lora={"init_from": f"latest/{name}"})
 
+    (service.root / "latest").symlink_to("first")
     first = service.submit("hold", output_dir="first")
     service.api.PauseJob(id=first)
     service.api.await_state(first, Job.PAUSED)
