@@ -290,12 +290,13 @@ std::string WithSlash(absl::string_view text) {
   return absl::StrCat(negative ? "-" : "", spell(*top, is_sum), "/", spell(*bottom, !is_single));
 }
 
-bool SameItem(absl::string_view a, absl::string_view b) {
+// Beside a bracket that it multiplies, a slash could be read in two ways.
+bool SameItem(absl::string_view a, absl::string_view b, bool stands_alone = true) {
   a = absl::StripLeadingAsciiWhitespace(a);
   b = absl::StripLeadingAsciiWhitespace(b);
   if (a == b) return true;
   if (const std::optional<Number> number = ParseNumber(a)) return number == ParseNumber(b);
-  return WithSlash(a) == WithSlash(b);
+  return stands_alone && WithSlash(a) == WithSlash(b);
 }
 
 // "x=5" answers as "5" does, but not as "y=5".
@@ -326,12 +327,15 @@ bool SameQuantity(absl::string_view a, absl::string_view b) {
     return absl::EqualsIgnoreCase(a, b);
   if (ParseNumber(a) || ParseNumber(b)) return false;  // 1,200 is not the list 1, 200.
   // Tuples and intervals match item by item.
-  for (;;) {
+  for (char before = ',';;) {
     const size_t end_a = a.find_first_of(",()[]");
     const size_t end_b = b.find_first_of(",()[]");
-    if (!SameItem(a.substr(0, end_a), b.substr(0, end_b))) return false;
+    const char after = end_a == kNowhere ? ',' : a[end_a];
+    const bool alone = absl::StrContains(",([", before) && absl::StrContains(",)]", after);
+    if (!SameItem(a.substr(0, end_a), b.substr(0, end_b), alone)) return false;
     if (end_a == kNowhere || end_b == kNowhere) return end_a == end_b;
     if (a[end_a] != b[end_b]) return false;
+    before = after;
     a.remove_prefix(end_a + 1);
     b.remove_prefix(end_b + 1);
   }

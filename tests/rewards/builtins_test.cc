@@ -273,6 +273,8 @@ TEST(BoxedAnswer, AcceptsOtherSpellingsAndNothingElse) {
       {"75^\\circ\\text{F}", "\\boxed{75 °F}", 1},
       {"75^\\circ F", "\\boxed{75^\\circ C}", 0},
       {"75", "\\boxed{75F}", 0},
+      {"\\frac{2}{x}(x+1)", "\\boxed{2/x(x+1)}", 0},
+      {"(x+1)\\frac{-x}{2}", "\\boxed{(x+1)-x/2}", 0},
       {"25", "\\boxed{25\\text{°C}}", 1},
       {"25", "\\boxed{25\\,\\mathrm{ °F}}", 1},
       {"25", "\\boxed{25\\text{°}}", 1},
