@@ -139,9 +139,8 @@ class _Retries:
         code, message = error.code(), error.details() or ""
         if self._deadline is None:
             self._deadline = time.monotonic() + self._patience
-        too_fast = any(
-            key == "grpc-retry-pushback-ms" for key, _ in error.trailing_metadata() or ()
-        )
+        trailers = error.trailing_metadata() or ()
+        too_fast = any(trailer.key == "grpc-retry-pushback-ms" for trailer in trailers)
         if (code == grpc.StatusCode.UNAVAILABLE or too_fast) and time.monotonic() < self._deadline:
             time.sleep(self._delay * random.uniform(0.5, 1.5))
             self._delay = min(2 * self._delay, 2)
