@@ -67,6 +67,8 @@ absl::StatusOr<Rendezvous> Rendezvous::Serve(const std::string& host, int port,
 
 absl::StatusOr<Rendezvous> Rendezvous::Join(const std::string& host, int port,
                                             absl::Duration timeout, const std::string& prefix) {
+  // c10d would wait for up to twice the timeout, and print a backtrace after each.
+  RETURN_IF_ERROR(Socket::AwaitListener(host, port, timeout));
   return Catching([&]() -> absl::StatusOr<Rendezvous> {
     const auto store =
         c10::make_intrusive<c10d::TCPStore>(host, StoreOptions(port, /*serve=*/false, timeout));

@@ -59,20 +59,39 @@ absl::StatusOr<Socket> Socket::Listen(const std::string& host, int port) {
 
 std::string Socket::ticket() const { return absl::StrCat(host_, " ", port(), " ", secret_); }
 
-absl::StatusOr<Socket> Socket::Connect(const std::string& ticket, absl::Duration timeout) {
-  std::string host, secret, error;
-  int port = 0;
-  if (!(std::istringstream(ticket) >> host >> port >> secret))
-    return Fault("the peer's ticket is not valid");
+absl::StatusOr<Socket> Socket::Reach(const std::string& host, int port, absl::Duration timeout) {
+  std::string error;
   ASSIGN_OR_RETURN(const Peers found, LookUp(host, port, SOCK_STREAM));
   for (const addrinfo* peer = found.get(); peer != nullptr; peer = peer->ai_next) {
     Socket socket(::socket(peer->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
     socket.SetTimeout(timeout);
-    if (::connect(socket.fd_, peer->ai_addr, peer->ai_addrlen) == 0 && socket.Send(secret).ok())
-      return socket;
+    if (::connect(socket.fd_, peer->ai_addr, peer->ai_addrlen) == 0) return socket;
     error = LastSocketError();
   }
   return Fault("cannot reach ", host, " on port ", port, ": ", error);
+}
+
+absl::StatusOr<Socket> Socket::Connect(const std::string& ticket, absl::Duration timeout) {
+  std::string host, secret;
+  int port = 0;
+  if (!(std::istringstream(ticket) >> host >> port >> secret))
+    return Fault("the peer's ticket is not valid");
+  ASSIGN_OR_RETURN(Socket socket, Reach(host, port, timeout));
+  RETURN_IF_ERROR(socket.Send(secret));
+  return socket;
+}
+
+absl::Status Socket::AwaitListener(const std::string& host, int port, absl::Duration timeout) {
+  // A short try lets an address that drops packets give way to the host's next one.
+  constexpr absl::Duration kTry = absl::Seconds(10), kPause = absl::Milliseconds(250);
+  const absl::Time deadline = absl::Now() + timeout;
+  while (true) {
+    const absl::Status reached = Reach(host, port, std::min(deadline - absl::Now(), kTry)).status();
+    if (reached.ok()) return reached;
+    if (absl::Now() + kPause >= deadline)
+      return Fault("no answer in ", absl::FormatDuration(timeout), ": ", reached.message());
+    absl::SleepFor(kPause);
+  }
 }
 
 Socket::~Socket() {

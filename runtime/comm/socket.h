@@ -27,6 +27,8 @@ class Socket {
   static absl::StatusOr<Socket> Listen(const std::string& host, int port);
   // Tries each of the listener's addresses once. `timeout` also bounds each later wait.
   static absl::StatusOr<Socket> Connect(const std::string& ticket, absl::Duration timeout);
+  // Waits until something listens there, also for a name that does not resolve yet.
+  static absl::Status AwaitListener(const std::string& host, int port, absl::Duration timeout);
 
   Socket(Socket&& other) noexcept
       : fd_(other.Release()), host_(std::move(other.host_)), secret_(std::move(other.secret_)) {}
@@ -50,6 +52,7 @@ class Socket {
 
  private:
   explicit Socket(int fd) : fd_(fd) {}
+  static absl::StatusOr<Socket> Reach(const std::string& host, int port, absl::Duration timeout);
   void SetTimeout(absl::Duration timeout) const;
 
   int fd_;

@@ -185,10 +185,9 @@ def test_workers_that_are_frozen_mute_or_different_are_dropped_by_name(tmp_path,
 class Ranks:
     """Two learner ranks with torchrun's variables, at addresses known before they start."""
 
-    def __init__(self, folder, model):
-        self.folder = folder
-        with closed_port() as self.address, closed_port() as master:
-            self._place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": master.split(":")[1]}
+    def __init__(self, folder, model, address, master):
+        self.folder, self.address = folder, address
+        self._place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": master.split(":")[1]}
         self._flags = (
             f"--state-dir={folder}/state",
             f"--data-root={folder}",
@@ -202,8 +201,13 @@ class Ranks:
         return Process(self.folder / f"rank-{rank}.log", "learner", *flags, env=env)
 
 
-def test_a_lost_rank_ends_the_other_and_the_job_goes_on_after_a_restart(tmp_path, tiny):
-    ranks = Ranks(tmp_path, tiny())
+@pytest.fixture
+def ranks(tmp_path, tiny):
+    with closed_port() as address, closed_port() as master:
+        yield Ranks(tmp_path, tiny(), address, master)
+
+
+def test_a_lost_rank_ends_the_other_and_the_job_goes_on_after_a_restart(tmp_path, tiny, ranks):
     rollout = ("rollout", "--device=cpu", f"--learner={ranks.address}", "--heartbeat-timeout=3")
     with (
         Process(tmp_path / "worker.log", *rollout) as worker,

@@ -45,8 +45,12 @@ def is_running(pid):
 
 @contextlib.contextmanager
 def closed_port():
-    """An address that refuses connections, and that nothing else can take meanwhile."""
+    """An address that refuses connections, until a server is told to listen on it.
+
+    The system gives the port to nothing else meanwhile.
+    """
     with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{holder.getsockname()[1]}"
 

@@ -87,9 +87,9 @@ def test_a_misspelt_reading_is_refused(tmp_path):
 def test_two_doctors_time_the_way_between_them(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "0")  # As on two machines.
     with closed_port() as address:
-        pass
-    for process in [start("--json", *place(rank, address)) for rank in (1, 0)]:
-        report = finish(process)
+        processes = [start("--json", *place(rank, address)) for rank in (1, 0)]
+        reports = [finish(process) for process in processes]
+    for report in reports:
         timed = report["readings"]["collectives"]
         assert (timed["backend"], timed["ranks"], timed["nodes"]) == ("gloo", 2, 1)
         assert timed["all_reduce_seconds"] > 0 and timed["broadcast_seconds"] > 0
@@ -98,9 +98,16 @@ def test_two_doctors_time_the_way_between_them(monkeypatch):
 
 def test_a_doctor_that_does_not_come_is_named():
     with closed_port() as address:
-        pass
-    check = doctor(*place(0, address), "--timeout=1", code=1)["checks"]["all_reduce"]
+        check = doctor(*place(0, address), "--timeout=1", code=1)["checks"]["all_reduce"]
     assert (check["status"], check["detail"]) == ("fail", "rank 1 of 2 did not join in time")
+
+
+def test_a_first_doctor_that_does_not_come_is_named_without_a_backtrace(capfd):
+    with closed_port() as address:
+        check = doctor(*place(1, address), "--timeout=1", code=1)["checks"]["all_reduce"]
+    assert check["status"] == "fail"
+    assert check["detail"].startswith(f"meeting at {address}: no answer in 1s")
+    assert capfd.readouterr().err == ""
 
 
 def test_a_job_gets_splits_and_a_warning_where_more_gpus_are_slower(tmp_path, tiny):
