@@ -28,8 +28,8 @@ void AddJobServerFlags(Command& command, JobServerFlags& flags) {
               {.range = {1, 100'000}});
   command.Add("--max-requests-per-second", &limits.requests_per_second,
               "The most calls of the job API from one address", {.range = {1, 100'000}});
-  command.Add("--max-streams", &limits.streams, "The most watches and downloads at once",
-              {.range = {1, 10'000}});
+  command.Add("--max-streams", &limits.streams,
+              "The most watches and downloads of one user at once", {.range = {1, 10'000}});
   AddConcurrencyFlag(command, limits);
   command.Add("--max-running-jobs-per-user", &limits.running_jobs_per_user,
               "A user's further jobs wait. 0 is no limit", {.range = {0, 100'000}});

@@ -3,10 +3,11 @@
 #include <fcntl.h>
 
 #include <algorithm>
-#include <atomic>
+#include <map>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
+#include "absl/synchronization/mutex.h"
 #include "cohort/v1/job_service.grpc.pb.h"
 #include "job/file/job_file.h"
 #include "learner/output/adapter_record.h"
@@ -280,13 +281,19 @@ class JobApi final : public v1::JobService::Service {
     });
   }
 
-  // A stream holds a thread for as long as it lasts.
+  int AddStreams(const User& user, int count) {
+    absl::MutexLock lock(&streams_mutex_);
+    return streams_[user.name] += count;
+  }
+
+  // A stream holds a thread for as long as it lasts. The limit is each user's own, so that none
+  // can shut the others out.
   grpc::Status Stream(ServerContext& context, const Body& body) {
     return Call(context, [&](const User& user) {
-      const absl::Cleanup leave = [this] { --streams_; };
-      if (++streams_ <= options_.limits.streams) return body(user);
-      return absl::ResourceExhaustedError(
-          absl::StrCat("over ", options_.limits.streams, " watches and downloads at once"));
+      const absl::Cleanup leave = [&] { AddStreams(user, -1); };
+      if (AddStreams(user, 1) <= options_.limits.streams) return body(user);
+      return absl::ResourceExhaustedError(absl::StrCat(
+          user.name, " has over ", options_.limits.streams, " watches and downloads at once"));
     });
   }
 
@@ -294,7 +301,8 @@ class JobApi final : public v1::JobService::Service {
   const Admission& admission_;
   const JobServerOptions options_;
   RateLimiter rate_;
-  std::atomic<int> streams_ = 0;
+  absl::Mutex streams_mutex_;
+  std::map<std::string, int> streams_ ABSL_GUARDED_BY(streams_mutex_);
 };
 
 }  // namespace

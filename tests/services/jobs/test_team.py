@@ -98,6 +98,19 @@ def test_a_users_quota_holds_their_jobs_back_and_no_one_elses(tmp_path, start_se
     team.await_state(waiting[1], Job.SUCCEEDED)
 
 
+def test_a_users_watches_do_not_shut_others_out(tmp_path, start_service):
+    token = "0123456789abcdef"
+    (tmp_path / "users").write_text(f"users: [{{name: team, token: {token}}}]")
+    service = start_service(f"--users={tmp_path}/users", "--max-streams=1")
+    team = Api(service.address, token=token)
+    job_id = team.SubmitJob(spec=service.spec("hold")).id
+    watch = team.WatchJob(id=job_id)
+    next(watch)
+    with pytest.raises(grpc.RpcError, match="team has over 1 watches"):
+        next(team.WatchJob(id=job_id))
+    assert next(service.api.WatchJob(id=job_id)).job.id == job_id
+
+
 def test_a_job_past_its_time_stops_and_goes_on_only_with_more(start_service):
     service = start_service(f"--max-job-hours={0.5 / 3600}")
     job_id = service.submit("hold")
