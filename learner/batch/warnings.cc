@@ -33,6 +33,7 @@ std::vector<std::string> Warnings::AfterStep(const Metrics& step, const v1::Tren
   first_.emplace("logprob_gap", RecentMean("logprob_gap"));
   if (recent_.size() < kSteps) return {};
   const double flat = RecentMean("frac_reward_zero_std");
+  const double unscored = RecentMean("frac_unscored");
   const double cut_off = RecentMean("completions/clipped_ratio");
   const double entropy = RecentMean("entropy");
   const double gap = RecentMean("logprob_gap");
@@ -51,15 +52,19 @@ std::vector<std::string> Warnings::AfterStep(const Metrics& step, const v1::Tren
     if (value >= raise && raised_.insert(kind).second) warnings.push_back(text);
     if (value < clear) raised_.erase(kind);
   };
-  const auto name_of = [](std::string* out, const v1::RewardSpec& reward) {
-    *out += reward.name();
-  };
-  watch("flat", solved || spec_.has_teacher() ? 0 : flat, 0.9, 0.6,
+  const std::string rewards =
+      absl::StrJoin(spec_.rewards(), " + ",
+                    [](std::string* out, const v1::RewardSpec& reward) { *out += reward.name(); });
+  // Groups without rewards are flat too, but for another cause.
+  watch("unscored", unscored, 0.9, 0.6,
+        absl::StrFormat("in the last %d steps, %.0f%% of completions got no reward: %s returned "
+                        "None for them, or failed.",
+                        kSteps, 100 * unscored, rewards));
+  watch("flat", solved || spec_.has_teacher() || raised_.contains("unscored") ? 0 : flat, 0.9, 0.6,
         absl::StrFormat("in the last %d steps, %.0f%% of groups were flat: %s gave all their "
                         "completions the same reward (%.3g on average), which teaches nothing. The "
                         "task may be too easy or too hard, or the reward may be wrong.",
-                        kSteps, 100 * flat, absl::StrJoin(spec_.rewards(), " + ", name_of),
-                        RecentMean("reward")));
+                        kSteps, 100 * flat, rewards, RecentMean("reward")));
   watch("cut off", limit_is_fine ? 0 : cut_off, 0.5, 0.3,
         absl::StrFormat("in the last %d steps, %.0f%% of completions were cut off at %s. "
                         "Raise max_completion_length.",

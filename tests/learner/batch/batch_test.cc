@@ -208,6 +208,14 @@ TEST(Warnings, EachIsGivenOnceAndOnlyForItsCause) {
   }
 }
 
+TEST(Warnings, CompletionsWithoutRewardsAreNotSaidToHaveEqualOnes) {
+  const v1::JobSpec spec;
+  Warnings warnings(spec);
+  const Metrics metrics = {{"reward", NAN}, {"frac_unscored", 1}, {"frac_reward_zero_std", 1}};
+  for (int step = 0; step < 9; ++step) EXPECT_THAT(warnings.AfterStep(metrics), IsEmpty());
+  EXPECT_THAT(warnings.AfterStep(metrics), ElementsAre(HasSubstr("got no reward")));
+}
+
 TEST(Warnings, NoneIsGivenWhileAWordyModelLearnsItsTask) {
   const v1::JobSpec spec;
   Warnings warnings(spec);
