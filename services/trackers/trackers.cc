@@ -100,7 +100,9 @@ void Trackers::Record(const v1::JobEvent& event) {
     return;
   if (const absl::Status status = begun_ ? absl::OkStatus() : Begin(); !status.ok())
     LogWarning("the trackers could not start: ", status.message());
-  Append(ToJson(event));
+  Json line = ToJson(event);
+  line["time"] = absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch());
+  Append(line);
 }
 
 void Trackers::End(const absl::Status& status) {

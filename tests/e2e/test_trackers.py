@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import time
 import venv
 
 import pytest
@@ -42,6 +43,12 @@ def assert_has_every_value(run, series, training="train/", held_out="eval/"):
     assert len(run.metrics) == 4
 
 
+def times_of_steps(run):
+    lines = filter(None, (run.folder / "trackers/events.jsonl").read_text().split("\n"))
+    times = [event["time"] for event in map(json.loads, lines) if "step" in event]
+    return pytest.approx(times, abs=1e-3, rel=0)
+
+
 def assert_shows_completions(run, step, table):
     shown = {row[table["columns"].index("completion")] for row in table["data"]}
     assert shown
@@ -53,6 +60,7 @@ def test_tensorboard(run):
 
     reader = EventAccumulator(str(run.folder / "trackers/tensorboard")).Reload()
     assert_has_every_value(run, lambda name: [(e.step, e.value) for e in reader.Scalars(name)])
+    assert [event.wall_time for event in reader.Scalars("train/loss")] == times_of_steps(run)
     assert b"<td>advantage</td>" in reader.Tensors("completions")[0].tensor_proto.string_val[0]
 
 
@@ -66,6 +74,7 @@ def test_wandb(run):
     assert_has_every_value(
         run, lambda name: [(row["train/global_step"], row[name]) for row in rows if name in row]
     )
+    assert [row["_timestamp"] for row in rows if "train/loss" in row] == times_of_steps(run)
     tables = sorted(run.folder.glob("trackers/wandb/offline-run-*/files/media/table/*.json"))
     assert len(tables) == 4
     assert_shows_completions(run, 1, json.loads(tables[0].read_text()))
@@ -77,8 +86,9 @@ def read_mlflow(database, monkeypatch):
 
     client = MlflowClient(f"sqlite:///{database}")
     (found,) = client.search_runs([client.get_experiment_by_name("cohort").experiment_id])
-    return found, lambda name: sorted(
-        (point.step, point.value) for point in client.get_metric_history(found.info.run_id, name)
+    return found, lambda name, field="value": sorted(
+        (point.step, getattr(point, field))
+        for point in client.get_metric_history(found.info.run_id, name)
     )
 
 
@@ -94,14 +104,17 @@ def test_mlflow(run, monkeypatch):
 
 def test_a_tracker_that_was_down_gets_its_steps_later(tmp_path, tiny, monkeypatch):
     job = write_job(tmp_path, tiny(), report_to="mlflow")
+    began = time.time()
     with closed_port() as address:
         uri = f"http://bob:swordfish@{address}"
         run = train(job, *ONE_PROCESS, env=OFFLINE | {"MLFLOW_TRACKING_URI": uri})
     assert "mlflow failed" in run.log
     assert "swordfish" not in run.log
     assert "mlflow may lack some steps" in run.log
+    ended = time.time()
     train(job, *ONE_PROCESS, env=OFFLINE)
     _, series = read_mlflow(run.folder / "trackers/mlflow.db", monkeypatch)
+    assert all(began < stamp / 1000 < ended for _, stamp in series("reward", "timestamp"))
     assert series("reward") == [(line["step"], line["reward"]) for line in run.metrics]
 
 

@@ -23,7 +23,8 @@ class Tracker(Protocol):
     def rewind(self, step: int) -> None:
         """The job goes on after this step, so later ones will come again."""
 
-    def log(self, step: int, values: dict[str, float], held_out: bool) -> None: ...
+    def log(self, step: int, values: dict[str, float], held_out: bool, when: float) -> None:
+        """`when` is the Unix time of the step, which may be long before it is sent."""
 
     def log_completions(self, step: int, rows: list[list[Any]]) -> None:
         """Each row has the COLUMNS."""

@@ -59,7 +59,8 @@ def _send(event: dict[str, Any], tracker: Tracker) -> None:
         tracker.rewind(event["resumed_from"])
     elif measures := event.get("step") or event.get("evaluation"):
         values = {k: v for k, v in measures.get("values", {}).items() if k != "step"}
-        tracker.log(measures.get("step", 0), values, held_out="evaluation" in event)
+        when = event.get("time", time.time())
+        tracker.log(measures.get("step", 0), values, "evaluation" in event, when)
     elif group := event.get("example"):
         start = [group["step"], group.get("prompt", "")]
         rows = [

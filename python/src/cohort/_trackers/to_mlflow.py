@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import time
 from typing import Any
 from urllib.parse import quote
 
@@ -70,12 +69,11 @@ class Sender:
     def rewind(self, step: int) -> None:
         """MLflow keeps both values of a step that comes again."""
 
-    def log(self, step: int, values: dict[str, float], held_out: bool) -> None:
-        now = int(time.time() * 1000)
+    def log(self, step: int, values: dict[str, float], held_out: bool, when: float) -> None:
         for name, value in values.items():
             allowed = self._allowed(name)
             self._metrics.append(
-                Metric(f"eval_{allowed}" if held_out else allowed, value, now, step)
+                Metric(f"eval_{allowed}" if held_out else allowed, value, int(when * 1000), step)
             )
 
     def log_completions(self, step: int, rows: list[list[Any]]) -> None:

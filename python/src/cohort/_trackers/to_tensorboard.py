@@ -23,15 +23,16 @@ class Sender:
     def __init__(self, run: Run) -> None:
         self._writer = EventFileWriter(str(run.folder / "tensorboard"))
 
-    def _add(self, step: int, **content: Any) -> None:
-        self._writer.add_event(Event(wall_time=time.time(), step=step, **content))
+    def _add(self, step: int, when: float | None = None, **content: Any) -> None:
+        self._writer.add_event(Event(wall_time=when or time.time(), step=step, **content))
 
     def rewind(self, step: int) -> None:
         self._add(step + 1 if step else 0, session_log=SessionLog(status=SessionLog.START))
 
-    def log(self, step: int, values: dict[str, float], held_out: bool) -> None:
+    def log(self, step: int, values: dict[str, float], held_out: bool, when: float) -> None:
         named = in_sections(values, held_out).items()
-        self._add(step, summary=Summary(value=[{"tag": k, "simple_value": v} for k, v in named]))
+        summary = Summary(value=[{"tag": k, "simple_value": v} for k, v in named])
+        self._add(step, when, summary=summary)
 
     def log_completions(self, step: int, rows: list[list[Any]]) -> None:
         table = "<table>" + "".join(map(_table_row, [COLUMNS, *rows])) + "</table>"

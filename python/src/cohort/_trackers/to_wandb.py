@@ -26,8 +26,8 @@ class Sender:
     def rewind(self, step: int) -> None:
         """W&B keeps both values of a step that comes again."""
 
-    def log(self, step: int, values: dict[str, float], held_out: bool) -> None:
-        self._run.log({**in_sections(values, held_out), _STEP: step})
+    def log(self, step: int, values: dict[str, float], held_out: bool, when: float) -> None:
+        self._run.log({**in_sections(values, held_out), _STEP: step, "_timestamp": when})
 
     def log_completions(self, step: int, rows: list[list[Any]]) -> None:
         self._run.log({"completions": wandb.Table(columns=list(COLUMNS), data=rows), _STEP: step})
