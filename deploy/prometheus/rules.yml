@@ -23,6 +23,12 @@ groups:
         annotations:
           summary: "A job on {{ $labels.instance }} has no rollout worker, and fails once --worker-wait is over."
 
+      - alert: CohortJobFailed
+        expr: increase(cohort_jobs_ended_total{outcome="failed"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A job on {{ $labels.instance }} ended with an error. See cohort jobs, or the learner's log."
+
       - alert: CohortDown
         expr: up{job="cohort"} == 0
         for: 5m
