@@ -50,6 +50,7 @@ absl::Status Lead(const LearnerFlags& flags, Process& process, const RankEnviron
   shown.jobs = std::bind_front(&JobServer::Recent, jobs.get());
   shown.is_deleted = std::bind_front(&JobServer::Lacks, jobs.get());
   shown.usage = std::bind_front(&JobServer::Usage, jobs.get());
+  shown.last_failure = std::bind_front(&JobServer::LastFailure, jobs.get());
   ASSIGN_OR_RETURN(const auto monitor, Monitor::Start(std::move(shown)));
   const std::function<bool()> signalled = StopOnSignal();
   monitor->Announce();

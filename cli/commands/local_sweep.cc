@@ -54,6 +54,7 @@ absl::Status TrainSweep(std::vector<v1::JobSpec> specs, LocalClusterOptions clus
       jobs.push_back(std::move(stored.job));
     return jobs;
   };
+  cluster.last_failure = [&] { return queue.LastFailure().value_or(0); };
   const auto run = [&](LeaderNode& leader, Monitor& monitor) -> absl::Status {
     for (v1::JobSpec& spec : specs) {
       if (specs[0].has_tensor_parallel_size() && !spec.has_tensor_parallel_size())

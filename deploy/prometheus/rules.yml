@@ -24,10 +24,10 @@ groups:
           summary: "A job on {{ $labels.instance }} has no rollout worker, and fails once --worker-wait is over."
 
       - alert: CohortJobFailed
-        expr: increase(cohort_jobs_ended_total{outcome="failed"}[15m]) > 0
+        expr: time() - cohort_last_job_failure_timestamp_seconds < 900
         labels: {severity: warning}
         annotations:
-          summary: "A job on {{ $labels.instance }} ended with an error. See cohort jobs, or the learner's log."
+          summary: "A job on {{ $labels.instance }} has failed. See cohort jobs, or the learner's log."
 
       - alert: CohortDown
         expr: up{job="cohort"} == 0

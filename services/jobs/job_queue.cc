@@ -208,6 +208,11 @@ absl::StatusOr<v1::GetUsageResponse> JobQueue::Usage() {
   return store_.Usage();
 }
 
+absl::StatusOr<int64_t> JobQueue::LastFailure() {
+  const absl::MutexLock lock(&mutex_);
+  return store_.LastFailure();
+}
+
 absl::StatusOr<Job> JobQueue::Get(const std::string& id) {
   const absl::MutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(StoredJob stored, store_.Get(id));

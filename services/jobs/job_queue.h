@@ -56,6 +56,7 @@ class JobQueue {
       const std::string& id, const std::function<absl::Status(const std::string&)>& clear_output);
   absl::Status BackUp(const std::filesystem::path& to);
   absl::StatusOr<v1::GetUsageResponse> Usage();
+  absl::StatusOr<int64_t> LastFailure();
 
   absl::StatusOr<v1::Job> Get(const std::string& id);
   absl::StatusOr<std::vector<StoredJob>> List(const JobStore::Filter& filter);

@@ -76,6 +76,8 @@ bool JobServer::Lacks(const std::string& id) const {
   return absl::IsNotFound(parts_->queue.Get(id).status());
 }
 
+int64_t JobServer::LastFailure() const { return parts_->queue.LastFailure().value_or(0); }
+
 v1::GetUsageResponse JobServer::Usage() const {
   return parts_->queue.Usage().value_or(v1::GetUsageResponse());
 }

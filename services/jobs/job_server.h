@@ -32,6 +32,7 @@ class JobServer {
   // finished ones, newest first. They are empty if the store cannot be read.
   std::vector<v1::Job> Recent(const std::string& user) const;
   v1::GetUsageResponse Usage() const;
+  int64_t LastFailure() const;
   bool Lacks(const std::string& id) const;
 
  private:

@@ -217,6 +217,10 @@ absl::StatusOr<int64_t> JobStore::CountQueued(const std::string& user) {
                           {user});
 }
 
+absl::StatusOr<int64_t> JobStore::LastFailure() {
+  return database_.Number("SELECT MAX(ended) FROM jobs WHERE " + StateIn({v1::Job::FAILED}));
+}
+
 absl::StatusOr<v1::GetUsageResponse> JobStore::Usage() {
   v1::GetUsageResponse all;
   bool whole = true;

@@ -64,6 +64,8 @@ class JobStore {
   absl::StatusOr<std::vector<StoredJob>> Overlapping(const std::string& folder);
   absl::StatusOr<int64_t> CountUnfinished();
   absl::StatusOr<int64_t> CountQueued(const std::string& user);
+  // When the latest of the failed jobs ended, in seconds since 1970, or 0.
+  absl::StatusOr<int64_t> LastFailure();
   absl::StatusOr<v1::GetUsageResponse> Usage();
   absl::StatusOr<std::vector<v1::WatchJobResponse>> Events(const StoredJob& stored,
                                                            int64_t after_sequence, int limit);

@@ -149,6 +149,7 @@ class Monitor::Impl {
       return {403, "text/plain", "The metrics cover every user, so they need another role.\n"};
     Snapshot now = Look("");
     if (options_.usage) now.usage = options_.usage();
+    if (options_.last_failure) now.last_failure = options_.last_failure();
     now.gpus.assign(options_.machine.gpus().begin(), options_.machine.gpus().end());
     for (v1::GpuReading& gpu : now.gpus) Nvml::Get().Refresh(gpu);
     const absl::MutexLock lock(&mutex_);

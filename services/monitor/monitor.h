@@ -31,6 +31,7 @@ class Monitor {
     // The queue, if any, newest first: one user's part, or with "" all of it.
     std::function<std::vector<v1::Job>(const std::string& user)> jobs;
     std::function<v1::GetUsageResponse()> usage;
+    std::function<int64_t()> last_failure;  // Of a job in the queue, in seconds since 1970, or 0.
     std::function<bool(const std::string& id)> is_deleted;
     // From QuickChecks. Its GPUs and their links are read again at each scrape.
     v1::MachineReadings machine;

@@ -215,6 +215,11 @@ void AddQueues(Registry& gauges, const Snapshot& now) {
       std::ranges::count(now.jobs, v1::Job::QUEUED, &v1::Job::state));
   Set(gauges, "jobs_without_workers", "Running jobs that wait for a rollout worker.",
       cluster.jobs_without_workers());
+  // No counter would show a job that fails as the learner starts, before the first scrape.
+  if (now.last_failure > 0) {
+    Set(gauges, "last_job_failure_timestamp_seconds", "When the latest of the failed jobs ended.",
+        now.last_failure);
+  }
   Set(gauges, "policy_version", "Version of the learner's adapter.", cluster.policy_version());
   Set(gauges, "ranks", "Learner ranks.", cluster.ranks_size());
   Set(gauges, "workers", "Connected rollout workers.", cluster.workers_size());

@@ -16,6 +16,7 @@ struct Snapshot {
   v1::ClusterStatus cluster;
   std::vector<v1::Job> jobs;
   v1::GetUsageResponse usage;
+  int64_t last_failure = 0;
   std::vector<v1::GpuReading> gpus;
 };
 

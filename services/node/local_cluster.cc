@@ -205,6 +205,7 @@ absl::Status WithLocalCluster(const LocalClusterOptions& options, v1::JobSpec& s
                                          return options.jobs ? options.jobs()
                                                              : std::vector<v1::Job>();
                                        },
+                                   .last_failure = options.last_failure,
                                    .machine = process->machine()}));
   monitor->Announce();
   RankGroup& ranks = leader->cluster().ranks();

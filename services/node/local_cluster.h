@@ -11,8 +11,10 @@ struct LocalClusterOptions {
   std::string http_address;
   ServerAccess http_access;
   bool log_json = false;
-  int most_jobs = 1;                           // At once.
-  std::function<std::vector<v1::Job>()> jobs;  // For the page, if there are several.
+  int most_jobs = 1;  // At once.
+  // For the monitor, if there are several jobs.
+  std::function<std::vector<v1::Job>()> jobs;
+  std::function<int64_t()> last_failure;
 };
 
 // Starts ranks and workers on this machine as one job needs them, with this process as the leader,

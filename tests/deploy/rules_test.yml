@@ -26,9 +26,8 @@ tests:
       - {series: 'cohort_job_running{instance="evaluating", slot="1"}', values: 1x60}
       - {series: 'cohort_jobs_without_workers{instance="bad"}', values: 1x60}
       - {series: 'cohort_jobs_without_workers{instance="fine"}', values: 0x37 1x22}
-      - {series: 'cohort_jobs_ended_total{instance="bad", outcome="failed"}', values: 0x35 1x24}
-      - {series: 'cohort_jobs_ended_total{instance="done", outcome="failed"}', values: 0x5 1x54}
-      - {series: 'cohort_jobs_ended_total{instance="fine", outcome="stopped"}', values: 0x35 1x24}
+      - {series: 'cohort_last_job_failure_timestamp_seconds{instance="bad"}', values: _x36 2160x23}
+      - {series: 'cohort_last_job_failure_timestamp_seconds{instance="done"}', values: _x6 360x53}
       - {series: 'up{job="cohort", instance="bad"}', values: 0x60}
       - {series: 'up{job="cohort", instance="fine"}', values: 1x60}
     promql_expr_test:

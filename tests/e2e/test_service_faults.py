@@ -73,6 +73,25 @@ def test_the_learner_restarts_under_a_running_worker(tmp_path, tiny):
     assert result.adapter_bytes == expected.adapter_bytes
 
 
+def test_a_job_that_failed_with_the_learner_shows_in_the_next_ones_metrics(tmp_path, tiny):
+    def failures():
+        gauge = r"^cohort_last_job_failure_timestamp_seconds (\S+)$"
+        return [float(value) for value in re.findall(gauge, service.metrics(), re.M)]
+
+    flags = ("--local-worker", f"--model-dir={tiny()}", "--max-crashes=1")
+    with Service(tmp_path, *flags, workers=0) as service:
+        finish(service, submit(service, tiny()))
+        job_id = submit(service, tiny(), max_steps=ENDLESS)
+        service.api.await_step(job_id, 1)
+        assert failures() == []
+        service.learner.popen.kill()
+        service.learner.wait(-9)
+        service.start_learner()
+        assert failures() == [service.api.await_state(job_id, Job.FAILED).end_time.seconds]
+        service.api.ResumeJob(id=job_id)
+        assert failures() == []
+
+
 def test_killed_workers_cost_no_deadline_and_new_ones_join(tmp_path, tiny):
     """With -s, this prints how long after each kill two more steps were done."""
     with Service(tmp_path, f"--model-dir={tiny()}", "--heartbeat-timeout=600") as service:
