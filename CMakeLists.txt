@@ -16,7 +16,7 @@ include(cmake/Wheels.cmake)
 enable_testing()
 
 # Each folder is one library, which uses only those before it.
-foreach(folder proto runtime kernels text model data rewards job rollout learner services cli)
+foreach(folder proto runtime kernels text model data columnar rewards job rollout learner services cli)
   add_subdirectory(${folder})
 endforeach()
 add_subdirectory(tests)

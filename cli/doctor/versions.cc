@@ -1,4 +1,3 @@
-#include <arrow/config.h>
 #include <caffe2/core/common.h>
 #include <nccl.h>
 #include <openssl/crypto.h>
@@ -7,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "cli/doctor/probes.h"
+#include "data/readers/columnar.h"
 #include "runtime/base/version.h"
 #include "runtime/machine/readings.h"
 #include "services/checks/rules.h"
@@ -34,7 +34,7 @@ std::string LibraryVersions() {
       {"CUDA", absl::StrCat(CudaName(software.runtime_cuda()), " with code for sm_",
                             absl::StrJoin(software.binary_architectures(), ", sm_"))},
       {"NCCL", NcclName(software.nccl_loaded())},
-      {"Arrow", arrow::GetBuildInfo().version_string},
+      {"Arrow", ArrowVersion().value_or("not found")},
       {"gRPC", COHORT_GRPC_VERSION},
       {"Protobuf", COHORT_PROTOBUF_VERSION},
       {"OpenSSL", OpenSSL_version(OPENSSL_VERSION_STRING)},

@@ -3,11 +3,9 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
-#include "data/readers/arrow_reader.h"
+#include "data/readers/columnar.h"
 #include "data/readers/csv_reader.h"
 #include "data/readers/json_reader.h"
-#include "data/readers/parquet_reader.h"
-#include "data/readers/unpacker.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
 
@@ -31,14 +29,19 @@ absl::StatusOr<std::unique_ptr<RowReader>> OpenText(SourceFile source,
 
 absl::StatusOr<std::unique_ptr<RowReader>> OpenReader(SourceFile file,
                                                       const Dataset::Options& options,
-                                                      std::shared_ptr<ParquetCursor> cursor,
-                                                      Unpacker& unpacker) {
+                                                      std::unique_ptr<ColumnarReaders>& columnar) {
   ASSIGN_OR_RETURN(const std::string head, file.Read(0, 8));
-  if (head.starts_with("PAR1")) return OpenParquet(std::move(file), std::move(cursor));
-  if (head.starts_with("ARROW1") || head.starts_with("\xFF\xFF\xFF\xFF")) {
-    return OpenArrow(std::move(file));
+  const bool is_parquet = head.starts_with("PAR1");
+  const bool is_arrow = head.starts_with("ARROW1") || head.starts_with("\xFF\xFF\xFF\xFF");
+  const bool is_compressed = head.starts_with("\x1F\x8B") || head.starts_with("\x28\xB5\x2F\xFD");
+  if ((is_parquet || is_arrow || is_compressed) && columnar == nullptr) {
+    ASSIGN_OR_RETURN(columnar, ColumnarReaders::Load(options.scratch_folder));
   }
-  ASSIGN_OR_RETURN(file, Catching([&] { return unpacker.Unpack(file); }));
+  if (is_parquet) return columnar->ReadParquet(std::move(file));
+  if (is_arrow) return columnar->ReadArrow(std::move(file));
+  if (is_compressed) {
+    ASSIGN_OR_RETURN(file, columnar->Unpack(file));
+  }
   if (absl::AsciiStrToLower(file.path().extension().native()) == ".parquet" &&
       !head.starts_with("version ")) {
     return InputError("it does not begin as a Parquet file does");
@@ -51,12 +54,11 @@ absl::StatusOr<std::unique_ptr<RowReader>> OpenReader(SourceFile file,
 absl::StatusOr<Dataset> Dataset::Open(const Options& options) {
   ASSIGN_OR_RETURN(const std::vector<fs::path> paths,
                    ListDatasetFiles(options.paths, options.split, options.policy));
-  const std::shared_ptr<ParquetCursor> cursor = MakeParquetCursor(options.scratch_folder);
-  Unpacker unpacker(options.scratch_folder);
+  std::unique_ptr<ColumnarReaders> columnar;
   Dataset dataset;
   for (const fs::path& path : paths) {
     ASSIGN_OR_RETURN(SourceFile file, SourceFile::Examine(path));
-    absl::StatusOr<std::unique_ptr<RowReader>> reader = OpenReader(file, options, cursor, unpacker);
+    absl::StatusOr<std::unique_ptr<RowReader>> reader = OpenReader(file, options, columnar);
     if (!reader.ok()) return WithContext(reader.status(), path.string());
     const int64_t rows = (*reader)->size();
     dataset.parts_.push_back({dataset.size_, std::move(file), *std::move(reader)});

@@ -20,7 +20,7 @@ class Dataset {
     SplitChoice split;
     std::vector<std::string> key_columns;     // A table's header has one of these.
     std::vector<std::string> answer_columns;  // See csv_reader.h.
-    fs::path scratch_folder;                  // See parquet_reader.h.
+    fs::path scratch_folder;                  // See columnar.h.
     PathPolicy policy;
   };
 

@@ -1,4 +1,4 @@
-#include "data/readers/batch_spill.h"
+#include "columnar/batch_spill.h"
 
 #include <arrow/buffer.h>
 #include <arrow/io/memory.h>
@@ -7,7 +7,7 @@
 #include <arrow/memory_pool.h>
 #include <arrow/record_batch.h>
 
-#include "data/readers/arrow_rows.h"
+#include "columnar/arrow_rows.h"
 #include "data/readers/scratch_file.h"
 
 namespace cohort {

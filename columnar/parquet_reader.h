@@ -15,7 +15,6 @@ namespace cohort {
 // read away. Memory is then bounded by the file's largest pages, and time per row is constant.
 class ParquetCursor;
 
-// The scratch file goes in `scratch_folder` if that exists by then, else in the temporary folder.
 std::shared_ptr<ParquetCursor> MakeParquetCursor(fs::path scratch_folder);
 
 absl::StatusOr<std::unique_ptr<RowReader>> OpenParquet(SourceFile file,

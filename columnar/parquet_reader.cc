@@ -1,4 +1,4 @@
-#include "data/readers/parquet_reader.h"
+#include "columnar/parquet_reader.h"
 
 #include <arrow/io/file.h>
 #include <arrow/memory_pool.h>
@@ -13,8 +13,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
-#include "data/readers/arrow_rows.h"
-#include "data/readers/batch_spill.h"
+#include "columnar/arrow_rows.h"
+#include "columnar/batch_spill.h"
 #include "runtime/base/json.h"
 
 namespace cohort {

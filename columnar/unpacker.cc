@@ -1,11 +1,11 @@
-#include "data/readers/unpacker.h"
+#include "columnar/unpacker.h"
 
 #include <arrow/io/compressed.h>
 #include <arrow/io/file.h>
 #include <arrow/memory_pool.h>
 #include <arrow/util/compression.h>
 
-#include "data/readers/arrow_rows.h"
+#include "columnar/arrow_rows.h"
 #include "data/readers/scratch_file.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
@@ -26,7 +26,6 @@ absl::Status NoRoomToUnpack(const absl::Status& cause) {
 absl::StatusOr<SourceFile> Unpacker::Unpack(SourceFile file) {
   ASSIGN_OR_RETURN(const std::string head, file.Read(0, 4));
   const bool is_gzip = head.starts_with("\x1F\x8B");
-  if (!is_gzip && head != "\x28\xB5\x2F\xFD") return file;
   if (scratch_ == nullptr) {
     absl::StatusOr<File> scratch = OpenScratchFile(scratch_folder_);
     if (!scratch.ok()) return NoRoomToUnpack(scratch.status());

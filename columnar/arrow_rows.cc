@@ -1,4 +1,4 @@
-#include "data/readers/arrow_rows.h"
+#include "columnar/arrow_rows.h"
 
 #include <arrow/array.h>
 #include <arrow/extension_type.h>

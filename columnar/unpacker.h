@@ -12,7 +12,6 @@ class Unpacker {
  public:
   explicit Unpacker(fs::path scratch_folder) : scratch_folder_(std::move(scratch_folder)) {}
 
-  // Any other file is returned as it is.
   absl::StatusOr<SourceFile> Unpack(SourceFile file);
 
  private:

@@ -1,4 +1,4 @@
-#include "data/readers/arrow_reader.h"
+#include "columnar/arrow_reader.h"
 
 #include <arrow/io/file.h>
 #include <arrow/ipc/message.h>
@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "data/readers/arrow_rows.h"
+#include "columnar/arrow_rows.h"
 #include "runtime/base/json.h"
 
 namespace cohort {
