@@ -21,6 +21,8 @@ void AddProcessFlags(Command& command, ProcessOptions& options) {
   command.Add("--heartbeat-timeout", &options.heartbeat_seconds,
               "Seconds of silence after which another process counts as lost",
               {.range = {1, 86400}});
+  command.Add("--profile-folder", &options.profile_folder, "Set by the leader, for `cohort bench`",
+              {.hidden = true});
 }
 
 void AddLocalClusterFlags(Command& command, ProcessOptions& process, LayoutOptions& layout) {

@@ -17,6 +17,7 @@ endfunction()
 cohort_wheel_library(wheel::cudart
   INCLUDE "${COHORT_DEPS}/cuda/include" "${COHORT_DEPS}/cuda/include/cccl"
   LINK "${site}/nvidia/cu13/lib/libcudart.so.13")
+cohort_wheel_library(wheel::cupti LINK "${site}/nvidia/cu13/lib/libcupti.so.13" wheel::cudart)
 cohort_wheel_library(wheel::nccl
   INCLUDE "${site}/nvidia/nccl/include"
   LINK "${site}/nvidia/nccl/lib/libnccl.so.2" wheel::cudart)

@@ -2,6 +2,8 @@
 #include <map>
 
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "cli/bench/profile.h"
 #include "cli/bench/workloads.h"
 #include "cli/process_flags.h"
 #include "cli/stop_signal.h"
@@ -25,6 +27,7 @@ struct BenchFlags {
   double tb_per_s = 0;
   std::vector<std::string> overrides;
   bool json = false;
+  bool profile = false;
   LocalClusterOptions cluster;
 };
 
@@ -40,14 +43,40 @@ absl::Status AddFloor(v1::JobSpec spec, const BenchFlags& flags, Json& result) {
   return absl::OkStatus();
 }
 
-absl::Status AddTimes(v1::JobSpec spec, const BenchFlags& flags, Json& result) {
+struct TimedStep {
+  absl::Time begin;
+  double seconds = 0;
+};
+
+struct StepProfile {
+  std::vector<ProfileEntry> entries;
+  double seconds = 0;
+};
+
+absl::StatusOr<StepProfile> ProfileMedian(std::vector<TimedStep> steps, const fs::path& folder) {
+  std::ranges::sort(steps, {}, &TimedStep::seconds);
+  const auto [begin, seconds] = steps.at((steps.size() - 1) / 2);
+  ASSIGN_OR_RETURN(auto entries, ReadProfile(folder, begin, begin + absl::Seconds(seconds)));
+  return StepProfile{std::move(entries), seconds};
+}
+
+absl::Status AddTimes(v1::JobSpec spec, const BenchFlags& flags, Json& result,
+                      StepProfile& profile) {
+  std::vector<TimedStep> steps;
+  absl::Time step_began;
   std::map<std::string, std::vector<double>> timed;
   int64_t peak_bytes = 0;
   const Cluster* cluster = nullptr;
   const auto record = [&](const v1::JobEvent& event) {
     if (event.has_warning()) LogWarning(event.warning());
+    if (event.has_evaluation()) step_began = absl::Now();
+    if (!event.has_step()) return;
+    // Each step begins where the last one ended.
+    const TimedStep times = {step_began, event.step().values().at("step_time")};
+    step_began += absl::Seconds(times.seconds);
     const int step = event.step().step();
     if (step <= flags.warmup || step > flags.warmup + flags.steps) return;
+    steps.push_back(times);
     for (const auto& [name, value] : event.step().values()) timed[name].push_back(value);
     const v1::ClusterStatus status = cluster->status();
     for (const v1::RankStatus& rank : status.ranks()) {
@@ -58,15 +87,20 @@ absl::Status AddTimes(v1::JobSpec spec, const BenchFlags& flags, Json& result) {
       timed["swap"].push_back(worker.swap_seconds());
     }
   };
-  const JobControl control{StopOnSignal(), record};
-  RETURN_IF_ERROR(WithLocalCluster(flags.cluster, spec, control.stop_requested,
-                                   [&](LeaderNode& leader, Monitor& monitor) {
-                                     cluster = &leader.cluster();
-                                     v1::Job job;
-                                     job.set_id("bench");
-                                     *job.mutable_spec() = spec;
-                                     return leader.Train(job, control, monitor);
-                                   }));
+  const JobControl control{.stop_requested = StopOnSignal(), .report = record, .loaded = [&] {
+                             step_began = absl::Now();
+                           }};
+  const auto train = [&](LeaderNode& leader, Monitor& monitor) -> absl::Status {
+    cluster = &leader.cluster();
+    v1::Job job;
+    job.set_id("bench");
+    *job.mutable_spec() = spec;
+    RETURN_IF_ERROR(leader.Train(job, control, monitor));
+    if (!flags.profile) return absl::OkStatus();
+    ASSIGN_OR_RETURN(profile, ProfileMedian(steps, flags.cluster.process.profile_folder));
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(WithLocalCluster(flags.cluster, spec, control.stop_requested, train));
 
   constexpr std::pair<const char*, const char*> kMedians[] = {{"step_s", "step_time"},
                                                               {"rollout_s", "time/rollout"},
@@ -87,7 +121,12 @@ absl::Status AddTimes(v1::JobSpec spec, const BenchFlags& flags, Json& result) {
 
 absl::Status Bench(BenchFlags& flags) {
   flags.cluster.log_json = LogJsonRequested();
+  if (flags.profile && flags.steps == 0) return InputError("--profile needs --steps of 1 or more");
   ASSIGN_OR_RETURN(const TemporaryFolder scratch, TemporaryFolder::Create());
+  if (flags.profile) {
+    flags.cluster.process.profile_folder = scratch.path() / "profile";
+    RETURN_IF_ERROR(CreateFolders(flags.cluster.process.profile_folder));
+  }
   const fs::path folder = flags.keep.empty() ? scratch.path() : flags.keep;
   if (IsFile(folder / "job.yaml")) return InputError(folder.string(), " already holds a job");
   // Generation that runs ahead drains in the last steps, so those are not timed.
@@ -102,15 +141,19 @@ absl::Status Bench(BenchFlags& flags) {
   spec.set_output_dir(scratch.path() / "run");
 
   Json result = Json::object();
-  if (flags.steps > 0) RETURN_IF_ERROR(AddTimes(spec, flags, result));
+  StepProfile profile;
+  if (flags.steps > 0) RETURN_IF_ERROR(AddTimes(spec, flags, result, profile));
   if (flags.tflops > 0 && flags.tb_per_s > 0) RETURN_IF_ERROR(AddFloor(spec, flags, result));
   if (flags.json) {
+    for (const auto& [name, calls, seconds] : profile.entries)
+      result["profile"].push_back({{"name", name}, {"calls", calls}, {"seconds", seconds}});
     PrintLine(DumpJson(result));
     return absl::OkStatus();
   }
   for (const auto& [name, value] : result.items()) {
     PrintLine(absl::StrFormat("%-16s %.4g", name, value.get<double>()));
   }
+  if (flags.profile) PrintLine("\n" + ProfileTable(profile.entries, profile.seconds));
   return absl::OkStatus();
 }
 
@@ -127,6 +170,8 @@ void DefineBench(Command& command) {
   command.Add("--tflops", &flags.tflops, "The GPU's bfloat16 matrix rate, to work out the floor");
   command.Add("--tb-per-s", &flags.tb_per_s,
               "The GPU's copy rate, read plus written, for the same");
+  command.Add("--profile", &flags.profile,
+              "Say where the median step's time goes, by kernel or by op");
   AddSetFlag(command, flags.overrides);
   command.Add("--json", &flags.json, "Print one JSON object");
   AddLocalClusterFlags(command, flags.cluster.process, flags.cluster.layout);

@@ -12,6 +12,7 @@ struct ProcessOptions {
   std::string kernels = "fused";
   double gpu_memory_gib = 0;  // 0 is no limit.
   double heartbeat_seconds = 30;
+  std::string profile_folder;  // Empty unless it is profiled.
 };
 
 // How a command that starts its own processes spreads them.

@@ -81,6 +81,8 @@ class Children {
                         absl::StrCat("--gpu-memory-gib=", own.gpu_memory_gib),
                         absl::StrCat("--heartbeat-timeout=", own.heartbeat_seconds)});
       if (learner && placement.colocated) arguments.emplace_back("--colocate");
+      if (!own.profile_folder.empty())
+        arguments.push_back("--profile-folder=" + own.profile_folder);
       if (options.log_json) arguments.emplace_back("--log-json");
       auto environment = NcclEnvironment(placement, name);
       environment[kTokenVariable] = leader.worker_token();

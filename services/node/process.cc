@@ -8,6 +8,7 @@
 #include "runtime/base/status.h"
 #include "runtime/device/device.h"
 #include "runtime/machine/readings.h"
+#include "runtime/profile/recorder.h"
 #include "services/checks/quick_checks.h"
 
 namespace cohort {
@@ -26,6 +27,8 @@ absl::StatusOr<std::unique_ptr<Process>> Process::Start(const ProcessOptions& op
   kernels::SetBackend(options.kernels == "reference" ? kernels::Backend::kReference
                                                      : kernels::Backend::kFused);
   ASSIGN_OR_RETURN(const at::Device device, ChooseDevice(options.device, local_rank));
+  if (!options.profile_folder.empty())
+    RETURN_IF_ERROR(StartProfiling(device.is_cuda(), options.profile_folder));
   RETURN_IF_ERROR(Catching([&] {
     process->device_ = std::make_unique<JobDevice>(JobDevice::Options{
         .device = device,
