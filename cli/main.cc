@@ -5,9 +5,7 @@
 #include "cli/command.h"
 #include "cli/doctor/probes.h"
 #include "cli/job_commands.h"
-#include "runtime/base/log.h"
 #include "runtime/base/status.h"
-#include "runtime/base/tuning.h"
 #include "runtime/comm/collective.h"
 
 namespace cohort {
@@ -32,10 +30,8 @@ void DefineCompletion(Command& command);
 int main(int argc, char** argv) {
   cohort::ExitOnUncaughtExceptions();
   cohort::ConfigureNccl();
-  if (const absl::Status status = cohort::LoadTuning(); !status.ok()) {
-    cohort::LogError(status.message());
-    return cohort::ExitCode(status);
-  }
+  // At 1 it has cuBLAS round float32 factors to ten bits, whatever a call asks for.
+  ::unsetenv("NVIDIA_TF32_OVERRIDE");
   // In the order of --help.
   const std::vector<cohort::CommandEntry> commands = {
       {"init", cohort::DefineInit, "Write a commented job file"},

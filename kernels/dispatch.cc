@@ -1,6 +1,8 @@
 // The public ops. Each checks its arguments, because kernels trust raw pointers, and then calls the
 // implementation that the backend and the device select.
 
+#include <ATen/record_function.h>
+
 #include <algorithm>
 #include <atomic>
 
@@ -20,6 +22,7 @@ class Call {
  public:
   Call(const char* op, const at::Tensor& first, int dims, bool rows_may_lie_apart = false)
       : op_(op), first_(first) {
+    if (profiled_.isActive()) profiled_.before(op);
     TORCH_CHECK(first.defined() && first.dim() == dims, op, " needs an input with ", dims,
                 " dimensions");
     TORCH_CHECK(first.scalar_type() == at::kFloat || first.scalar_type() == at::kBFloat16, op,
@@ -97,6 +100,7 @@ class Call {
  private:
   const char* op_;
   const at::Tensor& first_;
+  at::RecordFunction profiled_{at::RecordScope::USER_SCOPE};
 };
 
 int64_t JoinedWidth(const HeadLayout& layout) {
@@ -115,7 +119,7 @@ const Ops& ReferenceOps() {
 
 const Ops& FusedOps(at::Device device) {
   static const CpuOps cpu;
-  static const CudaOps gpu;
+  static const CudaOps gpu(GetChoices());
   if (device.is_cuda()) return gpu;
   return cpu;
 }

@@ -52,7 +52,8 @@ void PlanCudnn(const std::vector<Segment>& segments, at::Device device, PackedTa
   tables.cudnn_lengths = Upload(lengths, device).view({2, -1});
 }
 
-void PlanCopies(const PackedPlan& plan, at::Device device, bool training, PackedTables& tables) {
+void PlanCopies(const PackedPlan& plan, at::Device device, PackedTables& tables) {
+  const bool training = plan.training;
   int64_t keys = 0;
   for (const Segment& segment : plan.segments) {
     keys += segment.prefix_length + segment.length;
@@ -119,9 +120,10 @@ std::shared_ptr<const PackedPlan> PlanPackedAttention(std::span<const Segment> s
     plan->tokens += segment.length;
   }
   plan->segments.assign(segments.begin(), segments.end());
+  plan->training = training;
   plan->spans.assign(spans.begin(), spans.end());
   PlanTiles(plan->segments, device, plan->tables);
-  PlanCopies(*plan, device, training, plan->tables);
+  PlanCopies(*plan, device, plan->tables);
   return plan;
 }
 

@@ -30,6 +30,7 @@ struct PackedPlan {
   std::vector<Segment> segments;
   std::vector<Span> spans;
   int tokens = 0;
+  bool training = true;
   PackedTables tables;
   mutable std::map<std::array<int, 3>, at::Tensor> cudnn_offsets;
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 
 // The bounds that ops keep on their temporary memory. The memory plan counts on them, so this file
@@ -25,13 +26,24 @@ inline constexpr int kMostCudnnKeysPerToken = 6;
 inline constexpr int kFlashPaddingPerSequence = 128;
 constexpr int64_t MostFlashPadding(int64_t tokens) { return std::max<int64_t>(2 * tokens, 4096); }
 
-// cuDNN is not used where it asks for more. `width` is heads times head_dim.
-constexpr int64_t MostCudnnWorkspaceBytes(int64_t tokens, int64_t width) {
-  return 48 * std::max<int64_t>(tokens, 1024) * width;
+// cuDNN compiles a plan for each size of batch, so it is given only these.
+constexpr int64_t CudnnRows(int64_t rows) {
+  return std::max<int64_t>(std::bit_ceil(static_cast<uint64_t>(rows)), 1024);
+}
+
+// cuDNN's backward pass holds the gradients of the queries, and those of the keys and the values
+// for each query head, in float32. An eighth more of the first covers its sums of rows. `width` is
+// heads times head_dim. It is not used where it asks for more.
+constexpr int64_t CudnnWorkspaceBound(int64_t tokens, int64_t keys, int64_t width) {
+  return 4 * width * (CudnnRows(tokens) * 9 / 8 + 2 * CudnnRows(keys)) + (1 << 20);
 }
 
 // The twin of packed attention holds the scores of this many queries at a time.
 inline constexpr int kTwinBlockQueries = 256;
+
+// Up to this many rows are multiplied straight from a matrix's codes, unless a card finds
+// otherwise.
+inline constexpr int kUsualQuantizedRows = 64;
 
 // Plain ATen quantises and dequantises this many values at a time, in at most 32 bytes for each.
 inline constexpr int64_t kQuantizedChunkValues = 1 << 21;

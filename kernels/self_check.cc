@@ -5,10 +5,13 @@
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/tensor.h>
+#include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/cuda/cuda_ops.h"
+#include "kernels/full_attention.h"
 #include "kernels/ops.h"
 #include "kernels/synthetic.h"
 
@@ -31,8 +34,9 @@ using Results = std::vector<at::Tensor>;
 // Runs ops on one device, on inputs that are the same for every device.
 class Trial {
  public:
-  Trial(const Ops& ops, at::Device device, const KernelShapes& shapes)
+  Trial(const Ops& ops, const Choices& choices, at::Device device, const KernelShapes& shapes)
       : ops_(ops),
+        choices_(choices),
         device_(device),
         shapes_(shapes),
         type_(shapes.bfloat16 ? at::kBFloat16 : at::kFloat) {}
@@ -57,6 +61,20 @@ class Trial {
   }
 
   Results TowerRotation() { return Rotate({2, 2, shapes_.tower_head_dim}); }
+
+  // The twin is in float32, since a CPU's bfloat16 rounds more than tensor cores do.
+  Results TowerAttention() {
+    const c10::AutoGradMode with_autograd(true);
+    const auto input = [&] {
+      const at::Tensor x = Random({2, 70, 2, shapes_.tower_head_dim}).transpose(1, 2);
+      return (device_.is_cpu() ? x.to(at::kFloat) : x).requires_grad_(shapes_.tower_learns);
+    };
+    const at::Tensor q = input(), k = input(), v = input();
+    const at::Tensor out = FullAttention(q, k, v, choices_);
+    if (!shapes_.tower_learns) return {out};
+    out.backward(input().detach());
+    return {out.detach(), q.grad(), k.grad(), v.grad()};
+  }
 
   Results Gates() {
     const Activation activation = shapes_.gelu ? Activation::kGeluTanh : Activation::kSilu;
@@ -185,6 +203,9 @@ class Trial {
   Results LongPrompt() { return Packed({1, 70, std::vector(7, 1)}, /*training=*/true); }
   // No query sees whole tiles of the sample's copy of the prompt, whose gradient must still be 0.
   Results PastWindow() { return Packed({1, 300, {70}}, /*training=*/true); }
+  // Where keys end halfway through a tile, cuDNN 9.19 has scored the rest as 0. Beside a
+  // log-sum-exp under -88.7, as Qwen2.5 has, their weights then overflow.
+  Results LowScores() { return Packed({1, 64, {128, 1}}, /*training=*/true, /*score=*/-120); }
 
  private:
   Results Rotate(const HeadLayout& layout) {
@@ -200,9 +221,14 @@ class Trial {
     return {qkv.q, qkv.k, qkv.v, cache.keys, cache.values, back};
   }
 
-  Results Packed(const SyntheticGroups& groups, bool training) {
+  // `score` is added to all scores.
+  Results Packed(const SyntheticGroups& groups, bool training, double score = 0) {
     const auto plan = PlanPackedAttention(groups.Segments(), device_, training);
     const Qkv qkv = RandomQkv(groups.Tokens(), shapes_.heads, shapes_.kv_heads, shapes_.head_dim);
+    if (score != 0) {
+      qkv.q.select(2, 0).fill_(score * std::sqrt(shapes_.head_dim));
+      qkv.k.select(2, 0).fill_(1);
+    }
     Results results;
     for (const AttentionOptions& options : Attentions()) {
       const AttentionOutput output = ops_.PackedAttention(qkv, *plan, options);
@@ -254,6 +280,7 @@ class Trial {
   }
 
   const Ops& ops_;
+  const Choices& choices_;
   const at::Device device_;
   const KernelShapes shapes_;
   const at::ScalarType type_;
@@ -265,6 +292,7 @@ struct Case {
   Results (Trial::*run)();
   double tolerance;
   bool is_used = true;
+  std::vector<Provider> libraries;  // Those that can also do it.
 };
 
 std::vector<Case> CasesFor(const KernelShapes& shapes) {
@@ -272,15 +300,22 @@ std::vector<Case> CasesFor(const KernelShapes& shapes) {
   const double product = shapes.bfloat16 ? kTensorCoreTolerance : kFloatTolerance;
   // The rounding of a float32 sum grows with the root of its length.
   const double long_sum = kFloatTolerance * std::sqrt(std::max(shapes.vocabulary / 5000.0, 1.0));
+  using enum Provider;
+  const bool has_tower = shapes.tower_head_dim > 0;
   return {
       {"norm", &Trial::Norms, rounded},
       {"rotary", &Trial::Rotation, rounded},
-      {"tower_rotary", &Trial::TowerRotation, rounded, shapes.tower_head_dim > 0},
+      {"tower_rotary", &Trial::TowerRotation, rounded, has_tower && shapes.tower_rotates},
+      {"tower_attention", &Trial::TowerAttention, product, has_tower, {kTowerFlash}},
       {"gated_activation", &Trial::Gates, rounded},
       {"dropout", &Trial::Dropouts, rounded, shapes.learns && shapes.dropout},
       {"dequantize", &Trial::Dequantization, rounded, shapes.quantized},
       {"quantized_product", &Trial::QuantizedProducts, rounded, shapes.quantized},
-      {"expert_product", &Trial::ExpertProducts, rounded, shapes.expert_inner > 0},
+      {"expert_product",
+       &Trial::ExpertProducts,
+       rounded,
+       shapes.expert_inner > 0,
+       {kGroupedProduct}},
       {"row_adapters", &Trial::RowAdapters, product, shapes.generates && shapes.several_adapters},
       {"delta_step", &Trial::DeltaStep, rounded, shapes.generates && shapes.delta_key_dim > 0},
       {"delta_chunks", &Trial::DeltaChunks, rounded, shapes.delta_key_dim > 0},
@@ -288,11 +323,27 @@ std::vector<Case> CasesFor(const KernelShapes& shapes) {
       {"sample", &Trial::Sampling, kFloatTolerance, shapes.generates},
       {"log_probs", &Trial::LogProbs, std::max(product, long_sum), shapes.learns},
       {"decode_attention", &Trial::Decode, product, shapes.generates},
-      {"prefill_attention", &Trial::Prefill, product, shapes.generates},
-      {"packed_attention", &Trial::ShortPrompt, product, shapes.learns},
+      {"prefill_attention", &Trial::Prefill, product, shapes.generates, {kFlash}},
+      {"packed_attention", &Trial::ShortPrompt, product, shapes.learns, {kCudnn, kFlash}},
       {"packed_attention_long_prompt", &Trial::LongPrompt, product, shapes.learns},
-      {"packed_attention_past_window", &Trial::PastWindow, product,
-       shapes.learns && shapes.windowed}};
+      {"packed_attention_past_window",
+       &Trial::PastWindow,
+       product,
+       shapes.learns && shapes.windowed,
+       {kCudnn, kFlash}},
+      {"packed_attention_low_scores",
+       &Trial::LowScores,
+       product,
+       shapes.learns && shapes.bfloat16 && shapes.attention_softcap == 0,
+       {kCudnn, kFlash}}};
+}
+
+bool CanUse(Provider library, at::Device device, const KernelShapes& shapes) {
+  if (!device.is_cuda() || !shapes.bfloat16) return false;
+  if (library == Provider::kTowerFlash) return TowerSuitsFlash(true, shapes.tower_head_dim);
+  if (library == Provider::kGroupedProduct) return IsHopper(device);
+  return FitsTensorCores(shapes.head_dim) && shapes.attention_softcap == 0 &&
+         (library == Provider::kFlash || IsHopper(device));
 }
 
 double Difference(const Results& actual, const Results& expected) {
@@ -310,14 +361,20 @@ double Difference(const Results& actual, const Results& expected) {
 }  // namespace
 
 std::vector<KernelCheck> CheckKernels(c10::Device device, const KernelShapes& shapes,
-                                      const Ops* ops) {
+                                      Provider provider, const Ops* ops) {
+  const bool is_own = provider == Provider::kOwn;
+  if (!is_own && (ops != nullptr || !CanUse(provider, device, shapes))) return {};
+  const Choices choices = Choices::Only(provider);
+  const CudaOps on_gpu(choices);
+  if (ops == nullptr) ops = device.is_cuda() ? &on_gpu : &FusedOps(device);
   std::vector<KernelCheck> checks;
-  for (const auto& [name, run, tolerance, is_used] : CasesFor(shapes)) {
-    if (!is_used) continue;
-    KernelCheck& check = checks.emplace_back(KernelCheck{.name = name, .tolerance = tolerance});
+  for (const auto& [name, run, tolerance, is_used, libraries] : CasesFor(shapes)) {
+    if (!is_used || (!is_own && std::ranges::count(libraries, provider) == 0)) continue;
+    KernelCheck& check = checks.emplace_back(
+        KernelCheck{.name = name, .provider = provider, .tolerance = tolerance});
     try {
-      Trial subject(ops != nullptr ? *ops : FusedOps(device), device, shapes);
-      Trial twin(ReferenceOps(), at::kCPU, shapes);
+      Trial subject(*ops, choices, device, shapes);
+      Trial twin(ReferenceOps(), choices, at::kCPU, shapes);
       check.difference = Difference((subject.*run)(), (twin.*run)());
     } catch (const std::exception& error) {
       const std::string message = error.what();  // LibTorch's go on with a backtrace.
@@ -341,12 +398,16 @@ std::vector<KernelCheck> CheckKernels(c10::Device device, const Ops* ops) {
         .attention_softcap = 2,
         .logit_softcap = 9}}};
   std::vector<KernelCheck> checks;
-  for (const auto& [suffix, shapes] : variants) {
-    for (KernelCheck& check : CheckKernels(device, shapes, ops)) {
-      check.name += suffix;
-      checks.push_back(std::move(check));
+  const auto add = [&](Provider provider) {
+    for (const auto& [suffix, shapes] : variants) {
+      for (KernelCheck& check : CheckKernels(device, shapes, provider, ops)) {
+        check.name += suffix;
+        checks.push_back(std::move(check));
+      }
     }
-  }
+  };
+  add(Provider::kOwn);
+  std::ranges::for_each(kLibraries, add);
   return checks;
 }
 

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "kernels/choices.h"
+
 namespace cohort::kernels {
 
 class Ops;
@@ -20,6 +22,8 @@ struct KernelShapes {
   int head_dim = 128;
   int group_size = 3;
   int tower_head_dim = 0;  // 0 without a vision tower.
+  bool tower_rotates = true;
+  bool tower_learns = true;
   // Of a DeltaNet head's keys and values. 0 without one.
   int delta_key_dim = 0;
   int delta_value_dim = 0;
@@ -39,6 +43,7 @@ struct KernelShapes {
 
 struct KernelCheck {
   std::string name;
+  Provider provider = Provider::kOwn;
   double difference = 0;  // The largest, relative to the twin's largest value. It may be NaN.
   double tolerance = 0;
   std::string error;  // Why the kernel did not run, or empty.
@@ -46,12 +51,13 @@ struct KernelCheck {
   bool passed() const { return error.empty() && difference <= tolerance; }
 };
 
-// Runs each kernel that these shapes use on a few tokens, and compares it with its twin on the CPU.
-// It does not throw. `ops` takes the place of the device's kernels.
+// Runs each of a provider's kernels that these shapes use on a few tokens, and compares it with its
+// twin on the CPU. Those of LibTorch and cuBLAS that have no other count as Cohort's own. It does
+// not throw. `ops` takes the place of the device's kernels.
 std::vector<KernelCheck> CheckKernels(c10::Device device, const KernelShapes& shapes,
-                                      const Ops* ops = nullptr);
+                                      Provider provider = Provider::kOwn, const Ops* ops = nullptr);
 
-// The same for shapes that together reach every kernel.
+// The same for all providers, and for shapes that together reach every kernel.
 std::vector<KernelCheck> CheckKernels(c10::Device device, const Ops* ops = nullptr);
 
 }  // namespace cohort::kernels

@@ -14,7 +14,7 @@ string(REPLACE / "[_.][dir/.]*" units "${units}") # As object files are named, w
 get_property(objects GLOBAL PROPERTY COHORT_LIBRARIES)
 list(TRANSFORM objects REPLACE ".+" "$<FILTER:$<TARGET_OBJECTS:\\0>,INCLUDE,(unity|cohort)_(${units})>")
 get_property(dependencies GLOBAL PROPERTY COHORT_DEPENDENCIES)
-list(FILTER dependencies EXCLUDE REGEX "torch|nccl|cudnn")
+list(FILTER dependencies EXCLUDE REGEX "torch|nccl|cudnn|cupti|arrow")
 add_library(without_tensors SHARED EXCLUDE_FROM_ALL ${objects})
 target_link_libraries(without_tensors PUBLIC cohort_proto wheel::cudart ${dependencies})
 target_link_options(without_tensors PRIVATE LINKER:--no-undefined)
@@ -60,31 +60,21 @@ test_program(vision_probe cohort_model model/vision/vision_probe.cc)
 # Its copy of the JSON parser stands in for the libraries' own, and reads whole vocabularies.
 target_compile_options(text_probe PRIVATE -O2)
 
-# It redefines CUDA.
-set_source_files_properties(kernels/emulator_test.cc kernels/emulator/emulated_ops.cc
-  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-# A misaligned vector or an index outside its array, either of which a GPU would punish, traps.
-set(traps -fsanitize=alignment,bounds,signed-integer-overflow -fsanitize-undefined-trap-on-error)
-set_source_files_properties(kernels/emulator/kernels.cc PROPERTIES
-  COMPILE_OPTIONS "-O2;${traps};-fno-strict-aliasing;-Wno-unknown-pragmas")
-# The fortified longjmp refuses to change stacks.
-set_source_files_properties(kernels/emulator/simt.cc PROPERTIES COMPILE_OPTIONS "-O2;-U_FORTIFY_SOURCE")
-
-# stand_in(NAME LIBRARY globs...) takes the place of NVIDIA's libLIBRARY.so.1.
-function(stand_in name library)
+set(nvidia_headers cuda/include cuda/include/cccl site/nvidia/nccl/include site/nvidia/cudnn/include)
+list(TRANSFORM nvidia_headers PREPEND "${COHORT_DEPS}/")
+# fake_library(NAME LIBRARY globs...) takes the place of NVIDIA's libLIBRARY.so.1.
+function(fake_library name library)
   add_library(${name} MODULE EXCLUDE_FROM_ALL)
   cohort_add_sources(${name} ${ARGN})
-  target_include_directories(${name} SYSTEM PRIVATE "${COHORT_DEPS}/cuda/include"
-    "${COHORT_DEPS}/site/nvidia/nccl/include" "${COHORT_DEPS}/site/nvidia/cudnn/include")
+  target_include_directories(${name} SYSTEM PRIVATE ${nvidia_headers})
   target_link_options(${name} PRIVATE LINKER:-soname,lib${library}.so.1 LINKER:-Bsymbolic)
   set_target_properties(${name} PROPERTIES OUTPUT_NAME ${library} SUFFIX .so.1
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/${name}")
   add_dependencies(cohort_tests ${name})
 endfunction()
 
-stand_in(fake_nvml nvidia-ml cli/doctor/fake_nvml.cc)
-# Preloaded, it also takes the calls into CUDA's libraries.
-stand_in(stand_in cuda stand_in/*.cc)
+fake_library(fake_nvml nvidia-ml cli/doctor/fake_nvml.cc)
+add_subdirectory(sim_gpu)
 
 option(COHORT_THREAD_SANITIZER "Build and run races_test" ON)
 if(COHORT_THREAD_SANITIZER)

@@ -14,7 +14,7 @@ for name in ("COHORT_SERVER", "COHORT_TOKEN", "COHORT_TLS_CA"):
     os.environ.pop(name, None)
 # So does the token in their config folder. This one is removed at exit.
 CONFIG = tempfile.TemporaryDirectory(prefix="cohort-config-")
-os.environ["XDG_CONFIG_HOME"] = CONFIG.name
+os.environ["XDG_CONFIG_HOME"] = os.environ["COHORT_CACHE_DIR"] = CONFIG.name
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -14,10 +14,10 @@
 #include <functional>
 #include <iostream>
 
+#include "kernels/choices.h"
 #include "kernels/ops.h"
 #include "kernels/synthetic.h"
 #include "runtime/base/host.h"
-#include "runtime/base/tuning.h"
 #include "runtime/device/device.h"
 
 namespace cohort::kernels {
@@ -77,10 +77,18 @@ class Suite {
                                           std::vector(8, batch.samples[0] / 4)};
     Add("decode_attention", [=, this](State& state) { Decode(state, halfway); });
     Add("decode_attention_stragglers", [=, this](State& state) { Decode(state, stragglers); });
-    Add("packed_attention", [=, this](State& state) { Packed(state, batch, 0); });
     Add("packed_attention_softcap", [=, this](State& state) { Packed(state, batch, 50); });
-    Add("packed_attention_long_prompt",
-        [=, this](State& state) { Packed(state, long_prompts, 0); });
+    const auto add_packed = [&](const std::string& suffix, const Choices& choices) {
+      for (const auto& [name, groups] :
+           {std::pair("packed_attention", batch), {"packed_attention_long_prompt", long_prompts}}) {
+        Add((name + suffix).c_str(),
+            [this, choices, groups = groups](State& state) { Packed(state, groups, 0, choices); });
+      }
+    };
+    add_packed("", {});
+    if (!device_.is_cuda()) return;
+    add_packed("_without_cudnn", {.training = {Provider::kFlash, Provider::kOwn}});
+    add_packed("_own", Choices::Only(Provider::kOwn));
   }
 
  private:
@@ -216,7 +224,9 @@ class Suite {
   }
 
   // Two products forward and five backward, over the pairs that the mask leaves.
-  void Packed(State& state, const SyntheticGroups& groups, float softcap) const {
+  void Packed(State& state, const SyntheticGroups& groups, float softcap,
+              const Choices& choices = {}) const {
+    SetChoices(choices);
     const std::vector<Segment> segments = groups.Segments();
     double pairs = 0;
     for (const Segment& s : segments) pairs += s.length * (s.prefix_length + (s.length + 1) / 2.0);
@@ -243,7 +253,6 @@ class Suite {
 int main(int argc, char** argv) {
   benchmark::Initialize(&argc, argv);
   auto device = cohort::ChooseDevice(argc > 1 ? argv[1] : "auto");
-  if (const absl::Status tuning = cohort::LoadTuning(); !tuning.ok()) device = tuning;
   if (!device.ok()) {
     std::cerr << device.status().message() << "\n";
     return 2;

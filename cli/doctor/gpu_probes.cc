@@ -108,6 +108,7 @@ void CheckKernelsOn(int index, v1::MachineReadings& machine) {
     kernel.set_difference(check.difference);
     kernel.set_tolerance(check.tolerance);
     kernel.set_error(check.error);
+    if (check.provider != kernels::Provider::kOwn) kernel.set_library(NameOf(check.provider));
   }
 }
 

@@ -6,13 +6,14 @@
 
 #include "absl/time/clock.h"
 #include "job/choice_settings.h"
-#include "job/device/kernel_check.h"
+#include "job/device/kernel_choice.h"
 #include "job/lora_options.h"
 #include "job/methods.h"
 #include "kernels/backend.h"
 #include "model/config/sharding.h"
 #include "model/hub/hub.h"
 #include "runtime/base/host.h"
+#include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 #include "runtime/device/device.h"
@@ -27,7 +28,7 @@ ProcessKind KindOf(const JobDevice::Options& options) {
           .colocated = options.colocated,
           .networked = options.networked,
           .gpu = gpu,
-          .hopper = gpu && DescribeGpu(options.device.index()).architecture / 10 == 9,
+          .hopper = gpu && DescribeGpu(options.device.index()).is_hopper(),
           .twins = kernels::GetBackend() == kernels::Backend::kReference};
 }
 
@@ -84,6 +85,20 @@ absl::Status JobDevice::Agree(ProcessKind& kind, int64_t& bytes) {
                     "model's processes, and --colocate in place of --local-worker.");
 }
 
+absl::StatusOr<KernelWinners> JobDevice::ChooseKernels(const KernelContest& contest,
+                                                       const KernelWinners& kept) {
+  absl::StatusOr<kernels::Choices> choices = CheckJobKernels(contest.gpu, contest.shapes);
+  KernelWinners winners;
+  if (choices.ok()) winners = ChooseFastestKernels(contest, kept, *choices);
+  // What every shard computes for itself must round alike on all.
+  ASSIGN_OR_RETURN(const auto rows, shards_->Exchange(choices.ok() ? choices->quantized_rows : 0));
+  RETURN_IF_ERROR(choices.status());
+  choices->quantized_rows = static_cast<int>(rows[0]);
+  LogInfo(DescribeKernels(contest, *choices));
+  kernels::SetChoices(*std::move(choices));
+  return winners;
+}
+
 absl::StatusOr<std::vector<JobDevice::Job>> JobDevice::AwaitRetired() {
   // A worker ends its part on a thread of its own, after its current decode step.
   constexpr absl::Duration kLongestStep = absl::Minutes(10);
@@ -137,16 +152,22 @@ absl::StatusOr<JobDevice::Loaded> JobDevice::LoadFirst(
   request.shard = shard;
   models_.KeepOnly(request);
   ReleaseCachedMemory(device);
+  KernelWinners winners;
   if (kind_.gpu) {
     const int64_t most = budget - BytesBesideTensors(kind_, shard.count);
     LimitGpuMemory(device, most);
-    const bool shared = plan.most_jobs > 1;
-    if (!kind_.twins)
-      RETURN_IF_ERROR(CheckJobKernels(device, ShardOf(config, shard), spec,
-                                      shared ? kind : planner.process(), shared));
-    if (!kind_.twins && teacher.model)
-      RETURN_IF_ERROR(
-          CheckJobKernels(device, ShardOf(*teacher.model, shard), spec, {.generates = false}));
+    if (!kind_.twins) {
+      const bool shared = plan.most_jobs > 1;
+      const ModelConfig part = ShardOf(config, shard);
+      auto shapes = KernelShapesOf(part, spec, shared ? kind : planner.process(), shared);
+      if (teacher.model) {
+        std::ranges::copy(
+            KernelShapesOf(ShardOf(*teacher.model, shard), spec, {.generates = false}),
+            std::back_inserter(shapes));
+      }
+      ASSIGN_OR_RETURN(winners, ChooseKernels({device, part, shapes, spec, start.rows(), plan},
+                                              start.kernel_winners()));
+    }
     ReleaseCachedMemory(device);
     LimitGpuMemory(device, AllocatorLimit(plan, most));
   }
@@ -170,8 +191,13 @@ absl::StatusOr<JobDevice::Loaded> JobDevice::LoadFirst(
     prompts = std::make_shared<PromptCache>(
         *model, PromptCache::Size{plan.prompt_tokens, plan.prompt_sites, ShortestKeptPrefix(kind)});
   }
-  return Loaded{nullptr,        std::move(model),  plan, std::move(teachers_model),
-                ++last_engine_, std::move(prompts)};
+  return Loaded{nullptr,
+                std::move(model),
+                plan,
+                std::move(teachers_model),
+                ++last_engine_,
+                std::move(prompts),
+                std::move(winners)};
 }
 
 absl::StatusOr<JobDevice::Loaded> JobDevice::Join(const v1::StartLearning& start,
@@ -197,7 +223,7 @@ absl::StatusOr<JobDevice::Loaded> JobDevice::Join(const v1::StartLearning& start
                    MemoryPlanner(config, spec, start.rows(), kind_, TeachersAdapter(start),
                                  start.trains(), std::move(sharing))
                        .Fit(budget_));
-  return Loaded{nullptr, first.model, plan, nullptr, engine};
+  return Loaded{nullptr, first.model, plan, nullptr, engine, nullptr, first.kernel_winners};
 }
 
 absl::StatusOr<JobDevice::Loaded> JobDevice::Load(
@@ -231,6 +257,7 @@ absl::StatusOr<JobDevice::Loaded> JobDevice::LoadForWorker(
     *same.mutable_spec() = start.spec();
     *same.mutable_rows() = start.rows();
     same.set_most_jobs(start.most_jobs());
+    *same.mutable_kernel_winners() = start.kernel_winners();
     return Load(job, same, cancelled, shards);
   }
   absl::MutexLock lock(&mutex_);

@@ -8,10 +8,13 @@
 #include "absl/synchronization/mutex.h"
 #include "cohort/v1/rank.pb.h"
 #include "job/device/device_turn.h"
+#include "job/device/winners.h"
 #include "job/memory/memory_plan.h"
 #include "model/policy/prompt_cache.h"
 
 namespace cohort {
+
+struct KernelContest;
 
 // A process's device, and the jobs that have memory on it, which share one base model. Thread-safe.
 class JobDevice {
@@ -32,6 +35,7 @@ class JobDevice {
     std::shared_ptr<const Model> teacher;  // Null unless a teacher has weights of its own.
     uint64_t engine = 0;                   // The same for jobs that must decode together.
     std::shared_ptr<PromptCache> prompts;  // Null unless the plan keeps prompts' products.
+    KernelWinners kernel_winners;
   };
 
   explicit JobDevice(const Options& options);
@@ -39,10 +43,10 @@ class JobDevice {
   const Options& options() const { return options_; }
   at::Device device() const { return options_.device; }
 
-  // Plans the memory and checks the kernels, and only then downloads and loads the weights. They
-  // are ready on every stream when this returns. The row sizes must cover every prompt of the job.
-  // A job that is split needs `shards`, all of which call this together. One that cannot join
-  // those that are here gets NoRoom.
+  // Plans the memory, checks and chooses the kernels, and only then downloads and loads the
+  // weights. They are ready on every stream when this returns. The row sizes must cover every
+  // prompt of the job. A job that is split needs `shards`, all of which call this together. One
+  // that cannot join those that are here gets NoRoom.
   absl::StatusOr<Loaded> Load(uint64_t job, const v1::StartLearning& start,
                               const std::function<bool()>& cancelled,
                               const std::optional<ShardGroup::Meeting>& shards);
@@ -79,6 +83,9 @@ class JobDevice {
   absl::StatusOr<Loaded> Join(const v1::StartLearning& start, ModelRequest request,
                               const std::vector<Job>& others)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(loading_);
+  // For the whole process, so jobs that join the first have its kernels.
+  absl::StatusOr<KernelWinners> ChooseKernels(const KernelContest& contest,
+                                              const KernelWinners& kept);
   // What this process can reach of its device's memory, BytesBesideTensors included.
   int64_t ReachableBytes(int shards) const;
   // Shards must make the same plan, so each takes the least memory and the costliest kind.

@@ -2,16 +2,25 @@
 
 #include <c10/core/Device.h>
 
-#include "absl/status/status.h"
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
 #include "job/memory/footprint.h"
+#include "kernels/choices.h"
+#include "kernels/self_check.h"
 
 namespace cohort {
 
-// Compares the kernels that this process will run for the job with their twins, at the model's
-// sizes. An error names each kernel that differs, and the card. COHORT_SKIP_KERNEL_CHECK=1 skips
-// it.
-// With `shared`, it also covers what the jobs that join this one may use.
-absl::Status CheckJobKernels(c10::Device gpu, const ModelConfig& model, const v1::JobSpec& job,
-                             const ProcessKind& process, bool shared = false);
+// What selects the kernels that this process will run for the job: one for each size of head, with
+// the first layer's first. With `shared`, they also cover what the jobs that join it may use.
+std::vector<kernels::KernelShapes> KernelShapesOf(const ModelConfig& model, const v1::JobSpec& job,
+                                                  const ProcessKind& process, bool shared = false);
+
+// Compares those kernels with their twins, and returns the usual choices without the libraries that
+// fail. An error names each of Cohort's own that differs, and the card.
+// COHORT_SKIP_KERNEL_CHECK=1 skips it.
+absl::StatusOr<kernels::Choices> CheckJobKernels(c10::Device gpu,
+                                                 std::span<const kernels::KernelShapes> shapes);
 
 }  // namespace cohort

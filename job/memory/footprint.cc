@@ -9,7 +9,6 @@
 #include "job/methods.h"
 #include "model/config/sharding.h"
 #include "rewards/spec/episode_spec.h"
-#include "runtime/base/tuning.h"
 
 namespace cohort {
 namespace {
@@ -44,7 +43,7 @@ Footprint::Footprint(const ModelConfig& whole, const v1::JobSpec& job, const v1:
     keys_ = std::max<double>(keys_, model.KvHeads(part.layer) * dim);
     on_tensor_cores_ &= kernels::FitsTensorCores(dim);
   }
-  if (GetTuning().fold_lora && process.has_room && !model_.quantization) {
+  if (process.has_room && !model_.quantization) {
     const bool learner = process.learns && lora_.dropout == 0;
     room_ =
         AdapterRoom::For(model, lora_, learner, process.generates && !(learner && takes_turns()));
@@ -215,8 +214,10 @@ double Footprint::TensorCoreAttention(double tokens, bool training) const {
   const double flash = flash_keys * (4 * keys_ + 2 * queries_) * value_ +
                        (tokens + kernels::MostFlashPadding(count)) * queries_ * kFloat;
   if (!process_.hopper) return flash;
-  const double cudnn = kernels::kMostCudnnKeysPerToken * tokens * 4 * keys_ * value_ +
-                       kernels::MostCudnnWorkspaceBytes(count, static_cast<int64_t>(queries_));
+  const int64_t cudnn_keys = kernels::kMostCudnnKeysPerToken * count;
+  const double cudnn =
+      cudnn_keys * 4 * keys_ * value_ +
+      kernels::CudnnWorkspaceBound(count, cudnn_keys, static_cast<int64_t>(queries_));
   return std::max(flash, cudnn);
 }
 

@@ -8,7 +8,6 @@
 #include "rewards/spec/episode_spec.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
-#include "runtime/base/tuning.h"
 
 namespace cohort {
 namespace {
@@ -94,10 +93,7 @@ int64_t BytesBesideTensors(const ProcessKind& process, int shards) {
          (shards > 1 ? kShardNcclBytes : 0);
 }
 
-int64_t ShortestKeptPrefix(const ProcessKind& process) {
-  if (GetTuning().keep_prompts == Tuning::Prompts::kAlways) return 1;
-  return process.gpu ? 512 : 128;
-}
+int64_t ShortestKeptPrefix(const ProcessKind& process) { return process.gpu ? 512 : 128; }
 
 void MemoryParts::Add(const MemoryParts& other) {
   own += other.own;
@@ -274,11 +270,9 @@ int64_t MemoryPlanner::UsefulPromptSites() const {
   // jobs may join, what this one took would be lost to them.
   const bool may_keep = trains_ && footprint_.takes_turns() && job_.lora().lora_dropout() == 0 &&
                         model_.mixture.experts == 0 && sharing_.most_jobs == 1;
-  const Tuning::Prompts way = GetTuning().keep_prompts;
-  if (!may_keep || way == Tuning::Prompts::kNever ||
-      rows_.mean_prompt() <= static_cast<double>(ShortestKeptPrefix(process_)))
+  if (!may_keep || rows_.mean_prompt() <= static_cast<double>(ShortestKeptPrefix(process_)))
     return 0;
-  const int fewest = process_.gpu && way == Tuning::Prompts::kAuto ? kFewestInputsToKeep : 0;
+  const int fewest = process_.gpu ? kFewestInputsToKeep : 0;
   return std::ranges::count_if(footprint_.prefilled_sites(),
                                [&](const PrefilledSite& site) { return site.inputs >= fewest; });
 }
@@ -413,10 +407,9 @@ void MemoryPlanner::GrowAll(MemoryPlan& plan, double budget, int jobs) const {
   if (sizes_cache) Grow(plan, &MemoryPlan::cache_pages, pages, budget, 0.5);
   if (trains_) GrowMicroBatch(plan, budget);
   if (sizes_cache) Grow(plan, &MemoryPlan::cache_pages, pages, budget, 1);
-  GrowPromptCache(plan, budget);
 }
 
-absl::StatusOr<MemoryPlan> MemoryPlanner::Fit(int64_t bytes) const {
+absl::StatusOr<MemoryPlan> MemoryPlanner::Fit(int64_t bytes, bool keeps_prompts) const {
   RETURN_IF_ERROR(CheckFits(bytes));
   MemoryPlan plan = Least();
   auto budget = static_cast<double>(bytes - BytesBesideTensors(process_, ShardsOf(job_)));
@@ -431,6 +424,7 @@ absl::StatusOr<MemoryPlan> MemoryPlanner::Fit(int64_t bytes) const {
     budget -= to_come * each;
   }
   GrowAll(plan, budget, 1 + to_come);
+  if (keeps_prompts) GrowPromptCache(plan, budget);
   plan.state_slots = StateSlots(plan);
   if (plan.offloads)
     plan.host_bytes = static_cast<int64_t>(footprint_.Offloaded(LargestMicroBatch(plan)));

@@ -83,7 +83,8 @@ class MemoryPlanner {
 
   // The fastest sizes within `bytes`, which include BytesBesideTensors. If there are none, an input
   // error that gives the amounts and names the setting to change, or beside other jobs NoRoom.
-  absl::StatusOr<MemoryPlan> Fit(int64_t bytes) const;
+  // Without `keeps_prompts` it leaves no room for a PromptCache.
+  absl::StatusOr<MemoryPlan> Fit(int64_t bytes, bool keeps_prompts = true) const;
 
  private:
   MemoryPlan Least() const;

@@ -14,7 +14,6 @@
 #include "kernels/scratch.h"
 #include "model/config/sharding.h"
 #include "runtime/base/status.h"
-#include "runtime/base/tuning.h"
 
 namespace cohort {
 namespace {
@@ -218,7 +217,7 @@ double CostModel::DecodeBytes(double rows) const {
   const MixtureConfig& mixture = model_.mixture;
   const double used = 1 - std::pow(1 - 1.0 * mixture.chosen / std::max(mixture.experts, 1), rows);
   // For many rows, a quantised matrix is written out and read again.
-  const bool dequantizes = efficiency_.count_small_ops && rows > GetTuning().quantized_rows;
+  const bool dequantizes = efficiency_.count_small_ops && rows > kernels::kUsualQuantizedRows;
   return head_ * value_bytes_ + dense_bytes_ + used * expert_bytes_ +
          (dequantizes ? 2 * dequantized_bytes_ : 0);
 }

@@ -11,12 +11,6 @@
 namespace cohort::kernels {
 namespace {
 
-int Attribute(cudaDeviceAttr attribute, at::Device device) {
-  int value = 0;
-  C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, device.index()));
-  return value;
-}
-
 cuda::NormWeights Weights(const Norm& norm) {
   return {Data<void>(norm.weight), norm.epsilon, norm.offset};
 }
@@ -59,28 +53,19 @@ cuda::Logits Describe(const at::Tensor& logits, const LogitOptions& options) {
 
 }  // namespace
 
-void CudaOps::Launch(const cuda::KernelCall& call, at::Device device) const {
+void Launch(const cuda::KernelCall& call, at::Device device) {
   const c10::cuda::CUDAGuard guard(device);
   cuda::LaunchOnGpu(call, c10::cuda::getCurrentCUDAStream().stream());
 }
 
-int CudaOps::Multiprocessors(at::Device device) const {
-  return Attribute(cudaDevAttrMultiProcessorCount, device);
+int GpuAttribute(cudaDeviceAttr attribute, at::Device device) {
+  int value = 0;
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, device.index()));
+  return value;
 }
 
-bool CudaOps::IsHopper(at::Device device) const {
-  return Attribute(cudaDevAttrComputeCapabilityMajor, device) == 9;
-}
-
-std::optional<int64_t> CudaOps::CudnnWorkspace(const cuda::CudnnShape& shape,
-                                               at::Device device) const {
-  const c10::cuda::CUDAGuard guard(device);
-  return cuda::CudnnWorkspaceBytes(shape);
-}
-
-void CudaOps::LaunchCudnn(const cuda::CudnnCall& call, at::Device device) const {
-  const c10::cuda::CUDAGuard guard(device);
-  cuda::RunCudnn(call, c10::cuda::getCurrentCUDAStream().stream());
+bool IsHopper(at::Device device) {
+  return GpuAttribute(cudaDevAttrComputeCapabilityMajor, device) == 9;
 }
 
 NormOutput CudaOps::AddRmsNorm(const at::Tensor& x, const at::Tensor& residual, const Norm& norm,

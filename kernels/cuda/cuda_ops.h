@@ -1,7 +1,9 @@
 #pragma once
 
+#include <driver_types.h>
+
+#include "kernels/choices.h"
 #include "kernels/cuda/calls.h"
-#include "kernels/cuda/cudnn_attention.h"
 #include "kernels/ops.h"
 
 namespace cohort::kernels {
@@ -9,6 +11,9 @@ namespace cohort::kernels {
 // Allocates each op's results and launches its kernels on the calling thread's stream.
 class CudaOps : public Ops {
  public:
+  // `choices` must outlive this.
+  explicit CudaOps(const Choices& choices) : choices_(choices) {}
+
   NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual, const Norm& norm,
                         Margins margins) const override;
   at::Tensor AddRmsNormBackward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
@@ -50,21 +55,22 @@ class CudaOps : public Ops {
                               const AttentionOutput& output, const PackedPlan& plan,
                               const AttentionOptions& options) const override;
 
- protected:
-  // Tests replace these, to run the kernels without a GPU.
-  virtual void Launch(const cuda::KernelCall& call, at::Device device) const;
-  virtual int Multiprocessors(at::Device device) const;
-  virtual bool IsHopper(at::Device device) const;
-  virtual std::optional<int64_t> CudnnWorkspace(const cuda::CudnnShape& shape,
-                                                at::Device device) const;
-  virtual void LaunchCudnn(const cuda::CudnnCall& call, at::Device device) const;
-
  private:
-  // Fills `output`, or with `grad` reads it and fills that. False if cuDNN does not suit the call.
-  bool TryCudnn(const Qkv& qkv, const PackedPlan& plan, const AttentionOptions& options,
-                AttentionOutput& output, const at::Tensor& grad_out = {},
-                Qkv* grad = nullptr) const;
-  Qkv SumPromptCopies(const Qkv& grad, const PackedPlan& plan) const;
+  // The first of the choices that suits the call.
+  Provider AttentionFor(const Qkv& qkv, const PackedPlan& plan, const AttentionOptions& options,
+                        bool backward) const;
+
+  const Choices& choices_;
 };
+
+// Whether a provider's packed attention takes this call, whose heads fit the tensor cores.
+bool AttentionSuits(Provider provider, const Qkv& qkv, const PackedPlan& plan,
+                    const AttentionOptions& options, bool backward);
+
+// On the calling thread's stream.
+void Launch(const cuda::KernelCall& call, at::Device device);
+
+int GpuAttribute(cudaDeviceAttr attribute, at::Device device);
+bool IsHopper(at::Device device);
 
 }  // namespace cohort::kernels

@@ -52,7 +52,7 @@ at::Tensor CudaOps::DecodeAttention(const at::Tensor& q, const KvPages& cache,
                            .out_stride = Stride(out)};
   at::Tensor parts, part_lse;
   if (FitTensorCores(q, cache.keys, cache.values, out) && call.out_stride % 8 == 0) {
-    ChooseSplits(Multiprocessors(q.device()), call);
+    ChooseSplits(GpuAttribute(cudaDevAttrMultiProcessorCount, q.device()), call);
     const int splits = call.prompt.splits + call.own.splits;
     parts = q.new_empty({q.size(0), q.size(1), splits, q.size(2)}, at::kFloat);
     part_lse = parts.new_empty({q.size(0), q.size(1), splits});

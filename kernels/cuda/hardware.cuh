@@ -9,7 +9,7 @@
 #include "kernels/cuda/calls.h"
 
 // Launches, shared memory and all inline PTX, for sm_80 and newer. Whatever is added here needs a
-// counterpart in tests/kernels/emulator/hardware.h.
+// counterpart in tests/sim_gpu/emulator/hardware.h.
 namespace cohort::kernels::cuda {
 namespace {
 

@@ -4,7 +4,6 @@
 
 #include "kernels/cuda/cuda_ops.h"
 #include "kernels/pointers.h"
-#include "runtime/base/tuning.h"
 
 namespace cohort::kernels {
 namespace {
@@ -65,7 +64,7 @@ at::Tensor CudaOps::ExpertProduct(const at::Tensor& x, const Experts& experts,
   }
   // Elsewhere LibTorch's grouped product is the twin's loop.
   if (experts.is_quantized() || IsFloat32(x) || !IsHopper(x.device()) ||
-      !GetTuning().group_experts || (experts.inputs() | experts.outputs()) % 8 != 0) {
+      !choices_.grouped_product || (experts.inputs() | experts.outputs()) % 8 != 0) {
     return Ops::ExpertProduct(x, experts, ends, pass);
   }
   const at::Tensor matrices = experts.values.unflatten(0, {experts.count, -1});

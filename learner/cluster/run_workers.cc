@@ -321,6 +321,14 @@ std::vector<RunWorkers::Member> RunWorkers::Members() const {
   return members;
 }
 
+std::map<std::string, std::string> RunWorkers::KernelWinners() const {
+  absl::MutexLock lock(&mutex_);
+  std::map<std::string, std::string> winners;
+  for (const auto& [id, peer] : peers_)
+    winners.insert(peer.ready.kernel_winners().begin(), peer.ready.kernel_winners().end());
+  return winners;
+}
+
 int RunWorkers::Answered() const {
   absl::MutexLock lock(&mutex_);
   int answered = 0, left_over = 0;

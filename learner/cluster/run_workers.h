@@ -62,6 +62,8 @@ class RunWorkers {
   // Whether one shares its device with a learner, in turns.
   bool AnyTakesTurns() const;
   int capacity() const;
+  // Of the workers that have loaded. Where two differ, the earlier counts.
+  std::map<std::string, std::string> KernelWinners() const;
 
   // A worker gets prompts once it has confirmed an adapter, and is dropped if it does not in time.
   void Announce(uint64_t worker, v1::AdapterNotice notice);

@@ -169,7 +169,7 @@ absl::StatusOr<Evaluation> EvaluateJob(Cluster& whole, const v1::JobSpec& spec, 
   Learners learners(cluster, reporter);
   Samplers samplers(cluster, reporter);
   if (Generates(job.spec)) {
-    samplers.Begin(rewards->spec(), start.rows(), std::max(PlannedSteps(job, control.paths), step),
+    samplers.Begin(rewards->spec(), start, std::max(PlannedSteps(job, control.paths), step),
                    job.config.vocab_size, now);
   }
   RETURN_IF_ERROR(learners.Load(start, /*version=*/0));

@@ -104,6 +104,8 @@ absl::Status Learners::Load(const v1::StartLearning& start, int version) {
       size.speed = std::min(size.speed, ranks_.SpeedOf(rank));
     }
     if (first == 0) loaded_ = whole;
+    loaded_.mutable_kernel_winners()->insert(whole.kernel_winners().begin(),
+                                             whole.kernel_winners().end());
     const bool same_model = whole.fingerprint() == model_fingerprint();
     if (same_model && whole.teacher_fingerprint() == teacher_base_fingerprint()) continue;
     return InputError("learner rank ", first, " has another copy of ",

@@ -44,6 +44,7 @@ class Learners {
   uint64_t teacher_fingerprint() const {
     return loaded_.teacher_fingerprint() + loaded_.teacher_adapter_checksum();
   }
+  const auto& kernel_winners() const { return loaded_.kernel_winners(); }
   // False after an update that rank 0 may or may not have made: there is nothing safe to save.
   bool can_save() const { return !updating_; }
 
@@ -60,7 +61,7 @@ class Learners {
   ClusterJob& cluster_;
   const RankGroup& ranks_;
   const Reporter& reporter_;
-  v1::RankResult loaded_;  // The first learner's.
+  v1::RankResult loaded_;  // The first learner's, with the others' kernels.
   bool started_ = false;
   int shards_ = 1;
   std::vector<LearnerSize> sizes_;

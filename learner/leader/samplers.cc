@@ -13,14 +13,15 @@ Samplers::~Samplers() {
   if (workers_ != nullptr) cluster_.workers().EndRun(cluster_.id());
 }
 
-void Samplers::Begin(const v1::JobSpec& job, const v1::RowSizes& rows, int total_steps,
+void Samplers::Begin(const v1::JobSpec& job, const v1::StartLearning& learning, int total_steps,
                      int vocabulary, int64_t start_time) {
   shards_ = ShardsOf(job);
   v1::StartRollout start;
   *start.mutable_spec() = job;
   // Rewards may follow a schedule, also in a job whose length is given in epochs.
   start.mutable_spec()->set_max_steps(total_steps);
-  *start.mutable_rows() = rows;
+  *start.mutable_rows() = learning.rows();
+  *start.mutable_kernel_winners() = learning.kernel_winners();
   start.set_start_time(start_time);
   start.set_most_jobs(cluster_.options().most_jobs);
   workers_ = &cluster_.workers().BeginRun(cluster_.id(), std::move(start), vocabulary);

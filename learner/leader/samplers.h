@@ -18,8 +18,8 @@ class Samplers {
   ~Samplers();
 
   // Workers in other processes begin to load.
-  void Begin(const v1::JobSpec& job, const v1::RowSizes& rows, int total_steps, int vocabulary,
-             int64_t start_time);
+  void Begin(const v1::JobSpec& job, const v1::StartLearning& learning, int total_steps,
+             int vocabulary, int64_t start_time);
   // Waits until the expected workers hold this model and adapter.
   absl::Status AwaitWorkers(uint64_t model_fingerprint, AdapterVersion adapter);
   // Returns once every worker samples from `adapter`, or is dropped.
@@ -37,6 +37,7 @@ class Samplers {
 
   // How many groups the workers take at once.
   int capacity() const { return workers_->capacity(); }
+  auto kernel_winners() const { return workers_->KernelWinners(); }
 
  private:
   // Fails once the ranks are broken, or the job is asked to stop.

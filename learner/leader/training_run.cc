@@ -47,8 +47,11 @@ class TrainingRun {
 
  private:
   absl::Status Train() {
-    if (MethodOf(spec_).samples)
+    if (MethodOf(spec_).samples) {
       RETURN_IF_ERROR(samplers_.AwaitWorkers(learners_.model_fingerprint(), learners_.adapter()));
+      RecordKernels(samplers_.kernel_winners());
+    }
+    RecordKernels(learners_.kernel_winners());
     reporter_.control().loaded();
     step_began_ = absl::Now();
     while (true) {
@@ -116,6 +119,7 @@ class TrainingRun {
     v1::StartLearning start = setup_.job.StartCommand();
     start.set_checkpoint(output_.resumed_path());
     start.set_trains(true);
+    *start.mutable_kernel_winners() = state_.kernel_winners();
     RETURN_IF_ERROR(rows_.Measure(gpu, *start.mutable_rows()));
     if (setup_.held_out_rows) {
       evaluator_.emplace(*setup_.held_out_rows, spec_, *setup_.rewards, reporter_);
@@ -124,7 +128,7 @@ class TrainingRun {
     RETURN_IF_ERROR(CheckTeacherReads(setup_.job, start.rows()));
     reporter_.Phase("loading " + spec_.model());
     if (Generates(spec_))
-      samplers_.Begin(setup_.rewards->spec(), start.rows(), setup_.total_steps,
+      samplers_.Begin(setup_.rewards->spec(), start, setup_.total_steps,
                       setup_.job.config.vocab_size, state_.inputs().start_time());
     return learners_.Load(start, state_.step());
   }
@@ -146,6 +150,11 @@ class TrainingRun {
     state_.set_model_fingerprint(loaded);
     state_.set_teacher_fingerprint(learners_.teacher_fingerprint());
     return absl::OkStatus();
+  }
+
+  void RecordKernels(const auto& winners) {
+    for (const auto& [contest, winner] : winners)
+      (*state_.mutable_kernel_winners())[contest] = winner;
   }
 
   absl::Status Noted(const absl::Status& status) {

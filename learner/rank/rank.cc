@@ -86,6 +86,7 @@ absl::Status Rank::Start(uint64_t id, const v1::StartLearning& start,
   }
   ASSIGN_OR_RETURN(const JobDevice::Loaded loaded, device_.Load(id, start, interrupted, meeting));
   result.set_fingerprint(loaded.model->fingerprint);
+  *result.mutable_kernel_winners() = loaded.kernel_winners;
   result.set_micro_batch_tokens(static_cast<int>(loaded.plan.micro_batch_tokens));
   result.set_prompt_saving(
       PromptSaving(loaded.model->config, start.spec(), start.rows(), loaded.plan));

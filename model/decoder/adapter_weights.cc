@@ -3,8 +3,6 @@
 #include <ATen/ops/mul.h>
 #include <ATen/ops/zeros.h>
 
-#include "runtime/base/tuning.h"
-
 namespace cohort {
 namespace {
 
@@ -34,9 +32,7 @@ AdapterWeights::Factors FactorsInSlot(const AdapterSlot& slot, int index, const 
       .forward = {.margins = {slot.before ? room : 0, slot.before ? 0 : room},
                   .down = a.t(),
                   .matrix = rows.narrow(1, slot.before ? 0 : first, site.inputs + used).t()}};
-  factors.widens_backward =
-      !slot.before && site.outputs() > 2 * site.inputs && GetTuning().widen_lora_backward;
-  if (slot.backward && !factors.widens_backward) {
+  if (slot.backward) {
     factors.backward = {.margins = {.after = room},
                         .down = b,
                         .matrix = columns.narrow(0, 0, site.outputs() + used)};

@@ -35,9 +35,6 @@ class AdapterWeights {
     at::Tensor a;              // [modules * rank, inputs]. Undefined where no module is targeted.
     at::Tensor b;              // [all outputs, modules * rank]: block-diagonal, and already scaled.
     Folded forward, backward;  // Without margins where there is no slot.
-    // The gradient g goes through the forward matrix, which gives [g W, g B] in one product. Where
-    // g is far wider than the input, that moves less than a product of its own for g B.
-    bool widens_backward = false;
   };
 
   // Without a slot, the factors have memory and products of their own.

@@ -4,8 +4,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/linear.h>
 
+#include "kernels/choices.h"
 #include "runtime/base/status.h"
-#include "runtime/base/tuning.h"
 
 namespace cohort {
 
@@ -50,7 +50,7 @@ at::Tensor BaseMatrix::Product(const at::Tensor& x, at::Tensor sum, const at::Te
 
 void BaseMatrix::ProductInto(at::Tensor sum, bool adds, const at::Tensor& x,
                              const at::Tensor& bias) const {
-  if (modules_.empty() || x.size(0) > GetTuning().quantized_rows) {
+  if (modules_.empty() || x.size(0) > kernels::GetChoices().quantized_rows) {
     if (!adds && bias.defined()) {
       at::addmm_out(sum, bias, x, Values().t());
       return;

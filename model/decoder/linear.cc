@@ -131,12 +131,6 @@ at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const 
     });
   }
 
-  if (factors.widens_backward && Folds(lora)) {
-    const at::Tensor both = grad.mm(factors.forward.matrix.t());
-    const at::Tensor grad_low_rank = both.narrow(1, saved.input.size(1), factors.a.size(0));
-    kernels::AddMatmulFloat(layout.OwnA(gradient, modules), grad_low_rank.t(), saved.input);
-    return both.narrow(1, 0, saved.input.size(1)).addmm_(grad_low_rank, factors.a);
-  }
   at::Tensor grad_low_rank;
   const at::Tensor both = Extend(grad, factors.backward, grad_low_rank);
   grad_low_rank =

@@ -61,7 +61,7 @@ class Linear {
                      bool result = true) const;
 
   // Adds the adapter's gradient to the flat buffer `gradient`. With `result` it returns that of the
-  // input, whose rows may lie apart.
+  // input.
   at::Tensor Backward(const at::Tensor& grad, const LoraPass& lora, const Saved& saved,
                       const at::Tensor& gradient, bool result = true) const;
 

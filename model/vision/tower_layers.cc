@@ -1,15 +1,14 @@
 #include "model/vision/tower_layers.h"
 
 #include <ATen/ops/_addmm_activation.h>
-#include <ATen/ops/_scaled_dot_product_flash_attention.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/rms_norm.h>
-#include <ATen/ops/scaled_dot_product_attention.h>
 
 #include <algorithm>
 
+#include "kernels/full_attention.h"
 #include "kernels/ops.h"
 #include "model/lora/base_weights.h"
 #include "runtime/base/status.h"
@@ -24,11 +23,7 @@ at::Tensor AttendInWindows(const kernels::Qkv& qkv, int64_t first, TowerPass::Wi
         .unflatten(0, {windows.count, -1})
         .transpose(1, 2);
   };
-  const at::Tensor q = by_head(qkv.q), k = by_head(qkv.k), v = by_head(qkv.v);
-  // Left to choose, ATen may take cuDNN, which builds a new plan for every new image size.
-  const bool flash = q.is_cuda() && q.scalar_type() == at::kBFloat16 && q.size(3) % 8 == 0;
-  const at::Tensor out = flash ? std::get<0>(at::_scaled_dot_product_flash_attention(q, k, v))
-                               : at::scaled_dot_product_attention(q, k, v);
+  const at::Tensor out = kernels::FullAttention(by_head(qkv.q), by_head(qkv.k), by_head(qkv.v));
   return out.transpose(1, 2).flatten(2).flatten(0, 1);
 }
 

@@ -8,11 +8,13 @@
 #include "runtime/base/random.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
-#include "runtime/base/tuning.h"
 #include "runtime/device/device.h"
 
 namespace cohort {
 namespace {
+
+// A GPU runs up to this many decode steps before the host reads their tokens.
+constexpr int kMostStepsUnread = 8;
 
 std::span<const int32_t> Tokens(const v1::Sample& sample) {
   return {sample.token_ids().data(), static_cast<size_t>(sample.token_ids_size())};
@@ -36,13 +38,12 @@ Engine::Engine(std::shared_ptr<const Model> model, const MemoryPlan& plan, bool 
       takes_turns_(plan.takes_turns),
       adapters_(model_->config, model_->device(), plan.most_jobs),
       cache_(*model_, static_cast<int>(plan.cache_pages), static_cast<int>(plan.state_slots)),
-      scheduler_(
-          {.pages = static_cast<int>(plan.cache_pages),
-           .page_tokens = kernels::kPageTokens,
-           .max_rows = static_cast<int>(plan.decode_rows),
-           .prefill_tokens = static_cast<int>(plan.prefill_tokens),
-           .most_steps = as_on_gpu || model_->device().is_cuda() ? GetTuning().decode_steps : 1,
-           .states = static_cast<int>(plan.state_slots)}),
+      scheduler_({.pages = static_cast<int>(plan.cache_pages),
+                  .page_tokens = kernels::kPageTokens,
+                  .max_rows = static_cast<int>(plan.decode_rows),
+                  .prefill_tokens = static_cast<int>(plan.prefill_tokens),
+                  .most_steps = as_on_gpu || model_->device().is_cuda() ? kMostStepsUnread : 1,
+                  .states = static_cast<int>(plan.state_slots)}),
       runner_(*model_, adapters_, cache_, plan.graph_bytes, as_on_gpu) {}
 
 void Engine::AddJob(uint64_t id, const v1::JobSpec& spec, bool joined,

@@ -96,6 +96,7 @@ absl::Status RunSession::Begin(const v1::StartRollout& start, std::optional<Shar
                                             std::bind_front(&RunSession::Fail, this)}));
   v1::WorkerMessage message;
   message.mutable_ready()->set_fingerprint(loaded_.model->fingerprint);
+  *message.mutable_ready()->mutable_kernel_winners() = loaded_.kernel_winners;
   message.mutable_ready()->set_capacity(run_->capacity());
   message.mutable_ready()->set_takes_turns(loaded_.plan.takes_turns);
   Send(std::move(message));

@@ -18,6 +18,7 @@
 #include "absl/strings/strip.h"
 #include "runtime/base/files.h"
 #include "runtime/base/host.h"
+#include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/base/version.h"
 
@@ -52,11 +53,23 @@ absl::StatusOr<int> CountGpus() {
 }
 
 // Expandable segments let freed tensors merge, whatever their sizes were, which the memory plan
-// counts on. Settings of the user's own are left as they are.
-void ConfigureAllocator() {
+// counts on. Some drivers under WSL2 offer them and then fail, so only a trial tells. Settings of
+// the user's own are left as they are.
+void ConfigureAllocator(c10::Device gpu) {
   if (!EnvironmentVariable({"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}).empty()) return;
-  static std::once_flag once;
-  std::call_once(once, c10::CachingAllocator::setAllocatorSettings, "expandable_segments:True");
+  c10::CachingAllocator::setAllocatorSettings("expandable_segments:True");
+  at::globalContext().lazyInitDevice(c10::kCUDA);
+  const c10::cuda::CUDAGuard guard(gpu);
+  const auto allocate = [] { c10::cuda::CUDACachingAllocator::get()->allocate(1); };
+  try {
+    allocate();
+  } catch (const c10::Error& error) {
+    c10::CachingAllocator::setAllocatorSettings("expandable_segments:False");
+    allocate();
+    LogWarning(
+        "the GPU's driver has no expandable segments (", error.msg(),
+        "), so a job that fills the card may need --gpu-memory-gib to leave some of it free");
+  }
 }
 
 }  // namespace
@@ -108,10 +121,14 @@ absl::StatusOr<c10::Device> ChooseDevice(const std::string& name, int local_rank
   }
   const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
   return Catching([&]() -> absl::StatusOr<c10::Device> {
-    ConfigureAllocator();
+    static std::once_flag once;
+    std::call_once(once, ConfigureAllocator, device);
     at::globalContext().lazyInitDevice(c10::kCUDA);
     // Split products must add in float32, or sampler and learner drift apart.
     at::globalContext().setAllowBF16ReductionCuBLAS(false);
+    // Whatever TORCH_ALLOW_TF32_CUBLAS_OVERRIDE says, float32 keeps all its bits.
+    at::globalContext().setAllowTF32CuBLAS(false);
+    at::globalContext().setAllowTF32CuDNN(false);
     UseDevice(device);
     return device;
   });

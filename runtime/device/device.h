@@ -17,6 +17,8 @@ namespace cohort {
 absl::StatusOr<Gpus> FindGpus();
 
 struct GpuDescription {
+  bool is_hopper() const { return architecture / 10 == 9; }
+
   std::string name;
   int architecture = 0;  // As in 86.
   int64_t memory_bytes = 0;

@@ -234,15 +234,20 @@ Finding JudgeCollective(const Machine& machine, double seconds, double bytes_per
 Finding JudgeKernels(const Machine& machine) {
   if (machine.kernels().empty()) return Skipped(machine.gpus().empty() ? "no GPU" : "not run");
   std::vector<std::string> wrong;
+  bool only_libraries = true;
   for (const v1::KernelReading& kernel : machine.kernels()) {
-    if (!kernel.error().empty()) {
-      wrong.push_back(StrCat(kernel.name(), ": ", kernel.error()));
-    } else if (!(kernel.difference() <= kernel.tolerance())) {
-      wrong.push_back(StrFormat("%s differs from its twin by %.3g (at most %.3g is allowed)",
-                                kernel.name(), kernel.difference(), kernel.tolerance()));
-    }
+    if (kernel.error().empty() && kernel.difference() <= kernel.tolerance()) continue;
+    only_libraries &= !kernel.library().empty();
+    const std::string name =
+        kernel.library().empty() ? kernel.name() : StrCat(kernel.name(), " by ", kernel.library());
+    wrong.push_back(!kernel.error().empty()
+                        ? StrCat(name, ": ", kernel.error())
+                        : StrFormat("%s differs from its twin by %.3g (at most %.3g is allowed)",
+                                    name, kernel.difference(), kernel.tolerance()));
   }
   if (wrong.empty()) return Ok(StrCat("all ", machine.kernels_size(), " match their twins"));
+  if (only_libraries)
+    return Warn(absl::StrJoin(wrong, "; "), "A job takes the next kernel, which may be slower.");
   return Fail(absl::StrJoin(wrong, "; "),
               "Do not train with this build on this card. Report it with the output of `cohort "
               "doctor --json`.");

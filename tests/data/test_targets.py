@@ -10,7 +10,7 @@ import pytest
 import transformers
 import trl
 from support.answers import CONVERSATIONS, chat
-from support.episodes import PUBLISHED
+from support.episodes import published_template
 from support.paths import COHORT
 from support.training import write_sft_job
 
@@ -58,7 +58,7 @@ def with_control_tokens(model, folder, template):
     ],
 )
 def test_published_templates_give_each_answer_and_its_end(tmp_path, tiny_chat, name, end):
-    template = PUBLISHED / f"{name}.jinja"
+    template = published_template(name)
     model = with_control_tokens(tiny_chat(), tmp_path / "model", template)
     # Where the template's end is not the model's, the model's follows, so that sampling stops.
     last = end if end == "<|im_end|>" else end + "<|im_end|>"
@@ -69,7 +69,7 @@ def test_published_templates_give_each_answer_and_its_end(tmp_path, tiny_chat, n
 def test_reasoning_that_the_template_drops_from_history_is_trained_on_once(tmp_path, tiny_chat):
     first, second = "<think>\nodd\n</think>\n\n7", "<think>\neven\n</think>\n\n8"
     row = {"messages": chat("a?", "plain", "b?", first, "c?", second)}
-    found = targets(tmp_path, tiny_chat(), row, chat_template=PUBLISHED / "qwen3.jinja")
+    found = targets(tmp_path, tiny_chat(), row, chat_template=published_template("qwen3"))
     assert found == [[second + "<|im_end|>"], ["plain<|im_end|>", first + "<|im_end|>"]]
 
 
@@ -78,7 +78,7 @@ def test_a_tool_call_is_a_target_and_its_result_is_not(tmp_path, tiny_chat):
     result, answer = {"role": "tool", "content": "rain"}, {"role": "assistant", "content": "Wet"}
     row = {"messages": [*chat("Weather?"), call, result, answer]}
     text = '<tool_call>\n{"name": "lookup", "arguments": {"city": "Oslo"}}\n</tool_call><|im_end|>'
-    found = targets(tmp_path, tiny_chat(), row, chat_template=PUBLISHED / "qwen2_5.jinja")
+    found = targets(tmp_path, tiny_chat(), row, chat_template=published_template("qwen2_5"))
     assert found == [[text, "Wet<|im_end|>"]]
     assert "does not show" in check(write_sft_job(tmp_path, tiny_chat(), [row]), code=2)
 

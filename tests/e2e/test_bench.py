@@ -44,3 +44,16 @@ def test_a_step_is_timed():
     assert result["step_s"] == pytest.approx(sum(parts))
     assert result["logprob_gap"] < 1e-4
     assert result["peak_gpu_gib"] == 0
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_profile_has_the_ops_of_one_step_in_every_process(workers):
+    brief = ("prompts_per_step=1", "num_generations=2", "benchmark.completion_lengths=[1,3]")
+    flags = ("--device=cpu", f"--workers={workers}", "--steps=1", "--warmup=1", "--profile")
+    result = cohort("bench", "small", *flags, *(f"--set={setting}" for setting in brief))
+    calls = {entry["name"]: entry["calls"] for entry in result["profile"]}
+    assert (calls["Sample"], calls["DecodeAttention"]) == (3, 3 * 30)
+    assert calls["PackedAttentionBackward"] == 30
+    seconds = [entry["seconds"] for entry in result["profile"]]
+    assert seconds == sorted(seconds, reverse=True)
+    assert 0 < sum(seconds) <= result["step_s"]

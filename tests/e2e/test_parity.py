@@ -1,17 +1,18 @@
 """Sampler and learner against transformers and PEFT, for every family."""
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
 from PIL import Image
 from support.parity import (
     ROWS,
+    SMOLLM2,
     TEMPERATURE,
     assert_loads_in_peft,
     assert_step_matches,
     one_step,
     picture_rows,
+    published_model,
 )
 from support.reference import (
     Policy,
@@ -172,15 +173,11 @@ def test_optimizer_and_schedule_match_torch(tmp_path, tiny, schedule):
 
 
 def test_published_weights(tmp_path):
-    try:
-        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-        folder = huggingface_hub.snapshot_download(
-            name, allow_patterns=["*.json", "model.safetensors"]
-        )
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
+    folder = published_model()
     rows = [{"prompt": "The capital of France is"}]
     settings = {"max_steps": 1, "prompts_per_step": 1, "num_generations": 2}
-    run = train(write_job(tmp_path, name, rows, max_completion_length=8, **settings), *ONE_PROCESS)
+    run = train(
+        write_job(tmp_path, SMOLLM2, rows, max_completion_length=8, **settings), *ONE_PROCESS
+    )
     assert run.metrics[0]["logprob_gap"] < 1e-4
     assert largest_gap(Policy(folder), run.completions()) < 1e-4

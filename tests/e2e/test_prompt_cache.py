@@ -15,11 +15,6 @@ from support.tiny_models import TEXT_FAMILIES, VISION_FAMILIES
 from support.training import ONE_PROCESS, train, write_job, write_rows
 
 
-@pytest.fixture
-def short_prompts_too(monkeypatch):
-    monkeypatch.setenv("COHORT_TUNING", "keep_prompts=always")
-
-
 def kept(run):
     return [line["kept_prompt_tokens"] for line in run.metrics]
 
@@ -33,18 +28,16 @@ def long_rows(count):
     return [{"prompt": "~" * (201 + 10 * (row % 4)) + "!" * (row // 4)} for row in range(count)]
 
 
-@pytest.mark.usefixtures("short_prompts_too")
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_a_step_matches_transformers(tmp_path, tiny, family):
-    run, policy, job = one_step(tmp_path, tiny(family), *ONE_PROCESS)
+    run, policy, job = one_step(tmp_path, tiny(family), *ONE_PROCESS, rows=long_rows(3))
     assert kept(run) == [0 if "moe" in family else sum(prefixes(run))]
     assert_step_matches(run, policy, job)
 
 
-@pytest.mark.usefixtures("short_prompts_too")
 @pytest.mark.parametrize("family", [f for f in VISION_FAMILIES if "moe" not in f])
 def test_prompts_that_differ_only_in_their_images_are_told_apart(tmp_path, tiny, family):
-    rows, pixels, prompts = picture_rows(tmp_path, tiny(family), [[(67, 131)]] * 2)
+    rows, pixels, prompts = picture_rows(tmp_path, tiny(family), [[(67, 131)]] * 2, repeats=30)
     assert prompts[0] == prompts[1]
     adapter = {"target_modules": "all-linear"}
     run, policy, job = one_step(tmp_path, tiny(family), *ONE_PROCESS, rows=rows, adapter=adapter)
@@ -83,15 +76,13 @@ def test_an_evaluation_leaves_the_room_to_the_next_step(tmp_path, tiny):
     ],
     ids=["iterations", "split groups", "4 bits", "one module", "colocated", "shards"],
 )
-def test_each_step_reads_only_its_own_adapters_products(
-    tmp_path, tiny, monkeypatch, flags, settings, tokens
-):
+def test_each_step_reads_only_its_own_adapters_products(tmp_path, tiny, flags, settings, tokens):
     """Every step has the same prompts and a large update, so older products would show."""
     lengths = {"benchmark": {"completion_lengths": [3, 8, 13, 16]}}
     settings = {"max_steps": 3, "learning_rate": 0.01, **STEADY_ADAM, **lengths, **settings}
     run = train(write_job(tmp_path / "kept", tiny("qwen2"), long_rows(4), **settings), *flags)
-    monkeypatch.setenv("COHORT_TUNING", "keep_prompts=never")
-    again = train(write_job(tmp_path / "again", tiny("qwen2"), long_rows(4), **settings), *flags)
+    again = write_job(tmp_path / "again", tiny("qwen2"), long_rows(4), **settings)
+    again = train(again, "--workers=1")  # A worker of its own keeps nothing.
     assert kept(run) == [tokens] * 3
     assert kept(again) == [0] * 3
     assert_same_run(run, again)
@@ -107,11 +98,11 @@ def test_nothing_is_kept_where_the_two_passes_differ(tmp_path, tiny, settings):
     assert kept(run) == [0, 0]
 
 
-@pytest.mark.usefixtures("short_prompts_too")
 def test_the_prompt_of_episodes_is_kept(tmp_path, caller):
     start = random_adapter(caller(), tmp_path / "start")
     settings = {"lora": {"init_from": start}, "tools": ["play.py:look"], **KEEP_GRADIENT}
-    run = train(write_episode_job(tmp_path, caller(), LOOK, **settings), *ONE_PROCESS)
+    rows = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in long_rows(4)]
+    run = train(write_episode_job(tmp_path, caller(), LOOK, rows, **settings), *ONE_PROCESS)
     assert run.metrics[0]["episodes/turns"] > 1
     assert kept(run) == [sum(prefixes(run))]
     theirs = policy_gradient(Policy(caller(), start), run.completions())

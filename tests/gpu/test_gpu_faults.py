@@ -36,13 +36,14 @@ class Job:
 
 
 @pytest.fixture(params=[1, 2], ids=["one rank", "two ranks"])
-def stuck(request, tmp_path, tiny, cards):
+def stuck(request, tmp_path, tiny, gpus):
     """A job that has been waiting in a broadcast for up to three seconds."""
     # 17 MB of adapter is more than NCCL's buffers hold, so the sender's kernel has to wait.
     settings = {"lora": {"r": 2048}, "prompts_per_step": 1, "max_completion_length": 2}
     job = write_job(tmp_path, tiny(), max_steps=100_000, save_steps=0, **settings)
+    cards = gpus(request.param + 2)
     flags = [*cards.place(request.param, 2), "--heartbeat-timeout", HEARTBEAT]
-    with start_training(job, *flags, device=cards.device) as process:
+    with start_training(job, *flags, device="cuda", env=cards.env) as process:
         process.wait_for(r"step +3/")
         running = Job(process, tmp_path)
         os.kill(running.worker, signal.SIGSTOP)
@@ -53,6 +54,7 @@ def stuck(request, tmp_path, tiny, cards):
         yield running
         with contextlib.suppress(ProcessLookupError):
             os.kill(running.worker, signal.SIGKILL)
+    cards.check_use()
 
 
 def test_training_goes_on_soon_after_a_kill(stuck):

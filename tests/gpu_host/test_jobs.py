@@ -1,18 +1,15 @@
-"""Whole jobs through the CUDA host code. The stand-in computes nothing, so no value is checked."""
+"""Whole jobs through the CUDA host code. They run without values, and are judged by counts."""
 
 import json
-import re
 
 import pytest
 from PIL import Image
 from support.episodes import write_episode_job
+from support.gpu_parity import UNEVEN
 from support.reference import random_adapter
-from support.stand_in import StandIn
-from support.tiny_models import FAMILIES, VISION_FAMILIES
+from support.sim_gpu import DryGpus
+from support.tiny_models import FAMILIES, VISION_FAMILIES, tiny_model
 from support.training import QUESTIONS, write_job, write_sft_job
-
-# Samples end at different times and cross pages of the cache, so the decode graph changes.
-UNEVEN = {"benchmark": {"completion_lengths": [1, 7, 33, 70]}, "max_completion_length": 70}
 
 
 def picture_rows(folder, count):
@@ -28,7 +25,7 @@ def test_each_family_trains_and_evaluates(tmp_path, tiny, family):
     rows = picture_rows(tmp_path, 8) if family in VISION_FAMILIES else QUESTIONS
     held_out = {"path": "rows.jsonl", "num_generations": 2, "top_p": 0.9}
     job = write_job(tmp_path, tiny(family), rows, eval=held_out, max_staleness=1, **UNEVEN)
-    cards = StandIn(tmp_path / "cards")
+    cards = DryGpus(tmp_path / "cards")
     run = cards.train(job)
     assert [line["step"] for line in run.metrics] == [1, 2]
     assert len(run.evaluations) == 2
@@ -50,34 +47,23 @@ def test_each_family_trains_and_evaluates(tmp_path, tiny, family):
 def test_a_tower_trains(tmp_path, tiny, family, card, settings):
     lora = {"target_modules": "all-linear"}
     job = write_job(tmp_path, tiny(family), picture_rows(tmp_path, 8), lora=lora, **settings)
-    assert len(StandIn(tmp_path / "cards", card).train(job).metrics) == 2
+    assert len(DryGpus(tmp_path / "cards", card).train(job).metrics) == 2
 
 
 @pytest.mark.parametrize(
-    ("settings", "flags", "tuning"),
+    ("settings", "flags"),
     [
-        ({"dtype": "float32"}, [], ""),
-        ({"lora": {"r": 3, "lora_dropout": 0.1}, "beta": 0.1, "num_iterations": 2}, [], ""),
-        ({"lora": {"target_modules": ["v_proj"]}, "gradient_checkpointing": True}, [], ""),
-        ({"kv_cache_tokens": 256}, [], ""),
-        ({"load_in_4bit": True}, [], ""),
-        ({}, [], "lora=separate,attention=own,decode_steps=1"),
-        ({}, [], "lora=appended"),
-        ({}, ["--kernels", "reference"], ""),
+        ({"dtype": "float32"}, []),
+        ({"lora": {"r": 3, "lora_dropout": 0.1}, "beta": 0.1, "num_iterations": 2}, []),
+        ({"lora": {"target_modules": ["v_proj"]}, "gradient_checkpointing": True}, []),
+        ({"kv_cache_tokens": 256}, []),
+        ({"load_in_4bit": True}, []),
+        ({}, ["--kernels", "reference"]),
     ],
-    ids=[
-        "float32",
-        "dropout",
-        "recompute",
-        "preemption",
-        "4 bits",
-        "other ways",
-        "appended",
-        "twins",
-    ],
+    ids=["float32", "dropout", "recompute", "preemption", "4 bits", "twins"],
 )
-def test_other_paths_train(tmp_path, tiny, settings, flags, tuning):
-    cards = StandIn(tmp_path / "cards", COHORT_TUNING=tuning)
+def test_other_paths_train(tmp_path, tiny, settings, flags):
+    cards = DryGpus(tmp_path / "cards")
     run = cards.train(write_job(tmp_path, tiny(), **UNEVEN, **settings), *flags)
     assert len(run.metrics) == 2
     assert (cards.launches_of("cohort::kernels") == 0) == ("reference" in flags)
@@ -90,7 +76,7 @@ def test_every_card_learns_under_sft(tmp_path, tiny_chat, rewards):
     job = write_sft_job(
         tmp_path, tiny_chat("qwen3_vl"), rows, rewards=rewards, eval={"path": "rows.jsonl"}
     )
-    run = StandIn(tmp_path / "cards", "86:23.6", "86:23.6").train(job)
+    run = DryGpus(tmp_path / "cards", "86:23.6", "86:23.6").train(job)
     assert "learning on cuda:0, cuda:1" in run.log
     assert ("generating in the same process" in run.log) == bool(rewards)
     assert [("reward" in line, "loss" in line) for line in run.evaluations] == [
@@ -102,7 +88,7 @@ def test_every_card_learns_under_sft(tmp_path, tiny_chat, rewards):
 def test_a_teacher_scores_on_several_cards(tmp_path, tiny, family):
     teacher = {"model": tiny(family), "adapter": random_adapter(tiny(family), tmp_path / "teacher")}
     job = write_job(tmp_path, tiny(), teacher=teacher, eval={"path": "rows.jsonl"}, **UNEVEN)
-    run = StandIn(tmp_path / "cards", *["86:23.6"] * 3).train(job, "--learners", 2)
+    run = DryGpus(tmp_path / "cards", *["86:23.6"] * 3).train(job, "--learners", 2)
     assert all("teacher_kl" in line for line in run.metrics)
     assert len(run.evaluations) == 2
 
@@ -133,7 +119,7 @@ def test_episodes_with_images_and_forks_train(tmp_path, tiny, count):
     settings = {"agent": {"python": "play.py:run", "processes": 1}, "rewards": None, "max_steps": 2}
     settings |= {"max_prompt_length": 100, "max_completion_length": 150, "kv_cache_tokens": 640}
     job = write_episode_job(tmp_path, tiny("qwen3_vl"), code, max_staleness=1, **settings)
-    cards = StandIn(tmp_path / "cards", *["86:23.6"] * count)
+    cards = DryGpus(tmp_path / "cards", *["86:23.6"] * count)
     for line in cards.train(job).metrics:
         assert (line["episodes/turns"], line["episodes/branches"]) == (4, 2)
         assert line["episodes/ended/answer"] == 1
@@ -143,10 +129,10 @@ def test_episodes_with_images_and_forks_train(tmp_path, tiny, count):
 
 def test_a_run_resumes_and_its_adapter_is_evaluated(tmp_path, tiny):
     job = write_job(tmp_path, tiny(), eval={"path": "rows.jsonl"}, lr_scheduler_type="constant")
-    StandIn(tmp_path / "first").train(job)
-    run = StandIn(tmp_path / "second").train(job, "--set", "max_steps=3")
+    DryGpus(tmp_path / "first").train(job)
+    run = DryGpus(tmp_path / "second").train(job, "--set", "max_steps=3")
     assert [line["step"] for line in run.metrics] == [1, 2, 3]
-    result = StandIn(tmp_path / "third").run("eval", job, "--adapter", run.folder, "--json")
+    result = DryGpus(tmp_path / "third").run("eval", job, "--adapter", run.folder, "--json")
     assert "reward" in json.loads(result.stdout)
 
 
@@ -174,7 +160,7 @@ def test_a_run_resumes_and_its_adapter_is_evaluated(tmp_path, tiny):
     ],
 )
 def test_several_processes_keep_one_order_of_nccl_calls(tmp_path, tiny, count, flags):
-    cards = StandIn(tmp_path / "cards", *["89:23.6"] * count)
+    cards = DryGpus(tmp_path / "cards", *["89:23.6"] * count)
     run = cards.train(write_job(tmp_path, tiny(), max_staleness=1, max_steps=3, **UNEVEN), *flags)
     assert len(run.metrics) == 3
     assert "dropped" not in run.log
@@ -189,31 +175,17 @@ def test_several_processes_keep_one_order_of_nccl_calls(tmp_path, tiny, count, f
 def test_a_split_model_decodes_in_graphs(tmp_path, tiny, family, settings):
     rows = picture_rows(tmp_path, 8) if family in VISION_FAMILIES else QUESTIONS
     job = write_job(tmp_path, tiny(family), rows, tensor_parallel_size=2, **settings, **UNEVEN)
-    cards = StandIn(tmp_path / "cards", "90:79", "90:79")
+    cards = DryGpus(tmp_path / "cards", "90:79", "90:79")
     assert len(cards.train(job).metrics) == 2
     assert cards.counts["graph_launches"] > 50
     assert cards.counts["nccl_calls"] > 4 * cards.counts["graph_launches"]
-
-
-@pytest.mark.parametrize(
-    ("card", "tuning", "cudnn"),
-    [("90:79", "", True), ("90:79", "attention=flash", False), ("80:79", "", False)],
-)
-def test_only_hopper_trains_with_cudnn(tmp_path, tiny, card, tuning, cudnn):
-    cards = StandIn(tmp_path / "cards", card, COHORT_TUNING=tuning)
-    settings = {"benchmark": {"completion_lengths": [70] * 4}, "max_completion_length": 70}
-    run = cards.train(write_job(tmp_path, tiny("gemma3"), **settings))
-    assert "cuDNN" not in run.log
-    # Two steps, three layers, forward and backward.
-    assert cards.counts["cudnn_calls"] == (12 if cudnn else 0)
-    assert (cards.launches_of("flash_bwd") == 0) == cudnn
 
 
 def test_the_host_waits_for_few_decode_steps_and_graphs_are_kept(tmp_path, tiny):
     settings = {"benchmark": {"completion_lengths": [400] * 4}, "max_completion_length": 400}
     counts = []
     for steps in (1, 3):
-        cards = StandIn(tmp_path / f"cards-{steps}")
+        cards = DryGpus(tmp_path / f"cards-{steps}")
         cards.train(write_job(tmp_path / str(steps), tiny(), max_steps=steps, **settings))
         counts.append(cards.counts)
     later = counts[1] - counts[0]
@@ -229,7 +201,7 @@ def test_the_host_waits_for_few_decode_steps_and_graphs_are_kept(tmp_path, tiny)
 )
 def test_the_jobs_of_a_sweep_decode_in_the_same_graphs(tmp_path, tiny, count, flags, settings):
     job = write_job(tmp_path, tiny(), max_steps=3, **UNEVEN, **settings)
-    cards = StandIn(tmp_path / "cards", *["89:23.6"] * count)
+    cards = DryGpus(tmp_path / "cards", *["89:23.6"] * count)
     log = cards.train(job, "--sweep=lora.r=2,4,8,32", *flags).log
     assert log.count("step 3/3") == 4 and "dropped" not in log
     # A separate worker is killed at the end, and leaves no counts.
@@ -239,16 +211,18 @@ def test_the_jobs_of_a_sweep_decode_in_the_same_graphs(tmp_path, tiny, count, fl
 def test_the_tower_runs_once_for_each_image(tmp_path, tiny):
     rows = picture_rows(tmp_path, 8)
     settings = {"num_iterations": 2, "micro_batch_tokens": 100, "kv_cache_tokens": 256}
-    cards = StandIn(tmp_path / "cards")
+    cards = DryGpus(tmp_path / "cards")
     cards.train(write_job(tmp_path, tiny("qwen3_vl"), rows, **settings, **UNEVEN))
     assert cards.launches_of("upsample_bilinear2d") == len(rows)
 
 
 @pytest.mark.parametrize("count", [1, 2], ids=["one card", "colocated"])
-def test_a_prompt_is_learned_from_its_products_on_the_card_that_sampled_it(tmp_path, tiny, count):
-    rows = picture_rows(tmp_path, 8)
-    cards = StandIn(tmp_path / "cards", *["86:23.6"] * count, COHORT_TUNING="keep_prompts=always")
-    run = cards.train(write_job(tmp_path, tiny("qwen3_vl"), rows, **UNEVEN), "--colocate")
+def test_a_prompt_is_learned_from_its_products_on_the_card_that_sampled_it(tmp_path, count):
+    question = {"prompt": [{"role": "user", "content": "~" * 520}]}
+    rows = [row | question for row in picture_rows(tmp_path, 8)]
+    model = tiny_model("qwen3_vl", tmp_path / "model", intermediate_size=1024)
+    cards = DryGpus(tmp_path / "cards", *["86:23.6"] * count)
+    run = cards.train(write_job(tmp_path, model, rows, **UNEVEN), "--colocate")
     prefix = len(run.completions()[0]["prompt_ids"]) - 1
     assert [line["kept_prompt_tokens"] for line in run.metrics] == [4 * prefix] * 2
 
@@ -258,41 +232,26 @@ def test_more_than_a_thousand_samples_decode_at_once(tmp_path, tiny):
     job = write_job(
         tmp_path, tiny(), max_steps=1, prompts_per_step=12, num_generations=128, **settings
     )
-    cards = StandIn(tmp_path / "cards")
+    cards = DryGpus(tmp_path / "cards")
     cards.train(job)
     assert cards.launches_of("SampleKernel") == 4
 
 
 def test_an_old_display_card_is_left_out(tmp_path, tiny):
     job = write_job(tmp_path, tiny())
-    run = StandIn(tmp_path / "cards", "61:2", "86:23.6", "86:23.6").train(job)
-    assert "GPU 0 (Stand-in 61) is too old, and is left out" in run.log
+    run = DryGpus(tmp_path / "cards", "61:2", "86:23.6", "86:23.6").train(job)
+    assert "GPU 0 (Simulated 61) is too old, and is left out" in run.log
     assert "learning on cuda:1, cuda:2; generating in the same processes" in run.log
     assert "2 colocated learners: a step is predicted to take" in run.log
     assert "Use an Ampere card" not in run.log
-    alone = StandIn(tmp_path / "alone", "61:2").train(job, code=2)
+    alone = DryGpus(tmp_path / "alone", "61:2").train(job, code=2)
     assert "Ampere" in alone.log
-
-
-def test_a_wrong_kernel_stops_the_job_and_is_named(tmp_path, tiny):
-    """Here every kernel is wrong, as its results are zeros."""
-    job = write_job(tmp_path, tiny())
-    run = StandIn(tmp_path / "fused", COHORT_SKIP_KERNEL_CHECK="").train(job, code=1)
-    assert "the kernel check failed on GPU 0 (Stand-in 86)" in run.log
-    assert "--kernels reference" in run.log
-    assert "attention=own" in run.log
-    assert "did not run" not in run.log
-    named = set(re.findall(r"(\w+) differs from its twin", run.log))
-    assert {"norm", "rotary", "sample", "log_probs", "decode_attention"} <= named
-    assert "step" not in run.log
-    twins = StandIn(tmp_path / "twins", COHORT_SKIP_KERNEL_CHECK="")
-    assert len(twins.train(job, "--kernels", "reference").metrics) == 2
 
 
 @pytest.mark.parametrize("kernel", ["RotaryKernel", "SampleKernel", "NormBackwardKernel"])
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_fault_on_the_card_exits_with_its_cause(tmp_path, tiny, kernel, count):
-    cards = StandIn(tmp_path / "cards", *["86:23.6"] * count, STAND_IN_FAULT=kernel)
+    cards = DryGpus(tmp_path / "cards", *["86:23.6"] * count, SIM_GPU_FAULT=kernel)
     run = cards.train(write_job(tmp_path, tiny()), code=1)
     assert "illegal memory access" in run.log
     assert "signal" not in run.log

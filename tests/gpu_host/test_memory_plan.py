@@ -9,10 +9,10 @@ import subprocess
 import pytest
 from PIL import Image
 from support.paths import COHORT
-from support.stand_in import GIB, StandIn
+from support.sim_gpu import GIB, DryGpus
 from support.training import write_job, write_sft_job
 
-# The plan sets this aside for the libraries' code, which the stand-in does not load.
+# The plan sets this aside for the libraries' code, which a simulated card does not load.
 LIBRARY_BYTES = GIB // 2
 FIRST_PLAIN_TOKEN = 0x40000 + 5
 
@@ -64,7 +64,7 @@ def random_weights(completions):
 
 
 def least_bytes(folder, job, capability="86"):
-    result = StandIn(folder, f"{capability}:1000").run("check", job, "--json")
+    result = DryGpus(folder, f"{capability}:1000").run("check", job, "--json")
     return json.loads(result.stdout)["gpu_memory_bytes"]
 
 
@@ -150,7 +150,7 @@ def test_a_job_that_the_plan_takes_fits_the_card(tmp_path, shapes, seed):
     capability = draw.choice(["80", "86", "90"])
     need = least_bytes(tmp_path / "check", job, capability)
     size = need["one_gpu"] + draw.choice([0, 0, GIB // 2, 2 * GIB, 8 * GIB])
-    cards = StandIn(tmp_path / "cards", card_of(capability, size))
+    cards = DryGpus(tmp_path / "cards", card_of(capability, size))
     assert len(cards.train(job).metrics) == 2
     assert cards.peak_bytes() <= size - LIBRARY_BYTES + GIB / 100
     # The plan bounds every way through a layer, which weighs most in models as shallow as these.
@@ -164,10 +164,10 @@ def test_a_split_job_that_the_plan_takes_fits_its_cards(tmp_path, shapes, seed):
     shards = draw.choice([2, 4])
     job.write_text(json.dumps(json.loads(job.read_text()) | {"tensor_parallel_size": shards}))
     capability = draw.choice(["80", "86", "90"])
-    checker = StandIn(tmp_path / "check", *[f"{capability}:1000"] * shards)
+    checker = DryGpus(tmp_path / "check", *[f"{capability}:1000"] * shards)
     need = json.loads(checker.run("check", job, "--json").stdout)["gpu_memory_bytes"]["one_gpu"]
     size = need + draw.choice([0, 0, GIB // 2, 2 * GIB])
-    cards = StandIn(tmp_path / "cards", *[card_of(capability, size)] * shards)
+    cards = DryGpus(tmp_path / "cards", *[card_of(capability, size)] * shards)
     assert len(cards.train(job).metrics) == 2
     assert max(map(cards.peak_bytes, range(shards))) <= size - LIBRARY_BYTES - GIB + GIB / 100
 
@@ -178,7 +178,7 @@ def test_the_jobs_that_the_plan_runs_at_once_fit_the_card(tmp_path, shapes, seed
     job = draw_job(draw, tmp_path, shapes, *JOBS[seed])
     need = least_bytes(tmp_path / "check", job, "90")["one_gpu"]
     size = need + draw.choice([GIB, 3 * GIB, 8 * GIB])
-    cards = StandIn(tmp_path / "cards", card_of("90", size))
+    cards = DryGpus(tmp_path / "cards", card_of("90", size))
     log = cards.train(job, "--sweep=seed=0,1", "--sweep=lora.r=4,8").log
     assert log.count("step 2/2") == 4
     assert cards.peak_bytes() <= size - LIBRARY_BYTES + GIB / 100
@@ -186,7 +186,7 @@ def test_the_jobs_that_the_plan_runs_at_once_fit_the_card(tmp_path, shapes, seed
 
 def test_a_model_that_no_card_holds_is_split_without_being_asked(tmp_path, shapes):
     job = write_job(tmp_path, shapes["math"], [{"prompt": text(20)}], **random_weights([8, 8]))
-    cards = StandIn(tmp_path / "cards", "86:4.8", "86:4.8")
+    cards = DryGpus(tmp_path / "cards", "86:4.8", "86:4.8")
     assert "1 colocated learner, split 2 ways" in cards.run("check", job).stdout
     report = json.loads(cards.run("doctor", job, "--quick", "--json").stdout)["prediction"]
     assert [(c["shards"], c["fits"]) for c in report["choices"]] == [(1, 0), (1, 0), (2, 1)]
@@ -205,7 +205,7 @@ def test_a_model_that_no_card_holds_is_split_without_being_asked(tmp_path, shape
     ],
 )
 def test_the_benchmarks_train_on_small_cards_and_fill_them(tmp_path, workload, card, changes):
-    cards = StandIn(tmp_path / "cards", card)
+    cards = DryGpus(tmp_path / "cards", card)
     result = cards.run("bench", workload, "--warmup=0", "--steps=1", "--json", *changes)
     assert json.loads(result.stdout)["step_s"] > 0
     assert cards.peak_bytes() + LIBRARY_BYTES > 0.85 * float(card.split(":")[1]) * GIB
@@ -231,7 +231,7 @@ def test_the_manuals_large_jobs_train(tmp_path, shapes, family, sizes, card, set
     rows = [{"prompt": text(256)}] * 32
     job = write_job(tmp_path, model, rows, max_steps=1, lora={"r": 16}, **settings)
     count = settings.get("tensor_parallel_size", 1)
-    cards = StandIn(tmp_path / "cards", *[card] * count)
+    cards = DryGpus(tmp_path / "cards", *[card] * count)
     assert len(cards.train(job).metrics) == 1
     peak = max(map(cards.peak_bytes, range(count)))
     print(f"peak: {peak / GIB:.1f} GiB")
@@ -245,7 +245,7 @@ def test_a_sample_that_is_too_long_otherwise_keeps_its_layers_inputs_on_the_host
     inputs, peaks = 28 * 2048 * 2 * 8000, []
     least = least_bytes(tmp_path / "check", job)["one_gpu"]
     for name, size in [("short", least), ("enough", least + 1.2 * inputs)]:
-        cards = StandIn(tmp_path / name, card_of("86", size))
+        cards = DryGpus(tmp_path / name, card_of("86", size))
         cards.train(job, "--set", f"output_dir={tmp_path / name / 'out'}")
         peaks.append(cards.peak_bytes())
     assert peaks[1] - peaks[0] > 0.8 * inputs
@@ -257,7 +257,7 @@ def test_the_host_holds_one_micro_batchs_inputs_however_far_the_card_is_behind(t
     settings = {"max_steps": 1, "prompts_per_step": 3, "benchmark": {"random_weights": True}}
     job = write_sft_job(tmp_path, model, rows, **settings)
     least = least_bytes(tmp_path / "check", job)["one_gpu"]
-    cards = StandIn(tmp_path / "cards", card_of("86", least), STAND_IN_LAGS="1")
+    cards = DryGpus(tmp_path / "cards", card_of("86", least), SIM_GPU_LATE="1")
     cards.train(job)
     assert 0.9 < cards.counts["pinned_bytes"] / (28 * 2048 * 2 * 8000) < 1.3
 
@@ -274,11 +274,11 @@ def test_check_doctor_and_train_draw_one_line(tmp_path, long_job):
     need = least_bytes(tmp_path / "check", long_job)["one_gpu"]
     for name, size, code in [("enough", need, 0), ("short", need - GIB // 100, 2)]:
         card = card_of("86", size)
-        checked = StandIn(tmp_path / f"check-{name}", card).run("check", long_job, code=code)
-        doctor = StandIn(tmp_path / f"doctor-{name}", card)
+        checked = DryGpus(tmp_path / f"check-{name}", card).run("check", long_job, code=code)
+        doctor = DryGpus(tmp_path / f"doctor-{name}", card)
         report = json.loads(doctor.run("doctor", long_job, "--quick", "--json", code=code).stdout)
         (memory,) = [check for check in report["checks"] if check["name"] == "job_memory"]
-        cards = StandIn(tmp_path / f"train-{name}", card)
+        cards = DryGpus(tmp_path / f"train-{name}", card)
         run = cards.train(long_job, "--set", f"output_dir={tmp_path / name}", code=code)
         for message in (checked.stderr, memory["remedy"], run.log):
             assert ("max_prompt_length, which allows 20,000 tokens" in message) == (code == 2)
@@ -286,7 +286,7 @@ def test_check_doctor_and_train_draw_one_line(tmp_path, long_job):
 
 
 def test_check_judges_other_cards_than_this_machines(tmp_path, long_job):
-    cards = StandIn(tmp_path / "cards", "86:2")
+    cards = DryGpus(tmp_path / "cards", "86:2")
     assert "--card-gib" in cards.run("check", long_job, code=2).stderr
     cards.run("check", long_job, "--card-gib", 24)
     cards.run("check", long_job, "--gpus", 0)
@@ -300,14 +300,14 @@ def test_on_policy_the_cache_and_the_activations_take_turns(tmp_path, shapes):
     for staleness in (0, 1):
         rows = [{"prompt": text(30)}] * 8
         job = write_job(tmp_path / str(staleness), model, rows, max_staleness=staleness, **settings)
-        cards = StandIn(tmp_path / f"cards-{staleness}")
+        cards = DryGpus(tmp_path / f"cards-{staleness}")
         cards.train(job)
         peaks.append(cards.peak_bytes())
     assert peaks[1] - peaks[0] > 0.8 * cache_bytes
 
 
 def test_two_processes_keep_to_their_parts_of_a_card(tmp_path):
-    cards = StandIn(tmp_path / "cards", "86:15.6")
+    cards = DryGpus(tmp_path / "cards", "86:15.6")
     flags = ["--learner-gpus", 0, "--rollout-gpus", 0, "--set=prompts_per_step=8"]
     cards.run("bench", "math", "--warmup=0", "--steps=1", *flags)
     assert cards.peak_bytes() < 15.6 * GIB - 2 * LIBRARY_BYTES

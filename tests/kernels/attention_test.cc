@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "kernels/cuda/cuda_ops.h"
 #include "tests/kernels/fixture.h"
 
 namespace cohort::kernels {
@@ -145,10 +146,13 @@ class AttentionTest : public OpsTest {
       EXPECT_LT(RelativeError(grad.v, v.grad()), Tolerance());
     };
     expect(ops(), ops());
-    if (subject() != Subject::kEmulated || type() != at::kBFloat16 || shape.softcap > 0) return;
-    // cuDNN may take one pass and not the other.
-    expect(EmulatedHopperOps(), EmulatedHopperOps());
-    expect(EmulatedHopperOps(), ops());
+    if (subject() != Subject::kGpu || type() != at::kBFloat16 || shape.softcap > 0) return;
+    // Any kernel may win, and cuDNN may take one pass and not the other.
+    const Choices flash_first = {.training = {Provider::kFlash, Provider::kOwn}};
+    const Choices own = Choices::Only(Provider::kOwn);
+    if (IsHopper(device())) expect(ops(), CudaOps(flash_first));
+    expect(CudaOps(flash_first), CudaOps(own));
+    expect(CudaOps(own), ops());
   }
 };
 COHORT_TEST_EACH_SUBJECT(AttentionTest, at::kFloat, at::kBFloat16);

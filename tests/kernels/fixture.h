@@ -9,24 +9,22 @@
 #include <c10/cuda/CUDAFunctions.h>
 #include <gtest/gtest.h>
 
-#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
 
 #include "kernels/ops.h"
-#include "tests/kernels/emulator/emulated_ops.h"
 
 namespace cohort::kernels {
 
-enum class Subject { kTwin, kCpu, kEmulated, kGpuTwin, kGpu };
+enum class Subject { kTwin, kCpu, kGpuTwin, kGpu };
 
 // Runs one test body on each implementation and type. Inputs are made in float64 on the CPU, where
 // the expected values are computed, and Put() hands them to the implementation.
 class OpsTest : public testing::TestWithParam<std::tuple<Subject, at::ScalarType>> {
  public:
   static std::string Name(const testing::TestParamInfo<ParamType>& info) {
-    const char* const names[] = {"Twin", "Cpu", "Emulated", "GpuTwin", "Gpu"};
+    const char* const names[] = {"Twin", "Cpu", "GpuTwin", "Gpu"};
     return std::string(names[static_cast<int>(std::get<0>(info.param))]) +
            c10::toString(std::get<1>(info.param));
   }
@@ -36,15 +34,15 @@ class OpsTest : public testing::TestWithParam<std::tuple<Subject, at::ScalarType
     if (device().is_cuda() && c10::cuda::device_count() == 0) GTEST_SKIP() << "There is no GPU";
     // Only the CPU's kernels divide their own work between threads.
     at::set_num_threads(subject() == Subject::kCpu ? 2 : 1);
-    if (subject() == Subject::kEmulated) guarded_.emplace();
   }
 
   Subject subject() const { return std::get<0>(GetParam()); }
   at::ScalarType type() const { return std::get<1>(GetParam()); }
-  at::Device device() const { return subject() >= Subject::kGpuTwin ? at::kCUDA : at::kCPU; }
+  at::Device device() const {
+    return subject() >= Subject::kGpuTwin ? at::Device(at::kCUDA, 0) : at::kCPU;
+  }
 
   const Ops& ops() const {
-    if (subject() == Subject::kEmulated) return EmulatedOps();
     const bool is_twin = subject() == Subject::kTwin || subject() == Subject::kGpuTwin;
     return is_twin ? ReferenceOps() : FusedOps(device());
   }
@@ -71,16 +69,14 @@ class OpsTest : public testing::TestWithParam<std::tuple<Subject, at::ScalarType
   double Rounding() const { return type() == at::kFloat ? 3e-6 : 0x1p-8; }
 
   at::Generator generator_ = at::detail::createCPUGenerator(1);
-  std::optional<GuardedTensors> guarded_;
 };
 
-#define COHORT_TEST_EACH_SUBJECT(suite, ...)                                              \
-  INSTANTIATE_TEST_SUITE_P(                                                               \
-      , suite,                                                                            \
-      testing::Combine(testing::Values(Subject::kTwin, Subject::kCpu, Subject::kEmulated, \
-                                       Subject::kGpuTwin, Subject::kGpu),                 \
-                       testing::Values(__VA_ARGS__)),                                     \
-      OpsTest::Name)
+#define COHORT_TEST_EACH_SUBJECT(suite, ...)                                                   \
+  INSTANTIATE_TEST_SUITE_P(, suite,                                                            \
+                           testing::Combine(testing::Values(Subject::kTwin, Subject::kCpu,     \
+                                                            Subject::kGpuTwin, Subject::kGpu), \
+                                            testing::Values(__VA_ARGS__)),                     \
+                           OpsTest::Name)
 
 inline at::Tensor Double(const at::Tensor& x) { return x.detach().to(at::kCPU, at::kDouble); }
 

@@ -3,9 +3,9 @@
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDAGuard.h>
 
+#include "kernels/cuda/cuda_ops.h"
 #include "kernels/self_check.h"
 #include "kernels/synthetic.h"
-#include "tests/kernels/emulator/emulated_ops.h"
 #include "tests/kernels/fixture.h"
 
 namespace cohort::kernels {
@@ -15,21 +15,24 @@ using SelfCheckTest = OpsTest;
 COHORT_TEST_EACH_SUBJECT(SelfCheckTest, at::kFloat);
 
 TEST_P(SelfCheckTest, PassesSoundKernels) {
-  std::vector<KernelCheck> checks = CheckKernels(device(), &ops());
-  if (subject() == Subject::kEmulated) {
-    const KernelShapes learner = {.windowed = true, .generates = false};
-    std::ranges::move(CheckKernels(device(), learner, &EmulatedHopperOps()),
-                      std::back_inserter(checks));
+  // Without `ops`, each of a GPU's libraries is checked apart.
+  const auto checks = CheckKernels(device(), subject() == Subject::kGpu ? nullptr : &ops());
+  if (subject() == Subject::kGpu) {
+    EXPECT_GT(std::ranges::count(checks, Provider::kFlash, &KernelCheck::provider), 0);
+    for (const Provider library : {Provider::kCudnn, Provider::kGroupedProduct})
+      EXPECT_EQ(std::ranges::count(checks, library, &KernelCheck::provider) > 0,
+                IsHopper(device()));
   }
   EXPECT_FALSE(checks.empty());
   for (const KernelCheck& check : checks) {
-    EXPECT_TRUE(check.passed()) << check.name << " differs by " << check.difference << check.error;
+    EXPECT_TRUE(check.passed()) << check.name << " by " << NameOf(check.provider) << " differs by "
+                                << check.difference << check.error;
   }
 }
 
 // A false alarm would stop every job, and a real vocabulary makes for far longer sums.
 TEST_P(SelfCheckTest, PassesSoundKernelsAtAModelsSizes) {
-  if (subject() < Subject::kEmulated) GTEST_SKIP() << "Only a GPU's kernels are checked for a job";
+  if (subject() < Subject::kGpuTwin) GTEST_SKIP() << "Only a GPU's kernels are checked for a job";
   for (const bool bfloat16 : {true, false}) {
     const KernelShapes shapes = {.bfloat16 = bfloat16,
                                  .hidden = 4096,
@@ -40,7 +43,7 @@ TEST_P(SelfCheckTest, PassesSoundKernelsAtAModelsSizes) {
                                  .delta_key_dim = 128,
                                  .delta_value_dim = 128,
                                  .expert_inner = 768};
-    for (const KernelCheck& check : CheckKernels(device(), shapes, &ops())) {
+    for (const KernelCheck& check : CheckKernels(device(), shapes, Provider::kOwn, &ops())) {
       EXPECT_TRUE(check.passed()) << check.name << " differs by " << check.difference
                                   << check.error;
     }
@@ -63,13 +66,13 @@ class FaultyOps final : public Ops {
 TEST(SelfCheckFaultTest, NamesEachKernelThatIsWrongOrDoesNotRun) {
   std::vector<std::string> failed;
   const FaultyOps faulty;
-  for (const KernelCheck& check : CheckKernels(at::kCPU, {}, &faulty)) {
+  for (const KernelCheck& check : CheckKernels(at::kCPU, {}, Provider::kOwn, &faulty)) {
     if (!check.passed()) failed.push_back(check.name + ":" + check.error);
   }
   EXPECT_EQ(failed,
             (std::vector<std::string>{"gated_activation:", "dropout:", "sample:no kernel image"}));
   const KernelShapes learner = {.dropout = false, .generates = false};
-  const auto checks = CheckKernels(at::kCPU, learner, &faulty);
+  const auto checks = CheckKernels(at::kCPU, learner, Provider::kOwn, &faulty);
   EXPECT_EQ(std::ranges::count(checks, false, &KernelCheck::passed), 1);
 }
 

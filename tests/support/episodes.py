@@ -5,6 +5,7 @@ import json
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 
@@ -12,7 +13,6 @@ from support.reference import advantages
 from support.tiny_models import load_reference, tiny_model
 from support.training import write_job
 
-PUBLISHED = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))
 TEMPLATES = {
     "qwen3": "qwen3",
     "qwen3_vl": "qwen3_vl",
@@ -43,6 +43,14 @@ def call_text(family, name, arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
+def published_template(name):
+    """The path of one of those that TRL ships."""
+    trl = next(iter(importlib.metadata.distributions(name="trl")), None)
+    if trl is None:
+        pytest.skip("TRL is not installed")
+    return Path(trl.locate_file(f"trl/chat_templates/{name}.jinja"))
+
+
 def calling_model(family, folder, calls=(("look", {"x": 1}), ("look", {"x": 2})), letters="th"):
     return scripted_model(family, folder, [call_text(family, *call) for call in calls], letters)
 
@@ -55,8 +63,8 @@ def scripted_model(family, folder, texts, letters="th"):
     processor = load.from_pretrained(folder)
     tokenizer = getattr(processor, "tokenizer", processor)
     tokenizer.add_tokens(texts)
-    processor.chat_template = tokenizer.chat_template = (
-        PUBLISHED / f"{TEMPLATES[family]}.jinja"
+    processor.chat_template = tokenizer.chat_template = published_template(
+        TEMPLATES[family]
     ).read_text()
     processor.save_pretrained(folder)
     model = load_reference(folder)

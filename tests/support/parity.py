@@ -2,6 +2,7 @@
 
 import json
 
+import huggingface_hub
 import numpy as np
 import peft
 import pytest
@@ -20,6 +21,7 @@ from support.reference import (
 )
 from support.training import train, write_job
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPERATURE = 0.7
 # Longer than Gemma's window and than a page of the cache; a chat; and a single token.
 ROWS = [
@@ -56,7 +58,16 @@ def assert_step_matches(run, policy, job, pixels=None):
     assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-4)
 
 
-def picture_rows(folder, model, sizes):
+def published_model():
+    """The folder of SmolLM2's real weights."""
+    try:
+        patterns = ["*.json", "model.safetensors"]
+        return huggingface_hub.snapshot_download(SMOLLM2, allow_patterns=patterns)
+    except OSError as error:
+        pytest.skip(f"{SMOLLM2} cannot be downloaded: {error}")
+
+
+def picture_rows(folder, model, sizes, repeats=1):
     """A row for each list of sizes. Also returns the processor's pixels and ids for each."""
     processor, random = transformers.AutoProcessor.from_pretrained(model), np.random.default_rng(0)
     rows, pixels, prompts = [], [], []
@@ -65,7 +76,7 @@ def picture_rows(folder, model, sizes):
         names = [f"{row}-{index}.png" for index in range(len(images))]
         for image, name in zip(images, names, strict=True):
             image.save(folder / name)
-        question = {"type": "text", "text": "What is the total? " * (1 if images else 12)}
+        question = {"type": "text", "text": "What is the total? " * (repeats if images else 12)}
         messages = [{"role": "user", "content": [{"type": "image"}] * len(images) + [question]}]
         rows.append({"prompt": messages, "images": names})
         text = processor.apply_chat_template(messages, add_generation_prompt=True)

@@ -4,7 +4,6 @@
 
 #include "job/memory/decode_shapes.h"
 #include "runtime/base/status.h"
-#include "runtime/base/tuning.h"
 #include "tests/support/testing.h"
 
 namespace cohort {
@@ -130,17 +129,15 @@ TEST(MemoryPlan, PromptsAreKeptWithoutRecomputingSplittingGroupsOrShrinkingTheCa
   for (const int prompt : {1200, 3000, 9000}) {
     for (const int completion : {16, 200, 2000}) {
       for (const int gib : {8, 12, 24, 40, 79}) {
-        const auto fit = [&](const char* tuning, int learners) {
-          ::setenv("COHORT_TUNING", tuning, /*overwrite=*/1);
-          EXPECT_OK(LoadTuning());
+        const auto fit = [&](int learners, bool keeps_prompts = true) {
           return MemoryPlanner(kModel, Job(8, completion, 0), Prompts(prompt),
                                {.learners = learners})
-              .Fit(gib * kGiB)
+              .Fit(gib * kGiB, keeps_prompts)
               .value();
         };
-        const MemoryPlan plain = fit("keep_prompts=never", 1), plan = fit("", 1);
+        const MemoryPlan plain = fit(1, /*keeps_prompts=*/false), plan = fit(1);
         ASSERT_EQ(plain.prompt_sites, 0);
-        EXPECT_GE(fit("", 4).prompt_sites, plan.prompt_sites);
+        EXPECT_GE(fit(4).prompt_sites, plan.prompt_sites);
         EXPECT_LE(plan.tensor_bytes + BytesBesideTensors({}), gib * kGiB);
         EXPECT_EQ(plan.cache_pages, plain.cache_pages);
         EXPECT_GE(plan.most_kept_tokens >= plan.micro_batch_tokens,
