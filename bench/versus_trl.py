@@ -58,6 +58,9 @@ def measure(name: str, command: list[Any]) -> dict[str, Any] | None:
         cause = (run.stderr.strip().splitlines() or [f"exit code {run.returncode}"])[-1]
         print(f"{name:<46} failed: {cause[:160]}", flush=True)
         return None
+    for line in run.stderr.splitlines():
+        if "warning:" in line or "attention " in line:
+            print(line)
     result: dict[str, Any] = json.loads(run.stdout.splitlines()[-1])
     parts = (
         "{step_s:7.2f} s = rollout {rollout_s:6.2f} + learn {learn_s:6.2f}, {peak_gpu_gib:.1f} GiB"
@@ -97,6 +100,12 @@ def compare(workload: str, args: argparse.Namespace, placement: list[str]) -> bo
             print(f"floor {ours['floor_s']:.2f} s, Cohort {ours['step_s'] / ours['floor_s']:.2f}x")
         if "swap_s" in ours and gpu:
             print(f"a worker's pause for an adapter: {1000 * ours['swap_s']:.1f} ms")
+        if args.profile:
+            # Recording slows a step, so the figure above comes from a run without it.
+            profiled = [args.cohort, "bench", workload, "--profile", *shared, *placement]
+            sys.stdout.flush()
+            if subprocess.run(profiled).returncode != 0:
+                return False
         if args.without_trl:
             return True
         others = []
@@ -122,6 +131,7 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=2, help="steps to time")
     parser.add_argument("--warmup", type=int, default=1, help="steps before those")
     parser.add_argument("--without-trl", action="store_true", help="time only Cohort")
+    parser.add_argument("--profile", action="store_true", help="also profile a step of Cohort")
     parser.add_argument("--quick", action="store_true", help="give TRL only its smallest batch")
     args = parser.parse_args()
     gpu = torch.cuda.is_available()

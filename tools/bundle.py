@@ -1,7 +1,8 @@
 """Packs a build so that it runs on another machine, given only the pinned wheels.
 
 Each form is the tree of `cmake --install`, with Debian's libraries in lib/cohort. The bundle is a
-folder that also holds the tests and benchmarks, under share/cohort as in a checkout. The archive is
+folder that also holds the tests and benchmarks, under share/cohort as in a checkout, and whose
+binaries are packed until cohort-setup has run. The archive is
 a .tar.gz without them, and the program is the folder that goes in the wheel.
 """
 
@@ -28,8 +29,10 @@ HOST_LIBRARY = re.compile(
 MANYLINUX_LIBRARY = re.compile(
     r"ld-linux|lib(c|m|mvec|dl|rt|pthread|resolv|util|gcc_s|stdc\+\+|z)\.so"
 )
-# Its sanitizer runtime alone would take a sixth of the bundle.
-LEFT_OUT = {"races_test"}
+# The first has a large sanitizer runtime, and a machine with a GPU has no use for the others.
+LEFT_OUT = {"races_test", "sim_gpu", "emulator_test"}
+# The program loads it only when a file needs it.
+COLUMNAR = "lib/cohort/libcohort_columnar.so"
 # It is packed with the test programs, which alone load it.
 TESTS_LIBRARY = "libwithout_tensors.so"
 SOURCES = shutil.ignore_patterns("*.cc", "*.h", "*.cu", "*.cuh", "CMakeLists.txt", "__pycache__")
@@ -85,14 +88,14 @@ def assemble(
     shutil.copy(ROOT / "README.md", share)
     shutil.copytree(ROOT / "requirements", share / "requirements", dirs_exist_ok=True)
     shutil.copy(ROOT / "tools/cohort-setup", prefix / "bin")
-    binaries = {build / "cohort": prefix / "bin/cohort"}
+    binaries = {build / "cohort": prefix / "bin/cohort", build / COLUMNAR: prefix / COLUMNAR}
     if with_tests:
         shutil.copy(ROOT / "tools/cohort-test", prefix / "bin")
         shutil.copy(ROOT / "pytest.ini", share)
         for folder in ("tests", "bench", "tools"):
             shutil.copytree(ROOT / folder, share / folder, ignore=SOURCES)
         for program in [*build.glob("test/**/*"), *build.glob("benchmark/*")]:
-            if program.is_file() and program.name not in LEFT_OUT:
+            if program.is_file() and LEFT_OUT.isdisjoint(program.relative_to(build).parts):
                 binaries[program] = share / "build" / program.relative_to(build)
         (share / "build").mkdir()
         (share / "build/cohort").symlink_to("../../../bin/cohort")
@@ -116,9 +119,9 @@ def make_bundle(build: Path, output: Path) -> None:
     prefix = output / "cohort-bundle"
     shutil.rmtree(prefix, ignore_errors=True)
     assemble(build, prefix, with_tests=True)
-    # Each test program has its own copy of GoogleTest, so together they shrink well.
-    folder = prefix / "share/cohort/build"
-    run("tar", "-C", folder, "--remove-files", "-Ixz -6", "-cf", folder / "test.txz", "test")
+    binaries = ["bin/cohort", "lib", "share/cohort/build/test", "share/cohort/build/benchmark"]
+    packed = prefix / "binaries.txz"
+    run("tar", "-C", prefix, "--remove-files", "-Ixz -6 -T0", "-cf", packed, *binaries)
     size = sum(path.lstat().st_size for path in prefix.rglob("*")) / 2**20
     print(f"{prefix} ({size:.1f} MiB)")
     if size >= MAX_BUNDLE_MIB:

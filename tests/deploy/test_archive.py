@@ -1,5 +1,7 @@
 """The release archive, unpacked far from the checkout."""
 
+import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -49,6 +51,28 @@ def test_a_python_without_the_pinned_wheels_is_refused(prefix, tmp_path):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 2
     assert "lacks torch" in result.stderr
+
+
+def test_with_another_pyarrow_it_runs_all_but_parquet(prefix, tiny, tmp_path):
+    copy = shutil.copytree(prefix, tmp_path / "copy", symlinks=True, copy_function=os.link)
+    venv.create(tmp_path / "venv")
+    (site,) = (tmp_path / "venv").glob("lib/*/site-packages")
+    for path in (prefix / "lib/cohort/wheels").iterdir():
+        if path.name.startswith(("torch", "nvidia")):
+            (site / path.name).symlink_to(path)
+    (site / "pyarrow-24.0.0.dist-info").mkdir()
+    (site / "pyarrow-24.0.0.dist-info/METADATA").write_text("Name: pyarrow\nVersion: 24.0.0\n")
+
+    def run(program, *arguments):
+        return subprocess.run([copy / "bin" / program, *arguments], capture_output=True, text=True)
+
+    setup = run("cohort-setup", tmp_path / "venv/bin/python")
+    assert "has pyarrow 24.0.0" in setup.stderr and "Arrow not found" in setup.stdout
+    brief = ["--set=prompts_per_step=1", "--steps=1", "--warmup=0", "--device=cpu"]
+    assert "step_s" in run("cohort", "bench", "sft", *brief).stdout
+    (tmp_path / "rows.parquet").write_bytes(b"PAR1")
+    refused = run("cohort", "check", write_job(tmp_path, tiny(), dataset={"path": "rows.parquet"}))
+    assert refused.returncode == 2 and "need the pyarrow" in refused.stderr
 
 
 def test_the_bundle_fits_its_limit_and_its_tests_load_their_libraries(tmp_path):
