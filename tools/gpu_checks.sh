@@ -16,11 +16,11 @@ python=$root/.deps/venv/bin/python
 [[ -x $python ]] || python=python3
 seconds=
 total=86400
-usual=(host doctor kernels steps:math,forms memcheck jobs steps:ragged,forms-sft,qwen3.5,mixture)
+usual=(host doctor kernels "steps:math,forms" memcheck jobs "steps:ragged,forms-sft,qwen3.5,mixture")
 # In seconds. For steps and trl, that of each workload.
 declare -A limits=([host]=60 [doctor]=90 [kernels]=210 [steps]=120 [memcheck]=240 [jobs]=480
   [slow-jobs]=3600 [sanitizer]=1800 [ops]=300 [sweep]=600 [trl]=600 [episodes]=600)
-declare -A workloads=([steps]=math,forms,ragged,forms-sft,qwen3.5,mixture [trl]=math,forms,forms-sft)
+declare -A workloads=([steps]="math,forms,ragged,forms-sft,qwen3.5,mixture" [trl]="math,forms,forms-sft")
 chosen=()
 
 refuse() {

@@ -25,7 +25,9 @@ def prefixes(run):
 
 def long_rows(count):
     """Their lengths differ, so a spread by length alone parts groups from their samplers."""
-    return [{"prompt": "~" * (201 + 10 * (row % 4)) + "!" * (row // 4)} for row in range(count)]
+    # Each sign is a token. With a single sign, the gradients of queries and keys cancel to noise.
+    signs = "~^|#@%&" * 40
+    return [{"prompt": signs[: 201 + 10 * (row % 4)] + "!" * (row // 4)} for row in range(count)]
 
 
 @pytest.mark.parametrize("family", TEXT_FAMILIES)

@@ -4,7 +4,7 @@ import random
 import re
 
 import pytest
-from support.episodes import PUBLISHED
+from support.episodes import published_template
 from support.text_probe import ask
 from support.tiny_tokenizers import tiny_tokenizer
 from trl.chat_template_utils import add_response_schema, parse_response
@@ -48,7 +48,7 @@ def draw_turn(draw, call):
 
 def saved(folder, family, template):
     tokenizer, _ = tiny_tokenizer(family)
-    tokenizer.chat_template = (PUBLISHED / f"{template}.jinja").read_text()
+    tokenizer.chat_template = published_template(template).read_text()
     tokenizer.save_pretrained(folder)
     return add_response_schema(tokenizer)
 

@@ -1,10 +1,11 @@
 #include "tests/sim_gpu/libraries/numbers.h"
 
 namespace sim_gpu {
+namespace {
 
-__attribute__((target_clones("arch=x86-64-v3", "default"))) float Dot(const float* a,
-                                                                      const float* b,
-                                                                      int64_t count) {
+__attribute__((target_clones("arch=x86-64-v3", "default"))) float VectorDot(const float* a,
+                                                                            const float* b,
+                                                                            int64_t count) {
   constexpr int kLanes = 32;  // Sums of their own, so that the compiler may use vectors.
   float lanes[kLanes] = {}, sum = 0;
   int64_t i = 0;
@@ -17,6 +18,10 @@ __attribute__((target_clones("arch=x86-64-v3", "default"))) float Dot(const floa
   }
   return sum + lanes[0];
 }
+
+}  // namespace
+
+float Dot(const float* a, const float* b, int64_t count) { return VectorDot(a, b, count); }
 
 void AddScaled(float* sum, float factor, const float* x, int64_t count) {
   for (int64_t i = 0; i < count; ++i) sum[i] += factor * x[i];
