@@ -42,6 +42,8 @@ Footprint::Footprint(const ModelConfig& whole, const v1::JobSpec& job, const v1:
     queries_ = std::max<double>(queries_, model.num_heads * dim);
     keys_ = std::max<double>(keys_, model.KvHeads(part.layer) * dim);
     on_tensor_cores_ &= kernels::FitsTensorCores(dim);
+    if (kernels::FitsTensorCores(dim))
+      cudnn_queries_ = std::max<int64_t>(cudnn_queries_, int64_t{model.num_heads} * dim);
   }
   if (process.has_room && !model_.quantization) {
     const bool learner = process.learns && lora_.dropout == 0;
@@ -215,9 +217,8 @@ double Footprint::TensorCoreAttention(double tokens, bool training) const {
                        (tokens + kernels::MostFlashPadding(count)) * queries_ * kFloat;
   if (!process_.hopper) return flash;
   const int64_t cudnn_keys = kernels::kMostCudnnKeysPerToken * count;
-  const double cudnn =
-      cudnn_keys * 4 * keys_ * value_ +
-      kernels::CudnnWorkspaceBound(count, cudnn_keys, static_cast<int64_t>(queries_));
+  const double cudnn = cudnn_keys * 4 * keys_ * value_ +
+                       kernels::CudnnWorkspaceBound(count, cudnn_keys, cudnn_queries_);
   return std::max(flash, cudnn);
 }
 

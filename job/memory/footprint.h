@@ -114,6 +114,7 @@ class Footprint {
   double layers_, hidden_;
   int64_t ids_;                    // Of the vocabulary.
   double queries_ = 0, keys_ = 0;  // In the layer that has the most.
+  int64_t cudnn_queries_ = 0;      // Likewise, among those whose heads fit tensor cores.
   double state_ = 0;               // The bytes of one in one layer.
   bool on_tensor_cores_ = true;    // Whether all layers' heads are.
   double longest_completion_;
