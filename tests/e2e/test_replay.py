@@ -29,7 +29,7 @@ def replay(model, start, samples, folder):
         def _generate_single_turn(self, prompt_ids, *_, **__):
             batch[:] = [next(waiting) for _ in prompt_ids]
             assert [sample["prompt_ids"] for sample in batch] == prompt_ids
-            return [sample["completion_ids"] for sample in batch], None
+            return [sample["completion_ids"] for sample in batch], None, None
 
     def recorded(**_):
         return [sample["reward"] for sample in batch]

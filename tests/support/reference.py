@@ -141,7 +141,7 @@ class Step:
         self.advantages = advantages(samples, job.get("scale_rewards", "group"))[:, None]
         masked = job.get("mask_truncated_completions")
         self.mask = pad([[not (masked and s["truncated"])] * len(s["logprobs"]) for s in samples])
-        self.baseline = sampler = pad([sample["logprobs"] for sample in samples])
+        self.baseline = self.sampler = sampler = pad([sample["logprobs"] for sample in samples])
         self.correction = torch.ones_like(sampler)
         if job.get("ratio_baseline") == "learner":
             self.baseline = pad(first_pass or logprobs).detach()
@@ -186,7 +186,9 @@ class Step:
             _get_per_token_logps_and_entropies=lambda *_, **__: (self.logprobs, self.mask, None),
             _metrics={"train": collections.defaultdict(list)},
             _entropy_bonus_enabled=False,
-            accelerator=space(num_processes=1, gather=lambda x: x, reduce=lambda x, **_: x),
+            accelerator=space(
+                device="cpu", num_processes=1, gather=lambda x: x, reduce=lambda x, **_: x
+            ),
             args=space(
                 delta=job.get("delta"),
                 sapo_temperature_pos=1.0,
@@ -206,14 +208,17 @@ class Step:
             off_policy_mask_threshold=None,
             top_entropy_quantile=1.0,
             use_vllm=True,
-            vllm_importance_sampling_correction=True,
+            vllm_importance_sampling_clip_max=job.get("importance_cap", 2),
+            vllm_importance_sampling_clip_min=None,
+            vllm_importance_sampling_correction=job.get("ratio_baseline") == "learner",
+            vllm_importance_sampling_mode="token_truncate",
         )
         inputs = dict.fromkeys(["prompt_ids", "prompt_mask", "completion_ids"], self.mask) | {
             "completion_mask": self.mask,
             "advantages": self.advantages,
             "old_per_token_logps": self.baseline,
             "ref_per_token_logps": self.reference,
-            "importance_sampling_ratio": self.correction,
+            "sampling_per_token_logps": self.sampler,
             "num_items_in_batch": self.mask.sum(),
         }
         return GRPOTrainer._compute_loss(trainer, None, inputs)

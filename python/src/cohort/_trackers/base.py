@@ -18,7 +18,10 @@ class Run:
 class Tracker(Protocol):
     """Its constructor takes a Run, and goes on with that run if the tracker knows it."""
 
-    is_new: bool  # It is sure that it has none of the run, whatever was sent elsewhere.
+    # How much of the events' file the tracker says that it has, whatever was sent. None if it
+    # cannot tell.
+    received: int | None
+    place: int  # In that file, the end of the event that it is being given.
 
     def rewind(self, step: int) -> None:
         """The job goes on after this step, so later ones will come again."""
@@ -29,7 +32,8 @@ class Tracker(Protocol):
     def log_completions(self, step: int, rows: list[list[Any]]) -> None:
         """Each row has the COLUMNS."""
 
-    def flush(self) -> None: ...
+    def flush(self) -> bool:
+        """Whether all that it was given has arrived. If not, a later attempt sends it again."""
 
     def finish(self, how: str) -> None:
         """`how` is finished, stopped or failed."""

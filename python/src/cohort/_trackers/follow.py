@@ -58,7 +58,8 @@ def _send(event: dict[str, Any], tracker: Tracker) -> None:
     if "resumed_from" in event:
         tracker.rewind(event["resumed_from"])
     elif measures := event.get("step") or event.get("evaluation"):
-        values = {k: v for k, v in measures.get("values", {}).items() if k != "step"}
+        # JSON has a figure that is not finite as text.
+        values = {k: float(v) for k, v in measures.get("values", {}).items() if k != "step"}
         when = event.get("time", time.time())
         tracker.log(measures.get("step", 0), values, "evaluation" in event, when)
     elif group := event.get("example"):
@@ -71,21 +72,22 @@ def _send(event: dict[str, Any], tracker: Tracker) -> None:
 
 
 def _follow(events: Events, tracker: Tracker, attempt: str) -> None:
-    if tracker.is_new:
-        events.mark_sent(0)
+    if tracker.received is not None:
+        events.mark_sent(tracker.received)
+    end = events.sent
     while True:
-        end, how = events.sent, None
-        for count, (event, offset) in enumerate(events.after(events.sent), 1):
+        start, how = end, None
+        for count, (event, end) in enumerate(events.after(start), 1):
+            tracker.place = end
             _send(event, tracker)
-            end = offset
             how = event["end"] if event.get("attempt") == attempt else None
             if count == _EVENTS_AT_ONCE:
                 break
-        if end == events.sent:
+        if end == start:
             time.sleep(_POLL_SECONDS)
             continue
-        tracker.flush()
-        events.mark_sent(end)
+        if tracker.flush():
+            events.mark_sent(end)
         if how:
             return tracker.finish(how)
 

@@ -17,11 +17,14 @@ _LONGEST_NAME = 200
 
 
 class Sender:
+    place = 0
+
     def __init__(self, run: Run) -> None:
         # The library would go on trying for minutes. The caller tries again itself.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")
         os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # It may hold a password.
+        os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"  # A failure would go unseen.
         uri = os.environ.get("MLFLOW_TRACKING_URI")
         self._client = MlflowClient(uri or f"sqlite:///{quote(str(run.folder))}/mlflow.db")
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "cohort")
@@ -34,7 +37,7 @@ class Sender:
         tags = {"cohort_run": run.id}
         ours = found[0] if found else self._client.create_run(experiment, tags=tags)
         self._id = ours.info.run_id
-        self.is_new = not ours.data.metrics
+        self.received = None if ours.data.metrics else 0
         self._client.update_run(self._id, status="RUNNING", name=run.name)
         self._log_settings(run.settings, ours.data.params, ours.data.tags)
         self._metrics: list[Metric] = []
@@ -80,9 +83,10 @@ class Sender:
         table = {"columns": COLUMNS, "data": rows}
         self._client.log_dict(self._id, table, f"completions/step-{step}.json")
 
-    def flush(self) -> None:
+    def flush(self) -> bool:
         self._client.log_batch(self._id, self._metrics)
         self._metrics = []
+        return True
 
     def finish(self, how: str) -> None:
         self._client.set_terminated(self._id, _STATUS[how])

@@ -18,10 +18,12 @@ def _table_row(cells: list[Any]) -> str:
 
 
 class Sender:
-    is_new = False
+    place = 0
 
     def __init__(self, run: Run) -> None:
-        self._writer = EventFileWriter(str(run.folder / "tensorboard"))
+        folder = run.folder / "tensorboard"
+        self.received = None if any(folder.glob("events.*")) else 0
+        self._writer = EventFileWriter(str(folder))
 
     def _add(self, step: int, when: float | None = None, **content: Any) -> None:
         self._writer.add_event(Event(wall_time=when or time.time(), step=step, **content))
@@ -38,8 +40,9 @@ class Sender:
         table = "<table>" + "".join(map(_table_row, [COLUMNS, *rows])) + "</table>"
         self._add(step, summary=text_pb("completions", table))
 
-    def flush(self) -> None:
+    def flush(self) -> bool:
         self._writer.flush()
+        return True
 
     def finish(self, how: str) -> None:
         self._writer.close()

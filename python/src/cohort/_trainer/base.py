@@ -5,13 +5,14 @@ import json
 import os
 import re
 import time
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cohort._trainer import output, program, settings
-from cohort._trainer.configs import Config
+from cohort._trainer import output, overrides, program, row_files, settings
+from cohort._trainer.configs import Config, FullTrainingRate
 from cohort._trainer.inputs import Inputs
 from cohort._trainer.progress import Progress, TrainerState
 from cohort._trainer.script_model import ScriptModel
@@ -58,6 +59,7 @@ class Trainer:
     """`job` shows the settings for `cohort train`, which each call derives from the attributes."""
 
     config_type: type[Config]
+    _lora_rate: float  # A job's default learning_rate.
 
     def __init__(self, model: Any, args: Any, arguments: Settings) -> None:
         self.args = self.config_type() if args is None else args
@@ -84,6 +86,17 @@ class Trainer:
         if self.is_world_process_zero():
             self._make_job()
             self._run("check", "--settings-only")
+            if self._model.stands_for_all_weights:
+                warnings.warn(
+                    "there is no peft_config, so Cohort trains a LoRA adapter of rank 16, at a"
+                    f" learning_rate of {self.job['learning_rate']:g}, where TRL would train all"
+                    " weights.",
+                    stacklevel=3,
+                )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        overrides.check_attribute(name)
+        super().__setattr__(name, value)
 
     @property
     def _folder(self) -> Path:
@@ -91,7 +104,7 @@ class Trainer:
 
     @property
     def _inputs(self) -> Inputs:
-        return Inputs(self._folder / "inputs")
+        return Inputs(self._folder)
 
     def _translate(self, job: Settings) -> None:
         """Adds the method's own settings."""
@@ -107,9 +120,33 @@ class Trainer:
         key = id(rows), getattr(rows, "_fingerprint", None), size, field
         _, path = self._written_rows.get(key, (None, ""))
         if isinstance(rows, list) or not os.path.exists(path):
-            path = self._inputs.rows(self._as_rows(rows), most)
+            path = row_files.write(self._inputs, self._as_rows(rows), most)
             self._written_rows[key] = rows, path  # While it is held, no other has its id.
         return path
+
+    def _given_settings(self) -> Settings:
+        overrides.check_config(self.args)
+        job = settings.given_settings(self.args)
+        overrides.check_trainer(type(self), Trainer, job["eval_strategy"] != "no")
+        if self._model.stands_for_all_weights:
+            job["learning_rate"] = self._rate_for_lora(job["learning_rate"])
+        settings.translate_loading(job, job.pop("model_init_kwargs", {}))
+        settings.translate_loading(job, {"quantization_config": self._quantization})
+        for name in ("use_cpu", "resume_from_checkpoint", "disable_dropout"):
+            job.pop(name, None)
+        return dict(settings.plain(job), output_dir=str(self._folder))
+
+    def _rate_for_lora(self, given: float) -> float:
+        """For a script that was written to train all weights."""
+        if isinstance(given, FullTrainingRate):
+            return self._lora_rate
+        if 0 < float(given) < self._lora_rate / 2:
+            raise ValueError(
+                f"learning_rate is {given}, which suits training all weights, but Cohort trains a"
+                f" LoRA adapter, which would learn little. Remove it to get {self._lora_rate:g}, or"
+                ' to keep it add: peft_config=LoraConfig(r=16, target_modules="all-linear")'
+            )
+        return given
 
     def _make_job(self, held_out: Any = None) -> None:
         """With `held_out`, the job has those rows to evaluate, whatever the eval_strategy."""
@@ -117,12 +154,7 @@ class Trainer:
             raise ValueError("trainer.job was changed. Change trainer.args, which takes its names.")
         if (rows := self.train_dataset) is None:
             raise ValueError("train_dataset is missing.")
-        job = settings.given_settings(self.args)
-        loading = job.pop("model_init_kwargs", {}) | {"quantization_config": self._quantization}
-        settings.translate_loading(job, loading)
-        job = settings.plain(job) | {"output_dir": str(self._folder)}
-        for name in ("use_cpu", "resume_from_checkpoint"):
-            job.pop(name, None)
+        job = self._given_settings()
         job["prompts_per_step"] = settings.rows_in_a_step(
             job, _count_processes(), self._is_unsloths
         )
@@ -130,22 +162,46 @@ class Trainer:
         count = _count_rows(rows)
         if count is None and job["max_steps"] <= 0 and not isinstance(rows, str | os.PathLike):
             raise ValueError("train_dataset has no length, so give max_steps.")
-        evaluate_every = settings.translate_schedule(job, count, self.args.logging_steps)
-        if evaluate_every is not None and held_out is None:
+        dataset, evaluation = job.setdefault("dataset", {}), job.setdefault("eval", {})
+        if "path" in dataset or "path" in evaluation:
+            raise ValueError("args has a path of rows. Give it as train_dataset or eval_dataset.")
+        every = settings.translate_schedule(job, count, self.args.logging_steps)
+        if every is not None:
+            settings.assign(evaluation, "every_steps", every, "eval_strategy")
+        if held_out is None and not {"every_steps", "split"}.isdisjoint(evaluation):
             held_out = self.eval_dataset
             if held_out is None:
-                raise ValueError("eval_strategy asks for evaluation, but eval_dataset is missing.")
-        job["dataset"] = job.get("dataset", {})
-        job["eval"] = job.get("eval", {}) | {"every_steps": evaluate_every}
+                raise ValueError("eval_strategy or eval asks to evaluate. Give an eval_dataset.")
         self._translate(job)
+        settings.check_best_metric(job)
         most = job["max_steps"] * job["prompts_per_step"]
-        job["dataset"]["path"] = self._write_rows(rows, max(most, 0))
+        dataset["path"] = self._write_rows(rows, max(most, 0))
         if held_out is None:
             del job["eval"]
         else:
-            job["eval"]["path"] = self._write_rows(held_out, None)
-        job.pop("disable_dropout", None)
-        self._set_job(job | self._model.outline(job, self.processing_class, self._inputs))
+            evaluation["path"] = self._write_rows(held_out, None)
+        self._model.outline(job, self.processing_class, self._inputs)
+        if job.pop("bf16", True) is False and not job.get("fp16"):
+            job.setdefault("dtype", "float32")
+        self._set_job(job)
+
+    def _go_on_as(self, stored: Settings) -> None:
+        """What a trainer chose by itself for a stored run does not stop it from being resumed."""
+        job = dict(self.job)
+        if self._model.stands_for_all_weights and isinstance(
+            self.args.learning_rate, FullTrainingRate
+        ):
+            job["learning_rate"] = stored.get("learning_rate", job["learning_rate"])
+        # Code that lies in the output folder has no fingerprint to compare.
+        unknown = [
+            name
+            for name in ("rewards", "tools", "environment")
+            if "/inputs/code-" in json.dumps(stored.get(name))
+        ]
+        if unknown:
+            allowed = job.get("allow_changes", [])
+            job["allow_changes"] = unknown + ([allowed] if isinstance(allowed, str) else allowed)
+        self._set_job(job)
 
     def _set_job(self, job: Settings) -> None:
         if getattr(self.args, "disable_dropout", False):
@@ -172,29 +228,31 @@ class Trainer:
         return program.is_first_process()
 
     def _prepare_folder(self, resume: Any) -> None:
-        checkpoints = self._folder / "checkpoints"
-        steps = [
-            int(path.name[5:]) for path in checkpoints.glob("step-*") if path.name[5:].isdigit()
-        ]
+        newest = output.newest_checkpoint(self._folder)
         if not resume:
             if aside := output.set_earlier_run_aside(self._folder):
                 print(f"The earlier run in {self._folder} has moved to {aside.name}.")
-        elif not steps:
-            raise ValueError(f"there is no checkpoint to resume from in {checkpoints}.")
-        elif resume is not True and Path(resume).absolute() != checkpoints / f"step-{max(steps)}":
+        elif newest is None:
+            raise ValueError(f"there is no checkpoint to resume from in {self._folder}.")
+        elif resume is not True and Path(resume).absolute() != newest:
             raise ValueError("only the newest checkpoint in output_dir can be resumed. Pass True.")
 
     def train(self, resume_from_checkpoint: Any = None) -> TrainOutput:
         self.state = TrainerState()
         began = time.monotonic()
+        losses: list[float] = []
         if self.is_world_process_zero():
             if (resume := resume_from_checkpoint) is None:
                 resume = getattr(self.args, "resume_from_checkpoint", None)
             self._make_job()
+            if resume:
+                self._go_on_as(output.stored_job(self._folder))
             self._add_weights(self._folder if resume else None)
             self._run("check", "--settings-only")
             self._prepare_folder(resume)
-            progress = Progress(self.state, bool(getattr(self.args, "disable_tqdm", False)))
+            hidden = bool(getattr(self.args, "disable_tqdm", False))
+            progress = Progress(self.state, self._folder, hidden)
+            losses = progress.losses
             finished = False
             try:
                 self._run("train", "--json", on_line=progress.show)
@@ -203,9 +261,16 @@ class Trainer:
                 progress.close(finished)
                 if finished or progress.saved is not None:
                     self._model.take_result(self._folder, self.job)
-        losses = [entry["loss"] for entry in self.state.log_history if "loss" in entry]
-        loss = sum(losses) / len(losses) if losses else 0.0
-        metrics = {"train_runtime": time.monotonic() - began, "train_loss": loss}
+        seconds, loss = time.monotonic() - began, sum(losses) / max(len(losses), 1)
+        rows = len(losses) * self.job.get("prompts_per_step", 0)
+        metrics = {
+            "train_runtime": seconds,
+            "train_samples_per_second": rows / seconds,
+            "train_steps_per_second": len(losses) / seconds,
+            "train_loss": loss,
+            "epoch": self.state.epoch,
+        }
+        self.state.log_history.append(metrics | {"step": self.state.global_step})
         return TrainOutput(self.state.global_step, loss, metrics)
 
     def evaluate(self, eval_dataset: Any = None) -> dict[str, float]:
@@ -250,4 +315,6 @@ class Trainer:
         raise _refuse("callbacks")
 
     def push_to_hub(self, *arguments: Any, **options: Any) -> None:
-        raise ValueError("Cohort uploads nothing. Call save_model(folder), and then `hf upload`.")
+        raise ValueError(
+            "Cohort uploads nothing. Give save_model a new folder to `hf upload`."
+        )

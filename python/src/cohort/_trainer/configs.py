@@ -19,6 +19,10 @@ _TRAINING_DEFAULTS = {
 }
 
 
+class FullTrainingRate(float):
+    """TRL's default learning_rate, as against the same number from a script."""
+
+
 class Config(SimpleNamespace):
     """It takes any keyword. The trainer checks them all when it is made."""
 
@@ -32,7 +36,7 @@ class Config(SimpleNamespace):
 
 class GRPOConfig(Config):
     defaults: ClassVar = _TRAINING_DEFAULTS | {
-        "learning_rate": 1e-6,
+        "learning_rate": FullTrainingRate(1e-6),
         "num_generations": 8,
         "max_completion_length": 512,
         "max_staleness": 0,
@@ -44,7 +48,7 @@ class GRPOConfig(Config):
 
 class SFTConfig(Config):
     defaults: ClassVar = _TRAINING_DEFAULTS | {
-        "learning_rate": 2e-5,
+        "learning_rate": FullTrainingRate(2e-5),
         "assistant_only_loss": False,
         "dataset_text_field": "text",
     }

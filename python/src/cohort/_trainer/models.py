@@ -1,6 +1,7 @@
 """Between a job, and the objects of transformers and PEFT that a script holds."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +23,16 @@ def name_model(name: str | os.PathLike[str]) -> str:
     return os.path.abspath(name) if os.path.exists(name) else os.fspath(name)
 
 
+def _image_settings(processor: Any) -> Settings:
+    """Those that a job has no setting for."""
+    if not hasattr(processor, "image_processor"):
+        return {}
+    images = json.loads(processor.image_processor.to_json_string())
+    size = {f"size.{name}": value for name, value in images.pop("size", {}).items()}
+    free = ("_edge", "_pixels", "_type", "_class")
+    return {name: value for name, value in (images | size).items() if not name.endswith(free)}
+
+
 def processor_changes(processor: Any, job: Settings, inputs: Inputs) -> Settings:
     """The settings for what a script has changed in the model's own tokenizer or processor."""
     own = load_processor(job["model"], job.get("model_revision"))
@@ -29,6 +40,12 @@ def processor_changes(processor: Any, job: Settings, inputs: Inputs) -> Settings
     for what, given, usual in (
         ("other tokens", given_tokens.get_vocab(), own_tokens.get_vocab()),
         ("another eos_token", given_tokens.eos_token, own_tokens.eos_token),
+        ("another bos_token", given_tokens.bos_token, own_tokens.bos_token),
+        ("other tokens around a text", given_tokens("a").input_ids, own_tokens("a").input_ids),
+        *(
+            (f"another {name}", value, _image_settings(own).get(name, value))
+            for name, value in _image_settings(processor).items()
+        ),
     ):
         if given != usual:
             raise ValueError(
@@ -77,6 +94,14 @@ def check_adapter(model: Any) -> None:
                 "Cohort keeps experts and routers frozen. Leave them out of target_modules, or give"
                 " the plain model and a peft_config."
             )
+    tensors = dict(model.named_parameters()) if has_adapter(model) else {}
+    learning = {name for name, tensor in tensors.items() if tensor.requires_grad}
+    factors = {name for name in tensors if ".lora_" in name and ".default" in name}
+    if learning and (odd := sorted(learning ^ factors)):
+        raise ValueError(
+            f"requires_grad is {odd[0] in learning} for {odd[0]}, but Cohort trains all of the"
+            " adapter and nothing else."
+        )
 
 
 @contextlib.contextmanager
@@ -106,7 +131,7 @@ def save_base(model: Any, processor: Any, inputs: Inputs) -> str:
             base.save_pretrained(folder)
         processor.save_pretrained(folder)
 
-    return str(inputs.keep("model", write))
+    return str(inputs.keep_weights("model", write))
 
 
 def write_adapter_weights(model: Any, folder: Path) -> None:
@@ -126,7 +151,7 @@ def save_adapter(model: Any, inputs: Inputs) -> Settings:
         write_adapter_weights(model, folder)
         model.peft_config["default"].save_pretrained(str(folder))
 
-    folder = inputs.keep("adapter", write)
+    folder = inputs.keep_weights("adapter", write)
     return {"init_from": str(folder), "lora_dropout": model.peft_config["default"].lora_dropout}
 
 

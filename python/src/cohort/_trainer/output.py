@@ -1,5 +1,6 @@
 """What a script does to an output folder."""
 
+import contextlib
 import fcntl
 import itertools
 import json
@@ -11,6 +12,19 @@ from pathlib import Path
 
 from cohort._trainer import program
 from cohort._trainer.settings import Settings
+
+
+def newest_checkpoint(folder: Path) -> Path | None:
+    found = (path for path in folder.glob("checkpoints/step-*") if path.name[5:].isdigit())
+    return max(found, key=lambda path: int(path.name[5:]), default=None)
+
+
+def stored_job(folder: Path) -> Settings:
+    """Empty if there is none. The program says what is wrong with a checkpoint."""
+    if checkpoint := newest_checkpoint(folder):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            return dict(json.loads((checkpoint / "state.json").read_bytes())["job"])
+    return {}
 
 
 def set_earlier_run_aside(folder: Path) -> Path | None:
@@ -49,10 +63,14 @@ class Trained:
     def export(
         self, destination: Path, merge: bool, amend: Callable[[Path], None] = lambda folder: None
     ) -> None:
-        """Like save_pretrained, it replaces files of the same names. A README.md stays."""
+        """Like save_pretrained, it replaces files of the same names. A README.md stays.
+
+        Merged weights have 16 bits, and the program says how much of the update that loses.
+        """
         destination.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=destination, prefix=".") as scratch:
-            program.run("export", self.folder, scratch, *(["--merge"] if merge else []))
+            flags = ["--merge", "--dtype=bfloat16"] if merge else []
+            program.run("export", self.folder, scratch, *flags)
             amend(Path(scratch))
             if (destination / "README.md").exists():
                 Path(scratch, "README.md").unlink()

@@ -18,6 +18,7 @@ from cohort._launcher import find_program
 _PR_SET_PDEATHSIG = 1
 # The program starts its own processes, whatever launched the script.
 _OF_A_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "OMP_NUM_THREADS")
+_RECORD = ["time", "level", "source", "message"]  # The keys of a line of --log-json.
 
 
 class TrainingError(RuntimeError):
@@ -33,18 +34,34 @@ def is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def pass_on(text: str) -> None:
+    """A notebook shows only what goes through sys.stderr. A stream that fails holds nothing up."""
+    with contextlib.suppress(OSError, ValueError):
+        encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=sys.stderr)
+
+
+def _split_record(line: str) -> tuple[str, dict[str, str] | None]:
+    """What the user's code has printed, and the program's record that ends the line, if any."""
+    printed, start, rest = line.rpartition('{"time":')
+    with contextlib.suppress(ValueError, RecursionError):
+        record = json.loads(start + rest) if start else {}
+        if list(record) == _RECORD and all(isinstance(value, str) for value in record.values()):
+            return printed, record
+    return line, None
+
+
 def _relay(lines: Iterable[str], errors: list[str], quiet: bool) -> None:
-    """A notebook shows only what goes through sys.stderr."""
     for line in lines:
-        try:
-            entry = json.loads(line)
-            level, text = entry["level"], entry["message"]
-        except (ValueError, KeyError, TypeError):
-            level, text = "info", line.rstrip("\n")
-        if level == "error":
-            errors.append(text)
-        elif not quiet:
-            tqdm.write(text if level == "info" else f"{level}: {text}", file=sys.stderr)
+        printed, record = _split_record(line.rstrip("\n"))
+        shown = [printed] if printed or record is None else []
+        if record is not None and record["level"] == "error":
+            errors.append(record["message"])
+        elif record is not None:
+            level, text = record["level"], record["message"]
+            shown.append(text if level == "info" else f"{level}: {text}")
+        for text in [] if quiet else shown:
+            pass_on(text)
 
 
 def run(

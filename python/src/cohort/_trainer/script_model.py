@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +31,10 @@ class ScriptModel:
             models.check_adapter(model)
         if self._lora is not None and (has_adapter or "lora" in job):
             raise ValueError("the model already has an adapter. To train that, remove peft_config.")
-        if self._lora is None and not has_adapter and "lora" not in job:
-            warnings.warn(
-                "there is no peft_config, so Cohort trains a LoRA adapter of rank 16 where TRL"
-                " would train all weights. An adapter wants about ten times the learning_rate.",
-                stacklevel=2,
-            )
+        if has_adapter and "lora" in job:
+            raise ValueError("the model already has an adapter. To train that, remove args.lora.")
+        # TRL would train them all.
+        self.stands_for_all_weights = self._lora is None and not has_adapter and "lora" not in job
 
     def _latest(self) -> Trained | None:
         """Unsloth's model may have been trained by other trainers too."""
@@ -49,12 +46,18 @@ class ScriptModel:
             return False
         return models.has_adapter(self.loaded)
 
-    def outline(self, job: Settings, processor: Any, inputs: Inputs) -> Settings:
-        """The job's settings for the model as it was given, without copying any weights."""
+    def outline(self, job: Settings, processor: Any, inputs: Inputs) -> None:
+        """Adds the job's settings for the model as it was given, without copying any weights."""
         given = dict(self._named.job) if self._named else {"model": self.loaded.name_or_path or "?"}
+        # Unsloth draws a new adapter by that, and all else by the seed. A job has one seed.
+        if (state := given.pop("random_state", job["seed"])) != job["seed"]:
+            job["seed"] += state << 32
         if self._named and processor is not None:
             given |= models.processor_changes(processor, job | given, inputs)
-        return given if self._lora is None else given | {"lora": self._lora}
+        if self._lora is not None:
+            given["lora"] = self._lora
+        for name, value in settings.plain(given).items():
+            settings.assign(job, name, value, "the model, peft_config or processing_class")
 
     def weights(self, processor: Any, inputs: Inputs, resumed: Path | None) -> Settings:
         """What takes the place of the outline's settings when a job runs."""
@@ -67,7 +70,7 @@ class ScriptModel:
         if self._holds_adapter() and latest is self.trained:
             found["lora"] = models.save_adapter(self.loaded, inputs)
         elif self._named and latest is not None:
-            copy = inputs.keep(
+            copy = inputs.keep_weights(
                 "adapter", lambda to: shutil.copytree(latest.folder, to, dirs_exist_ok=True)
             )
             found["lora"] = latest.start.get("lora", {}) | {"init_from": str(copy)}

@@ -6,40 +6,37 @@ takes it, or says what to use in its place.
 
 import dataclasses
 import enum
-import fnmatch
+import json
 import math
 import os
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from cohort._trainer import without_effect
 from cohort._trainer.configs import Config, LoraConfig
 
 Settings = dict[str, Any]
 
-# These change only TRL's speed, memory or logging, or refine a feature that is refused.
-_WITHOUT_EFFECT = """
-    accelerator_config activation_offloading auto_find_batch_size batch_eval_metrics
-    bf16_full_eval cache_implementation dataloader_* dataset_num_proc ddp_* debug deepspeed
-    disable_tqdm do_eval do_predict do_train ds3_gather_for_generation enable_jit_checkpoint
-    entropy_coef_* entropy_target eval_accumulation_steps eval_delay eval_do_concat_batches
-    eval_on_start eval_packing eval_use_gather_object fsdp* generation_batch_size
-    gradient_checkpointing* greater_is_better hub_* include_for_metrics
-    include_num_input_tokens_seen length_column_name liger_kernel_config local_rank log_level*
-    log_multimodal log_on_each_node log_unique_prompts logging_* num_completions_to_print
-    overwrite_output_dir packing_strategy pad_to_multiple_of pad_token padding_free
-    per_device_eval_batch_size prediction_loss_only project ref_model_* remove_unused_columns
-    restore_callback_states_from_checkpoint router_aux_loss_coef save_on_each_node
-    save_only_model skip_memory_metrics steps_per_generation tf32 torch_compile*
-    torch_empty_cache_steps trackio_* transformers_continuous_batching_config truncation_mode
-    trust_remote_code unsloth_* use_cache use_liger_* use_transformers_* use_vllm vespo_*
-    vllm_enable_sleep_mode vllm_gpu_memory_utilization vllm_group_port vllm_importance_sampling_*
-    vllm_max_model_length vllm_mode* vllm_server_* vllm_tensor_parallel_size
-""".split()  # noqa: SIM905
-_LOADING_WITHOUT_EFFECT = {"attn_implementation", "device_map", "low_cpu_mem_usage", "use_cache"}
-_LOADING_WITHOUT_EFFECT |= {"trust_remote_code"}
-_PEFT_WITHOUT_EFFECT = {"peft_type", "peft_version", "task_type", "base_model_name_or_path"}
-_PEFT_WITHOUT_EFFECT |= {"revision", "runtime_config", "inference_mode", "auto_mapping"}
+# At these values they ask for nothing that Cohort lacks.
+_USUAL = {
+    "cast_lm_head_to_fp32": False,
+    "dataloader_drop_last": False,
+    "eval_delay": 0,
+    "full_determinism": False,
+    "packing": False,
+    "router_aux_loss_coef": 0,
+    "vllm_importance_sampling_clip_max": 3,
+    "vllm_importance_sampling_correction": True,
+    "vllm_importance_sampling_mode": "sequence_mask",
+}
+# The parts of these that say more than how to spread the work.
+_OF_LAUNCHERS = {
+    "accelerator_config": ("split_batches", "gradient_accumulation_kwargs"),
+    "deepspeed": ("optimizer", "scheduler"),
+}
+_NEVER_QUANTISED = ("lm_head", "embed", "visual", "vision", "projector")
 
 
 def plain(value: Any) -> Any:
@@ -57,29 +54,60 @@ def plain(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else str(value)
 
 
-def given_settings(args: Config) -> Settings:
-    def matters(name: str) -> bool:
-        return not any(fnmatch.fnmatch(name, pattern) for pattern in _WITHOUT_EFFECT)
+def assign(job: Settings, name: str, value: Any, source: str) -> None:
+    """`source` is what the value comes from. It never takes the place of another in silence."""
+    if job.setdefault(name, value) != value:
+        raise ValueError(f"{name} is given, but {source} makes it another value. Remove one.")
 
+
+def _check_launcher(name: str, config: Any) -> None:
+    if isinstance(config, str | os.PathLike):
+        try:
+            is_text = str(config).startswith("{")
+            config = json.loads(str(config) if is_text else Path(config).read_text())
+        except (OSError, ValueError) as error:
+            raise ValueError(f"{name} cannot be read ({error}). Cohort needs none.") from None
+    parts = config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
+    for part in filter(parts.get, _OF_LAUNCHERS[name]):
+        raise ValueError(f"{name} has {part}, which Cohort cannot use. Give settings in args.")
+
+
+def given_settings(args: Config) -> Settings:
     if getattr(args, "max_completion_length", 1) is None:
         raise ValueError("max_completion_length is None. Give a limit, to plan the memory by.")
-    return {k: v for k, v in vars(args).items() if v is not None and matters(k)}
+    job = args.defaults | without_effect.leave_out("", vars(args))
+    for name in _OF_LAUNCHERS.keys() & job.keys():
+        _check_launcher(name, job.pop(name))
+    return without_effect.leave_out(without_effect.OF_A_CONFIG, job)
+
+
+def _check_generation_batch(job: Settings, batch: int, completions: int) -> None:
+    """`batch` is the completions of one of TRL's passes, and `completions` those of a step."""
+    for name, unit in (("steps_per_generation", batch), ("generation_batch_size", 1)):
+        if (value := job.pop(name, None)) is not None and value * unit != completions:
+            raise ValueError(
+                f"{name} is {value}, which samples {value * unit} completions at once, but Cohort"
+                f" samples the {completions} of one optimizer step. Remove it. To sample ahead of"
+                " learning, set max_staleness."
+            )
 
 
 def rows_in_a_step(job: Settings, processes: int, raises_batch: bool) -> int:
     """Takes the batch sizes out. With `raises_batch`, a small one grows as in Unsloth."""
-    batch = job.pop("per_device_train_batch_size")
-    parts = job.pop("gradient_accumulation_steps") * processes
+    batch = job.pop("per_device_train_batch_size") * processes
+    parts = job.pop("gradient_accumulation_steps")
     group = job.get("num_generations", 1)
-    if "prompts_per_step" in job:
-        return int(job["prompts_per_step"])
-    if batch * parts % group and not raises_batch:
-        raise ValueError(
-            f"an optimizer step has {batch * parts} completions, which is no multiple of"
-            f" num_generations ({group}). Change gradient_accumulation_steps, or set"
-            " prompts_per_step."
-        )
-    return int(parts if batch * parts % group else batch * parts // group)
+    if group > 0 and batch * parts % group and "prompts_per_step" not in job:
+        if not raises_batch:
+            raise ValueError(
+                f"an optimizer step has {batch * parts} completions, which is no multiple of"
+                f" num_generations ({group}). Change gradient_accumulation_steps, or set"
+                " prompts_per_step."
+            )
+        batch = group * processes
+    rows = int(job.get("prompts_per_step", batch * parts // max(group, 1)))
+    _check_generation_batch(job, batch, rows * group)
+    return rows
 
 
 def translate_schedule(job: Settings, rows: int | None, logging_steps: float) -> int | None:
@@ -103,7 +131,7 @@ def translate_schedule(job: Settings, rows: int | None, logging_steps: float) ->
         return math.ceil(float(steps * total))
 
     if 0 < job["warmup_steps"] < 1:
-        job["warmup_ratio"] = job.pop("warmup_steps")
+        assign(job, "warmup_ratio", job.pop("warmup_steps"), "warmup_steps")
     else:
         job["warmup_steps"] = math.ceil(job["warmup_steps"] / updates)
     if job["lr_scheduler_type"] == "constant":
@@ -115,8 +143,12 @@ def translate_schedule(job: Settings, rows: int | None, logging_steps: float) ->
     for name, strategy in (("save_strategy", saving), ("eval_strategy", evaluating)):
         if strategy not in ("no", "steps", "epoch", "best"):
             raise ValueError(f"{name} is {strategy!r} but must be no, steps or epoch.")
-    job["save_steps"] = 0 if saving in ("no", "best") else interval(saving, job["save_steps"])
     every = job.pop("eval_steps", logging_steps)
+    if saving == "best":  # Each evaluated step may be the best.
+        if evaluating == "no":
+            raise ValueError("save_strategy is 'best', which needs an eval_strategy.")
+        saving, job["save_steps"] = evaluating, every
+    job["save_steps"] = 0 if saving == "no" else interval(saving, job["save_steps"])
     return None if evaluating == "no" else interval(evaluating, every)
 
 
@@ -126,10 +158,16 @@ def translate_optimizer(job: Settings) -> None:
         job.pop("optim", None)
     if job.get("data_seed") == job["seed"]:
         del job["data_seed"]
-    if job.get("train_sampling_strategy") in ("random", "sequential"):
-        job["shuffle_dataset"] = job.pop("train_sampling_strategy") == "random"
-    for name in ("disable_dropout", "full_determinism", "cast_lm_head_to_fp32", "packing"):
-        if job.get(name) is False:
+    if not job.get("load_best_model_at_end"):  # Then early evaluations are only logged.
+        job.pop("eval_delay", None)
+    if job.get("vllm_importance_sampling_mode") == "token_truncate":
+        mode = "vllm_importance_sampling_mode"
+        cap = job.pop("vllm_importance_sampling_clip_max", 3.0)
+        assign(job, "importance_cap", job.pop("vllm_importance_sampling_cap", cap), mode)
+        assign(job, "ratio_baseline", "learner", mode)
+        del job[mode]
+    for name, usual in _USUAL.items():
+        if job.get(name) == usual:
             del job[name]
     if not job.get("beta"):
         job.pop("use_bias_correction_kl", None)
@@ -137,23 +175,41 @@ def translate_optimizer(job: Settings) -> None:
         warnings.warn("the KL term is TRL's with use_bias_correction_kl=False", stacklevel=2)
 
 
+def check_best_metric(job: Settings) -> None:
+    has_reward = job.get("rewards") or "environment" in job
+    metric = job.get("metric_for_best_model", "reward" if has_reward else "loss")
+    greater = not str(metric).endswith("loss")
+    if job.pop("greater_is_better", greater) != greater:
+        raise ValueError(
+            f"greater_is_better is {not greater}, but the best checkpoint has the"
+            f" {'highest' if greater else 'lowest'} {metric}. Remove it."
+        )
+
+
+def _check_quantization(config: Any) -> None:
+    given = config if isinstance(config, Mapping) else config.to_dict()
+    if not given.get("load_in_4bit") or given.get("bnb_4bit_quant_type") != "nf4":
+        raise ValueError('quantization_config needs load_in_4bit and bnb_4bit_quant_type="nf4"')
+    for module in given.get("llm_int8_skip_modules") or ():
+        if not any(word in module for word in _NEVER_QUANTISED):
+            raise ValueError(
+                f"llm_int8_skip_modules has {module}, but Cohort quantises all of the decoder's"
+                " linear layers. Give a model object, or a quantised checkpoint."
+            )
+
+
 def translate_loading(job: Settings, options: Mapping[str, Any]) -> None:
     """`options` are the keywords of from_pretrained."""
-    if job.pop("bf16", True) is False and not job.get("fp16"):
-        job.setdefault("dtype", "float32")
-    for name, value in options.items():
-        if value is None or name in _LOADING_WITHOUT_EFFECT:
-            continue
+    for name, value in without_effect.leave_out(without_effect.OF_LOADING, options).items():
         if name in ("dtype", "torch_dtype"):
-            job["dtype"] = str(value).removeprefix("torch.")
+            assign(job, "dtype", str(value).removeprefix("torch."), "model_init_kwargs")
         elif name == "revision":
-            job["model_revision"] = value
-        elif name != "quantization_config":
-            raise ValueError(f"model_init_kwargs has {name}, which Cohort cannot pass on.")
-        elif getattr(value, "load_in_4bit", False) and value.bnb_4bit_quant_type == "nf4":
-            job["load_in_4bit"] = True
+            assign(job, "model_revision", value, "model_init_kwargs")
+        elif name == "quantization_config":
+            _check_quantization(value)
+            assign(job, "load_in_4bit", True, name)
         else:
-            raise ValueError('quantization_config needs load_in_4bit and bnb_4bit_quant_type="nf4"')
+            raise ValueError(f"model_init_kwargs has {name}, which Cohort cannot pass on.")
 
 
 def translate_lora(config: Any) -> Settings:
@@ -166,4 +222,7 @@ def translate_lora(config: Any) -> Settings:
         given = vars(LoraConfig(**{name: getattr(config, name) for name in changed}))
     else:
         raise ValueError(f"peft_config is a {type(config).__name__}, but Cohort trains only LoRA.")
-    return {k: v for k, v in given.items() if v is not None and k not in _PEFT_WITHOUT_EFFECT}
+    lora = without_effect.leave_out(without_effect.OF_PEFT, given)
+    if lora.get("task_type") == "CAUSAL_LM":
+        del lora["task_type"]
+    return lora

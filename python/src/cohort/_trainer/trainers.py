@@ -3,12 +3,14 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from cohort._trainer import row_files, script_code, sft_targets
 from cohort._trainer.base import Trainer
 from cohort._trainer.configs import GRPOConfig, SFTConfig
 from cohort._trainer.row_shapes import ShapedFactory, ShapedReward
-from cohort._trainer.settings import Settings
+from cohort._trainer.settings import Settings, assign
 
 Function = Callable[..., Any]
 
@@ -25,13 +27,9 @@ def _reward_name(function: Any, taken: set[str]) -> str:
     return name
 
 
-def _has_images(rows: Any) -> bool:
-    columns = rows[0] if isinstance(rows, list) and rows else getattr(rows, "features", None)
-    return not {"image", "images"}.isdisjoint(columns or ())
-
-
 class GRPOTrainer(Trainer):
     config_type = GRPOConfig
+    _lora_rate = 2e-5
 
     def __init__(
         self,
@@ -58,40 +56,60 @@ class GRPOTrainer(Trainer):
         super().__init__(model, args, others | {"quantization_config": quantization_config})
 
     def _translate(self, job: Settings) -> None:
-        job["eval"]["num_generations"] = job.pop("num_generations_eval", job["num_generations"])
+        if "num_generations_eval" in job:
+            samples = job.pop("num_generations_eval")
+            assign(job["eval"], "num_generations", samples, "num_generations_eval")
+        job["eval"].setdefault("num_generations", job["num_generations"])
+        if job.get("train_sampling_strategy") in ("random", "sequential"):
+            is_random = job.pop("train_sampling_strategy") == "random"
+            job["shuffle_dataset"] = is_random and job.get("shuffle_dataset", True)
+        if "rewards" in job:
+            raise ValueError("args has rewards. Give them as reward_funcs.")
         weights = job.pop("reward_weights", None)
         if weights is not None and len(weights) != len(self.reward_funcs):
             raise ValueError("reward_weights must have one weight for each of reward_funcs.")
-        features = getattr(self.train_dataset, "features", None)
-        objects = {f"tool_{index}": tool for index, tool in enumerate(self.tools)}
         if isinstance(self.environment_factory, Mapping):
             raise ValueError("environment_factory must be one class. Choose by the row in reset.")
         names: set[str] = set()
-        if self.environment_factory is not None:
-            # Its reward has this name in the logs.
-            environment = _reward_name(self.environment_factory, names)
-            objects[environment] = ShapedFactory(self.environment_factory, features or {})
-        for index, reward in enumerate(self.reward_funcs):
-            if isinstance(reward, str) or hasattr(reward, "state_dict"):
-                raise ValueError("a reward model cannot be given as such. Call it in a function.")
-            if not isinstance(reward, Mapping):
-                objects[f"reward_{index}"] = ShapedReward(reward, features) if features else reward
-        file = self._inputs.code(objects) if objects else None
-        has_images = _has_images(self.train_dataset)
+        # Its reward has this name in the logs.
+        factory = self.environment_factory
+        environment = None if factory is None else _reward_name(factory, names)
+        file = self._write_code(environment)
         job["rewards"] = []
         for index, reward in enumerate(self.reward_funcs):
             if not isinstance(reward, Mapping):
                 reward = {"python": f"{file}:reward_{index}", "name": _reward_name(reward, names)}
-                reward |= {"send_images": True} if has_images else {}
-            job["rewards"].append({**reward, **({"weight": weights[index]} if weights else {})})
+                reward |= {"send_images": True} if row_files.has_images(self.train_dataset) else {}
+            job["rewards"].append(dict(reward))
+            if weights:
+                assign(job["rewards"][-1], "weight", weights[index], "reward_weights")
         if self.tools:
-            job["tools"] = [f"{file}:tool_{index}" for index in range(len(self.tools))]
-        if self.environment_factory is not None:
-            job["environment"] = job.get("environment", {}) | {"python": f"{file}:{environment}"}
+            tools = [f"{file}:tool_{index}" for index in range(len(self.tools))]
+            assign(job, "tools", tools, "the trainer's argument")
+        if environment:
+            source = f"{file}:{environment}"
+            assign(job.setdefault("environment", {}), "python", source, "environment_factory")
+
+    def _write_code(self, environment: str | None) -> Path | None:
+        """The file has the environment under that name, and the tools and rewards by number."""
+        features = getattr(self.train_dataset, "features", None)
+        objects = {f"tool_{index}": tool for index, tool in enumerate(self.tools)}
+        wrappers: dict[str, Function] = {}
+        if environment and self.environment_factory is not None:
+            objects[environment] = self.environment_factory
+            wrappers[environment] = ShapedFactory(self.environment_factory, features or {})
+        for index, reward in enumerate(self.reward_funcs):
+            if isinstance(reward, str) or hasattr(reward, "state_dict"):
+                raise ValueError("a reward model cannot be given as such. Call it in a function.")
+            if not isinstance(reward, Mapping):
+                objects[f"reward_{index}"] = reward
+                wrappers |= {f"reward_{index}": ShapedReward(reward, features)} if features else {}
+        return script_code.write(self._inputs, objects, wrappers) if objects else None
 
 
 class SFTTrainer(Trainer):
     config_type = SFTConfig
+    _lora_rate = 1e-4
 
     def __init__(
         self,
@@ -108,7 +126,7 @@ class SFTTrainer(Trainer):
         **others: Any,
     ) -> None:
         self._format = formatting_func
-        self._text_of: Callable[[Any], str] | None = None
+        self._texts: sft_targets.Texts | None = None
         # Unsloth's trainer still takes these, which TRL has moved to its config.
         moved = {"dataset_text_field", "max_seq_length", "packing", "dataset_num_proc"}
         if isinstance(args, SFTConfig | None) and (given := moved.intersection(others)):
@@ -119,44 +137,38 @@ class SFTTrainer(Trainer):
         super().__init__(model, args, others)
 
     def _as_rows(self, dataset: Any) -> Any:
-        if self._text_of is None or isinstance(dataset, Mapping):
+        if self._texts is None or isinstance(dataset, Mapping | str | os.PathLike):
             return dataset
-        texts = ({"text": self._text_of(row)} for row in dataset)
-        return list(texts) if hasattr(dataset, "__len__") else texts
+        return self._texts.of(dataset)
 
     def _translate(self, job: Settings) -> None:
-        job["method"] = "sft"
+        assign(job, "method", "sft", "SFTTrainer")
         # SFTConfig's own shuffle_dataset only adds to the shuffling of each epoch.
-        job["shuffle_dataset"] = getattr(self.args, "train_sampling_strategy", "") != "sequential"
+        if job.setdefault("train_sampling_strategy", "random") in ("random", "sequential"):
+            is_random = job.pop("train_sampling_strategy") == "random"
+            job["shuffle_dataset"] = is_random or job.get("shuffle_dataset", False)
         if job.get("loss_type") in ("nll", "chunked_nll"):
             del job["loss_type"]
         if "loss_type" in job:
             raise ValueError("loss_type must be nll: the loss is the negative log-likelihood.")
-        for name in ("max_seq_length", "max_length"):
-            if name in job:
-                job["max_prompt_length"] = job.pop(name)
+        limits = [job.pop(k, 0) for k in ("max_seq_length", "max_length", "max_prompt_length")]
+        if any(limits):
+            job["max_prompt_length"] = min(filter(None, limits))
         if "chat_template_path" in job:
-            job["chat_template"] = os.path.abspath(job.pop("chat_template_path"))
+            path = os.path.abspath(job.pop("chat_template_path"))
+            assign(job, "chat_template", path, "chat_template_path")
         if job.get("dataset_kwargs") in ({}, {"skip_prepare_dataset": True}):
             del job["dataset_kwargs"]
 
-        field, completion_only = (
-            job.pop("dataset_text_field"),
-            job.pop("completion_only_loss", None),
-        )
         if isinstance(self.train_dataset, str | os.PathLike):
             raise ValueError("train_dataset is a name. Load it with datasets.load_dataset.")
-        if isinstance(self.train_dataset, Mapping):
-            return
-        if iter(self.train_dataset) is self.train_dataset:
-            raise ValueError("train_dataset can be read only once. Give a list or a Dataset.")
-        first: Any = next(iter(self.train_dataset), {})
-        if self._format and first and not isinstance(self._format(first), str):
-            raise ValueError("formatting_func must take one row and return one string, as in TRL.")
-        columns = set(first)
-        is_pair = {"prompt", "completion"} <= columns
-        self._text_of = self._format
-        if self._format is None and is_pair:
-            job["assistant_only_loss"] |= completion_only is not False
-        elif self._format is None and "messages" not in columns and field in columns:
-            self._text_of = lambda row: row[field]
+        rows = [] if isinstance(self.train_dataset, Mapping) else self.train_dataset
+        first = sft_targets.first_row(rows)
+        texts = sft_targets.Texts(self._format, job.pop("dataset_text_field"), self._is_unsloths)
+        named = {"prompt_column", "prompt_template", "completion_column"} & job["dataset"].keys()
+        if named and (self._format or texts.field != "text"):
+            raise ValueError(
+                f"dataset.{min(named)} cannot go with a formatting_func or a dataset_text_field."
+            )
+        self._texts = None if named else texts
+        sft_targets.translate_masks(job, first, not named and texts.reader(first) is not None)

@@ -4,25 +4,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from cohort._trainer import models, output, program
+from cohort._trainer import models, output, program, without_effect
 from cohort._trainer.settings import Settings
 
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 _FEED_FORWARD = ["gate_proj", "up_proj", "down_proj"]
-_UNSLOTH_WITHOUT_EFFECT = {
-    "device_map",
-    "fast_inference",
-    "float8_kv_cache",
-    "gpu_memory_utilization",
-    "max_lora_rank",
-    "max_seq_length",
-    "offload_embedding",
-    "random_state",
-    "temporary_location",
-    "trust_remote_code",
-    "use_exact_model_name",
-    "use_gradient_checkpointing",
-}
+_USUAL_RANDOM_STATE = 3407
 
 
 def is_bfloat16_supported() -> bool:
@@ -31,8 +18,22 @@ def is_bfloat16_supported() -> bool:
 
 
 def _that_matter(options: Settings) -> Settings:
-    kept = {k: v for k, v in options.items() if v is not None and k not in _UNSLOTH_WITHOUT_EFFECT}
-    return {name: value for name, value in kept.items() if not name.startswith("unsloth_")}
+    return without_effect.leave_out(without_effect.OF_UNSLOTH, options)
+
+
+def _targets(given: Any, vision: bool, attention: bool, feed_forward: bool) -> Any:
+    """None is all of the decoder's modules."""
+    if given in (None, "all-linear"):
+        if attention and feed_forward:
+            return "all-linear" if vision else None
+        given = _ATTENTION + _FEED_FORWARD
+    elif attention and feed_forward and not vision:
+        return given
+    names = [given] if isinstance(given, str) else given
+    targets = [name for name in names if (feed_forward if name in _FEED_FORWARD else attention)]
+    if not (targets := targets + ["vision"] * vision):
+        raise ValueError("the finetune_ arguments leave none of target_modules to train.")
+    return targets
 
 
 class NamedModel:
@@ -75,13 +76,16 @@ class FastModel:
     @staticmethod
     def from_pretrained(
         model_name: str,
+        max_seq_length: int | None = None,
         dtype: Any = None,
         load_in_4bit: bool = True,
+        *,
         revision: str | None = None,
         full_finetuning: bool = False,
         token: str | None = None,
         **options: Any,
     ) -> tuple[NamedModel, Any]:
+        """No row is cut to `max_seq_length`. Memory is planned from the rows themselves."""
         if full_finetuning:
             raise ValueError("Cohort trains only LoRA. Remove full_finetuning.")
         if os.path.isfile(os.path.join(model_name, "adapter_config.json")):
@@ -95,6 +99,8 @@ class FastModel:
             load_in_4bit = False
         job = {"model": models.name_model(model_name), "model_revision": revision}
         job |= {"dtype": dtype and str(dtype).removeprefix("torch.")}
+        if options.get("random_state") == _USUAL_RANDOM_STATE:
+            del options["random_state"]
         model = NamedModel(_that_matter({**job, "load_in_4bit": load_in_4bit, **options}))
         return model, models.load_processor(model.job["model"], revision)
 
@@ -104,22 +110,28 @@ class FastModel:
         r: int = 16,
         target_modules: Any = None,
         lora_alpha: float = 16,
-        finetune_vision_layers: bool = False,
+        lora_dropout: float | None = None,
+        *,
+        random_state: int = _USUAL_RANDOM_STATE,
+        max_seq_length: int | None = None,
+        finetune_vision_layers: bool | None = None,
         finetune_language_layers: bool = True,
         finetune_attention_modules: bool = True,
         finetune_mlp_modules: bool = True,
         **options: Any,
     ) -> NamedModel:
-        whole_decoder = finetune_attention_modules and finetune_mlp_modules
-        if target_modules is not None:
-            targets = target_modules
-        elif finetune_language_layers and whole_decoder:
-            targets = "all-linear" if finetune_vision_layers else None
-        else:
-            targets = _ATTENTION * finetune_attention_modules + _FEED_FORWARD * finetune_mlp_modules
-            targets = targets * finetune_language_layers + ["vision"] * finetune_vision_layers
+        if finetune_vision_layers is None:
+            finetune_vision_layers = target_modules == "all-linear"
+        targets = _targets(
+            target_modules,
+            finetune_vision_layers,
+            finetune_language_layers and finetune_attention_modules,
+            finetune_language_layers and finetune_mlp_modules,
+        )
         lora = {"r": r, "lora_alpha": lora_alpha, "target_modules": targets}
-        job = model.job | {"lora": _that_matter(lora | options)}
+        job = model.job | {"lora": _that_matter(lora | {"lora_dropout": lora_dropout} | options)}
+        if random_state != _USUAL_RANDOM_STATE:
+            job["random_state"] = random_state
         if model.trained is None:
             return NamedModel(job)
         if job != model.job:
@@ -137,5 +149,6 @@ FastLanguageModel = FastModel
 class FastVisionModel(FastModel):
     @staticmethod
     def get_peft_model(model: NamedModel, *arguments: Any, **options: Any) -> NamedModel:
-        options.setdefault("finetune_vision_layers", True)
+        if options.get("target_modules", arguments[1] if arguments[1:] else None) is None:
+            options.setdefault("finetune_vision_layers", True)
         return FastModel.get_peft_model(model, *arguments, **options)
