@@ -1,6 +1,7 @@
 """A run's samples, replayed through the whole of TRL's trainer, lead to the same adapter."""
 
 import pytest
+import torch
 from safetensors.torch import load_file
 from support.reference import Policy, random_adapter, relative_error
 from support.training import ONE_PROCESS, QUESTIONS, train, write_job
@@ -37,7 +38,7 @@ def replay(model, start, samples, folder):
     policy = Policy(model, start)
     # Cohort gives no probability to the ids that pad a vocabulary.
     head = policy.model.get_output_embeddings()
-    head.register_forward_hook(lambda _, __, logits: logits.masked_fill(policy.banned, -1e4))
+    head.bias = torch.nn.Parameter(-1e4 * policy.banned.float(), requires_grad=False)
     config = trl.GRPOConfig(
         output_dir=str(folder),
         per_device_train_batch_size=4,

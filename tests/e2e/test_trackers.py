@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import socket
 import time
 import venv
 
 import pytest
+from support.mock_wandb import MockWandb
 from support.programs import run_program
 from support.reward_servers import closed_port, wait_until
 from support.training import ONE_PROCESS, start_training, train, write_job
@@ -116,6 +118,41 @@ def test_a_tracker_that_was_down_gets_its_steps_later(tmp_path, tiny, monkeypatc
     _, series = read_mlflow(run.folder / "trackers/mlflow.db", monkeypatch)
     assert all(began < stamp / 1000 < ended for _, stamp in series("reward", "timestamp"))
     assert series("reward") == [(line["step"], line["reward"]) for line in run.metrics]
+
+
+@pytest.mark.parametrize("failure", [403, 503])
+def test_wandb_gets_each_step_once_after_it_was_away_as_the_job_ended(tmp_path, tiny, failure):
+    """After a 403 the library gives up, and ends as if all were sent. After a 503 it waits."""
+
+    def steps():
+        return [(row["train/global_step"], row["train/reward"]) for row in server.rows]
+
+    def job(length):
+        return write_job(
+            tmp_path, tiny(), report_to="wandb", max_steps=length, log_completions=False
+        )
+
+    with MockWandb() as server:
+        env = server.variables(tmp_path / "home")
+        train(job(2), *ONE_PROCESS, env=env)
+        server.failure = failure
+        train(job(4), *ONE_PROCESS, env=env)
+        assert (len(steps()), server.refused > 0) == (2, True)
+        server.failure = None
+        run = train(job(4), *ONE_PROCESS, env=env)
+        assert steps() == [(line["step"], line["reward"]) for line in run.metrics]
+
+
+def test_tensorboards_files_are_written_again_if_they_are_gone(tmp_path, tiny):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    job = write_job(tmp_path, tiny(), report_to="tensorboard")
+    folder = train(job, *ONE_PROCESS).folder / "trackers/tensorboard"
+    shutil.rmtree(folder)
+    train(job, *ONE_PROCESS)
+    assert [
+        event.step for event in EventAccumulator(str(folder)).Reload().Scalars("train/loss")
+    ] == [1, 2]
 
 
 def test_another_mlflow_store_gets_every_step_and_any_name(tmp_path, tiny, monkeypatch):

@@ -233,7 +233,7 @@ class Trainer:
             if aside := output.set_earlier_run_aside(self._folder):
                 print(f"The earlier run in {self._folder} has moved to {aside.name}.")
         elif newest is None:
-            raise ValueError(f"there is no checkpoint to resume from in {self._folder}.")
+            raise ValueError(f"resume_from_checkpoint finds no checkpoint in {self._folder}.")
         elif resume is not True and Path(resume).absolute() != newest:
             raise ValueError("only the newest checkpoint in output_dir can be resumed. Pass True.")
 
@@ -315,6 +315,4 @@ class Trainer:
         raise _refuse("callbacks")
 
     def push_to_hub(self, *arguments: Any, **options: Any) -> None:
-        raise ValueError(
-            "Cohort uploads nothing. Give save_model a new folder to `hf upload`."
-        )
+        raise ValueError("Cohort uploads nothing. Give save_model a new folder to `hf upload`.")

@@ -4,6 +4,7 @@ None of them can change what is trained by more than rounding.
 """
 
 import fnmatch
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,10 +44,11 @@ OF_UNSLOTH = """
 """
 
 
+@functools.cache
+def _matches(name: str, patterns: str) -> bool:
+    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns.split())
+
+
 def leave_out(patterns: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are None go too."""
-    return {
-        name: value
-        for name, value in settings.items()
-        if value is not None and not any(fnmatch.fnmatch(name, p) for p in patterns.split())
-    }
+    return {k: v for k, v in settings.items() if v is not None and not _matches(k, patterns)}
