@@ -150,9 +150,8 @@ def test_tensorboards_files_are_written_again_if_they_are_gone(tmp_path, tiny):
     folder = train(job, *ONE_PROCESS).folder / "trackers/tensorboard"
     shutil.rmtree(folder)
     train(job, *ONE_PROCESS)
-    assert [
-        event.step for event in EventAccumulator(str(folder)).Reload().Scalars("train/loss")
-    ] == [1, 2]
+    events = EventAccumulator(str(folder)).Reload().Scalars("train/loss")
+    assert [event.step for event in events] == [1, 2]
 
 
 def test_another_mlflow_store_gets_every_step_and_any_name(tmp_path, tiny, monkeypatch):

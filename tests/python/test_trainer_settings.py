@@ -338,6 +338,17 @@ def test_one_setting_never_replaces_another(kind, settings, arguments, name):
         make(kind, settings=settings, **arguments)
 
 
+def test_only_a_run_whose_code_has_no_fingerprint_resumes_without_comparing_it(outcome):
+    state = Path("trainer_output/checkpoints/step-2/state.json")
+    state.parent.mkdir(parents=True)
+    now = outcome("GRPO", reward_funcs=len)["rewards"][0]["python"]
+    before = "/runs/out/inputs/code-0123456789abcdef/script_objects.py:reward_0"
+    for source, allowed in ((now, None), (before, ["rewards"])):
+        state.write_text(json.dumps({"job": {"rewards": [{"python": source}]}}))
+        job = outcome("GRPO", settings={"resume_from_checkpoint": True}, reward_funcs=len)
+        assert job.get("allow_changes") == allowed
+
+
 def test_a_config_does_not_lose_to_unsloths_model(tiny_chat):
     model, _ = cohort.FastLanguageModel.from_pretrained(str(tiny_chat()))
     model = cohort.FastLanguageModel.get_peft_model(model)

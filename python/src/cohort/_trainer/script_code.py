@@ -109,7 +109,7 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif _is_own((kind := value if isinstance(value, type) else type(value)).__module__):
         yield from ((k.__name__, k) for k in (kind.__bases__ if value is kind else [kind]))
         for key, item in getattr(value, "__dict__", {}).items():
-            if not key.startswith("__") or isinstance(item, types.FunctionType):
+            if not key.startswith(("__", "_abc_")) or isinstance(item, types.FunctionType):
                 yield f"{name}.{key}", item
 
 
@@ -173,7 +173,7 @@ def _explain(objects: Mapping[str, Any], error: Exception) -> str:
         waiting += ((owner, *part) for part in inside)
     return (
         f"rewards, tools and environments run in other processes, but {cause} cannot be copied"
-        f" there ({error}). Make it inside a function, which functools.cache can keep it for, or"
+        f" there ({error}). Make it inside a function under @functools.cache, or"
         " move the code to a module."
     )
 

@@ -48,7 +48,9 @@ class ScriptModel:
 
     def outline(self, job: Settings, processor: Any, inputs: Inputs) -> None:
         """Adds the job's settings for the model as it was given, without copying any weights."""
-        given = dict(self._named.job) if self._named else {"model": self.loaded.name_or_path or "?"}
+        given: Settings = (
+            dict(self._named.job) if self._named else {"model": self.loaded.name_or_path or "?"}
+        )
         # Unsloth draws a new adapter by that, and all else by the seed. A job has one seed.
         if (state := given.pop("random_state", job["seed"])) != job["seed"]:
             job["seed"] += state << 32
