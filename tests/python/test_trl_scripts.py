@@ -1,4 +1,7 @@
-"""The scripts of TRL's README under Cohort, and their updates against TRL's own trainers."""
+"""The scripts of TRL's README under Cohort, and their updates against TRL's own trainers.
+
+The scripts have no peft_config, so they get a job's rate for LoRA, which TRL is given too.
+"""
 
 import importlib.metadata
 import re
@@ -78,7 +81,7 @@ def test_grpo(script_folder):
         model=untrained(model, run),
         reward_funcs=trl.rewards.accuracy_reward,
         train_dataset=datasets.Dataset.from_list(rows),
-        args=trl.GRPOConfig(**ON_A_CPU),
+        args=trl.GRPOConfig(**ON_A_CPU, learning_rate=2e-5),
         rollout_func=same_samples,
     ).train()
     assert_same_updates(run, script_folder)
@@ -90,6 +93,6 @@ def test_sft(script_folder, tiny_chat):
     trl.SFTTrainer(
         model=untrained(tiny_chat(), run),
         train_dataset=datasets.Dataset.from_list(rows),
-        args=trl.SFTConfig(**ON_A_CPU),
+        args=trl.SFTConfig(**ON_A_CPU, learning_rate=1e-4),
     ).train()
     assert_same_updates(run, script_folder)
