@@ -20,6 +20,7 @@ struct LossOptions {
   double importance_cap = 0;
   double sapo_temperature_pos = 0, sapo_temperature_neg = 0;
   double beta = 0;
+  bool weighs_kl = false;  // By the token's ratio.
   double teacher_coefficient = 0;
   // Which episodes decode together depends on their tools' timing, and so does the rounding of the
   // sampler's log-probs. On-policy in float32 that is all that sets them apart from the learner's.
@@ -40,6 +41,7 @@ inline LossOptions ToLossOptions(const v1::JobSpec& job) {
           .sapo_temperature_pos = job.sapo_temperature_pos(),
           .sapo_temperature_neg = job.sapo_temperature_neg(),
           .beta = job.beta(),
+          .weighs_kl = job.use_bias_correction_kl(),
           .teacher_coefficient = job.teacher().coefficient(),
           .first_pass_is_sampler = HasEpisodes(job) && job.max_staleness() == 0 && float32};
 }

@@ -78,7 +78,6 @@ constexpr Hint kTrlHints[] = {
      "Rewards are summed by weight and then scaled. Use their weights and scale_rewards."},
     {"sync_ref_model ref_model_*",
      "The reference stays the starting policy. Use a new job with lora.init_from to move it."},
-    {"use_bias_correction_kl", "The KL term has one form, without the ratio. Use beta."},
     {"top_entropy_quantile entropy_* use_adaptive_entropy",
      "The loss has no entropy term. Use a higher epsilon_high or temperature to keep exploring."},
     {"label_smoothing_factor neftune_noise_alpha label_names",
@@ -169,7 +168,6 @@ constexpr Hint kTrueOfTrl[] = {
      "eval_on_start=true greater_is_better=true repetition_penalty=1 min_p=0 "
      "top_entropy_quantile=1 "
      "label_smoothing_factor=0 entropy_coef=0 use_adaptive_entropy=false "
-     "use_bias_correction_kl=false "
      "multi_objective_aggregation=sum_then_normalize use_cpu=false ignore_data_skip=false",
      ""}};
 constexpr Hint kTrueOfPeft[] = {

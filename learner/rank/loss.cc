@@ -65,11 +65,26 @@ void CappedWeight(const Terms& terms, TokenLoss& out) {
 // By LossType::Bound.
 constexpr void (*kBounds[])(const Terms&, TokenLoss&) = {ClippedRatio, SoftGate, CappedWeight};
 
+void AddKlPenalty(const LossOptions& options, const LossInput& input, const at::Tensor& log_ratio,
+                  TokenLoss& result) {
+  const at::Tensor unclamped = input.reference.sub(input.logprobs);
+  const at::Tensor x = unclamped.clamp_max(kMaxLogRatio);
+  result.kl = x.expm1().sub_(x);
+  const at::Tensor slope = x.expm1().neg_().mul_(unclamped.le(kMaxLogRatio));
+  if (options.weighs_kl) {
+    const at::Tensor ratio = log_ratio.clamp(-kMaxLogRatio, kMaxLogRatio).exp_();
+    slope.addcmul_(result.kl, log_ratio.abs().le(kMaxLogRatio)).mul_(ratio);
+    result.kl.mul_(ratio);
+  }
+  result.loss.add_(result.kl.mul(input.weight), options.beta);
+  result.gradient.add_(slope.mul_(input.weight), options.beta);
+}
+
 void AddPolicyLoss(const LossOptions& options, const LossInput& input, TokenLoss& result) {
   const bool learner_baseline = options.baseline == RatioBaseline::kLearner;
   Terms terms{options, input, options.level == RatioLevel::kSequence};
-  terms.log_ratio = input.logprobs.sub(learner_baseline ? input.first_pass : input.sampler);
-  if (terms.by_sequence) terms.log_ratio = SampleMean(terms.log_ratio, input);
+  const at::Tensor by_token = input.logprobs.sub(learner_baseline ? input.first_pass : input.sampler);
+  terms.log_ratio = terms.by_sequence ? SampleMean(by_token, input) : by_token;
   terms.ratio = terms.log_ratio.clamp(-kMaxLogRatio, kMaxLogRatio).exp_();
   terms.factor = input.advantage.mul(input.weight).neg_();
   if (learner_baseline) {
@@ -78,14 +93,7 @@ void AddPolicyLoss(const LossOptions& options, const LossInput& input, TokenLoss
   }
 
   kBounds[options.bound](terms, result);
-  if (options.beta > 0) {
-    const at::Tensor unclamped = input.reference.sub(input.logprobs);
-    const at::Tensor x = unclamped.clamp_max(kMaxLogRatio);
-    result.kl = x.expm1().sub_(x);
-    result.loss.add_(result.kl.mul(input.weight), options.beta);
-    result.gradient.sub_(x.expm1().mul_(input.weight).mul_(unclamped.le(kMaxLogRatio)),
-                         options.beta);
-  }
+  if (options.beta > 0) AddKlPenalty(options, input, by_token, result);
 }
 
 }  // namespace

@@ -166,7 +166,7 @@ def test_every_setting_of_trls_configs(outcome, kind):
                 new = other.keys() - JobSpec.DESCRIPTOR.fields_by_name.keys() - {"flags"}
                 new = {key for key in new if other[key] != usual.get(key)}
                 assert new <= {name}
-                unknown |= {} if name == "use_bias_correction_kl" else dict.fromkeys(new, value)
+                unknown |= dict.fromkeys(new, value)
     harmless = " ".join(CANNOT_AFFECT_THE_RESULT.values())
     assert dropped == {field.name for field in fields if matches(field.name, harmless)}
     assert len(unknown) > 10
@@ -174,9 +174,9 @@ def test_every_setting_of_trls_configs(outcome, kind):
     assert_the_program_refuses(unknown, lambda given: make(kind, settings=context | given))
 
 
-def test_the_kl_term_that_cohort_lacks_is_refused():
-    with pytest.raises(ValueError, match="use_bias_correction_kl"):
-        make("GRPO", settings={"beta": 0.1, "use_bias_correction_kl": True})
+def test_the_kl_term_has_trls_default():
+    assert make("GRPO", settings={"beta": 0.1}).job["use_bias_correction_kl"] is True
+    assert trl.GRPOConfig.use_bias_correction_kl is True
 
 
 def test_every_setting_of_pefts_config(outcome):

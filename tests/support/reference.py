@@ -170,7 +170,9 @@ class Step:
         terms = terms * self.correction
         if job.get("beta"):
             x = self.reference - self.logprobs
-            terms = terms + job["beta"] * (x.exp() - x - 1)
+            by_token = (self.logprobs - self.baseline).exp()
+            weight = by_token if job.get("use_bias_correction_kl") else 1
+            terms = terms + job["beta"] * (x.exp() - x - 1) * weight
         if self.kind in ("grpo", "sapo"):
             return (terms * mask / lengths).sum() / len(mask)
         if self.kind == "dr_grpo":
@@ -194,7 +196,7 @@ class Step:
                 sapo_temperature_pos=1.0,
                 sapo_temperature_neg=1.05,
                 steps_per_generation=1,
-                use_bias_correction_kl=False,
+                use_bias_correction_kl=job.get("use_bias_correction_kl", False),
             ),
             aux_loss_enabled=False,
             beta=job.get("beta", 0),

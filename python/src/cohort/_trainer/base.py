@@ -192,6 +192,9 @@ class Trainer:
             self.args.learning_rate, FullTrainingRate
         ):
             job["learning_rate"] = stored.get("learning_rate", job["learning_rate"])
+        name = "use_bias_correction_kl"
+        if name in job and name not in settings.given_settings(self.args):
+            job[name] = stored.get(name, False)
         # Code that lies in the output folder has no fingerprint to compare.
         unknown = [
             name

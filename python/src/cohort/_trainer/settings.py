@@ -9,7 +9,6 @@ import enum
 import json
 import math
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -171,8 +170,8 @@ def translate_optimizer(job: Settings) -> None:
             del job[name]
     if not job.get("beta"):
         job.pop("use_bias_correction_kl", None)
-    elif "use_bias_correction_kl" not in job:
-        warnings.warn("the KL term is TRL's with use_bias_correction_kl=False", stacklevel=2)
+    else:
+        job.setdefault("use_bias_correction_kl", True)
 
 
 def check_best_metric(job: Settings) -> None:
