@@ -8,7 +8,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
 set(CMAKE_BUILD_TYPE Release CACHE STRING "The build type")
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "Flags of a release build")
 
-project(cohort VERSION 0.1.0 LANGUAGES CXX CUDA)
+project(cohort VERSION 0.3.0 LANGUAGES CXX CUDA)
 
 include(cmake/Targets.cmake)
 include(cmake/SystemLibraries.cmake)

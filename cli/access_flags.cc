@@ -54,6 +54,12 @@ absl::StatusOr<ServerAccess> AccessFlags::Server(const std::string& address) con
                       .default_token = by_default};
 }
 
+absl::StatusOr<std::string> AccessFlags::RankSecret() const {
+  ASSIGN_OR_RETURN(std::string token, ReadToken(token_file_));
+  if (!token.empty() || given_.insecure) return token;
+  return DefaultToken();
+}
+
 absl::StatusOr<ClientAccess> AccessFlags::Client(const std::string& address) const {
   ClientAccess access = given_;
   ASSIGN_OR_RETURN(access.token, ReadToken(token_file_));

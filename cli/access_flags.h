@@ -20,6 +20,8 @@ class AccessFlags {
   // address is on loopback, they use the user's default token. An empty address has no server.
   absl::StatusOr<ServerAccess> Server(const std::string& address) const;
   absl::StatusOr<ClientAccess> Client(const std::string& address) const;
+  // What a learner's ranks know each other by: the token, or without --insecure the default one.
+  absl::StatusOr<std::string> RankSecret() const;
 
   // The files that hold this process's secrets.
   std::vector<std::filesystem::path> secrets() const {

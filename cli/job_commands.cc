@@ -137,12 +137,12 @@ absl::Status ShowJob(const JobClient& client, const Flags& flags) {
     PrintLine(JsonLine(job));
   } else {
     PrintJobTable(list);
-    PrintLine("\noutput: " + job.spec().output_dir());
-    if (!job.sweep().empty()) PrintLine("sweep: " + job.sweep());
+    PrintLine("\noutput: " + OneLine(job.spec().output_dir()));
+    if (!job.sweep().empty()) PrintLine("sweep: " + OneLine(job.sweep()));
     PrintLine(absl::StrCat("used: ", Counted(job.usage().generated_tokens(), "generated token"),
                            ", ", Counted(job.usage().trained_tokens(), "trained token"), " and ",
                            ShortDuration(job.usage().gpu_seconds()), " of GPU time"));
-    if (job.state() == v1::Job::FAILED) PrintLine("error: " + job.error());
+    if (job.state() == v1::Job::FAILED) PrintLine("error: " + Hanging(job.error()));
   }
   return absl::OkStatus();
 }

@@ -14,6 +14,8 @@ void AddJobServerFlags(Command& command, JobServerFlags& flags) {
   command.Add("--model-dir", &admission.model_folders,
               "A folder of models that jobs may read. May be repeated", {.value_name = "PATH"});
   command.Add("--no-hub-models", &admission.no_hub_models, "Refuse jobs that name a hub model");
+  command.Add("--allow-private-hub", &admission.private_hub,
+              "Let jobs read private hub models and datasets with this process's token");
   command.Add("--allow-reward", &admission.rewards,
               "A reward server that jobs may call, as HOST:PORT or a URL. May be repeated",
               {.value_name = "ADDRESS"});

@@ -57,7 +57,8 @@ std::vector<std::string> NamesOf(const v1::ListJobsResponse& list) {
 
 using Table = std::vector<std::vector<std::string>>;
 
-void PrintTable(const Table& rows) {
+void PrintTable(Table rows) {
+  for (auto& row : rows) std::ranges::transform(row, row.begin(), OneLine);
   const auto width = [](const std::string& text) {
     return std::ranges::count_if(text, [](char c) { return (c & 0xC0) != 0x80; });
   };

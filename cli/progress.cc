@@ -8,6 +8,7 @@
 #include <map>
 #include <numeric>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "cli/command.h"
 #include "runtime/base/log.h"
@@ -96,6 +97,9 @@ std::string ProgressPrinter::Describe(const v1::JobEvent& event) {
       return event.phase();
     case v1::JobEvent::kWarning:
       return event.warning();
+    case v1::JobEvent::kPrinted:
+      return "the job's Python code printed:\n" +
+             std::string(absl::StripTrailingAsciiWhitespace(event.printed()));
     case v1::JobEvent::kCheckpoint:
       return absl::StrCat("saved a checkpoint at step ", event.checkpoint());
     case v1::JobEvent::kResumedFrom:
@@ -110,8 +114,8 @@ void ProgressPrinter::Print(const v1::JobEvent& event) {
   if (line.empty()) return;
   line.insert(0, prefix_);
   if (event.has_warning()) return LogWarning(line);
-  if (LogJsonRequested()) return LogInfo(line);
-  PrintLine(line, /*bold=*/event.has_evaluation() && CanStyle());
+  if (LogJsonRequested() || event.has_printed()) return LogInfo(line);
+  PrintLine(OneLine(line), /*bold=*/event.has_evaluation() && CanStyle());
 }
 
 }  // namespace cohort

@@ -1,1 +1,1 @@
-cohort_library(data USES model PRIVATE PkgConfig::codecs GIF::GIF PkgConfig::re2)
+cohort_library(data USES model PRIVATE PkgConfig::codecs GIF::GIF PkgConfig::re2 PkgConfig::yaml)

@@ -5,7 +5,7 @@
 name: cohort
 
 x-cohort: &cohort
-  image: cohort
+  # No `image`, so each service gets a tag of its own. Two builds of one tag can fail.
   build: {context: .., dockerfile: deploy/Dockerfile}
   restart: unless-stopped
   # A stopping learner saves a checkpoint.

@@ -1,1 +1,1 @@
-cohort_library(learner USES job)
+cohort_library(learner USES job PRIVATE PkgConfig::re2)

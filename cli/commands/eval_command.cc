@@ -34,6 +34,7 @@ absl::StatusOr<int> StartFromAdapter(const EvalFlags& flags, v1::JobSpec& spec,
   const v1::AdapterRecord& record = adapter.record;
   spec.clear_lora();
   spec.mutable_lora()->set_init_from(adapter.folder);
+  spec.mutable_lora()->set_allow_other_base(true);  // The check below names the flag instead.
   if (record.model() == spec.model() && !spec.has_model_revision() &&
       !record.model_revision().empty()) {
     spec.set_model_revision(record.model_revision());
@@ -62,6 +63,7 @@ absl::Status Evaluate(EvalFlags& flags) {
   spec.set_log_completions(!flags.completions.empty());
   const std::function<bool()> stop = StopOnSignal();
   ASSIGN_OR_RETURN(const int step, flags.adapter.empty() ? 0 : StartFromAdapter(flags, spec, stop));
+  if (flags.allow_other_base) spec.mutable_lora()->set_allow_other_base(true);
   spec.set_max_staleness(0);
   LayoutOptions& layout = flags.cluster.layout;
   // Nothing is learned, so one process does unless more are asked for.

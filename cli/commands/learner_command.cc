@@ -28,7 +28,8 @@ struct LearnerFlags {
 };
 
 absl::Status Lead(const LearnerFlags& flags, Process& process, const RankEnvironment& place,
-                  const Address& listen, const JobServerOptions& service, Monitor::Options shown) {
+                  const Address& listen, const JobServerOptions& service, const std::string& secret,
+                  Monitor::Options shown) {
   ASSIGN_OR_RETURN(const auto jobs, JobServer::Open(service));
   const int workers = std::max(flags.min_workers, flags.colocate ? place.world_size : 1);
   Cluster::Options options{.deadlines = process.deadlines(),
@@ -38,7 +39,7 @@ absl::Status Lead(const LearnerFlags& flags, Process& process, const RankEnviron
   ASSIGN_OR_RETURN(
       const auto leader,
       LeaderNode::Start(process, {place, std::move(options), flags.local_worker || flags.colocate,
-                                  flags.python, flags.advertise, listen.host}));
+                                  flags.python, flags.advertise, listen.host, secret}));
   Cluster& cluster = leader->cluster();
   const auto workers_service = MakeRolloutService(
       cluster.workers(), process.deadlines().heartbeat, [&](const grpc::ServerContext& call) {
@@ -57,15 +58,10 @@ absl::Status Lead(const LearnerFlags& flags, Process& process, const RankEnviron
   LogInfo("listening on ", server->address().ToString());
 
   RankGroup& ranks = cluster.ranks();
-  absl::Status status = ranks.Connect(signalled);
+  absl::Status status = leader->AwaitRanks(signalled);
   if (status.ok()) {
     cluster.SetReady();
     const auto train = [&](const v1::Job& job, JobControl& control) {
-      control.report = [&job, report = control.report](const v1::JobEvent& event) {
-        if (event.has_warning()) LogWarning(job.id(), ": ", event.warning());
-        if (event.has_phase()) LogInfo(job.id(), ": ", event.phase());
-        report(event);
-      };
       return leader->Train(job, control, *monitor);
     };
     status = jobs->Run(train, [&] { return signalled() || !ranks.health().ok(); });
@@ -92,6 +88,7 @@ absl::Status Learner(LearnerFlags& flags) {
   if (flags.advertise.empty()) {
     ASSIGN_OR_RETURN(flags.advertise, GuessOwnAddress(place, listen.host));
   }
+  ASSIGN_OR_RETURN(const std::string secret, place.world_size > 1 ? flags.access.RankSecret() : "");
   std::vector<std::filesystem::path> folders;
   if (place.rank == 0) folders = {service.state_dir, service.admission.data_root};
   const bool generates = flags.colocate || (flags.local_worker && place.rank == 0);
@@ -103,7 +100,8 @@ absl::Status Learner(LearnerFlags& flags) {
   ASSIGN_OR_RETURN(const auto process,
                    Process::Start(flags.process, roles, place.local_rank, !flags.child, folders));
   shown.machine = process->machine();
-  if (place.rank == 0) return Lead(flags, *process, place, listen, service, std::move(shown));
+  if (place.rank == 0)
+    return Lead(flags, *process, place, listen, service, secret, std::move(shown));
 
   // A launcher gives all of a node's ranks one command line.
   if (!flags.http.empty()) {
@@ -111,7 +109,8 @@ absl::Status Learner(LearnerFlags& flags) {
     if (http.port != 0) http.port += place.local_rank;
     shown.http_address = http.ToString();
   }
-  return RunFollower(*process, place, flags.advertise, std::move(shown), flags.child, StopOnSignal);
+  return RunFollower(*process, place, flags.advertise, secret, std::move(shown), flags.child,
+                     StopOnSignal);
 }
 
 }  // namespace

@@ -6,11 +6,13 @@
 
 #include "absl/time/clock.h"
 #include "cli/doctor/probes.h"
+#include "runtime/base/host.h"
 #include "runtime/base/status.h"
 #include "runtime/base/subprocess.h"
 #include "runtime/comm/addresses.h"
-#include "runtime/comm/collective.h"
+#include "runtime/comm/gathering.h"
 #include "runtime/device/device.h"
+#include "runtime/rpc/access.h"
 
 // The doctors and their ranks talk through one store:
 //   doctor/I   what doctor I brings, as a MachineReadings
@@ -24,6 +26,8 @@ namespace {
 constexpr int64_t kGpuBytes = int64_t{1} << 27;  // About a large model's adapter.
 constexpr int64_t kCpuBytes = int64_t{1} << 23;
 constexpr int kRepeats = 5;
+// How a doctor tells its ranks the way to the store.
+constexpr const char* kTicketVariable = "COHORT_DOCTOR_TICKET";
 
 std::string Key(const char* kind, int number) { return absl::StrCat(kind, "/", number); }
 
@@ -101,7 +105,7 @@ absl::Status RunRanks(const Rendezvous& store, const Share& share, const RankEnv
                          .environment = {{"RANK", absl::StrCat(rank++)},
                                          {"WORLD_SIZE", absl::StrCat(reading.ranks())},
                                          {"MASTER_ADDR", place.master_address},
-                                         {"MASTER_PORT", absl::StrCat(store.port())}},
+                                         {kTicketVariable, store.ticket()}},
                          .stdout_fd = STDERR_FILENO,  // NCCL_DEBUG writes to standard output.
                      }));
   }
@@ -123,15 +127,15 @@ absl::Status RunRanks(const Rendezvous& store, const Share& share, const RankEnv
 absl::Status Coordinate(const v1::MachineReadings& machine, const RankEnvironment& place,
                         const std::vector<std::string>& command, absl::Duration timeout,
                         v1::CollectiveReading& reading) {
-  const bool serves = place.rank == 0 && !place.agent_store;
-  const auto store = serves ? Rendezvous::Serve(place.master_address, place.master_port, timeout)
-                            : Rendezvous::Join(place.master_address, place.master_port, timeout);
-  RETURN_IF_ERROR(WithContext(
-      store.status(), absl::StrCat("meeting at ", place.master_address, ":", place.master_port)));
-  ASSIGN_OR_RETURN(const Share share, Agree(*store, machine, place, reading));
-  absl::Status result = RunRanks(*store, share, place, command, timeout, reading);
-  store->Set(Key("done", place.rank), "1").IgnoreError();
-  for (int i = 1; serves && i < place.world_size && store->Get(Key("done", i)).ok();) ++i;
+  // Without a token, a stranger could learn or spoil no more than these readings.
+  ASSIGN_OR_RETURN(const std::string secret, ReadToken({}));
+  ASSIGN_OR_RETURN(const Gathering gathering,
+                   Gathering::Attend(place, place.master_address, secret, timeout));
+  const Rendezvous& store = gathering.rendezvous;
+  ASSIGN_OR_RETURN(const Share share, Agree(store, machine, place, reading));
+  absl::Status result = RunRanks(store, share, place, command, timeout, reading);
+  store.Set(Key("done", place.rank), "1").IgnoreError();
+  for (int i = 1; place.rank == 0 && i < place.world_size && store.Get(Key("done", i)).ok();) ++i;
   return result;
 }
 
@@ -156,7 +160,7 @@ v1::CollectiveReading TimeCollectives(const v1::MachineReadings& machine,
 
 absl::Status TimeCollectiveRank(const RankEnvironment& place, absl::Duration timeout) {
   ASSIGN_OR_RETURN(const Rendezvous store,
-                   Rendezvous::Join(place.master_address, place.master_port, timeout));
+                   Rendezvous::Join(EnvironmentVariable({kTicketVariable}), timeout));
   v1::CollectiveReading reading;
   const absl::Status status = Catching([&]() -> absl::Status {
     ASSIGN_OR_RETURN(const std::string name, store.Get(Key("device", place.rank)));

@@ -12,6 +12,7 @@
 #include "model/config/image_processor.h"
 #include "model/config/lora_config.h"
 #include "model/hub/model_files.h"
+#include "model/lora/peft.h"
 #include "runtime/base/log.h"
 #include "runtime/base/proto_json.h"
 #include "runtime/base/status.h"
@@ -70,16 +71,32 @@ void SetDtype(Json& config, const std::string& dtype) {
   }
 }
 
-// The file that makes the folder loadable is written last, here and in WriteAdapter.
-absl::StatusOr<std::string> WriteMerged(const TrainedAdapter& adapter, const ModelConfig& model,
-                                        const fs::path& base, ExportOptions options) {
+// The file that makes the folder loadable is written last, here and in WriteMerged.
+absl::Status WriteAdapter(const TrainedAdapter& adapter, const ModelConfig& model,
+                          const LoraConfig& lora, const fs::path& destination, AdapterNames names) {
+  RETURN_IF_ERROR(CreateFolders(destination));
+  RETURN_IF_ERROR(WriteAdapterWeights(adapter.folder, model, destination, names));
+  ASSIGN_OR_RETURN(Json config, ReadJsonFile(adapter.folder / "adapter_config.json"));
+  const v1::AdapterRecord& record = adapter.record;
+  config["base_model_name_or_path"] = record.model();
+  config["revision"] = record.model_revision().empty() ? Json() : Json(record.model_revision());
+  // Its own may name modules as an earlier release of transformers did.
+  ASSIGN_OR_RETURN(const Json present, ParseJson(PeftConfigJson(lora, model, "")));
+  config["target_modules"] = present["target_modules"];
+  for (const char* name : {"exclude_modules", "layers_to_transform", "layers_pattern"})
+    config.erase(name);
+  RETURN_IF_ERROR(WriteFileAtomically(destination / kAdapterRecordFile, ToJsonFile(record)));
+  return WriteJson(destination / "adapter_config.json", config);
+}
+
+// Returns whether the weights are float32.
+absl::StatusOr<bool> WriteMerged(const TrainedAdapter& adapter, const ModelConfig& model,
+                                 const fs::path& base, ExportOptions options) {
   // No narrower type holds the values of quantised weights exactly.
-  bool widened = options.dtype == "auto" && model.quantization;
-  if (widened) options.dtype = "float32";
+  if (options.dtype == "auto" && model.quantization) options.dtype = "float32";
   if (options.dtype == "auto") {
     ASSIGN_OR_RETURN(const double error, RoundingError(adapter.folder, model, base, options));
-    widened = error > kMostRoundingError;
-    if (widened) {
+    if (error > kMostRoundingError) {
       options.dtype = "float32";
       LogInfo(
           "writing float32, since rounding to the base's type would change the adapter's update "
@@ -92,19 +109,30 @@ absl::StatusOr<std::string> WriteMerged(const TrainedAdapter& adapter, const Mod
   config.erase("quantization_config");
   if (options.dtype != "auto") SetDtype(config, options.dtype);
   RETURN_IF_ERROR(WriteJson(options.destination / "config.json", config));
-  return MergedInstructions(fs::canonical(options.destination), model, widened);
+  return config["dtype"] == "float32" || config["torch_dtype"] == "float32";
 }
 
-absl::StatusOr<std::string> WriteAdapter(const TrainedAdapter& adapter, const ModelConfig& model,
-                                         const fs::path& destination) {
-  RETURN_IF_ERROR(WriteAdapterWeights(adapter.folder, model, destination));
-  ASSIGN_OR_RETURN(Json config, ReadJsonFile(adapter.folder / "adapter_config.json"));
-  const v1::AdapterRecord& record = adapter.record;
-  config["base_model_name_or_path"] = record.model();
-  config["revision"] = record.model_revision().empty() ? Json() : Json(record.model_revision());
-  RETURN_IF_ERROR(WriteFileAtomically(destination / kAdapterRecordFile, ToJsonFile(record)));
-  RETURN_IF_ERROR(WriteJson(destination / "adapter_config.json", config));
-  return AdapterInstructions(fs::canonical(destination), record, model, config["r"].get<int>());
+absl::StatusOr<Serving> WriteWeights(const TrainedAdapter& adapter, const ModelConfig& model,
+                                     const fs::path& base, const ExportOptions& options) {
+  const fs::path folder = fs::canonical(options.destination);
+  Serving serving = {.merged = options.merge};
+  ASSIGN_OR_RETURN(serving.lora, InspectPeftAdapter(adapter.folder, model));
+  ASSIGN_OR_RETURN(Json config, ReadJsonFile(base / "config.json"));
+  serving.bitsandbytes = (model.quantization && model.quantization->on_load) ||
+                         config["quantization_config"]["quant_method"] == "bitsandbytes";
+  if (options.merge) {
+    ASSIGN_OR_RETURN(serving.float32, WriteMerged(adapter, model, base, options));
+  } else {
+    RETURN_IF_ERROR(WriteAdapter(adapter, model, serving.lora, folder, AdapterNames::kPeft));
+    serving.adapter = folder;
+  }
+  // vLLM has no DeltaNet in float32, and passes over a Gemma 3 tower's tensors under PEFT's names.
+  const bool needs_own = options.merge ? serving.float32 && model.is_recurrent()
+                                       : serving.lora.TargetsTower() && model.vision->is_gemma();
+  if (!needs_own) return serving;
+  serving.adapter = folder / "vllm";
+  RETURN_IF_ERROR(WriteAdapter(adapter, model, serving.lora, serving.adapter, AdapterNames::kVllm));
+  return serving;
 }
 
 }  // namespace
@@ -140,13 +168,10 @@ absl::StatusOr<std::string> Export(const ExportOptions& options) {
     RETURN_IF_ERROR(WritePixelLimits(adapter, destination));
   RETURN_IF_ERROR(WriteFileAtomically(destination / "README.md",
                                       ModelCard(adapter.record, model, options.merge)));
-  absl::StatusOr<std::string> instructions = options.merge
-                                                 ? WriteMerged(adapter, model, base, options)
-                                                 : WriteAdapter(adapter, model, destination);
-  if (!instructions.ok()) return instructions;
+  ASSIGN_OR_RETURN(const Serving serving, WriteWeights(adapter, model, base, options));
   std::move(undo).Cancel();
   if (!adapter.record.warning().empty()) LogWarning(adapter.record.warning());
-  return instructions;
+  return Instructions(fs::canonical(destination), adapter.record, model, serving);
 }
 
 }  // namespace cohort

@@ -4,6 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "model/lora/base_weights.h"
 #include "model/lora/peft.h"
 #include "model/weights/quantized.h"
@@ -108,10 +109,14 @@ class Merger {
 }  // namespace
 
 absl::Status WriteAdapterWeights(const fs::path& adapter, const ModelConfig& model,
-                                 const fs::path& destination) {
+                                 const fs::path& destination, AdapterNames names) {
   ASSIGN_OR_RETURN(const Adapter read, ReadAdapter(adapter, model));
-  return WriteSafetensors(destination / kPeftWeightsFile,
-                          NamedFactors(read.layout, read.flat, kPeftPrefix));
+  std::map<std::string, at::Tensor> tensors;
+  const char* const tower =
+      names == AdapterNames::kVllm ? ".vision_tower.vision_model." : ".vision_tower.";
+  for (const auto& [name, factor] : NamedFactors(read.layout, read.flat, kPeftPrefix))
+    tensors[absl::StrReplaceAll(name, {{".vision_tower.", tower}})] = factor;
+  return WriteSafetensors(destination / kPeftWeightsFile, tensors);
 }
 
 absl::StatusOr<double> RoundingError(const fs::path& adapter, const ModelConfig& model,

@@ -6,9 +6,12 @@
 
 namespace cohort {
 
+// The two differ for the tower of Gemma 3.
+enum class AdapterNames { kPeft, kVllm };
+
 // Copies the tensors of a PEFT folder, as float32, after checking that they fit the model.
 absl::Status WriteAdapterWeights(const fs::path& adapter, const ModelConfig& model,
-                                 const fs::path& destination);
+                                 const fs::path& destination, AdapterNames names);
 
 // The share of an update that merging may round away unasked.
 inline constexpr double kMostRoundingError = 0.01;

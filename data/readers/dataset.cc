@@ -7,7 +7,9 @@
 #include "data/readers/csv_reader.h"
 #include "data/readers/json_reader.h"
 #include "runtime/base/json.h"
+#include "runtime/base/log.h"
 #include "runtime/base/status.h"
+#include "runtime/base/strings.h"
 
 namespace cohort {
 namespace {
@@ -52,8 +54,14 @@ absl::StatusOr<std::unique_ptr<RowReader>> OpenReader(SourceFile file,
 }  // namespace
 
 absl::StatusOr<Dataset> Dataset::Open(const Options& options) {
+  std::vector<fs::path> left_out;
   ASSIGN_OR_RETURN(const std::vector<fs::path> paths,
-                   ListDatasetFiles(options.paths, options.split, options.policy));
+                   ListDatasetFiles(options.paths, options.split, options.policy, &left_out));
+  if (!left_out.empty()) {
+    LogInfo("leaving out ", left_out[0].string(),
+            left_out.size() > 1 ? " and " + Counted(std::ssize(left_out) - 1, "other file") : "",
+            ", as the datasets library would. A list of files or a glob reads any.");
+  }
   std::unique_ptr<ColumnarReaders> columnar;
   Dataset dataset;
   for (const fs::path& path : paths) {
@@ -93,6 +101,12 @@ absl::StatusOr<std::vector<std::pair<fs::path, uint64_t>>> Dataset::Checksums() 
     sums.emplace_back(part.file.path(), *sum);
   }
   return sums;
+}
+
+std::vector<fs::path> Dataset::Files() const {
+  std::vector<fs::path> files;
+  for (const Part& part : parts_) files.push_back(part.file.path());
+  return files;
 }
 
 std::string Dataset::Locate(int64_t row) const {

@@ -36,6 +36,7 @@ class Dataset {
   // 1 GiB of reading, and one that is larger than its share is sampled.
   absl::StatusOr<std::vector<std::pair<fs::path, uint64_t>>> Checksums() const;
 
+  std::vector<fs::path> Files() const;
   const fs::path& FileOf(int64_t row) const { return PartOf(row).file.path(); }
   // As in "train.jsonl row 41 (line 42)".
   std::string Locate(int64_t row) const;

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "absl/strings/match.h"
+#include "data/readers/card.h"
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
 
@@ -21,10 +22,10 @@ bool Exists(const fs::path& path) {
 
 // In order, and without hidden entries, which a shell's * leaves out too, or what runs have
 // written.
-Paths Children(const fs::path& folder) {
+std::vector<fs::directory_entry> Children(const fs::path& folder) {
   const Json list = ReadJsonFile(folder / kRunFilesList).value_or(Json());
   const Json written = list.contains("entries") ? list["entries"] : Json::array();
-  Paths children;
+  std::vector<fs::directory_entry> children;
   std::error_code error;
   for (fs::directory_iterator it(folder.empty() ? "." : folder, error), end; it != end;
        it.increment(error)) {
@@ -32,10 +33,16 @@ Paths Children(const fs::path& folder) {
     if (name.native().starts_with('.') ||
         std::count(written.begin(), written.end(), name.native()) > 0)
       continue;
-    children.push_back(folder / name);
+    children.push_back(*it);
   }
   std::ranges::sort(children);
   return children;
+}
+
+// Their JSON files are no rows, though they often lie beside some.
+bool HoldsAModelOrARun(const fs::path& folder) {
+  return IsFile(folder / "tokenizer.json") || IsFile(folder / "adapter_config.json") ||
+         (IsFile(folder / "metrics.jsonl") && IsFolder(folder / "checkpoints"));
 }
 
 class Lister {
@@ -53,7 +60,7 @@ class Lister {
     return absl::OkStatus();
   }
 
-  Paths files;
+  Paths files, left_out;
 
  private:
   // As glob(3) would, but with ** for any depth, and without looking into a forbidden folder.
@@ -68,7 +75,8 @@ class Lister {
     if (!prefix.empty() && !IsFolder(prefix)) return absl::OkStatus();
     RETURN_IF_ERROR(policy_.Check(prefix.empty() ? "." : prefix));
     if (*part == "**" && next != end) RETURN_IF_ERROR(Match(prefix, next, end, matches));
-    for (const fs::path& child : Children(prefix)) {
+    for (const fs::directory_entry& entry : Children(prefix)) {
+      const fs::path child = prefix / entry.path().filename();
       std::error_code ignored;
       if (*part == "**" && IsFolder(child)) {
         if (!fs::is_symlink(child, ignored)) RETURN_IF_ERROR(Match(child, part, end, matches));
@@ -119,28 +127,41 @@ class Lister {
     return absl::OkStatus();
   }
 
-  // Takes the data files in the folder, and in those folders within it that repositories use.
+  // Adds the names of the files below `top / inner`, from `top`.
+  absl::Status Walk(const fs::path& top, const fs::path& inner, std::vector<std::string>& names) {
+    for (const fs::directory_entry& child : Children(top / inner)) {
+      const fs::path name = inner / child.path().filename();
+      std::error_code ignored;
+      if (!child.is_directory(ignored)) {
+        names.push_back(name);
+      } else if (!child.is_symlink(ignored)) {
+        if (policy_.Check(child).ok() && !HoldsAModelOrARun(child))
+          RETURN_IF_ERROR(Walk(top, name, names));
+      } else if (inner.empty() && (name == "data" || name == split_.name || NamesASplit(name))) {
+        RETURN_IF_ERROR(policy_.Check(child));
+        RETURN_IF_ERROR(Walk(top, name, names));
+      }
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status AddLooseFiles(const fs::path& folder) {
-    const Paths children = Children(folder);
-    Paths entries = children;
-    std::string partition;
-    for (const fs::path& child : children) {
-      if (!IsFolder(child)) continue;
-      const std::string name = child.filename();
-      if (absl::StrContains(name, '=')) partition = name;
-      if (name != "data" && SplitInName(name, split_.name) != name) continue;
-      RETURN_IF_ERROR(policy_.Check(child));
-      std::ranges::copy(Children(child), std::back_inserter(entries));
+    std::vector<std::string> names;
+    RETURN_IF_ERROR(Walk(folder, {}, names));
+    ASSIGN_OR_RETURN(const Json configs, ReadCardConfigs(folder, policy_));
+    ASSIGN_OR_RETURN(const SplitFiles found,
+                     ChooseFilesOf(folder, configs, std::move(names), split_));
+    for (const fs::path name : found.chosen) {
+      if (configs.is_null() && absl::StrContains(name.parent_path().native(), '=')) {
+        return InputError(folder.string(), " is partitioned into folders such as ",
+                          name.parent_path().string(),
+                          ", and Cohort reads no column from a folder's name. Save it without "
+                          "partitions, or if that column is not needed, give ",
+                          (folder / "**/*").string(), name.extension().string());
+      }
+      RETURN_IF_ERROR(AddFile(folder / name));
     }
-    std::erase_if(entries, IsFolder);
-    if (entries.empty() && !partition.empty()) {
-      return InputError(folder.string(), " is partitioned into folders such as ", partition,
-                        ", and Cohort reads no column from a folder's name. Save it without "
-                        "partitions, or if that column is not needed, give ",
-                        (folder / "**/*.parquet").string());
-    }
-    ASSIGN_OR_RETURN(const Paths chosen, ChooseByNames(folder, entries, split_));
-    for (const fs::path& file : chosen) RETURN_IF_ERROR(AddFile(file));
+    for (const std::string& name : found.left_out) left_out.push_back(folder / name);
     return absl::OkStatus();
   }
 
@@ -151,9 +172,10 @@ class Lister {
 }  // namespace
 
 absl::StatusOr<Paths> ListDatasetFiles(std::span<const std::string> paths, const SplitChoice& split,
-                                       const PathPolicy& policy) {
+                                       const PathPolicy& policy, Paths* left_out) {
   Lister lister(split, policy);
   for (const std::string& path : paths) RETURN_IF_ERROR(lister.AddPattern(path));
+  if (left_out != nullptr) *left_out = std::move(lister.left_out);
   return std::move(lister.files);
 }
 

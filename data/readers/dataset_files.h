@@ -16,8 +16,10 @@ inline constexpr const char* kRunFilesList = ".cohort.json";
 
 // The data files that some files, folders and globs stand for, in a fixed order. A folder is one
 // that the datasets library saved, or one of data files, as in a dataset's repository.
+// `left_out` gets the folders' data files that belong to no split.
 absl::StatusOr<std::vector<fs::path>> ListDatasetFiles(std::span<const std::string> paths,
                                                        const SplitChoice& split,
-                                                       const PathPolicy& policy);
+                                                       const PathPolicy& policy,
+                                                       std::vector<fs::path>* left_out = nullptr);
 
 }  // namespace cohort

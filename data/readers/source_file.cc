@@ -62,16 +62,16 @@ absl::StatusOr<std::string> SourceFile::Read(int64_t offset, int64_t size) const
   return bytes;
 }
 
-absl::StatusOr<uint64_t> SourceFile::SampledChecksum(int64_t most_bytes) const {
-  constexpr int64_t kBlock = 256 << 10;
+absl::StatusOr<uint64_t> SourceFile::SampledChecksum(int64_t most_bytes,
+                                                     int64_t block_bytes) const {
   ASSIGN_OR_RETURN(const File file, Open());
-  const int64_t last = (size_ - 1) / kBlock;
-  const int64_t stride = 1 + size_ / std::max(most_bytes, kBlock);
+  const int64_t last = (size_ - 1) / block_bytes;
+  const int64_t stride = 1 + size_ / std::max(most_bytes, block_bytes);
   uint64_t sum = size_;
   std::string block;
   for (int64_t index = 0; index < last + stride; index += stride) {
-    const int64_t offset = std::min(index, last) * kBlock;
-    block.resize(std::min(kBlock, size_ - offset));
+    const int64_t offset = std::min(index, last) * block_bytes;
+    block.resize(std::min(block_bytes, size_ - offset));
     RETURN_IF_ERROR(file.ReadAt(offset, block));
     sum = Checksum(block.data(), block.size(), sum);
   }

@@ -25,7 +25,8 @@ class SourceFile {
   absl::StatusOr<std::string> Read(int64_t offset, int64_t size) const;
 
   // Of the size, and of about `most_bytes` in blocks spread evenly from the first to the last.
-  absl::StatusOr<uint64_t> SampledChecksum(int64_t most_bytes) const;
+  absl::StatusOr<uint64_t> SampledChecksum(int64_t most_bytes,
+                                           int64_t block_bytes = 256 << 10) const;
 
   const fs::path& path() const { return path_; }
   int64_t size() const { return size_; }

@@ -27,8 +27,8 @@ MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export MASTER_ADDR MASTER_PORT=$((PORT + 2))
 cd "$(dirname "$job")"
 
-# Other users can reach these nodes, so each run has its own token and certificate. Only the
-# certificate leaves the first node as a file.
+# Other users can reach these nodes, so each run has its own token and certificate. The ranks also
+# know each other by that token. Only the certificate leaves the first node as a file.
 PRIVATE=$(mktemp -d)
 COHORT_TLS_CA=$(mktemp "$PWD/.cohort-certificate-XXXXXX")
 trap 'rm -rf "$PRIVATE" "$COHORT_TLS_CA"' EXIT
@@ -55,7 +55,8 @@ task() {
     exec cohort learner --world-size="$LEARNERS" \
       --listen="0.0.0.0:$PORT" --http="0.0.0.0:$((PORT + 1))" --advertise="$MASTER_ADDR" \
       --tls-cert="$COHORT_TLS_CA" --tls-key="$PRIVATE/key.pem" \
-      --state-dir="$PRIVATE/state" --data-root="$PWD" --allow-python-rewards ${LEARNER_FLAGS:-}
+      --state-dir="$PRIVATE/state" --data-root="$PWD" \
+      --allow-python-rewards --allow-private-hub ${LEARNER_FLAGS:-}
   fi
 }
 export -f task

@@ -116,6 +116,11 @@ constexpr Range kRanges[] = {
     {"eval.pass_threshold", -kNoLimit},
 };
 
+// These divide or scale float32 values, which would overflow or vanish.
+constexpr const char* kScales =
+    "temperature top_p sapo_temperature_pos sapo_temperature_neg eval.temperature eval.top_p";
+constexpr double kLeastScale = 1e-30, kMostScale = 1e30;
+
 std::vector<std::string> Words(absl::string_view text) { return absl::StrSplit(text, ' '); }
 
 template <typename Message>
@@ -285,6 +290,9 @@ absl::Status CheckCombinations(const v1::JobSpec& job) {
   if (bound == LossType::kCappedWeight && job.epsilon_high() == 0) {
     return InputError("epsilon_high caps the weight of cispo, so at 0 nothing would be learned.");
   }
+  if (job.lora().allow_other_base() && !job.lora().has_init_from()) {
+    return InputError("lora.allow_other_base does nothing without lora.init_from. Remove it.");
+  }
   if (job.load_best_model_at_end() && !job.has_eval()) {
     return InputError("load_best_model_at_end needs held-out rows to judge by. Add eval.");
   }
@@ -356,6 +364,13 @@ absl::Status Validate(const v1::JobSpec& job) {
         RETURN_IF_ERROR(CheckRange(path, *value, range));
       }
     }
+  }
+  for (const std::string& path : Words(kScales)) {
+    const double value = NumberAt(job, path).value_or(0);
+    if (value == 0 || (value >= kLeastScale && value <= kMostScale)) continue;
+    return InputError(path, " is ", value, ", which is too ", value < 1 ? "small" : "large",
+                      " for float32. It must be ", value < 1 ? "at least " : "at most ",
+                      value < 1 ? kLeastScale : kMostScale, ".");
   }
   RETURN_IF_ERROR(CheckChoices(job));
   RETURN_IF_ERROR(CheckTexts(job));

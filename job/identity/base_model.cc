@@ -45,14 +45,18 @@ std::string ModelTextChange(const v1::ModelText& before, const v1::ModelText& no
              : "";
 }
 
+absl::StatusOr<std::string> BaseTextChange(const v1::AdapterRecord& record,
+                                           const fs::path& folder) {
+  if (!record.has_model_text()) return "";
+  ASSIGN_OR_RETURN(v1::ModelText text, ReadModelText(folder));
+  if (record.has_chat_template()) text.set_chat_template(record.model_text().chat_template());
+  return ModelTextChange(record.model_text(), text);
+}
+
 absl::StatusOr<std::string> BaseChange(const v1::AdapterRecord& record, const fs::path& folder,
                                        const std::function<bool()>& cancelled) {
-  if (record.has_model_text()) {
-    ASSIGN_OR_RETURN(v1::ModelText text, ReadModelText(folder));
-    if (record.has_chat_template()) text.set_chat_template(record.model_text().chat_template());
-    if (std::string change = ModelTextChange(record.model_text(), text); !change.empty())
-      return change;
-  }
+  ASSIGN_OR_RETURN(std::string change, BaseTextChange(record, folder));
+  if (!change.empty()) return change;
   const absl::StatusOr<std::vector<fs::path>> files = WeightFiles(folder);
   if (!record.has_model_fingerprint() || !files.ok() || !std::ranges::all_of(*files, IsFile))
     return "";

@@ -1,6 +1,7 @@
 #include "learner/cluster/cluster_job.h"
 
 #include "runtime/base/status.h"
+#include "runtime/base/subprocess.h"
 
 namespace cohort {
 
@@ -50,6 +51,7 @@ absl::StatusOr<std::unique_ptr<RewardServers>> ClusterJob::StartRewards(
     const v1::JobSpec& spec) const {
   RewardServers::Options own = options().rewards;
   own.cancelled = control_.stop_requested;
+  const Subprocess::ErrorsTo output(control_.python_output_fd);
   return RewardServers::Start(spec, own);
 }
 

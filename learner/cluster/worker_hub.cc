@@ -4,6 +4,7 @@
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
+#include "runtime/base/version.h"
 
 namespace cohort {
 namespace {
@@ -15,9 +16,12 @@ constexpr size_t kMaxNameBytes = 128;
 absl::StatusOr<uint64_t> WorkerHub::Join(const v1::WorkerHello& hello,
                                          std::function<void(v1::LeaderMessage)> send) {
   if (hello.protocol() != v1::PROTOCOL_CURRENT) {
+    const std::string release =
+        hello.release().empty() ? kUnnamedReleases : KeepEnds(hello.release(), kMaxNameBytes);
     const absl::Status refusal = absl::FailedPreconditionError(
-        absl::StrCat("the worker speaks protocol ", hello.protocol(), " and the learner protocol ",
-                     v1::PROTOCOL_CURRENT, ". Run one release of Cohort on both."));
+        absl::StrCat("the worker runs Cohort ", release, " with protocol ", hello.protocol(),
+                     ", and the learner ", AbslView(Version()), " with protocol ",
+                     v1::PROTOCOL_CURRENT, ". Run one release on both."));
     LogWarning("refused a worker: ", refusal.message());
     return refusal;
   }

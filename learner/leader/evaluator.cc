@@ -173,6 +173,7 @@ absl::StatusOr<Evaluation> EvaluateJob(Cluster& whole, const v1::JobSpec& spec, 
                    job.config.vocab_size, now);
   }
   RETURN_IF_ERROR(learners.Load(start, /*version=*/0));
+  RETURN_IF_ERROR(job.CheckInitFromsBase(learners.model_fingerprint()));
   RETURN_IF_ERROR(CheckTeachersBase(job, learners.teacher_base_fingerprint()));
   if (MethodOf(job.spec).samples)
     RETURN_IF_ERROR(samplers.AwaitWorkers(learners.model_fingerprint(), learners.adapter()));

@@ -39,6 +39,25 @@ void PromptLoader::Seek(int64_t position, int64_t end) {
   ReadAhead();
 }
 
+absl::StatusOr<v1::Prompt> PromptLoader::Prepare(int64_t row) const {
+  ASSIGN_OR_RETURN(v1::Prompt prompt, source_.Get(row));
+  RETURN_IF_ERROR(WithContext(rewards_.CheckRow(prompt), source_.Locate(row)));
+  return prompt;
+}
+
+absl::StatusOr<RowScan> PromptLoader::ScanFirstStep() const {
+  RowScan scan;
+  // So many positions hold a step's rows, if any row is good.
+  const int64_t end = std::min(end_, source_.size() * spec_.prompts_per_step());
+  for (int64_t position = 0; position < end && scan.rows < spec_.prompts_per_step(); ++position) {
+    RETURN_IF_ERROR(reporter_.CheckStop());
+    const absl::StatusOr<v1::Prompt> prompt = Prepare(source_.RowAt(position));
+    if (prompt.ok()) scan.AddGoodRow(source_, *prompt);
+    if (!absl::IsInvalidArgument(prompt.status())) RETURN_IF_ERROR(prompt.status());
+  }
+  return scan;
+}
+
 void PromptLoader::ReadAhead() {
   const int64_t room = largest_bytes_ == 0 ? 0 : kMostBytesReadAhead / largest_bytes_;
   const int64_t stop = std::min(
@@ -47,11 +66,7 @@ void PromptLoader::ReadAhead() {
     reading_.push_back(readers_.Run([this, row = source_.RowAt(next)] {
       return Catching([&]() -> absl::StatusOr<v1::Prompt> {
         if (closing_) return absl::CancelledError();
-        ASSIGN_OR_RETURN(v1::Prompt prompt, source_.Get(row));
-        if (const absl::Status status = rewards_.CheckRow(prompt); !status.ok()) {
-          return WithContext(status, source_.Locate(row));
-        }
-        return prompt;
+        return Prepare(row);
       });
     }));
   }
@@ -102,9 +117,8 @@ absl::Status PromptLoader::Measure(bool gpu, v1::RowSizes& sizes) {
     const auto announce = [this](const std::string& line) { reporter_.Phase(line); };
     return CoverAllRows(source_, spec_, reporter_.control().stop_requested, announce, sizes);
   }
-  RowScan ahead;
-  for (const Item& item : peeked_) ahead.AddGoodRow(source_, item.prompt);
-  CoverRows(ahead, sizes);
+  ASSIGN_OR_RETURN(const RowScan first, ScanFirstStep());
+  CoverRows(first, sizes);
   return absl::OkStatus();
 }
 

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "data/prompt_source.h"
+#include "data/row_scan.h"
 #include "learner/leader/reporter.h"
 #include "rewards/reward_servers.h"
 #include "runtime/base/thread_pool.h"
@@ -30,12 +31,15 @@ class PromptLoader {
   void Seek(int64_t position, int64_t end = INT64_MAX);
   // Empty at the end. Fails if a whole epoch's rows are bad.
   absl::StatusOr<std::optional<Item>> Next();
-  // Widens `sizes` to the rows that memory is planned for: on a GPU all of them, and on a CPU the
-  // next step's, which Next will still return. Fails if one of the latter is bad.
+  // Widens `sizes` to the rows that memory is planned for: on a GPU all of them, and on a CPU those
+  // of the job's first step. The plan decides how sums are rounded, so it must not depend on where
+  // a run resumes. Fails if one of the next step's rows is bad.
   absl::Status Measure(bool gpu, v1::RowSizes& sizes);
 
  private:
   absl::StatusOr<std::optional<Item>> Read();
+  absl::StatusOr<v1::Prompt> Prepare(int64_t row) const;
+  absl::StatusOr<RowScan> ScanFirstStep() const;
   void ReadAhead();
 
   const PromptSource& source_;

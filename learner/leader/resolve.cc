@@ -4,6 +4,7 @@
 
 #include "data/job_rows.h"
 #include "job/choice_settings.h"
+#include "job/identity/base_model.h"
 #include "job/lora_options.h"
 #include "job/methods.h"
 #include "learner/leader/teacher.h"
@@ -22,6 +23,12 @@ namespace {
 absl::Status Differs(const char* setting, const v1::LoraSpec& lora) {
   return InputError("lora.", setting, " differs from that of the adapter in ", lora.init_from(),
                     ". Remove it, and the adapter's applies.");
+}
+
+absl::Status InitFromOtherBase(const v1::JobSpec& spec, absl::string_view what) {
+  return InputError("the adapter in lora.init_from was trained on another model than ",
+                    spec.model(), ", which differs in its ", what,
+                    ". Give its base as model, or set lora.allow_other_base: true.");
 }
 
 // Names each module. An earlier adapter that covers the decoder settles whether all-linear has the
@@ -82,8 +89,10 @@ absl::Status ResolveInitFrom(ResolvedJob& job, const v1::JobSpec* before) {
   AdoptInputs(*record, spec);
   if (record->has_chat_template() && !spec.has_chat_template_text())
     spec.set_chat_template_text(record->chat_template());
+  if (spec.lora().allow_other_base() || spec.benchmark().random_weights()) return absl::OkStatus();
   if (record->has_model_fingerprint()) job.init_from_fingerprint = record->model_fingerprint();
-  return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string change, BaseTextChange(*record, job.model_folder));
+  return change.empty() ? absl::OkStatus() : InitFromOtherBase(spec, change);
 }
 
 // A group reaches the leader in one message.
@@ -102,6 +111,12 @@ absl::Status CheckRoutingFits(const ResolvedJob& job) {
 }
 
 }  // namespace
+
+absl::Status ResolvedJob::CheckInitFromsBase(uint64_t loaded_fingerprint) const {
+  if (init_from_fingerprint.value_or(loaded_fingerprint) == loaded_fingerprint)
+    return absl::OkStatus();
+  return InitFromOtherBase(spec, "weights or config");
+}
 
 v1::StartLearning ResolvedJob::StartCommand() const {
   v1::StartLearning start;

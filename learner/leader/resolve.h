@@ -16,6 +16,8 @@ namespace cohort {
 struct ResolvedJob {
   // For the ranks. The row sizes are left to fill in.
   v1::StartLearning StartCommand() const;
+  // Fails if lora.init_from belongs to other weights than those that the learners have loaded.
+  absl::Status CheckInitFromsBase(uint64_t loaded_fingerprint) const;
   // Takes the schemas that prompts show from the job as its servers have completed it.
   void AdoptTools(const v1::JobSpec& started) {
     if (started.has_tool_schemas()) spec.set_tool_schemas(started.tool_schemas());
@@ -24,7 +26,7 @@ struct ResolvedJob {
   v1::JobSpec spec;
   std::filesystem::path model_folder;  // Its weights may not be there yet.
   ModelConfig config;
-  // The base that lora.init_from was trained on, if a new run starts from it and it says.
+  // The base that lora.init_from was trained on, if it says and a new run must be on that one.
   std::optional<uint64_t> init_from_fingerprint;
   TeacherShape teacher;
   std::optional<uint64_t> teacher_base_fingerprint;  // The same for teacher.adapter.

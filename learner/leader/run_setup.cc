@@ -1,8 +1,12 @@
 #include "learner/leader/run_setup.h"
 
+#include <re2/re2.h>
+
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "data/readers/named_images.h"
 #include "job/identity/base_model.h"
 #include "learner/batch/schedule.h"
 #include "learner/output/adapter_record.h"
@@ -31,7 +35,8 @@ absl::Status AddChecksums(const PromptSource& source,
 }
 
 // Opens the rows, and describes all inputs but the rewards and the weights in `run.state`.
-absl::Status OpenInputs(RunSetup& run, const PathPolicy& policy) {
+absl::Status OpenInputs(RunSetup& run, const JobControl& control) {
+  const PathPolicy& policy = control.paths;
   const v1::JobSpec& spec = run.job.spec;
   v1::RunInputs inputs;
   inputs.set_start_time(run.state.has_inputs() ? run.state.inputs().start_time()
@@ -45,6 +50,16 @@ absl::Status OpenInputs(RunSetup& run, const PathPolicy& policy) {
     ASSIGN_OR_RETURN(run.held_out_rows, open(PromptSource::Split::kEval));
     RETURN_IF_ERROR(AddChecksums(*run.held_out_rows, *inputs.mutable_held_out_rows()));
   }
+  if (run.job.config.vision) {
+    ASSIGN_OR_RETURN(const uint64_t images,
+                     NamedImagesChecksum(run.rows->dataset(), policy, control.stop_requested));
+    inputs.set_images(images);
+  }
+  if (run.job.config.vision && spec.has_eval()) {
+    ASSIGN_OR_RETURN(const uint64_t images, NamedImagesChecksum(run.held_out_rows->dataset(),
+                                                                policy, control.stop_requested));
+    inputs.set_held_out_images(images);
+  }
   ASSIGN_OR_RETURN(*inputs.mutable_model(), ReadModelText(run.job.model_folder));
   *run.state.mutable_inputs() = std::move(inputs);
   const int64_t shrunk = run.state.job().prompts_per_step() - spec.prompts_per_step();
@@ -56,6 +71,23 @@ absl::Status OpenInputs(RunSetup& run, const PathPolicy& policy) {
   if (run.state.extra_rows() > 0 && !spec.has_max_steps())
     run.total_steps = std::max(run.total_steps, run.state.step());
   return absl::OkStatus();
+}
+
+// A checkpoint of format 1 does not say which files it read. Its release looked in fewer folders
+// than this one, and knew `train` only as a whole word, so it may have had as many other rows.
+std::vector<Change> FilesOfDoubt(const RunSetup& run) {
+  static const LazyRE2 kTakenThen = {R"((data/|train/)?([^/]*[-_. ])?train[-_. /][^/]*)"};
+  const v1::DatasetSpec& dataset = run.job.spec.dataset();
+  if (dataset.has_split()) return {};
+  for (const fs::path& file : run.rows->dataset().Files()) {
+    for (const std::string& folder : dataset.path()) {
+      const std::string name = file.lexically_relative(folder);
+      if (IsWithin(file, folder) && absl::StrContains(name, "train") &&
+          !RE2::FullMatch(name, *kTakenThen))
+        return {{"dataset", "the release that began the run did not read " + file.string()}};
+    }
+  }
+  return {};
 }
 
 // A finished run needs no reward server to be up. Only its best checkpoint depends on their code.
@@ -71,11 +103,6 @@ v1::JobSpec WithPythonRewardsAlone(v1::JobSpec spec) {
 
 void RestartBestIfMeasureChanged(const v1::CheckpointState& before, v1::CheckpointState& now,
                                  const Reporter& reporter) {
-  for (const std::string& name : RewardsWithNewCode(before.inputs(), now.inputs())) {
-    reporter.Warn(absl::StrCat(
-        "the code of ", name.empty() ? "the tools, environment or agent" : "the reward " + name,
-        " has changed since step ", before.step()));
-  }
   if (SameHeldOutMeasure(before, now)) return;
   if (now.has_best_step() && now.job().has_eval()) {
     reporter.Warn(
@@ -117,9 +144,10 @@ void ForgetBest(v1::CheckpointState& state) {
 }
 
 absl::Status OtherModelError(const v1::JobSpec& spec, absl::string_view what) {
-  return CannotResume(
-      spec, "it began on another model than ", spec.model(), ", which differs in its ", what,
-      ". Undo the change, or choose another output_dir. lora.init_from carries the adapter over.");
+  return CannotResume(spec, "it began on another model than ", spec.model(),
+                      ", which differs in its ", what,
+                      ". Undo the change, or choose another output_dir. lora.init_from with "
+                      "lora.allow_other_base carries the adapter over.");
 }
 
 bool RunSetup::EvaluationDue() const {
@@ -146,9 +174,11 @@ absl::StatusOr<RunSetup> SetUpRun(ClusterJob& cluster, const v1::JobSpec& spec,
     ASSIGN_OR_RETURN(run.rewards, cluster.StartRewards(run.job.spec));
     run.job.AdoptTools(run.rewards->spec());
   }
-  RETURN_IF_ERROR(OpenInputs(run, reporter.control().paths));
+  RETURN_IF_ERROR(OpenInputs(run, reporter.control()));
   if (before) {
-    RETURN_IF_ERROR(JudgeChanges(RowChanges(*before, run.state), spec, output, reporter));
+    std::vector<Change> changes = RowChanges(*before, run.state);
+    if (changes.empty() && !before->has_inputs()) changes = FilesOfDoubt(run);
+    RETURN_IF_ERROR(JudgeChanges(changes, spec, output, reporter));
     const std::string change =
         ModelTextChange(before->inputs().model(), run.state.inputs().model());
     if (before->has_inputs() && !change.empty()) return OtherModelError(spec, change);
@@ -165,7 +195,10 @@ absl::StatusOr<RunSetup> SetUpRun(ClusterJob& cluster, const v1::JobSpec& spec,
   }
   const auto code = run.rewards->CodeChecksums();
   run.state.mutable_inputs()->mutable_reward_code()->insert(code.begin(), code.end());
-  if (before) RestartBestIfMeasureChanged(*before, run.state, reporter);
+  if (before) {
+    RETURN_IF_ERROR(JudgeChanges(CodeChanges(*before, run.state), spec, output, reporter));
+    RestartBestIfMeasureChanged(*before, run.state, reporter);
+  }
   if (run.Finished()) {
     ASSIGN_OR_RETURN(const std::string change,
                      BaseChange(RecordOf(run.state, run.state.step()), run.job.model_folder, stop));

@@ -137,10 +137,7 @@ class TrainingRun {
     const uint64_t loaded = learners_.model_fingerprint();
     if (output_.resumed() && state_.model_fingerprint() != loaded)
       return OtherModelError(spec_, "weights or config");
-    if (setup_.job.init_from_fingerprint.value_or(loaded) != loaded) {
-      reporter_.Warn("the adapter in lora.init_from was trained on another model than " +
-                     spec_.model());
-    }
+    RETURN_IF_ERROR(setup_.job.CheckInitFromsBase(loaded));
     RETURN_IF_ERROR(CheckTeachersBase(setup_.job, learners_.teacher_base_fingerprint()));
     if (output_.resumed() && state_.teacher_fingerprint() != learners_.teacher_fingerprint()) {
       RETURN_IF_ERROR(JudgeChanges({{"teacher", "the teacher's weights or adapter have changed"}},

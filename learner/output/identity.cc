@@ -28,7 +28,7 @@ constexpr const char* kFree =
     "load_best_model_at_end log_completions on_bad_row name timeout_seconds max_retries "
     "max_concurrency processes tls tls_certificate token_env token run_name allow_changes "
     "max_prompt_length chat_template chat_template_text metric_for_best_model tool_schemas "
-    "revision report_to tensor_parallel_size";
+    "revision report_to tensor_parallel_size allow_other_base";
 
 std::string FileName(const std::string& path) { return std::filesystem::path(path).filename(); }
 
@@ -148,6 +148,10 @@ std::vector<Change> RowChanges(const v1::CheckpointState& before, const v1::Chec
   } else if (!SameNames(paths, now.job().dataset().path())) {
     changes.push_back({"dataset", "dataset.path was " + absl::StrJoin(paths, ", ")});
   }
+  if (changes.empty() && before.inputs().has_images() &&
+      before.inputs().images() != now.inputs().images()) {
+    changes.push_back({"dataset", "an image file that the rows name has changed"});
+  }
   if (before.dataset_rows() != now.dataset_rows()) {
     changes.push_back({"dataset", absl::StrCat("the dataset had ", before.dataset_rows(),
                                                " rows and now has ", now.dataset_rows())});
@@ -155,14 +159,27 @@ std::vector<Change> RowChanges(const v1::CheckpointState& before, const v1::Chec
   return changes;
 }
 
-std::vector<std::string> RewardsWithNewCode(const v1::RunInputs& before, const v1::RunInputs& now) {
-  std::vector<std::string> names;
-  for (const auto& [name, checksum] : now.reward_code()) {
-    const auto earlier = before.reward_code().find(name);
-    if (earlier != before.reward_code().end() && earlier->second != checksum) names.push_back(name);
+std::vector<Change> CodeChanges(const v1::CheckpointState& before, const v1::CheckpointState& now) {
+  const auto differs = [&](const std::string& old_name, const std::string& name) {
+    const auto &earlier = before.inputs().reward_code(), &present = now.inputs().reward_code();
+    return earlier.contains(old_name) && present.contains(name) &&
+           earlier.at(old_name) != present.at(name);
+  };
+  std::vector<Change> changes;
+  const v1::JobSpec& job = now.job();
+  // By their places, since a reward may be renamed.
+  for (int i = 0; i < std::min(before.job().rewards_size(), job.rewards_size()); ++i) {
+    const std::string& name = job.rewards(i).name();
+    if (differs(before.job().rewards(i).name(), name))
+      changes.push_back({"rewards", "the code of the reward " + name + " has changed"});
   }
-  std::ranges::sort(names);
-  return names;
+  if (differs("", "")) {
+    const std::string setting = job.has_agent()                  ? "agent"
+                                : job.environment().has_python() ? "environment"
+                                                                 : "tools";
+    changes.push_back({setting, "the code of the " + setting + " has changed"});
+  }
+  return changes;
 }
 
 bool SameHeldOutMeasure(const v1::CheckpointState& before, const v1::CheckpointState& now) {
@@ -187,7 +204,9 @@ bool SameHeldOutMeasure(const v1::CheckpointState& before, const v1::CheckpointS
   return BestMetric(before.job()) == BestMetric(now.job()) &&
          std::ranges::none_of(SettingChanges(before.job(), now.job()), is_shared) &&
          pb::util::MessageDifferencer::Equals(HowMeasured(eval), HowMeasured(now.job().eval())) &&
-         RewardsWithNewCode(before.inputs(), now.inputs()).empty() &&
+         CodeChanges(before, now).empty() &&
+         (!before.inputs().has_held_out_images() ||
+          before.inputs().held_out_images() == now.inputs().held_out_images()) &&
          (before.has_inputs()
               ? FileChange(before.inputs().held_out_rows(), now.inputs().held_out_rows()).empty()
               : SameNames(eval.path(), now.job().eval().path()));
@@ -196,6 +215,7 @@ bool SameHeldOutMeasure(const v1::CheckpointState& before, const v1::CheckpointS
 std::vector<std::string> SettingsNamedIn(const std::string& message) {
   std::vector<std::string> settings;
   for (const absl::string_view word : absl::StrSplit(message, absl::ByAnyChar(" .,:;'`\n"))) {
+    if (word == "episodes") settings.insert(settings.end(), {"tools", "environment", "agent"});
     const std::string name(word == "reward" ? "rewards" : word);
     if (v1::JobSpec::descriptor()->FindFieldByName(name) != nullptr) settings.push_back(name);
   }

@@ -20,8 +20,8 @@ std::vector<Change> SettingChanges(const v1::JobSpec& before, const v1::JobSpec&
 // In the training rows.
 std::vector<Change> RowChanges(const v1::CheckpointState& before, const v1::CheckpointState& now);
 
-// The names of the rewards whose code differs.
-std::vector<std::string> RewardsWithNewCode(const v1::RunInputs& before, const v1::RunInputs& now);
+// In the Python code of rewards, tools, an environment or an agent.
+std::vector<Change> CodeChanges(const v1::CheckpointState& before, const v1::CheckpointState& now);
 
 // Whether held-out rewards from before can be set against those from now.
 bool SameHeldOutMeasure(const v1::CheckpointState& before, const v1::CheckpointState& now);

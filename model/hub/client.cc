@@ -24,12 +24,19 @@ constexpr absl::Duration kLongestWait = absl::Minutes(10);
 constexpr char kWaitPayload[] = "cohort/requested-wait";
 constexpr size_t kMaxListingBytes = 64 << 20;
 
+std::string AdviceOnToken(const Settings& settings, bool refused) {
+  if (settings.token_withheld)
+    return "unset HF_HUB_DISABLE_IMPLICIT_TOKEN, which holds your token back";
+  if (settings.token.empty()) return "set HF_TOKEN or run `hf auth login`";
+  return refused
+             ? "replace the token in " + settings.token_source + ", which the hub does not accept"
+             : "check that the token in " + settings.token_source + " may read it";
+}
+
 absl::Status Refusal(const Response& response, const Settings& settings,
-                     const Repository& repository) {
+                     const Repository& repository, bool token_refused) {
   const std::string reason = response.Header("x-error-code");
-  const char* const log_in = settings.token.empty()
-                                 ? "set HF_TOKEN or run `hf auth login`"
-                                 : "check that your token is valid and may read it";
+  const std::string log_in = AdviceOnToken(settings, token_refused);
   if (reason == "GatedRepo") {
     return absl::PermissionDeniedError(
         absl::StrCat("the ", repository.kind, " is gated. Ask for access at ", settings.endpoint,
@@ -95,8 +102,18 @@ Client::Client(const Settings& settings, const Cache& cache, Repository reposito
       }) {}
 
 absl::StatusOr<Response> Client::Ask(const Request& request) const {
-  ASSIGN_OR_RETURN(Response response, Send(settings_, request));
-  if (response.code >= 400) return Refusal(response, settings_, repository_);
+  Settings used = settings_;
+  if (token_refused_) used.token.clear();
+  ASSIGN_OR_RETURN(Response response, Send(used, request));
+  if (response.code == 401 && !used.token.empty()) {
+    used.token.clear();
+    ASSIGN_OR_RETURN(response, Send(used, request));
+    if (!token_refused_.exchange(true) && response.code < 400) {
+      LogWarning(repository_.id, ": the hub does not accept the token in ", settings_.token_source,
+                 ", so it is read without one");
+    }
+  }
+  if (response.code >= 400) return Refusal(response, settings_, repository_, token_refused_);
   return response;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <set>
 #include <string>
@@ -25,7 +26,6 @@ class Client {
   Client(const Settings& settings, const Cache& cache, Repository repository,
          std::function<bool()> cancelled);
 
-  // Of a model.
   absl::StatusOr<Listing> List(const std::string& revision, bool retry) const;
 
   struct Page {
@@ -39,25 +39,27 @@ class Client {
   absl::Status Fetch(const std::string& commit, const std::vector<std::string>& files,
                      int at_once) const;
 
- private:
   struct RemoteFile {
     std::string name;
     std::string path;  // After the endpoint.
     std::string etag;
     int64_t size = 0;
   };
+  absl::StatusOr<RemoteFile> Describe(const std::string& commit, const std::string& name) const;
 
-  // A response with an error code becomes an error.
+ private:
+  // A response with an error code becomes an error. The hub refuses even a public file to a token
+  // that has expired, so such a request is made again without it.
   absl::StatusOr<Response> Ask(const Request& request) const;
   // `attempt` sets its argument if it got further than any attempt before.
   absl::Status Retry(const std::function<absl::Status(bool& advanced)>& attempt) const;
-  absl::StatusOr<RemoteFile> Describe(const std::string& commit, const std::string& name) const;
   absl::Status Download(const RemoteFile& file, Progress& progress) const;
   absl::Status Add(const std::string& commit, const RemoteFile& file, Progress& progress) const;
 
   const Settings& settings_;
   const Cache& cache_;
   const Repository repository_;
+  mutable std::atomic<bool> token_refused_ = false;
   absl::Mutex mutex_;  // For the calls of the caller's `cancelled`.
   const std::function<bool()> cancelled_;
 };

@@ -44,10 +44,15 @@ Settings Settings::FromEnvironment() {
       .download_timeout = Timeout("HF_HUB_DOWNLOAD_TIMEOUT"),
   };
   while (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
+  settings.token_source =
+      EnvironmentVariable({"HF_TOKEN"}).empty() ? "HUGGING_FACE_HUB_TOKEN" : "HF_TOKEN";
   if (settings.token.empty()) {
-    settings.token = ReadFile(PathVariable({"HF_TOKEN_PATH"}, home / "token"), 4096).value_or("");
+    settings.token_source = PathVariable({"HF_TOKEN_PATH"}, home / "token");
+    settings.token = ReadFile(settings.token_source, 4096).value_or("");
   }
   std::erase_if(settings.token, [](char c) { return !absl::ascii_isgraph(c); });
+  settings.token_withheld = !settings.token.empty() && IsOn({"HF_HUB_DISABLE_IMPLICIT_TOKEN"});
+  if (settings.token_withheld) settings.token.clear();
   return settings;
 }
 

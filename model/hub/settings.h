@@ -13,6 +13,8 @@ struct Settings {
 
   std::string endpoint;  // Without a final slash.
   std::string token;
+  std::string token_source;     // For messages: its variable or its file.
+  bool token_withheld = false;  // There is one, but it may not be sent, so `token` is empty.
   std::filesystem::path cache;
   std::string certificates;  // A file to trust in place of the system's, or empty.
   bool offline = false;

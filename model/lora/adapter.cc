@@ -5,12 +5,22 @@
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
+#include "model/config/vision_family.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/random.h"
 
 namespace cohort {
 
-AdapterLayout::AdapterLayout(const ModelConfig& model, const LoraConfig& lora) : config_(lora) {
+// Modules were once named as published checkpoints still name their tensors.
+ModuleSpellings EarlierSpellings(const ModelConfig& model) {
+  ModuleSpellings spellings;
+  if (model.vision) spellings = model.vision->Spellings();
+  spellings.emplace_back(model.tensor_prefix + "layers.", model.module_prefix + "layers.");
+  return spellings;
+}
+
+AdapterLayout::AdapterLayout(const ModelConfig& model, const LoraConfig& lora)
+    : config_(lora), spellings_(EarlierSpellings(model)) {
   uint64_t id = 0;
   for (const LinearSite& site : AdaptableSites(model)) {
     starts_.push_back(modules_.size());

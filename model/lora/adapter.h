@@ -11,6 +11,10 @@
 
 namespace cohort {
 
+// Starts of modules' names in earlier releases of transformers, each with the present one.
+using ModuleSpellings = std::vector<std::pair<std::string, std::string>>;
+ModuleSpellings EarlierSpellings(const ModelConfig& model);
+
 // Where each LoRA matrix lies in one flat float32 buffer. The weights, their gradient and the
 // optimizer's moments all have this layout, and travel between processes in it. It is whole in
 // every shard, whose gradients of it add up.
@@ -30,6 +34,7 @@ class AdapterLayout {
   AdapterLayout(const ModelConfig& model, const LoraConfig& lora);
 
   const LoraConfig& config() const { return config_; }
+  const ModuleSpellings& spellings() const { return spellings_; }
   int64_t size() const { return size_; }
   std::span<const Module> modules() const { return modules_; }
   // The targeted modules of one site.
@@ -52,6 +57,7 @@ class AdapterLayout {
 
  private:
   LoraConfig config_;
+  ModuleSpellings spellings_;
   std::vector<Module> modules_;
   std::vector<size_t> starts_;  // Into modules_, by site.
   int64_t size_ = 0;

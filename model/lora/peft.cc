@@ -4,9 +4,33 @@
 
 #include <algorithm>
 
+#include "absl/strings/strip.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
+namespace {
+
+std::string PresentName(const std::string& stored, const ModuleSpellings& spellings) {
+  absl::string_view name = stored;
+  if (!absl::ConsumePrefix(&name, kPeftPrefix)) return stored;
+  for (const auto& [earlier, present] : spellings) {
+    if (absl::ConsumePrefix(&name, earlier)) return absl::StrCat(kPeftPrefix, present, name);
+  }
+  return stored;
+}
+
+// The file's name for each tensor, by its present one.
+absl::StatusOr<std::map<std::string, std::string>> StoredNames(const SafetensorsFile& file,
+                                                               const ModuleSpellings& spellings) {
+  std::map<std::string, std::string> names;
+  for (const auto& [stored, entry] : file.header()) {
+    if (names.emplace(PresentName(stored, spellings), stored).second) continue;
+    return InputError(file.path().string(), " holds the tensor ", stored, " under two names");
+  }
+  return names;
+}
+
+}  // namespace
 
 std::map<std::string, at::Tensor> NamedFactors(const AdapterLayout& layout, const at::Tensor& flat,
                                                const std::string& prefix) {
@@ -31,10 +55,11 @@ absl::StatusOr<at::Tensor> ReadFactors(const AdapterLayout& layout, const Safete
 absl::StatusOr<LoraConfig> InspectPeftAdapter(const fs::path& folder, const ModelConfig& model) {
   ASSIGN_OR_RETURN(LoraConfig config, ReadPeftConfig(folder));
   ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::Open(folder / kPeftWeightsFile));
+  ASSIGN_OR_RETURN(const auto names, StoredNames(file, EarlierSpellings(model)));
   for (const LinearSite& site : AdaptableSites(model)) {
     for (const LinearSite::Module& module : site.modules) {
       const std::string name = kPeftPrefix + ModuleName(model, site, module) + ".lora_A.weight";
-      if (file.header().contains(name)) config.targets.push_back(site.Target(module));
+      if (names.contains(name)) config.targets.push_back(site.Target(module));
     }
   }
   ASSIGN_OR_RETURN(config.targets, ResolveTargets(config.targets, model));
@@ -43,13 +68,19 @@ absl::StatusOr<LoraConfig> InspectPeftAdapter(const fs::path& folder, const Mode
 
 absl::StatusOr<at::Tensor> ReadPeftAdapter(const fs::path& folder, const AdapterLayout& layout) {
   ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::Open(folder / kPeftWeightsFile));
-  const auto known = NamedFactors(layout, at::empty({layout.size()}, at::kFloat), kPeftPrefix);
-  for (const auto& [name, entry] : file.header()) {
+  ASSIGN_OR_RETURN(const auto names, StoredNames(file, layout.spellings()));
+  at::Tensor flat = at::empty({layout.size()}, at::kFloat);
+  const auto known = NamedFactors(layout, flat, kPeftPrefix);
+  for (const auto& [name, stored] : names) {
     if (known.contains(name)) continue;
-    return InputError(file.path().string(), ": the tensor ", name,
+    return InputError(file.path().string(), ": the tensor ", stored,
                       " matches no linear layer that Cohort adapts in this model");
   }
-  ASSIGN_OR_RETURN(at::Tensor flat, ReadFactors(layout, file, kPeftPrefix));
+  for (const auto& [name, view] : known) {
+    ASSIGN_OR_RETURN(const at::Tensor values,
+                     file.Read(names.contains(name) ? names.at(name) : name, view.sizes()));
+    view.copy_(values);
+  }
   if (!flat.isfinite().all().item<bool>()) {
     return InputError(file.path().string(), " holds a NaN or an infinity");
   }

@@ -2,7 +2,6 @@
 
 #include <bit>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "runtime/base/status.h"
@@ -20,13 +19,13 @@ absl::StatusOr<ShardLine> ShardLine::Open(const Options& options,
   const Collective::Options& place = options.place;
   ShardLine line;
   if (options.needs_meeting) {
-    ASSIGN_OR_RETURN(const Rendezvous store, Rendezvous::Serve(place.host, 0, place.timeout));
+    ASSIGN_OR_RETURN(const Rendezvous store, Rendezvous::Serve(place.host, place.timeout));
     line.meeting_ = {store, place};
   }
   ASSIGN_OR_RETURN(const Socket listener, Socket::Listen(place.host, 0));
   const absl::Time deadline = absl::Now() + place.timeout;
-  publish(absl::StrCat(place.host, " ", line.meeting_ ? line.meeting_->rendezvous.port() : 0, " ",
-                       listener.ticket()));
+  publish(absl::StrCat(listener.ticket(), "\n",
+                       line.meeting_ ? line.meeting_->rendezvous.ticket() : ""));
   while (std::ssize(line.peers_) + 1 < place.size) {
     absl::StatusOr<Socket> peer = listener.Accept(deadline, place.timeout, options.cancelled);
     RETURN_IF_ERROR(WithContext(peer.status(), "the other shards did not connect in " +
@@ -37,15 +36,12 @@ absl::StatusOr<ShardLine> ShardLine::Open(const Options& options,
 }
 
 absl::StatusOr<ShardLine> ShardLine::Join(const Options& options, const std::string& ticket) {
-  const std::vector<std::string> words = absl::StrSplit(ticket, absl::MaxSplits(' ', 2));
-  int store_port = 0;
-  if (words.size() != 3 || !absl::SimpleAtoi(words[1], &store_port))
-    return Fault("the first shard's ticket is not valid");
+  const std::pair<std::string, std::string> tickets = absl::StrSplit(ticket, '\n');
   ShardLine line;
-  ASSIGN_OR_RETURN(Socket first, Socket::Connect(words[2], options.place.timeout));
+  ASSIGN_OR_RETURN(Socket first, Socket::Connect(tickets.first, options.place.timeout));
   if (options.needs_meeting) {
     ASSIGN_OR_RETURN(const Rendezvous store,
-                     Rendezvous::Join(words[0], store_port, options.place.timeout));
+                     Rendezvous::Join(tickets.second, options.place.timeout));
     line.meeting_ = {store, options.place};
   }
   line.peers_.push_back(std::move(first));

@@ -8,6 +8,7 @@
 #include "runtime/base/host.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
+#include "runtime/base/version.h"
 #include "runtime/device/device.h"
 #include "runtime/rpc/channel.h"
 #include "runtime/rpc/transport.h"
@@ -18,6 +19,7 @@ v1::WorkerMessage Worker::Hello() const {
   v1::WorkerMessage message;
   v1::WorkerHello& hello = *message.mutable_hello();
   hello.set_protocol(v1::PROTOCOL_CURRENT);
+  hello.set_release(std::string(Version()));
   hello.set_name(options_.name);
   hello.set_device(device_.device().str());
   if (options_.rank) hello.set_rank(*options_.rank);
@@ -75,7 +77,9 @@ absl::Status Worker::Run(const std::function<bool()>& stop_requested) {
     }
     const absl::Status status = FromGrpc(call->Finish());
     RETURN_IF_ERROR(state_.device_fault());
-    if (ExitCode(status) == 2) return WithContext(status, "the learner refuses this worker");
+    if (ExitCode(status) == 2)
+      return WithContext(status,
+                         "the learner refuses this worker of Cohort " + std::string(Version()));
     if ((heard || !waiting) && !options_.quiet && !stop_requested()) {
       LogInfo("waiting for the learner at ", options_.learner, ": ", status.message());
     }

@@ -24,6 +24,8 @@ struct JobControl {
   std::function<double()> weight = [] { return 1.0; };
   // Called once the learners and the workers have found room for the job.
   std::function<void()> loaded = [] {};
+  // Where the job's Python code prints, or -1 for this process's standard error.
+  int python_output_fd = -1;
 };
 
 }  // namespace cohort

@@ -45,7 +45,7 @@ void Log(LogLevel level, absl::string_view message) {
   } else {
     if (!settings.source.empty()) absl::StrAppend(&line, "[", settings.source, "] ");
     if (level != LogLevel::kInfo) absl::StrAppend(&line, level_name, ": ");
-    absl::StrAppend(&line, message);
+    absl::StrAppend(&line, Hanging(message));
   }
   line = Printable(line) + '\n';
   std::fwrite(line.data(), 1, line.size(), stderr);

@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 
 namespace cohort {
 
@@ -64,6 +65,23 @@ std::string Printable(absl::string_view text) {
   }
   return shown;
 }
+
+std::string OneLine(absl::string_view text) {
+  const std::string printable = Printable(text);
+  std::string shown;
+  for (size_t at = 0; at < printable.size();) {
+    UChar32 code = 0;
+    U8_NEXT_UNSAFE(printable.data(), at, code);
+    if (code < ' ' || (code >= 0x2028 && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069)) {
+      absl::StrAppendFormat(&shown, "\\u%04x", code);
+    } else {
+      AppendUtf8(code, shown);
+    }
+  }
+  return shown;
+}
+
+std::string Hanging(absl::string_view text) { return absl::StrReplaceAll(text, {{"\n", "\n  "}}); }
 
 std::string KeepEnds(absl::string_view text, size_t max_bytes) {
   std::string valid = ToValidUtf8(text);

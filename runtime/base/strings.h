@@ -30,6 +30,13 @@ std::string ToValidUtf8(absl::string_view bytes);
 // tabs become escapes such as \u001b. JSON stays JSON, with the same value.
 std::string Printable(absl::string_view text);
 
+// As Printable, for a cell of a table or a part of a line: line ends and tabs are escaped too, and
+// so are the marks that turn the direction of what follows.
+std::string OneLine(absl::string_view text);
+
+// With each line but the first indented, so that none can pass for a line of its own.
+std::string Hanging(absl::string_view text);
+
 // Valid UTF-8. Of a text over `max_bytes`, only that much of its two ends is kept.
 std::string KeepEnds(absl::string_view text, size_t max_bytes);
 

@@ -7,6 +7,7 @@
 
 #include <cerrno>
 #include <csignal>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
@@ -14,6 +15,8 @@
 
 namespace cohort {
 namespace {
+
+thread_local int threads_stderr_fd = -1;
 
 std::vector<std::string> MergedEnvironment(const std::map<std::string, std::string>& added) {
   std::vector<std::string> entries;
@@ -35,10 +38,14 @@ std::vector<char*> NullTerminated(const std::vector<std::string>& strings) {
 
 }  // namespace
 
+Subprocess::ErrorsTo::ErrorsTo(int fd) : before_(std::exchange(threads_stderr_fd, fd)) {}
+Subprocess::ErrorsTo::~ErrorsTo() { threads_stderr_fd = before_; }
+
 absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(const Options& options) {
   const std::vector<std::string> environment = MergedEnvironment(options.environment);
   const std::vector<char*> argv = NullTerminated(options.arguments);
   const std::vector<char*> envp = NullTerminated(environment);
+  const int stderr_fd = options.stderr_fd >= 0 ? options.stderr_fd : threads_stderr_fd;
   int report[2];  // Closed by a successful exec; otherwise it carries errno.
   if (::pipe2(report, O_CLOEXEC) != 0) return FileError("start", argv[0], errno);
   const pid_t parent = ::getpid();
@@ -54,7 +61,7 @@ absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(const Options& opt
     ::signal(SIGTTOU, SIG_IGN);  // A background group may still write to the terminal.
     ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     if (options.stdout_fd >= 0) ::dup2(options.stdout_fd, STDOUT_FILENO);
-    if (options.stderr_fd >= 0) ::dup2(options.stderr_fd, STDERR_FILENO);
+    if (stderr_fd >= 0) ::dup2(stderr_fd, STDERR_FILENO);
     ::execvpe(argv[0], argv.data(), envp.data());
     error = errno;
     ::_exit(::write(report[1], &error, sizeof(error)) < 0 ? 126 : 127);

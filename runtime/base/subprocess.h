@@ -25,6 +25,18 @@ class Subprocess {
     int stderr_fd = -1;
   };
 
+  // While this lives, `fd` stands for the process's own standard error in the children that this
+  // thread starts.
+  class ErrorsTo {
+   public:
+    explicit ErrorsTo(int fd);
+    ErrorsTo(const ErrorsTo&) = delete;
+    ~ErrorsTo();
+
+   private:
+    const int before_;
+  };
+
   static absl::StatusOr<std::unique_ptr<Subprocess>> Start(const Options& options);
   ~Subprocess();
 

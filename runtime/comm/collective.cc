@@ -5,12 +5,12 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "absl/strings/str_split.h"
 #include "absl/synchronization/mutex.h"
 #include "runtime/base/host.h"
 #include "runtime/base/status.h"
-#include "runtime/comm/socket.h"
+#include "runtime/comm/guarded_store.h"
 
 namespace cohort {
 
@@ -23,13 +23,6 @@ struct Collective::Group {
 };
 
 namespace {
-
-c10d::TCPStoreOptions StoreOptions(int port, bool serve, absl::Duration timeout) {
-  return {.port = static_cast<uint16_t>(port),
-          .isServer = serve,
-          .waitWorkers = false,
-          .timeout = absl::ToChronoMilliseconds(timeout)};
-}
 
 // All of a process's groups share a device, since each has a thread that wakes 100 times a second.
 std::shared_ptr<gloo::transport::Device> GlooDevice(const std::string& host) {
@@ -46,41 +39,22 @@ std::shared_ptr<gloo::transport::Device> GlooDevice(const std::string& host) {
 
 }  // namespace
 
-absl::StatusOr<Rendezvous> Rendezvous::Serve(const std::string& host, int port,
-                                             absl::Duration timeout) {
-  c10d::TCPStoreOptions options = StoreOptions(port, /*serve=*/true, timeout);
-  // c10d would listen on every interface, so a loopback store is handed its socket.
-  if (IsLoopbackHost(host)) {
-    ASSIGN_OR_RETURN(Socket listener, Socket::Listen(host, port));
-    options.port = listener.port();
-    options.masterListenFd = listener.Release();
-  }
-  return Catching([&]() -> absl::StatusOr<Rendezvous> {
-    // The server is its own client. The name that others use for it may not resolve here yet.
-    const auto store =
-        c10::make_intrusive<c10d::TCPStore>(options.masterListenFd ? host : "127.0.0.1", options);
-    return Rendezvous(
-        std::make_shared<Store>(c10::make_intrusive<c10d::PrefixStore>("cohort", store)),
-        store->getPort());
-  });
+absl::StatusOr<Rendezvous> Rendezvous::Serve(const std::string& host, absl::Duration timeout,
+                                             const std::string& token) {
+  Address own = {IsLoopbackHost(host) ? host : "::"};
+  ASSIGN_OR_RETURN(const auto store, ServeGuardedStore(own, token, timeout));
+  return Rendezvous(std::make_shared<Store>(store), Address{host, own.port}.ToString(), token);
 }
 
-absl::StatusOr<Rendezvous> Rendezvous::Join(const std::string& host, int port,
-                                            absl::Duration timeout, const std::string& prefix) {
-  // c10d would wait for up to twice the timeout, and print a backtrace after each.
-  RETURN_IF_ERROR(Socket::AwaitListener(host, port, timeout));
-  return Catching([&]() -> absl::StatusOr<Rendezvous> {
-    const auto store =
-        c10::make_intrusive<c10d::TCPStore>(host, StoreOptions(port, /*serve=*/false, timeout));
-    return Rendezvous(
-        std::make_shared<Store>(c10::make_intrusive<c10d::PrefixStore>("cohort" + prefix, store)),
-        port);
-  });
+absl::StatusOr<Rendezvous> Rendezvous::Join(const std::string& ticket, absl::Duration timeout) {
+  const std::pair<std::string, std::string> words = absl::StrSplit(ticket, ' ');
+  ASSIGN_OR_RETURN(const auto store, JoinGuardedStore(words.first, words.second, timeout));
+  return Rendezvous(std::make_shared<Store>(store), words.first, words.second);
 }
 
 Rendezvous Rendezvous::Within(const std::string& name) const {
   return {std::make_shared<Store>(c10::make_intrusive<c10d::PrefixStore>(name, store_->store)),
-          port_};
+          address_, token_};
 }
 
 absl::Status Rendezvous::Set(const std::string& key, const std::string& value) const {

@@ -7,18 +7,19 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "runtime/base/hash.h"
 
 namespace cohort {
 
-// The c10d store through which a set of processes find each other.
+// The c10d store through which a set of processes find each other. It admits only those who have
+// its token.
 class Rendezvous {
  public:
-  // Listens on `host` alone if it is a loopback address. Port 0 picks a free one.
-  static absl::StatusOr<Rendezvous> Serve(const std::string& host, int port,
-                                          absl::Duration timeout);
-  // Keys with different prefixes never meet.
-  static absl::StatusOr<Rendezvous> Join(const std::string& host, int port, absl::Duration timeout,
-                                         const std::string& prefix = "");
+  // `host` is this process's address as the others reach it. It listens there alone if that is a
+  // loopback address.
+  static absl::StatusOr<Rendezvous> Serve(const std::string& host, absl::Duration timeout,
+                                          const std::string& token = RandomHex(16));
+  static absl::StatusOr<Rendezvous> Join(const std::string& ticket, absl::Duration timeout);
 
   // Shares no key with any other name's.
   Rendezvous Within(const std::string& name) const;
@@ -27,15 +28,18 @@ class Rendezvous {
   // Waits for the key.
   absl::StatusOr<std::string> Get(const std::string& key) const;
 
-  int port() const { return port_; }
+  const std::string& address() const { return address_; }
+  // The address and the token, with a space between.
+  std::string ticket() const { return address_ + " " + token_; }
 
  private:
   friend class Collective;
   struct Store;
-  Rendezvous(std::shared_ptr<Store> store, int port) : store_(std::move(store)), port_(port) {}
+  Rendezvous(std::shared_ptr<Store> store, std::string address, std::string token)
+      : store_(std::move(store)), address_(std::move(address)), token_(std::move(token)) {}
 
   std::shared_ptr<Store> store_;
-  int port_;
+  std::string address_, token_;
 };
 
 // Sets the variables that NCCL needs, unless the user has. Call it before any thread starts.

@@ -5,9 +5,11 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
+#include "data/readers/splits.h"
 #include "job/file/job_file.h"
 #include "learner/output/ownership.h"
 #include "model/hub/hub_dataset.h"
+#include "model/hub/visibility.h"
 #include "rewards/spec/episode_spec.h"
 #include "rewards/spec/reward_spec.h"
 #include "runtime/base/files.h"
@@ -205,6 +207,32 @@ absl::Status Admission::Check(const v1::JobSpec& spec) const {
     RETURN_IF_ERROR(WithContext(CheckInputFolder(spec.teacher().adapter()), "teacher.adapter"));
   if (!spec.lora().has_init_from()) return absl::OkStatus();
   return WithContext(CheckInputFolder(spec.lora().init_from()), "lora.init_from");
+}
+
+absl::Status Admission::CheckHub(const v1::JobSpec& spec,
+                                 const std::function<bool()>& cancelled) const {
+  if (options_.private_hub) return absl::OkStatus();
+  const auto check = [&](const hub::Repository& repository) -> absl::Status {
+    if (!hub::IsPlainName(repository.id, 2) ||
+        (repository.kind == "model" && IsFolder(repository.id)))
+      return absl::OkStatus();
+    // A gate on a model stands for a licence, which the operator has accepted for the service.
+    const auto must_open = [&](const std::string& file) {
+      return repository.kind == "dataset" && IsDataFile(file);
+    };
+    const absl::StatusOr<bool> is_public = hub::IsPublic(repository, must_open, cancelled);
+    RETURN_IF_ERROR(WithContext(is_public.status(), repository.kind + " " + repository.id));
+    if (*is_public) return absl::OkStatus();
+    return Denied(repository.id, " is no folder here, and no ", repository.kind,
+                  " that the hub is known to give anyone. Check the name. For a private one, ",
+                  "ask the operator for --allow-private-hub.");
+  };
+  for (const std::string& model : {spec.model(), spec.teacher().model()})
+    RETURN_IF_ERROR(check({model}));
+  for (const auto* paths : {&spec.dataset().path(), &spec.eval().path()}) {
+    for (const std::string& path : *paths) RETURN_IF_ERROR(check({path, "dataset"}));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Admission::CheckInputFolder(const fs::path& folder) const {

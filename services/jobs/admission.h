@@ -27,6 +27,9 @@ class Admission {
   // For a completed spec. Links and the operator's flags may change while a job waits, so this is
   // repeated when it starts.
   absl::Status Check(const v1::JobSpec& spec) const;
+  // Asks the hub whether the job's models and datasets there are public, so only a job's start can
+  // wait for it.
+  absl::Status CheckHub(const v1::JobSpec& spec, const std::function<bool()>& cancelled) const;
 
   // The data root and the model folders.
   const PathPolicy& readable() const { return readable_; }

@@ -7,6 +7,7 @@
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
+#include "services/jobs/audience.h"
 #include "services/jobs/job_progress.h"
 #include "services/jobs/job_state.h"
 
@@ -48,7 +49,7 @@ absl::Status JobQueue::Save(const StoredJob& stored) {
     running_.at(job.id()).must_stop = true;
   line_changed_ = true;
   if (job.state() == Job::FAILED) {
-    LogWarning(job.id(), ": failed: ", job.error());
+    LogWarning(job.id(), ": failed: ", ForOperator(job.error()));
   } else {
     LogInfo(job.id(), ": ", StateName(job.state()));
   }

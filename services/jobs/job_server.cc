@@ -2,6 +2,7 @@
 
 #include "runtime/base/status.h"
 #include "services/jobs/admission.h"
+#include "services/jobs/audience.h"
 #include "services/jobs/job_api.h"
 #include "services/jobs/job_queue.h"
 
@@ -51,8 +52,9 @@ absl::Status JobServer::Run(const JobRunner& runner, const std::function<bool()>
   const auto confined = [&](const v1::Job& job, JobControl& control) {
     const Admission rules = parts_->admission.For(parts_->find_user(job.user()));
     RETURN_IF_ERROR(rules.Check(job.spec()));
+    RETURN_IF_ERROR(rules.CheckHub(job.spec(), control.stop_requested));
     control.paths = rules.readable();
-    return runner(job, control);
+    return RunForOwner(runner, job, control);
   };
   return parts_->queue.Run(confined, stop_requested);
 }

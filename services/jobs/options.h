@@ -30,6 +30,7 @@ struct AdmissionOptions {
   std::vector<std::string> rewards;        // Each is HOST:PORT or a whole URL.
   bool python_rewards = false;
   bool no_hub_models = false;
+  bool private_hub = false;
   std::vector<std::filesystem::path> secrets;  // Files that no user's job may read.
 };
 

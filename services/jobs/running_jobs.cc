@@ -81,8 +81,9 @@ absl::Status JobQueue::StoreBacklog(Running& running) {
 }
 
 void JobQueue::Report(Running& running, const v1::JobEvent& event) {
-  // Phases and warnings also come while a job loads, before it applies a lower save_total_limit.
-  if (!event.has_phase() && !event.has_warning()) LimitDisk(running, event.has_checkpoint());
+  // These also come while a job loads, before it applies a lower save_total_limit.
+  if (!event.has_phase() && !event.has_warning() && !event.has_printed())
+    LimitDisk(running, event.has_checkpoint());
   const absl::MutexLock lock(&mutex_);
   std::deque<v1::JobEvent>& backlog = running.backlog;
   if (!backlog.empty() && event.has_example()) return;

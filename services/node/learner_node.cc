@@ -10,7 +10,7 @@
 #include "runtime/base/hash.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
-#include "runtime/comm/collective.h"
+#include "runtime/comm/gathering.h"
 #include "services/trackers/trackers.h"
 
 namespace cohort {
@@ -18,17 +18,6 @@ namespace {
 
 // The store's key for the address of the leader's RankService, and its token.
 constexpr const char* kLeaderKey = "leader";
-
-absl::StatusOr<Rendezvous> Meet(const RankEnvironment& place, absl::Duration timeout) {
-  auto rendezvous = place.rank == 0 && !place.agent_store
-                        ? Rendezvous::Serve(place.master_address, place.master_port, timeout)
-                        : Rendezvous::Join(place.master_address, place.master_port, timeout,
-                                           place.agent_store ? place.attempt : "");
-  RETURN_IF_ERROR(WithContext(
-      rendezvous.status(),
-      absl::StrCat("the ranks' meeting point at ", place.master_address, ":", place.master_port)));
-  return rendezvous;
-}
 
 absl::StatusOr<std::unique_ptr<OutputFolder>> OpenOutput(const v1::JobSpec& spec,
                                                          const JobControl& control) {
@@ -53,12 +42,17 @@ std::jthread StartWorker(Process& process, WorkerOptions options) {
 absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, Options options) {
   std::unique_ptr<LeaderNode> node(new LeaderNode);
   node->python_ = options.python;
+  node->worker_token_ = RandomHex(16);
   const RankEnvironment& place = options.place;
   const std::string host = options.advertise_host;
   std::optional<Rendezvous> rendezvous;
   if (place.world_size > 1) {
-    ASSIGN_OR_RETURN(rendezvous, Meet(place, options.cluster.deadlines.join));
-    node->master_port_ = rendezvous->port();
+    ASSIGN_OR_RETURN(const Gathering gathering,
+                     Gathering::Attend(place, host, options.secret.value_or(node->worker_token_),
+                                       options.cluster.deadlines.join));
+    rendezvous = gathering.rendezvous;
+    node->master_port_ = gathering.master_port;
+    node->notice_ = gathering.notice;
   }
   options.cluster.ranks = place.world_size;
   options.cluster.colocated = process.colocated();
@@ -71,7 +65,7 @@ absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, 
                                 process.MakeRank(place, host, rendezvous ? &*rendezvous : nullptr));
 
   if (rendezvous) {
-    // Like the store and the collectives beside it, this needs a trusted network.
+    // Like the collectives beside it, this is not encrypted.
     const ServerAccess access{.token = RandomHex(16), .insecure = true};
     const Address own{Address{host}.IsLoopback() ? host : "::"};
     ASSIGN_OR_RETURN(node->rank_server_, RpcServer::Start(own.ToString(), access,
@@ -81,7 +75,6 @@ absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, 
         kLeaderKey,
         absl::StrCat(Address{host, node->rank_server_->port()}.ToString(), " ", access.token)));
   }
-  node->worker_token_ = RandomHex(16);
   ASSIGN_OR_RETURN(node->worker_server_,
                    RpcServer::Start("127.0.0.1:0", {.token = node->worker_token_},
                                     {node->cluster_->rollout_service()}));
@@ -94,6 +87,12 @@ absl::StatusOr<std::unique_ptr<LeaderNode>> LeaderNode::Start(Process& process, 
 }
 
 LeaderNode::~LeaderNode() = default;
+
+absl::Status LeaderNode::AwaitRanks(const std::function<bool()>& stop) {
+  const absl::Status status = cluster_->ranks().Connect(stop);
+  notice_.reset();
+  return status;
+}
 
 absl::Status LeaderNode::Train(const v1::Job& job, JobControl control, Monitor& monitor) {
   const v1::JobSpec& spec = job.spec();
@@ -119,7 +118,7 @@ absl::Status LeaderNode::Train(const v1::Job& job, JobControl control, Monitor& 
 }
 
 absl::Status RunFollower(Process& process, const RankEnvironment& place, const std::string& host,
-                         Monitor::Options monitor, bool quiet,
+                         const std::string& secret, Monitor::Options monitor, bool quiet,
                          const std::function<std::function<bool()>()>& watch_signals) {
   std::atomic<const LocalRank*> joined = nullptr;
   monitor.role = "rank";
@@ -135,7 +134,9 @@ absl::Status RunFollower(Process& process, const RankEnvironment& place, const s
     return status;
   };
   ASSIGN_OR_RETURN(const auto shown, Monitor::Start(std::move(monitor)));
-  ASSIGN_OR_RETURN(const Rendezvous rendezvous, Meet(place, process.deadlines().join));
+  ASSIGN_OR_RETURN(const Gathering gathering,
+                   Gathering::Attend(place, host, secret, process.deadlines().join));
+  const Rendezvous& rendezvous = gathering.rendezvous;
   const absl::StatusOr<std::string> leader = rendezvous.Get(kLeaderKey);
   RETURN_IF_ERROR(WithContext(leader.status(), "waiting for learner rank 0"));
   const std::pair<std::string, std::string> words = absl::StrSplit(*leader, ' ');

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <thread>
 
 #include "learner/cluster/cluster.h"
@@ -22,11 +23,16 @@ class LeaderNode {
     std::string python;  // The interpreter for Python rewards.
     std::string advertise_host = "127.0.0.1";
     std::string listen_host = "127.0.0.1";  // Of the server that workers join.
+    // What the other ranks must have. Unset, it is worker_token().
+    std::optional<std::string> secret;
   };
 
   // `process` must outlive the node. Does not wait for the other ranks.
   static absl::StatusOr<std::unique_ptr<LeaderNode>> Start(Process& process, Options options);
   ~LeaderNode();
+
+  // Waits until all ranks have joined, and then closes the master port.
+  absl::Status AwaitRanks(const std::function<bool()>& stop);
 
   Cluster& cluster() { return *cluster_; }
   int master_port() const { return master_port_; }
@@ -41,6 +47,7 @@ class LeaderNode {
   LeaderNode() = default;
 
   int master_port_ = 0;
+  std::shared_ptr<const void> notice_;
   std::string python_;
   std::string worker_token_;
   std::unique_ptr<Cluster> cluster_;
@@ -51,7 +58,7 @@ class LeaderNode {
 // Every other rank, with its worker if it is colocated. Returns only an error in joining the
 // leader; once joined, it ends the process.
 absl::Status RunFollower(Process& process, const RankEnvironment& place, const std::string& host,
-                         Monitor::Options monitor, bool quiet,
+                         const std::string& secret, Monitor::Options monitor, bool quiet,
                          const std::function<std::function<bool()>()>& watch_signals);
 
 }  // namespace cohort

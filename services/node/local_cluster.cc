@@ -214,7 +214,7 @@ absl::Status WithLocalCluster(const LocalClusterOptions& options, v1::JobSpec& s
   const absl::Status status = Catching([&]() -> absl::Status {
     RETURN_IF_ERROR(children.Start(options, placement, machine, spec, *leader));
     const absl::Status connected =
-        ranks.Connect([&] { return stop_requested() || !children.Check().ok(); });
+        leader->AwaitRanks([&] { return stop_requested() || !children.Check().ok(); });
     if (absl::IsCancelled(connected)) RETURN_IF_ERROR(children.Check().status());
     RETURN_IF_ERROR(connected);
     return work(*leader, *monitor);

@@ -132,6 +132,18 @@ def test_empty_lists_of_peers_admit_only_the_releases_own_pods():
         assert selects(policy["podSelector"]["matchLabels"], pod["metadata"]["labels"])
 
 
+def test_the_manual_scales_through_helm_which_changes_nothing_else():
+    """Helm 4 applies on the server, where a field that kubectl has set is a conflict."""
+    manual = (ROOT / "docs/deployment.md").read_text()
+    assert not re.search("^kubectl scale", manual, re.MULTILINE)
+    count = int(re.search(r"helm upgrade .*--reuse-values --set rollout.replicas=(\d+)", manual)[1])
+    values = {"access": {"existingSecret": "own"}}
+    before, after = render_chart(values), render_chart(values | {"rollout": {"replicas": count}})
+    assert before != after
+    before["Deployment/team-cohort-rollout"]["spec"]["replicas"] = count
+    assert before == after
+
+
 def test_the_chart_has_the_projects_version():
     version = re.search(r"project\(cohort VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text())[1]
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
@@ -144,6 +156,9 @@ def test_compose_publishes_on_loopback_and_mounts_what_exists(tmp_path):
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
     for service in services.values():
         assert all(Path(v["source"]).exists() for v in service["volumes"] if v["type"] == "bind")
+    # A service without `image` gets a tag of its own.
+    tags = [service.get("image", name) for name, service in services.items() if "build" in service]
+    assert len(set(tags)) == len(tags) == 2
     build = services["learner"]["build"]
     assert Path(build["context"], build["dockerfile"]).is_file()
 

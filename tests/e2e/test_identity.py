@@ -21,11 +21,13 @@ from support.training import (
     train,
     write_job,
     write_rows,
+    write_sft_job,
 )
 
 LONGER = (*ONE_PROCESS, "--set=max_steps=3")
 HELD_OUT = {"path": "test.jsonl", "every_steps": 1, "num_generations": 1}
 CONSTANT = "def score(completions, {}**_):\n    return [{}] * len(completions)\n"
+TOOL = 'def look():\n    """Looks."""\n    return {}\n'
 
 
 @pytest.fixture
@@ -109,7 +111,7 @@ def test_the_best_starts_again_when_its_measure_changes(tmp_path, tiny, changed)
     write()
     train(job, *ONE_PROCESS)
     write(**{changed.split()[0]: 0.25})
-    run = train(job, *LONGER)
+    run = train(job, *LONGER, "--set=allow_changes=[rewards]")
     assert ("the code of the reward score has changed" in run.log) == (changed != "rows")
     state = json.loads((run.checkpoint(3) / "state.json").read_text())
     assert (state["best_step"], state["best_reward"]) == (2, run.evaluations[-1]["reward"])
@@ -211,3 +213,76 @@ def test_a_glob_leaves_out_the_runs_own_logs_and_init_from_names_the_adapter(tmp
     assert len(train(job, *LONGER).metrics) == 3
     further = write_job(tmp_path / "further", tiny(), lora={"init_from": "../out"})
     assert f"Give its adapter, {tmp_path}/out/adapter" in train(further, code=2).log
+
+
+@pytest.mark.parametrize("changed", ["weights", "chat template"])
+def test_init_from_is_refused_on_another_base_unless_allowed(tmp_path, tiny, model, changed):
+    adapter = train(write_job(tmp_path / "first", tiny()), *ONE_PROCESS).folder / "adapter"
+    job = write_job(tmp_path, model, lora={"init_from": adapter}, eval={"path": "rows.jsonl"})
+    if changed == "weights":
+        weights = load_file(model / "model.safetensors")
+        weights["model.layers.1.mlp.up_proj.weight"][3, 5] += 1
+        save_file(weights, model / "model.safetensors")
+    else:
+        (model / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    for refusal in (train(job, *ONE_PROCESS, code=2).log, evaluate(job, code=2)):
+        assert f"differs in its {changed}" in refusal and "lora.allow_other_base" in refusal
+    evaluate(job, "--allow-other-base")
+    train(job, *ONE_PROCESS, "--set=lora.allow_other_base=true")
+    assert len(train(job, *LONGER).metrics) == 3
+
+
+@pytest.mark.parametrize("setting", ["rewards", "tools"])
+def test_changed_code_needs_allow_changes_also_under_another_name(tmp_path, caller, setting):
+    def write(number):
+        (tmp_path / "r.py").write_text(CONSTANT.format("", number))
+        (tmp_path / "t.py").write_text(TOOL.format(number))
+
+    rows = [{"prompt": [{"role": "user", "content": "Look."}]}]
+    code = ["t.py:look"] if setting == "tools" else [{"python": "r.py:score"}]
+    job = write_job(tmp_path, caller("qwen3"), rows, **{setting: code})
+    write(1)
+    train(job, *ONE_PROCESS)
+    write(2)
+    renamed = "--set=rewards[0].name=other"
+    assert f"allow_changes: [{setting}]" in train(job, *LONGER, renamed, code=2).log
+    assert "has changed" in train(job, *LONGER, f"--set=allow_changes=[{setting}]").log
+
+
+def test_code_that_failed_may_be_mended(tmp_path, tiny):
+    (tmp_path / "r.py").write_text(
+        CONSTANT.format("trainer_state, ", "1 / (1 - trainer_state.global_step)")
+    )
+    job = write_job(tmp_path, tiny(), rewards=[{"python": "r.py:score"}])
+    train(job, *ONE_PROCESS, code=1)
+    (tmp_path / "r.py").write_text(CONSTANT.format("", 1))
+    assert "resuming from step 1" in train(job, *ONE_PROCESS).log
+
+
+@pytest.mark.parametrize("place", ["column", "message", "text of messages"])
+def test_a_changed_image_file_needs_allow_changes_and_a_moved_one_does_not(tmp_path, tiny, place):
+    messages = [{"role": "user", "content": [{"type": "image", "path": "scan"}]}]
+    row = {"prompt": messages if place == "message" else json.dumps(messages)}
+    row = {"prompt": "Read it.", "image": "scan"} if place == "column" else row
+    write_job(tmp_path / "first", tiny("qwen3_vl"), [row], max_steps=1)
+    Image.new("RGB", (64, 64), "teal").save(tmp_path / "first/scan", "BMP")
+    train(tmp_path / "first/job.yaml", *ONE_PROCESS)
+    job = shutil.copytree(tmp_path / "first", tmp_path / "moved", copy_function=shutil.copy)
+    job /= "job.yaml"
+    train(job, *ONE_PROCESS, "--set=max_steps=2")
+    Image.new("RGB", (64, 64), "red").save(tmp_path / "moved/scan", "BMP")
+    assert "an image file that the rows name has changed" in train(job, *LONGER, code=2).log
+    train(job, *LONGER, "--set=allow_changes=[dataset]")
+
+
+@pytest.mark.parametrize("method", ["sft", "grpo"])
+def test_rows_of_varied_length_resume_bit_for_bit(tmp_path, tiny, method):
+    lengths = [2, 3, 2, 4, 90, 5, 170, 30, 8, 220, 60, 3, 3, 2, 5, 4]
+    rows = [{"prompt": "a b " * n, "completion": " yes" * (1 + n % 7)} for n in lengths]
+    write = write_sft_job if method == "sft" else write_job
+    settings = {"max_steps": 4, "shuffle_dataset": False, "max_completion_length": 4}
+    unbroken = train(write(tmp_path / "unbroken", tiny(), rows, **settings), *ONE_PROCESS)
+    job = write(tmp_path, tiny(), rows, **settings)
+    for steps in (1, 2, 4):
+        broken = train(job, *ONE_PROCESS, f"--set=max_steps={steps}")
+    assert broken.adapter_bytes == unbroken.adapter_bytes

@@ -137,7 +137,7 @@ def test_a_model_that_is_replaced_under_its_job_costs_no_worker(tmp_path, tiny):
 class ScriptedWorker:
     """Speaks the workers' protocol, which it learns by reflection."""
 
-    def __init__(self, channel, name, protocol=3):
+    def __init__(self, channel, name, protocol=4):
         pool = DescriptorPool(ProtoReflectionDescriptorDatabase(channel))
         work = pool.FindServiceByName("cohort.v1.RolloutService").methods_by_name["Work"]
         self._message, reply = map(
@@ -176,6 +176,8 @@ def test_workers_that_are_frozen_mute_or_different_are_dropped_by_name(tmp_path,
     with Service(tmp_path, f"--model-dir={tiny()}", "--heartbeat-timeout=3", workers=2) as service:
         channel = service.api.channel
         assert "protocol 99" in ScriptedWorker(channel, "newer", protocol=99).dismissal()
+        refusal = ScriptedWorker(channel, "older", protocol=3).dismissal()
+        assert "Cohort 0.2.0 or earlier with protocol 3, and the learner 0." in refusal
         state = finish(service, submit(service, tiny())).checkpoint(2) / "state.json"
         fingerprint = int(json.loads(state.read_text())["model_fingerprint"])
 

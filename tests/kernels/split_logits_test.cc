@@ -20,14 +20,13 @@ class SplitLogitsTest : public testing::TestWithParam<float> {
 
   // Calls `check` in each shard, with a function that takes its ids from a tensor's dimension.
   void InEachShard(const auto& check) {
-    const Rendezvous store = Rendezvous::Serve("127.0.0.1", 0, absl::Minutes(1)).value();
+    const Rendezvous store = Rendezvous::Serve("127.0.0.1", absl::Minutes(1)).value();
     std::vector<std::jthread> threads;
     for (int index = 0; index < kSplitShards; ++index) {
       threads.emplace_back([&, index] {
         ShardGroup shards;
-        ASSERT_OK(
-            shards.Join({Rendezvous::Join("127.0.0.1", store.port(), absl::Minutes(1)).value(),
-                         {index, kSplitShards, at::kCPU, "127.0.0.1", absl::Minutes(1)}}));
+        ASSERT_OK(shards.Join({Rendezvous::Join(store.ticket(), absl::Minutes(1)).value(),
+                               {index, kSplitShards, at::kCPU, "127.0.0.1", absl::Minutes(1)}}));
         check(SplitVocabulary{shards, kBounds[index], kSplitIds},
               [&](const at::Tensor& all, int dim) {
                 return all.slice(dim, kBounds[index], kBounds[index + 1]).contiguous();

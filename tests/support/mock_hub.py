@@ -48,6 +48,8 @@ class MockHub:
         self.commits = {}
         self.refs = {}
         self.token = None  # If set, the model is gated.
+        self.private = False  # Without the token, it is not even listed.
+        self.expired = None  # A token for which every request gets a 401.
         self.outage = 0  # So many requests get a 503.
         self.limited_until = 0  # Until then requests get a 429, with the headers of `limit`.
         self.limit = {}
@@ -107,7 +109,10 @@ class MockHub:
             return request.reply(429, self.limit)
         if "/org/old/" in path:
             return request.reply(307, {"Location": request.path.replace("/old/", "/model/")})
-        if f"/{self.repository}/" not in path:
+        given = request.headers["Authorization"]
+        if self.expired and given == f"Bearer {self.expired}":
+            return request.reply(401, {"X-Error-Message": "Invalid credentials"})
+        if f"/{self.repository}/" not in path or (self.private and given != f"Bearer {self.token}"):
             return request.reply(401, {"X-Error-Code": "RepoNotFound"})
         verb, rest = path.split(f"/{self.repository}/")[1].split("/", 1)
         revision, name = rest.split("/", 1) if verb == "resolve" else (rest, None)
@@ -122,7 +127,7 @@ class MockHub:
             return request.reply(200, body=json.dumps({"id": self.repository, **listing}).encode())
         if verb == "tree":
             return self._answer_with_page(request, files)
-        if self.token and request.headers["Authorization"] != f"Bearer {self.token}":
+        if self.token and given != f"Bearer {self.token}":
             return request.reply(401, {"X-Error-Code": "GatedRepo"})
         headers = {"X-Repo-Commit": commit}
         if name not in files:

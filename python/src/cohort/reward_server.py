@@ -51,6 +51,7 @@ def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--tls-cert", type=Path, help="the server's certificate chain, as PEM")
     add("--tls-key", type=Path, help="the key of --tls-cert, as PEM")
     add("--insecure", action="store_true", help="allow the network without a token")
+    add("--log-exceptions", action="store_true", help="log their messages, which may quote rows")
     # The learner starts the server with this, and reads one line from its standard output.
     add("--announce", action="store_true", help=argparse.SUPPRESS)
     # With this, `function` is JSON that names a job's tools, environment or agent, and rewards.
@@ -97,10 +98,13 @@ def _find_setup(text: str) -> Setup:
 
 def _make_pool(args: argparse.Namespace) -> tuple[Pool | EpisodePool, Monitor, dict[str, Any]]:
     """Also returns its gRPC methods."""
+    # The learner passes what its own server prints to the job's owner.
+    shows_messages = args.announce or args.log_exceptions
     if args.episodes:
         setup = _find_setup(args.function)
         monitor = Monitor(
-            "agent" if setup.agent else "environment" if setup.environment else "tool"
+            "agent" if setup.agent else "environment" if setup.environment else "tool",
+            shows_messages,
         )
         episodes = EpisodePool(setup, args.processes, args.timeout_seconds, monitor.record_failure)
         rewards = reward_methods(
@@ -108,7 +112,7 @@ def _make_pool(args: argparse.Namespace) -> tuple[Pool | EpisodePool, Monitor, d
         )
         return episodes, monitor, rewards | environment_methods(episodes)
     target = _find_target(args.function)
-    monitor = Monitor(f"reward {target.name}")
+    monitor = Monitor(f"reward {target.name}", shows_messages)
     pool = Pool(target, args.processes, args.timeout_seconds, monitor.record_failure)
     return pool, monitor, reward_methods(lambda asked: pool.score(to_group(asked)), monitor)
 

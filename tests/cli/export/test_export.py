@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -81,13 +82,13 @@ def test_the_printed_commands_load_the_trained_model_with_its_pixel_limits(
     images = [Image.new("RGB", (side, side)) for side in (32, 640)]
     assert processor.image_processor(images).image_grid_thw.tolist() == [[1, 6, 6], [1, 8, 8]]
     if flags:
-        assert serve == ["vllm", "serve", str(out)]
+        assert serve[:-2] == ["vllm", "serve", str(out), "--dtype", "float32"]
     else:
-        assert serve[2:-1] == [
+        assert serve[2:-3] == [
             *(str(base), "--enable-lora", "--max-lora-rank", "8"),
             *("--lora-modules", f"cohort={out}", "--mm-processor-kwargs"),
         ]
-        assert json.loads(serve[-1]) == PIXELS
+        assert json.loads(serve[-3]) == PIXELS
 
 
 def test_a_checkpoint_alone_is_enough_and_so_is_an_exported_adapter(run, tmp_path):
@@ -171,3 +172,72 @@ def test_wrong_input_is_named_and_leaves_nothing(tiny, adapter, tmp_path):
     moved = random_adapter(shutil.copytree(tiny(), tmp_path / "gone"), tmp_path / "moved")
     shutil.rmtree(tmp_path / "gone")
     assert "--base" in refusal(moved, out)
+
+
+def option(serve, name):
+    return serve[serve.index(name) + 1]
+
+
+@pytest.mark.parametrize(
+    ("family", "earlier"),
+    [
+        ("qwen2_5_vl", {"model.language_model.": "model.", "model.visual.": "visual."}),
+        (
+            "gemma3",
+            {
+                "model.language_model.": "language_model.model.",
+                "model.vision_tower.": "vision_tower.vision_model.",
+            },
+        ),
+    ],
+)
+def test_an_adapter_with_the_names_of_transformers_4_51_is_taken(tiny, tmp_path, family, earlier):
+    base = tiny(family)
+    present = random_adapter(base, tmp_path / "present", target_modules=["q_proj", "gate_proj"])
+    old = shutil.copytree(present, tmp_path / "old")
+    tensors = saved_adapter(present)
+    for now, then in earlier.items():
+        start = "base_model.model."
+        tensors = {n.replace(start + now, start + then): t for n, t in tensors.items()}
+    assert not tensors.keys() & saved_adapter(present).keys()
+    save_file(tensors, old / "adapter_model.safetensors")
+    config = json.loads((old / "adapter_config.json").read_text())
+    config["target_modules"] = rf"({'|'.join(earlier.values())}).*\.(q|gate)_proj"
+    (old / "adapter_config.json").write_text(json.dumps(config))
+
+    model, _, serve = follow(export(old, tmp_path / "out"))
+    assert same_adapter(tmp_path / "out", present)
+    torch.testing.assert_close(logits(model), logits(Policy(base, present).model))
+    job = write_job(tmp_path, base, lora={"init_from": old}, learning_rate=0, max_steps=1)
+    assert same_adapter(train(job, "--workers=0").folder / "adapter", present)
+
+    # vLLM's modules are named as the base's checkpoint names its tensors.
+    assert "--enable-tower-connector-lora" in serve
+    served = saved_adapter(Path(option(serve, "--lora-modules").removeprefix("cohort=")))
+    tower = "model.visual.blocks." if family == "qwen2_5_vl" else "tower.vision_model.encoder."
+    assert any(tower in name for name in served)
+
+
+def test_vllm_renders_and_samples_as_the_job_did(tiny, tmp_path):
+    settings = {"temperature": 0.7, "top_k": 5, "load_in_4bit": True, "stop_strings": ["it's"]}
+    kwargs = {"enable_thinking": False}
+    job = write_job(tmp_path, tiny(), max_steps=1, chat_template_kwargs=kwargs, **settings)
+    run = train(job, "--workers=0").folder
+    for flags in ([], ["--merge"]):
+        printed = export(run, tmp_path / f"exported{len(flags)}", *flags).stdout
+        notes, serve = printed.split("Load it in Python:")[0].split("vLLM:")
+        serve = shlex.split(serve)
+        assert json.loads(option(serve, "--default-chat-template-kwargs")) == kwargs
+        sampling = {"temperature": 0.7, "top_p": 1, "top_k": 5, "repetition_penalty": 1}
+        assert json.loads(option(serve, "--override-generation-config")) == sampling
+        assert ("pip install vllm-bnb-plugin" in notes) == ("bitsandbytes" in serve) == (not flags)
+        assert "it's" in notes
+
+
+def test_vllm_is_not_told_to_run_deltanet_in_float32(tiny, tmp_path):
+    adapter = random_adapter(tiny("qwen3_5"), tmp_path / "adapter")
+    model, _, serve = follow(export(adapter, tmp_path / "out", "--merge", "--dtype=float32"))
+    trained = logits(Policy(tiny("qwen3_5"), adapter).model)
+    torch.testing.assert_close(logits(model), trained, atol=1e-4, rtol=0)
+    assert serve[2] == str(tiny("qwen3_5")) and "float32" not in serve
+    assert same_adapter(Path(option(serve, "--lora-modules").removeprefix("cohort=")), adapter)

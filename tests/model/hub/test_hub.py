@@ -273,3 +273,32 @@ def test_a_terminal_gets_a_progress_bar(hub):
     os.close(terminal)
     assert f"[{'#' * 24}] 100% of 390.6 KiB" in os.read(reader, 1 << 16).decode()
     os.close(reader)
+
+
+@pytest.mark.parametrize("source", ["HF_TOKEN", "file"])
+def test_an_expired_token_keeps_no_public_model_away_and_is_named(hub, tmp_path, monkeypatch, source):
+    hub.expired = "stale"
+    if source == "file":
+        source = str(tmp_path / "token")
+        Path(source).write_text(hub.expired)
+    else:
+        monkeypatch.setenv(source, hub.expired)
+    hub.token, hub.private = "fresh", True
+    assert f"replace the token in {source}" in refusal(2)
+    hub.private = False
+    assert f"replace the token in {source}" in refusal(2)
+    hub.token = None
+    process = start()
+    output, errors = process.communicate(timeout=120)
+    assert contents(Path(output.splitlines()[0])) == NEEDED
+    assert f"does not accept the token in {source}" in errors and hub.expired not in errors
+
+
+def test_no_token_is_sent_where_the_user_has_turned_that_off(hub, monkeypatch):
+    hub.token = "made-up"
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    assert "unset HF_HUB_DISABLE_IMPLICIT_TOKEN" in refusal(2)
+    hub.token = None
+    assert contents(find()) == NEEDED
+    assert not any("Authorization" in headers for _, _, headers in hub.requests)

@@ -70,7 +70,8 @@ def describe(error: BaseException, target: Target) -> Failure:
     report.stack[:] = [entry for entry in report.stack if not entry.filename.startswith(ours)]
     entries = [entry for entry in report.stack if entry.filename == target.source] or report.stack
     place = f" at {Path(entries[-1].filename).name} line {entries[-1].lineno}" if entries else ""
-    return Failure("error", type(error).__name__ + place, "".join(report.format()))
+    whole, frames = "".join(report.format()), "".join(report.stack.format())
+    return Failure("error", type(error).__name__ + place, whole, frames)
 
 
 def describe_loading(error: BaseException, target: Target) -> Failure:

@@ -61,6 +61,8 @@ class Failure:
     kind: str  # error, timeout or crash.
     summary: str  # One line, which never holds a row's contents.
     traceback: str = ""
+    # The traceback without the exception's message, where that has one.
+    frames: str | None = None
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,10 @@ def printable(text: str) -> str:
 
 
 class Monitor:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, shows_messages: bool) -> None:
+        """An exception's message may quote a row, so only the rows' owner may be shown it."""
         self._name = name
+        self._shows_messages = shows_messages
         self._seen: set[str] = set()
         self._registry = registry = CollectorRegistry()
         self._completions = Counter(
@@ -60,7 +62,11 @@ class Monitor:
             return
         self._seen.add(failure.summary)
         heading = f"The {self._name} failed: {failure.summary}. Repeats are not shown."
-        print(printable(f"{heading}\n{failure.traceback}".rstrip()), file=sys.stderr, flush=True)
+        hidden = failure.frames is not None and not self._shows_messages
+        detail = (
+            f"{failure.frames}--log-exceptions shows its message." if hidden else failure.traceback
+        )
+        print(printable(f"{heading}\n{detail}".rstrip()), file=sys.stderr, flush=True)
 
     def record_request(self, scores: Scores, seconds: float) -> None:
         self._seconds.observe(seconds)

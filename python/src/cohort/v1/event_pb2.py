@@ -13,7 +13,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x63ohort/v1/event.proto\x12\tcohort.v1\"\x8a\x02\n\x08JobEvent\x12#\n\x04step\x18\x01 \x01(\x0b\x32\x13.cohort.v1.MeasuresH\x00\x12)\n\nevaluation\x18\x02 \x01(\x0b\x32\x13.cohort.v1.MeasuresH\x00\x12\x0f\n\x05phase\x18\x03 \x01(\tH\x00\x12\x11\n\x07warning\x18\x04 \x01(\tH\x00\x12\x14\n\ncheckpoint\x18\x05 \x01(\x05H\x00\x12\x16\n\x0cresumed_from\x18\x06 \x01(\x05H\x00\x12%\n\x07\x65xample\x18\x07 \x01(\x0b\x32\x12.cohort.v1.ExampleH\x00\x12-\n\x0eworst_held_out\x18\x08 \x01(\x0b\x32\x13.cohort.v1.ExamplesH\x00\x42\x06\n\x04kind\"\x80\x01\n\x05Usage\x12\x18\n\x10generated_tokens\x18\x01 \x01(\x03\x12\x16\n\x0etrained_tokens\x18\x02 \x01(\x03\x12\x13\n\x0bgpu_seconds\x18\x03 \x01(\x01\x12\x13\n\x0brun_seconds\x18\x04 \x01(\x01\x12\x1b\n\x13rollout_gpu_seconds\x18\x05 \x01(\x01\"0\n\x08\x45xamples\x12$\n\x08\x65xamples\x18\x01 \x03(\x0b\x32\x12.cohort.v1.Example\"\x8d\x01\n\x08Measures\x12\x0c\n\x04step\x18\x01 \x01(\x05\x12\x13\n\x0btotal_steps\x18\x02 \x01(\x05\x12/\n\x06values\x18\x03 \x03(\x0b\x32\x1f.cohort.v1.Measures.ValuesEntry\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x93\x02\n\x07\x45xample\x12\x0c\n\x04step\x18\x01 \x01(\x05\x12\x0b\n\x03row\x18\x02 \x01(\x03\x12\x0e\n\x06prompt\x18\x03 \x01(\t\x12\x32\n\x0b\x63ompletions\x18\x04 \x03(\x0b\x32\x1d.cohort.v1.Example.Completion\x1a\"\n\x04Turn\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x1a\x84\x01\n\nCompletion\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x13\n\x06reward\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\tadvantage\x18\x03 \x01(\x01\x12&\n\x05turns\x18\x04 \x03(\x0b\x32\x17.cohort.v1.Example.Turn\x12\r\n\x05\x65nded\x18\x05 \x01(\tB\t\n\x07_rewardb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x63ohort/v1/event.proto\x12\tcohort.v1\"\x9d\x02\n\x08JobEvent\x12#\n\x04step\x18\x01 \x01(\x0b\x32\x13.cohort.v1.MeasuresH\x00\x12)\n\nevaluation\x18\x02 \x01(\x0b\x32\x13.cohort.v1.MeasuresH\x00\x12\x0f\n\x05phase\x18\x03 \x01(\tH\x00\x12\x11\n\x07warning\x18\x04 \x01(\tH\x00\x12\x14\n\ncheckpoint\x18\x05 \x01(\x05H\x00\x12\x16\n\x0cresumed_from\x18\x06 \x01(\x05H\x00\x12%\n\x07\x65xample\x18\x07 \x01(\x0b\x32\x12.cohort.v1.ExampleH\x00\x12-\n\x0eworst_held_out\x18\x08 \x01(\x0b\x32\x13.cohort.v1.ExamplesH\x00\x12\x11\n\x07printed\x18\t \x01(\tH\x00\x42\x06\n\x04kind\"\x80\x01\n\x05Usage\x12\x18\n\x10generated_tokens\x18\x01 \x01(\x03\x12\x16\n\x0etrained_tokens\x18\x02 \x01(\x03\x12\x13\n\x0bgpu_seconds\x18\x03 \x01(\x01\x12\x13\n\x0brun_seconds\x18\x04 \x01(\x01\x12\x1b\n\x13rollout_gpu_seconds\x18\x05 \x01(\x01\"0\n\x08\x45xamples\x12$\n\x08\x65xamples\x18\x01 \x03(\x0b\x32\x12.cohort.v1.Example\"\x8d\x01\n\x08Measures\x12\x0c\n\x04step\x18\x01 \x01(\x05\x12\x13\n\x0btotal_steps\x18\x02 \x01(\x05\x12/\n\x06values\x18\x03 \x03(\x0b\x32\x1f.cohort.v1.Measures.ValuesEntry\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x93\x02\n\x07\x45xample\x12\x0c\n\x04step\x18\x01 \x01(\x05\x12\x0b\n\x03row\x18\x02 \x01(\x03\x12\x0e\n\x06prompt\x18\x03 \x01(\t\x12\x32\n\x0b\x63ompletions\x18\x04 \x03(\x0b\x32\x1d.cohort.v1.Example.Completion\x1a\"\n\x04Turn\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x1a\x84\x01\n\nCompletion\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x13\n\x06reward\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\tadvantage\x18\x03 \x01(\x01\x12&\n\x05turns\x18\x04 \x03(\x0b\x32\x17.cohort.v1.Example.Turn\x12\r\n\x05\x65nded\x18\x05 \x01(\tB\t\n\x07_rewardb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'cohort.v1.event_pb2', globals())
@@ -23,19 +23,19 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _MEASURES_VALUESENTRY._options = None
   _MEASURES_VALUESENTRY._serialized_options = b'8\001'
   _JOBEVENT._serialized_start=37
-  _JOBEVENT._serialized_end=303
-  _USAGE._serialized_start=306
-  _USAGE._serialized_end=434
-  _EXAMPLES._serialized_start=436
-  _EXAMPLES._serialized_end=484
-  _MEASURES._serialized_start=487
-  _MEASURES._serialized_end=628
-  _MEASURES_VALUESENTRY._serialized_start=583
-  _MEASURES_VALUESENTRY._serialized_end=628
-  _EXAMPLE._serialized_start=631
-  _EXAMPLE._serialized_end=906
-  _EXAMPLE_TURN._serialized_start=737
-  _EXAMPLE_TURN._serialized_end=771
-  _EXAMPLE_COMPLETION._serialized_start=774
-  _EXAMPLE_COMPLETION._serialized_end=906
+  _JOBEVENT._serialized_end=322
+  _USAGE._serialized_start=325
+  _USAGE._serialized_end=453
+  _EXAMPLES._serialized_start=455
+  _EXAMPLES._serialized_end=503
+  _MEASURES._serialized_start=506
+  _MEASURES._serialized_end=647
+  _MEASURES_VALUESENTRY._serialized_start=602
+  _MEASURES_VALUESENTRY._serialized_end=647
+  _EXAMPLE._serialized_start=650
+  _EXAMPLE._serialized_end=925
+  _EXAMPLE_TURN._serialized_start=756
+  _EXAMPLE_TURN._serialized_end=790
+  _EXAMPLE_COMPLETION._serialized_start=793
+  _EXAMPLE_COMPLETION._serialized_end=925
 # @@protoc_insertion_point(module_scope)

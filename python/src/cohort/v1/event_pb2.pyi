@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class JobEvent(_message.Message):
-    __slots__ = ("step", "evaluation", "phase", "warning", "checkpoint", "resumed_from", "example", "worst_held_out")
+    __slots__ = ("step", "evaluation", "phase", "warning", "checkpoint", "resumed_from", "example", "worst_held_out", "printed")
     STEP_FIELD_NUMBER: _ClassVar[int]
     EVALUATION_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,7 @@ class JobEvent(_message.Message):
     RESUMED_FROM_FIELD_NUMBER: _ClassVar[int]
     EXAMPLE_FIELD_NUMBER: _ClassVar[int]
     WORST_HELD_OUT_FIELD_NUMBER: _ClassVar[int]
+    PRINTED_FIELD_NUMBER: _ClassVar[int]
     step: Measures
     evaluation: Measures
     phase: str
@@ -24,7 +25,8 @@ class JobEvent(_message.Message):
     resumed_from: int
     example: Example
     worst_held_out: Examples
-    def __init__(self, step: _Optional[_Union[Measures, _Mapping]] = ..., evaluation: _Optional[_Union[Measures, _Mapping]] = ..., phase: _Optional[str] = ..., warning: _Optional[str] = ..., checkpoint: _Optional[int] = ..., resumed_from: _Optional[int] = ..., example: _Optional[_Union[Example, _Mapping]] = ..., worst_held_out: _Optional[_Union[Examples, _Mapping]] = ...) -> None: ...
+    printed: str
+    def __init__(self, step: _Optional[_Union[Measures, _Mapping]] = ..., evaluation: _Optional[_Union[Measures, _Mapping]] = ..., phase: _Optional[str] = ..., warning: _Optional[str] = ..., checkpoint: _Optional[int] = ..., resumed_from: _Optional[int] = ..., example: _Optional[_Union[Example, _Mapping]] = ..., worst_held_out: _Optional[_Union[Examples, _Mapping]] = ..., printed: _Optional[str] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("generated_tokens", "trained_tokens", "gpu_seconds", "run_seconds", "rollout_gpu_seconds")

@@ -298,20 +298,22 @@ class RewardSpec(_message.Message):
     def __init__(self, builtin: _Optional[str] = ..., python: _Optional[str] = ..., grpc: _Optional[str] = ..., http: _Optional[str] = ..., episode: _Optional[bool] = ..., name: _Optional[str] = ..., weight: _Optional[float] = ..., column: _Optional[str] = ..., pattern: _Optional[str] = ..., soft_punish_cache: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., max_retries: _Optional[int] = ..., max_concurrency: _Optional[int] = ..., processes: _Optional[int] = ..., send_images: _Optional[bool] = ..., tls: _Optional[bool] = ..., token_env: _Optional[str] = ..., token: _Optional[str] = ..., tls_certificate: _Optional[str] = ...) -> None: ...
 
 class LoraSpec(_message.Message):
-    __slots__ = ("r", "lora_alpha", "lora_dropout", "target_modules", "use_rslora", "init_from")
+    __slots__ = ("r", "lora_alpha", "lora_dropout", "target_modules", "use_rslora", "init_from", "allow_other_base")
     R_FIELD_NUMBER: _ClassVar[int]
     LORA_ALPHA_FIELD_NUMBER: _ClassVar[int]
     LORA_DROPOUT_FIELD_NUMBER: _ClassVar[int]
     TARGET_MODULES_FIELD_NUMBER: _ClassVar[int]
     USE_RSLORA_FIELD_NUMBER: _ClassVar[int]
     INIT_FROM_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_OTHER_BASE_FIELD_NUMBER: _ClassVar[int]
     r: int
     lora_alpha: float
     lora_dropout: float
     target_modules: _containers.RepeatedScalarFieldContainer[str]
     use_rslora: bool
     init_from: str
-    def __init__(self, r: _Optional[int] = ..., lora_alpha: _Optional[float] = ..., lora_dropout: _Optional[float] = ..., target_modules: _Optional[_Iterable[str]] = ..., use_rslora: _Optional[bool] = ..., init_from: _Optional[str] = ...) -> None: ...
+    allow_other_base: bool
+    def __init__(self, r: _Optional[int] = ..., lora_alpha: _Optional[float] = ..., lora_dropout: _Optional[float] = ..., target_modules: _Optional[_Iterable[str]] = ..., use_rslora: _Optional[bool] = ..., init_from: _Optional[str] = ..., allow_other_base: _Optional[bool] = ...) -> None: ...
 
 class BenchmarkSpec(_message.Message):
     __slots__ = ("random_weights", "completion_lengths")

@@ -1,0 +1,1 @@
+{"model": "./model", "lora": {"r": 2}, "max_steps": 2, "prompts_per_step": 2, "learning_rate": 0.02, "dataset": {"path": "rows.jsonl"}, "rewards": [{"python": "reward.py:variety"}], "num_generations": 4, "max_completion_length": 6, "max_staleness": 0, "output_dir": "grpo"}

@@ -1,0 +1,60 @@
+model: /srv/cohort/model
+dtype: float32
+dataset:
+  path: [/srv/cohort/rows.jsonl]
+  on_bad_row: fail
+rewards:
+  - python: "/srv/cohort/reward.py:variety"
+    name: variety
+    weight: 1.0
+    timeout_seconds: 60.0
+    processes: 8
+lora:
+  r: 2
+  lora_alpha: 32.0
+  lora_dropout: 0.0
+  target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
+  use_rslora: false
+output_dir: /srv/cohort/grpo
+seed: 0
+max_steps: 2
+prompts_per_step: 2
+num_generations: 4
+shuffle_dataset: true
+max_staleness: 0
+method: grpo
+max_prompt_length: 0
+max_completion_length: 6
+temperature: 1.0
+top_p: 1.0
+top_k: 0
+loss_type: dapo
+beta: 0.0
+epsilon: 0.2
+epsilon_high: 0.2
+importance_sampling_level: token
+ratio_baseline: sampler
+importance_cap: 2.0
+num_iterations: 1
+scale_rewards: group
+mask_truncated_completions: false
+dynamic_sampling: false
+dynamic_sampling_rounds: 3
+sapo_temperature_pos: 1.0
+sapo_temperature_neg: 1.05
+learning_rate: 0.02
+lr_scheduler_type: constant
+warmup_steps: 0
+warmup_ratio: 0.0
+weight_decay: 0.0
+max_grad_norm: 1.0
+adam_beta1: 0.9
+adam_beta2: 0.999
+adam_epsilon: 1.0e-08
+micro_batch_tokens: 0
+kv_cache_tokens: 0
+max_decode_batch: 0
+save_steps: 50
+save_total_limit: 0
+load_best_model_at_end: false
+log_completions: false

@@ -1,0 +1,2 @@
+def variety(completion_ids, **_):
+    return [sum(ids) % 7 for ids in completion_ids]

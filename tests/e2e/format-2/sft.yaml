@@ -1,0 +1,1 @@
+{"model": "./model", "lora": {"r": 2}, "max_steps": 2, "prompts_per_step": 2, "learning_rate": 0.02, "method": "sft", "dataset": {"path": "chats.jsonl"}, "output_dir": "sft"}
