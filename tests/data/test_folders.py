@@ -129,7 +129,9 @@ def test_a_folders_card_says_which_files(driver, tmp_path, config):
     assert taken(driver, folder) == their_splits(folder, tmp_path / "cache")["train"]
 
 
-@pytest.mark.parametrize("card", ["configs: &a [*a]", "configs: [{data_files: [{}]}]", "configs: ["])
+@pytest.mark.parametrize(
+    "card", ["configs: &a [*a]", "configs: [{data_files: [{}]}]", "configs: ["]
+)
 def test_a_card_that_makes_no_sense_is_an_input_error(driver, tmp_path, card):
     (fill(tmp_path, ["train.jsonl"]) / "README.md").write_text(f"---\n{card}\n---\n")
     assert driver.rows(tmp_path)["code"] == "INVALID_ARGUMENT"

@@ -64,9 +64,9 @@ def test_what_a_reward_says_of_a_row_goes_to_the_jobs_owner_alone(service, tiny,
 @pytest.mark.parametrize("flags", [[], ["--log-exceptions"]])
 def test_a_reward_server_logs_an_exceptions_message_only_if_asked(tmp_path, flags):
     (tmp_path / "r.py").write_text(CODE)
-    arguments = ["-m", "cohort.reward_server", "r.py:raises", "--listen=127.0.0.1:0", *flags]
+    arguments = ["-m", "cohort.reward_server", f"{tmp_path}/r.py:raises", "--listen=127.0.0.1:0"]
     with (
-        ServerProcess(tmp_path, *arguments) as server,
+        ServerProcess(tmp_path, *arguments, *flags) as server,
         grpc.insecure_channel(server.address) as channel,
     ):
         request = ScoreRequest(prompt="swordfish", columns_json="{}", completions=[{"text": "a"}])
@@ -89,7 +89,9 @@ def test_a_users_text_forges_no_row_of_a_table_and_no_line_of_a_log(service, tin
 
 
 @pytest.mark.parametrize("kind", ["private dataset", "gated dataset", "private model"])
-def test_a_job_reads_with_the_operators_hub_token_only_if_allowed(tmp_path, monkeypatch, tiny, kind):
+def test_a_job_reads_with_the_operators_hub_token_only_if_allowed(
+    tmp_path, monkeypatch, tiny, kind
+):
     is_model = kind == "private model"
     hub = MockHub("org/own" if is_model else "datasets/org/own")
     files = {path.name: path.read_bytes() for path in tiny().iterdir()}

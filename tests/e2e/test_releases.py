@@ -6,12 +6,11 @@ make it again.
 
 import contextlib
 import datetime
-import json
 import shutil
 import sqlite3
-import tomllib
 
 import pytest
+import tomllib
 import torch
 import yaml
 from cohort.v1.job_service_pb2 import Job
@@ -65,9 +64,10 @@ def test_a_job_store_of_format_2_keeps_its_finished_job_and_runs_the_others(save
         service.client("download", jobs["finished"], tmp_path / "got")
         check_third_step(finish(service, jobs["interrupted"]), "grpo")
         check_third_step(finish(service, jobs["queued"]), "sft")
-    assert Run(saved / "finished").adapter_bytes == (
-        tmp_path / "got/adapter_model.safetensors"
-    ).read_bytes()
+    assert (
+        Run(saved / "finished").adapter_bytes
+        == (tmp_path / "got/adapter_model.safetensors").read_bytes()
+    )
 
 
 def test_a_run_that_read_other_files_of_its_folder_does_not_go_on_in_silence(saved):

@@ -183,7 +183,7 @@ def option(serve, name):
     [
         ("qwen2_5_vl", {"model.language_model.": "model.", "model.visual.": "visual."}),
         (
-            "gemma3",
+            "gemma3_vision",
             {
                 "model.language_model.": "language_model.model.",
                 "model.vision_tower.": "vision_tower.vision_model.",

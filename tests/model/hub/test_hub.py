@@ -276,7 +276,9 @@ def test_a_terminal_gets_a_progress_bar(hub):
 
 
 @pytest.mark.parametrize("source", ["HF_TOKEN", "file"])
-def test_an_expired_token_keeps_no_public_model_away_and_is_named(hub, tmp_path, monkeypatch, source):
+def test_an_expired_token_keeps_no_public_model_away_and_is_named(
+    hub, tmp_path, monkeypatch, source
+):
     hub.expired = "stale"
     if source == "file":
         source = str(tmp_path / "token")
