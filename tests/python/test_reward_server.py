@@ -50,7 +50,7 @@ def fetch(server, path):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    flags = ["--processes=2", "--timeout-seconds=1"]
+    flags = ["--processes=2", "--timeout-seconds=1", "--log-exceptions"]
     with serve(tmp_path_factory.mktemp("server"), *flags) as running:
         yield running
 

@@ -221,7 +221,7 @@ TEST_F(JobFileTest, AMistakeIsNamedWithItsLineAndItsCure) {
       {"temperature: 1e-40", "temperature is 1e-40, which is too small for float32"},
       {"temperature: 1e39", "temperature is 1e+39, which is too large for float32"},
       {"eval: {split: test, top_p: 1e-50}", "eval.top_p is 1e-50, which is too small"},
-      {"lora: {allow_other_base: true}", "does nothing without lora.init_from"},
+      {"lora: {allow_other_base: true}", "lora.allow_other_base does nothing without"},
       {"temperature: 0", "temperature is 0 but must be above 0"},
       {"top_p: 1.5\neval: {path: a}", "top_p is 1.5 but must be at most 1"},
       {"lora: {lora_dropout: 1}", "lora.lora_dropout is 1 but must be below 1"},
