@@ -1,1 +1,1 @@
-cohort_library(rewards USES runtime PRIVATE PkgConfig::curl PkgConfig::re2)
+cohort_library(rewards USES text PRIVATE PkgConfig::curl PkgConfig::re2)

@@ -5,11 +5,18 @@
 #include <vector>
 
 #include "rewards/scorer.h"
+#include "text/answer.h"
 
 namespace cohort {
 
 // The completions of one prompt, as rewards see them.
 struct RewardGroup {
+  SampledText Sampled(const ScoredText& completion) const {
+    return {completion.text,
+            ThoughtOpenedBy(completion.lead_in.empty() ? prompt->text() : completion.lead_in),
+            !completion.truncated};
+  }
+
   std::shared_ptr<const v1::Prompt> prompt;
   std::vector<ScoredText> completions;
   int32_t step = 0;

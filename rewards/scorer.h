@@ -16,12 +16,14 @@ namespace cohort {
 class Reward;
 
 struct ScoredText {
-  std::string text;
+  std::string text;  // With the marks of its thoughts and calls.
   std::vector<int32_t> token_ids;
   bool truncated = false;
   // Of an episode, as in ScoreRequest.Completion.
   std::string messages_json, prompt_messages_json;
   int32_t sample = 0;
+  // Of an episode: the end of what the model read before `text`. Otherwise that is the prompt.
+  std::string lead_in;
 };
 
 // Runs all of a job's rewards on groups of completions, on threads of its own. Thread-safe.

@@ -11,11 +11,13 @@ namespace cohort {
 // A model writes: open, lead, the thought, trail, close, gap, and then its answer.
 struct ThoughtMarks {
   absl::string_view open, lead, trail, close, gap;
+  // Programs look for tags in an answer's text. They know no other marks.
+  bool are_tags = true;
 };
 
 inline constexpr ThoughtMarks kThoughtMarks[] = {
-    {"<|channel>", "thought\n", "\n", "<channel|>", ""},  // Gemma 4
-    {"[THINK]", "", "", "[/THINK]", ""},                  // Mistral
+    {"<|channel>", "thought\n", "\n", "<channel|>", "", false},  // Gemma 4
+    {"[THINK]", "", "", "[/THINK]", ""},                         // Mistral
     {"<think>", "\n", "\n", "</think>", "\n\n"}};
 
 // The marks of the thought that a generation prompt ends by opening. Null if it opens none.

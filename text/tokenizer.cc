@@ -7,6 +7,7 @@
 #include "runtime/base/files.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
+#include "text/answer.h"
 #include "text/bpe/added_tokens.h"
 #include "text/bpe/byte_level.h"
 #include "text/bpe/model.h"
@@ -230,7 +231,8 @@ std::string Tokenizer::Decode(std::span<const int32_t> ids, bool skip_special_to
 
 std::string Tokenizer::DecodeWithoutControlTokens(std::span<const int32_t> ids) const {
   std::vector<int32_t> kept(ids.begin(), ids.end());
-  std::erase_if(kept, [&](int32_t id) { return IsControl(id); });
+  std::erase_if(kept,
+                [&](int32_t id) { return IsControl(id) && !IsAnswerMark(pipeline_->texts[id]); });
   return Decode(kept, /*skip_special_tokens=*/false);
 }
 
@@ -239,6 +241,7 @@ std::string Tokenizer::RemoveControlTokens(absl::string_view text) const {
   for (std::string_view rest = StdView(text); !rest.empty();) {
     const bpe::AddedTokens::Cut cut = pipeline_->control_tokens.CutFirst(rest);
     kept += cut.before;
+    if (Has(cut.id) && IsAnswerMark(pipeline_->texts[cut.id])) kept += pipeline_->texts[cut.id];
     rest = cut.after;
   }
   return kept;

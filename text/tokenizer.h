@@ -34,7 +34,8 @@ class Tokenizer {
   std::string Decode(std::span<const int32_t> ids, bool skip_special_tokens) const;
 
   // Control tokens are the special tokens that give a chat its structure: all but paired tags such
-  // as <think> and </think>, which belong to a message's text. This is what rewards read.
+  // as <think> and </think>, which belong to a message's text. These two functions keep those that
+  // mark a thought or a call, so that text/answer.h can read the result.
   std::string DecodeWithoutControlTokens(std::span<const int32_t> ids) const;
   std::string RemoveControlTokens(absl::string_view text) const;
   // Puts `divider` inside each control token that the text spells, so that Encode keeps it as text.

@@ -1,156 +1,148 @@
 #include "text/tool_calls.h"
 
-#include <optional>
-#include <string_view>
-
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "runtime/base/json.h"
-#include "runtime/base/strings.h"
-#include "text/unicode/unicode.h"
+#include "text/argument_types.h"
+#include "text/literals.h"
 
 namespace cohort {
 namespace {
 
-using std::string_view;
+using Calls = std::vector<ToolCall>;
 
-constexpr size_t kNowhere = string_view::npos;
-
-string_view SkipSpace(string_view text) { return unicode::StripStart(text, unicode::IsWhiteSpace); }
-
-std::string Stripped(string_view text) {
-  return std::string(unicode::StripEnd(SkipSpace(text), unicode::IsWhiteSpace));
+// The white space before it goes even if the mark is not there.
+bool TakeMark(absl::string_view& text, absl::string_view mark) {
+  text = absl::StripLeadingAsciiWhitespace(text);
+  return absl::ConsumePrefix(&text, mark);
 }
 
-bool Take(string_view& text, string_view start) {
-  if (!text.starts_with(start)) return false;
-  text.remove_prefix(start.size());
-  return true;
+// Takes a name that is not empty and holds none of `ends`, if the first of those follows it.
+std::optional<std::string> TakeName(absl::string_view& text, absl::string_view ends) {
+  constexpr size_t kLongestName = 256;
+  const size_t end = text.substr(0, kLongestName).find_first_of(ends);
+  if (end == 0 || end == text.npos || text[end] != ends[0]) return std::nullopt;
+  return std::string(std::exchange(text, text.substr(end)).substr(0, end));
 }
 
-// Takes a name that is not empty and holds none of `ends`, and then the first of those.
-std::optional<string_view> TakeName(string_view& text, string_view ends) {
-  const size_t end = text.find_first_of(ends);
-  if (end == 0 || end == kNowhere || text[end] != ends[0]) return std::nullopt;
-  return std::exchange(text, text.substr(end + 1)).substr(0, end);
+std::optional<Calls> OneCall(const std::string& name, Json arguments, const CallReader& reader) {
+  arguments = TypedArguments(std::move(arguments), FindFunction(reader.tools, name),
+                             /*are_bare=*/reader.syntax == CallSyntax::kXml);
+  return Calls{{name, ExactJson(arguments)}};
 }
 
-// Takes all up to `close`, and that with the space after it. Returns whether it was there.
-bool TakeUntil(string_view& text, string_view close, string_view& body) {
-  const size_t end = unicode::Find(text, close);
-  body = text.substr(0, end);
-  text = end == kNowhere ? string_view() : SkipSpace(text.substr(end + close.size()));
-  return end != kNowhere;
-}
-
-bool WantsText(const Json& tools, string_view function, string_view parameter) {
-  for (const Json& tool : tools) {
-    const Json* schema = tool.contains("function") ? &tool["function"] : &tool;
-    if (!schema->contains("name") || schema->at("name") != function) continue;
-    for (const string_view key :
-         {string_view("parameters"), string_view("properties"), parameter, string_view("type")}) {
-      if (!schema->contains(key)) return false;
-      schema = &schema->at(key);
-    }
-    return *schema == "string";
+// Models also write a call in the shape of its schema, or of OpenAI's API.
+std::optional<Calls> CallInJson(const Json& written, const CallReader& reader) {
+  const bool is_nested = written.contains("function") && written["function"].is_object();
+  const Json& call = is_nested ? written["function"] : written;
+  if (!call.is_object()) return std::nullopt;
+  const Json name = call.value("name", call.value("function", Json()));
+  if (!name.is_string()) return std::nullopt;
+  Json arguments = call.value("arguments", call.value("parameters", Json()));
+  if (arguments.is_null()) arguments = Json::object();
+  if (arguments.is_string()) {
+    absl::string_view text = arguments.get_ref<const std::string&>();
+    std::optional<Json> inner = TakeJsonLiteral(text);
+    if (inner && inner->is_object() && text.empty()) arguments = *std::move(inner);
   }
-  return false;
+  return OneCall(name, std::move(arguments), reader);
 }
 
-Json XmlArguments(string_view body, string_view function, const Json& tools) {
-  constexpr string_view kOpen = "<parameter=";
+std::optional<Calls> TakeJsonInTags(absl::string_view& text, const CallReader& reader) {
+  if (!absl::ConsumePrefix(&text, "<tool_call>")) return Calls();
+  const std::optional<Json> written = TakeJsonLiteral(text);
+  if (!written || !(TakeMark(text, "</tool_call>") || (text.empty() && !reader.ended)))
+    return std::nullopt;
+  return CallInJson(*written, reader);
+}
+
+// A closing tag within a line of the value is part of it.
+std::optional<absl::string_view> TakeXmlValue(absl::string_view& text) {
+  constexpr absl::string_view kClose = "</parameter>";
+  for (size_t end = 0; (end = text.find(kClose, end)) != text.npos; ++end) {
+    absl::string_view value = text.substr(0, end);
+    const absl::string_view rest =
+        absl::StripLeadingAsciiWhitespace(text.substr(end + kClose.size()));
+    if (!absl::EndsWith(value, "\n") && !absl::StartsWith(rest, "<parameter=") &&
+        !absl::StartsWith(rest, "</function>") && !absl::StartsWith(rest, "</tool_call>")) {
+      continue;
+    }
+    text = rest;
+    // The template puts the value on lines of its own.
+    return absl::StripSuffix(absl::StripPrefix(value, "\n"), "\n");
+  }
+  return std::nullopt;
+}
+
+std::optional<Calls> TakeXml(absl::string_view& text, const CallReader& reader) {
+  if (!absl::ConsumePrefix(&text, "<tool_call>") || !TakeMark(text, "<function=")) return Calls();
+  const std::optional<std::string> name = TakeName(text, ">\n");
+  if (!name || !TakeMark(text, ">")) return std::nullopt;
   Json arguments = Json::object();
-  for (size_t at; (at = unicode::Find(body, kOpen)) != kNowhere;) {
-    body.remove_prefix(at + kOpen.size());
-    const std::optional<string_view> name = TakeName(body, ">\n");
-    string_view value;
-    if (!name || !TakeUntil(body, "</parameter>", value)) continue;
-    const std::string text = Stripped(value);
-    arguments[std::string(*name)] =
-        WantsText(tools, function, *name) ? Json(text) : ParseJson(text).value_or(Json(text));
+  while (TakeMark(text, "<parameter=")) {
+    const std::optional<std::string> key = TakeName(text, ">\n");
+    const auto value = key && absl::ConsumePrefix(&text, ">") ? TakeXmlValue(text) : std::nullopt;
+    if (!value) return std::nullopt;
+    arguments[*key] = std::string(*value);
   }
-  return arguments;
+  const bool is_whole = TakeMark(text, "</function>");
+  if (!TakeMark(text, "</tool_call>") && !(is_whole && text.empty())) return std::nullopt;
+  return OneCall(*name, std::move(arguments), reader);
 }
 
-class TurnParser {
- public:
-  TurnParser(const SampledTurn& turn, CallSyntax syntax, const Json& tools)
-      : ended_(turn.ended), syntax_(syntax), tools_(tools), rest_(StdView(turn.text)) {
-    if (turn.starts_in_thought) ReadThought();
-  }
+// Only its keys tell such a call from an answer in JSON.
+bool HasKeysOfCall(const Json& written) {
+  return written.is_object() &&
+         (written.value("type", Json()) == "function" ||
+          ((written.contains("name") || written.contains("function")) &&
+           (written.contains("parameters") || written.contains("arguments"))));
+}
 
-  Json Parse() && {
-    // Of several pieces of text between the other parts, the last is the content.
-    for (size_t at = 0; at <= rest_.size();) {
-      const string_view before = rest_.substr(0, at);
-      string_view after = rest_.substr(at);
-      std::optional<string_view> name;
-      const bool is_thought = syntax_ != CallSyntax::kBareJson && Take(after, "<think>");
-      if (!is_thought && at < rest_.size() && !TakeCallOpening(after, name)) {
-        at = std::min(rest_.find_first_of("<{", at + 1), rest_.size());
-        continue;
-      }
-      if (!before.empty()) message_["content"] = Stripped(before);
-      if (at == rest_.size()) break;
-      rest_ = after;
-      at = 0;
-      if (is_thought) {
-        ReadThought();
-      } else if (!ReadCall(name)) {
-        return nullptr;
-      }
+// The calls end the turn. Llama puts semicolons between several.
+std::optional<Calls> TakeBareJson(absl::string_view& text, const CallReader& reader) {
+  if (!absl::StartsWith(text, "{")) return Calls();
+  Calls calls;
+  do {
+    const std::optional<Json> written = TakeJsonLiteral(text);
+    if (!written || !HasKeysOfCall(*written)) {
+      const bool has_begun =
+          !calls.empty() ||
+          (!written && TakeMark(text, "{\"name\":") && TakeMark(text, "\"") &&
+           TakeName(text, "\"") && TakeMark(text, "\",") && TakeMark(text, "\"parameters\":"));
+      return has_begun ? std::nullopt : std::optional(calls);
     }
-    return std::move(message_);
-  }
+    const std::optional<Calls> call = CallInJson(*written, reader);
+    if (!call) return std::nullopt;
+    calls.push_back(call->front());
+  } while (TakeMark(text, ";") && !absl::StripAsciiWhitespace(text).empty());
+  if (!reader.ended || !absl::StripAsciiWhitespace(text).empty()) return std::nullopt;
+  return calls;
+}
 
- private:
-  bool TakeCallOpening(string_view& text, std::optional<string_view>& name) const {
-    if (syntax_ == CallSyntax::kBareJson) {
-      return Take(text, "{\"name\":") && Take(text = SkipSpace(text), "\"") &&
-             (name = TakeName(text, "\"")) && Take(text, ",") &&
-             Take(text = SkipSpace(text), "\"parameters\":");
-    }
-    if (syntax_ == CallSyntax::kNone || !Take(text, "<tool_call>")) return false;
-    return syntax_ == CallSyntax::kJsonInTags ||
-           (Take(text = SkipSpace(text), "<function=") && (name = TakeName(text, ">\n")));
-  }
+std::optional<Calls> TakeGemma(absl::string_view& text, const CallReader& reader) {
+  if (!absl::ConsumePrefix(&text, kGemmaCallOpen)) return Calls();
+  const auto name = TakeMark(text, "call:") ? TakeName(text, "{<\n") : std::nullopt;
+  std::optional<Json> arguments = name ? TakeLiteral(text) : std::nullopt;
+  if (!arguments || !(TakeMark(text, kGemmaCallClose) || (text.empty() && !reader.ended)))
+    return std::nullopt;
+  return OneCall(*name, *std::move(arguments), reader);
+}
 
-  void ReadThought() {
-    string_view body;
-    TakeUntil(rest_, "</think>", body);
-    message_["reasoning_content"] = Stripped(body);
-    if (Stripped(body).empty()) message_.erase("reasoning_content");
-  }
-
-  bool ReadCall(std::optional<string_view> name) {
-    string_view body;
-    bool is_closed = false;
-    if (syntax_ == CallSyntax::kBareJson) {
-      body = std::exchange(rest_, {});
-      is_closed = ended_ && body.ends_with('}');
-      body.remove_suffix(is_closed);
-    } else {
-      is_closed = TakeUntil(rest_, "</tool_call>", body);
-    }
-    Json function;
-    if (syntax_ == CallSyntax::kXml) {
-      function = {{"name", *name}, {"arguments", XmlArguments(body, *name, tools_)}};
-    } else {
-      absl::StatusOr<Json> json = ParseJson(AbslView(body));
-      if (!json.ok() || (ended_ && !is_closed)) return false;
-      function = name ? Json{{"name", *name}, {"arguments", *std::move(json)}} : *std::move(json);
-    }
-    if (!function.contains("name") || !function["name"].is_string()) return false;
-    if (function["arguments"].is_null()) function["arguments"] = Json::object();
-    message_["tool_calls"].push_back({{"type", "function"}, {"function", std::move(function)}});
-    return true;
-  }
-
-  const bool ended_;
-  const CallSyntax syntax_;
-  const Json& tools_;
-  string_view rest_;
-  Json message_ = {{"role", "assistant"}, {"content", ""}};
+struct CallForm {
+  CallSyntax syntax;
+  // Each ends where a token does. The last two go around a function's name.
+  absl::string_view before_any, before_name, after_name;
+  std::optional<Calls> (*take)(absl::string_view&, const CallReader&);
 };
+
+constexpr CallForm kCallForms[] = {
+    {CallSyntax::kJsonInTags, "<tool_call>\n{\"name\": \"", "",
+     "\", \"arguments\":", TakeJsonInTags},
+    {CallSyntax::kXml, "<tool_call>\n<function", "=", ">\n", TakeXml},
+    {CallSyntax::kBareJson, "{\"name\": \"", "", "\", \"parameters\":", TakeBareJson},
+    {CallSyntax::kGemma, "<|tool_call>call:", "", "{", TakeGemma}};
 
 }  // namespace
 
@@ -158,18 +150,33 @@ CallSyntax SyntaxOf(const ChatTemplate& chat) {
   static const Json messages = *ParseJson(R"([{"role": "user", "content": "a"},
       {"role": "assistant", "content": "", "tool_calls": [
         {"type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}]}])");
-  const Json tools = Json::array({{{"type", "function"}, {"function", {{"name", "other"}}}}});
+  static const Json tools = *ParseJson(R"([{"type": "function", "function": {"name": "other",
+      "description": "", "parameters": {"type": "object", "properties": {}}}}])");
   const std::string text =
       chat.Render(messages, {{"tools", tools}}, /*add_generation_prompt=*/false).value_or("");
   if (absl::StrContains(text, "<function=probe>")) return CallSyntax::kXml;
-  if (absl::StrContains(text, R"({"name": "probe", "parameters")")) return CallSyntax::kBareJson;
+  for (const CallSyntax syntax : {CallSyntax::kBareJson, CallSyntax::kGemma}) {
+    if (absl::StrContains(text, CallOpening(syntax, "probe"))) return syntax;
+  }
   const size_t tag = text.rfind("<tool_call>");
-  return tag != kNowhere && text.find("\"probe\"", tag) != kNowhere ? CallSyntax::kJsonInTags
-                                                                    : CallSyntax::kNone;
+  return tag != text.npos && text.find("\"probe\"", tag) != text.npos ? CallSyntax::kJsonInTags
+                                                                      : CallSyntax::kNone;
 }
 
-Json ParseTurn(const SampledTurn& turn, CallSyntax syntax, const Json& tools) {
-  return TurnParser(turn, syntax, tools).Parse();
+std::string CallOpening(CallSyntax syntax, absl::string_view function) {
+  const auto* const form = std::ranges::find(kCallForms, syntax, &CallForm::syntax);
+  if (form == std::end(kCallForms)) return "";
+  if (function.empty()) return std::string(form->before_any);
+  return absl::StrCat(form->before_any, form->before_name, function, form->after_name);
+}
+
+std::optional<Calls> CallReader::Take(absl::string_view& text) const {
+  const auto* const form = std::ranges::find(kCallForms, syntax, &CallForm::syntax);
+  if (form == std::end(kCallForms)) return Calls();
+  absl::string_view rest = text;
+  std::optional<Calls> calls = form->take(rest, *this);
+  if (calls && !calls->empty()) text = absl::StripLeadingAsciiWhitespace(rest);
+  return calls;
 }
 
 }  // namespace cohort

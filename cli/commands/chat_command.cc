@@ -27,10 +27,40 @@ struct ChatFlags {
   int max_tokens = 1024;
 };
 
-void Show(absl::string_view text) {
-  std::fputs(Printable(text).c_str(), stdout);
-  std::fflush(stdout);
+void Show(absl::string_view text, std::FILE* file = stdout) {
+  std::fputs(Printable(text).c_str(), file);
+  std::fflush(file);
 }
+
+// Prints a growing answer. Its thought goes to standard error.
+class AnswerPrinter {
+ public:
+  bool operator()(const ModelAnswer& answer) {
+    if (answer.thought.size() > thought_shown_) {
+      Show(answer.thought.substr(std::exchange(thought_shown_, answer.thought.size())), stderr);
+      in_thought_ = true;
+    }
+    if (answer.text.size() > text_shown_) {
+      EndThought();
+      Show(answer.text.substr(std::exchange(text_shown_, answer.text.size())));
+    }
+    return true;
+  }
+
+  void End(const ModelAnswer& answer) {
+    (*this)(answer);
+    EndThought();
+    Show("\n");
+  }
+
+ private:
+  void EndThought() {
+    if (std::exchange(in_thought_, false)) Show("\n\n", stderr);
+  }
+
+  size_t thought_shown_ = 0, text_shown_ = 0;
+  bool in_thought_ = false;
+};
 
 class TerminalChat {
  public:
@@ -59,18 +89,16 @@ class TerminalChat {
     Json messages = messages_;
     messages.push_back({{"role", "user"}, {"content", std::move(content)}});
     ASSIGN_OR_RETURN(const ChatModel::Pending pending,
-                     model.Accept({.messages = flags_.plain ? Json() : messages,
-                                   .text = text,
+                     model.Accept({.chat = {.messages = messages},
+                                   .text = flags_.plain ? std::optional(text) : std::nullopt,
                                    .max_tokens = flags_.max_tokens,
                                    .temperature = flags_.temperature}));
-    ASSIGN_OR_RETURN(const ChatAnswer answer, pending([](absl::string_view piece) {
-                       Show(piece);
-                       return true;
-                     }));
-    Show("\n");
+    AnswerPrinter printer;
+    ASSIGN_OR_RETURN(const ChatAnswer answer, pending(std::ref(printer)));
+    printer.End(answer);
     if (answer.truncated)
       LogWarning("the answer was cut off. Raise --max-tokens or --max-context.");
-    messages.push_back(answer.message);
+    messages.push_back(answer.ToMessage());
     messages_ = std::move(messages);
     return absl::OkStatus();
   }

@@ -9,6 +9,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "rewards/builtins/edit_distance.h"
 #include "rewards/builtins/final_number.h"
@@ -27,6 +28,7 @@ struct BuiltinType::Completion : ScoredText {
   const v1::RewardSpec& spec;
   const std::optional<Pattern>& pattern;
   const v1::Prompt& prompt;
+  SampledText sampled;
   int max_length;
   uint64_t seed;
 };
@@ -35,14 +37,13 @@ namespace {
 
 absl::string_view Trim(absl::string_view text) { return absl::StripAsciiWhitespace(text); }
 
-bool OpensThought(absl::string_view prompt) { return absl::EndsWith(Trim(prompt), "<think>"); }
-
-// Drafts within the reasoning are not the answer, and a thought that is never closed has none.
-absl::string_view AfterThinking(absl::string_view prompt, absl::string_view text) {
-  const size_t end = text.rfind("</think>");
-  if (end == absl::string_view::npos && OpensThought(prompt)) return {};
-  if (end != absl::string_view::npos) text.remove_prefix(end + 8);
-  return text.substr(0, text.find("<think>"));
+// A pattern or a reference that names a thought's mark is about the thought too.
+bool NamesThought(absl::string_view text) {
+  const std::string plain = absl::StrReplaceAll(text, {{"\\", ""}});
+  return std::ranges::any_of(kThoughtMarks, [&](const ThoughtMarks& marks) {
+    const absl::string_view ending = marks.close.substr(marks.close.find_first_not_of("<[/"));
+    return absl::StrContains(plain, ending) || absl::StrContains(plain, marks.open);
+  });
 }
 
 absl::Status NotOneNumber(absl::string_view reference) {
@@ -89,15 +90,20 @@ absl::StatusOr<Grader> BoxGrader(const Json& reference) {
 }
 
 double MatchesPattern(const BuiltinType::Completion& completion) {
+  if (HasUntaggedThought(completion.sampled) && !NamesThought(completion.spec.pattern()))
+    return completion.pattern->Find(ReadAnswer(completion.sampled).text).has_value();
   return completion.pattern->Find(completion.text).has_value();
 }
 
-// TRL's think_format_reward, except that the chat template may have opened the tag.
+// TRL's think_format_reward, for any family's marks. The chat template may have opened the thought.
 double ThinkFormat(const BuiltinType::Completion& completion) {
-  absl::string_view text = completion.text;
-  const bool opened =
-      OpensThought(completion.prompt.text()) || absl::ConsumePrefix(&text, "<think>");
-  return opened && !absl::StrContains(text, "<think>") && absl::StrContains(text, "</think>");
+  return std::ranges::any_of(kThoughtMarks, [&](const ThoughtMarks& marks) {
+    absl::string_view text = completion.text;
+    const ThoughtMarks* const opened = completion.sampled.opened;
+    return (opened != nullptr ? opened->open == marks.open
+                              : absl::ConsumePrefix(&text, marks.open)) &&
+           !absl::StrContains(text, marks.open) && absl::StrContains(text, marks.close);
+  });
 }
 
 double LengthPenalty(const BuiltinType::Completion& completion) {
@@ -113,11 +119,11 @@ double RandomScore(const BuiltinType::Completion& completion) {
 }
 
 constexpr BuiltinType kBuiltinTypes[] = {
-    {.name = "exact_match", .make_grader = ExactGrader},
-    {.name = "edit_similarity", .make_grader = EditGrader},
-    {.name = "numeric_answer", .make_grader = NumberGrader, .skips_thoughts = true},
-    {.name = "boxed_answer", .make_grader = BoxGrader, .skips_thoughts = true},
-    {.name = "json_fields", .make_grader = JsonFieldsGrader, .skips_thoughts = true},
+    {.name = "exact_match", .make_grader = ExactGrader, .compares_text = true},
+    {.name = "edit_similarity", .make_grader = EditGrader, .compares_text = true},
+    {.name = "numeric_answer", .make_grader = NumberGrader},
+    {.name = "boxed_answer", .make_grader = BoxGrader},
+    {.name = "json_fields", .make_grader = JsonFieldsGrader},
     {.name = "regex", .inspect = MatchesPattern},
     {.name = "think_format", .inspect = ThinkFormat, .needs_model_files = true},
     {.name = "length_penalty", .inspect = LengthPenalty, .needs_model_files = true},
@@ -153,31 +159,33 @@ class Builtin : public Reward {
 
   absl::StatusOr<v1::RewardOutcome> Score(const RewardGroup& group) override {
     std::vector<Grader> graders;
+    bool with_thought = false;
     if (spec_.has_column()) {
       ASSIGN_OR_RETURN(graders, MakeGraders(spec_, *group.prompt));
+      with_thought =
+          type_.compares_text && NamesThought(AsText(*ReadColumn(*group.prompt, spec_.column())));
     }
     v1::RewardOutcome outcome;
     const int max_length = group.max_length > 0 ? group.max_length : max_length_;
     for (const ScoredText& completion : group.completions) {
+      const SampledText sampled = group.Sampled(completion);
       outcome.add_scores()->set_value(
-          type_.inspect
-              ? type_.inspect({completion, spec_, pattern_, *group.prompt, max_length, seed_})
-              : Compare(graders, *group.prompt, completion.text));
+          type_.inspect ? type_.inspect({completion, spec_, pattern_, *group.prompt, sampled,
+                                         max_length, seed_})
+                        : Compare(graders, sampled, with_thought));
     }
     return outcome;
   }
 
  private:
-  double Compare(const std::vector<Grader>& graders, const v1::Prompt& prompt,
-                 absl::string_view text) const {
-    if (type_.skips_thoughts) {
-      const absl::string_view after = AfterThinking(prompt.text(), text);
-      if (after.empty()) return 0;
-      if (!absl::StrContains(spec_.pattern(), "think>")) text = after;
+  double Compare(const std::vector<Grader>& graders, const SampledText& sampled,
+                 bool with_thought) const {
+    std::optional<absl::string_view> answer = with_thought ? sampled.text : AfterThoughts(sampled);
+    if (answer && pattern_) {
+      answer = pattern_->Find(NamesThought(spec_.pattern()) ? sampled.text : *answer);
+      if (answer && !with_thought) answer = AfterThoughts({*answer});
     }
-    std::optional<absl::string_view> answer = pattern_ ? pattern_->Find(text) : text;
     if (!answer) return 0;
-    if (type_.skips_thoughts) answer = AfterThinking("", *answer);
     double best = 0;
     for (const Grader& grader : graders) best = std::max(best, grader(*answer));
     return best;

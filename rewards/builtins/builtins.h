@@ -20,7 +20,7 @@ struct BuiltinType {
   // One that compares answers with the row's column has this, and any other has `inspect`.
   absl::StatusOr<Grader> (*make_grader)(const Json& reference) = nullptr;
   double (*inspect)(const Completion&) = nullptr;
-  bool skips_thoughts = false;
+  bool compares_text = false;      // All of it, so that the reference may have a thought too.
   bool needs_model_files = false;  // For token ids, or the rendered prompt.
 };
 

@@ -5,6 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "rewards/builtins/latex.h"
 
@@ -45,6 +46,45 @@ bool IsOperator(Text word) {
                        "\u221A", "\u03C0"});
 }
 
+bool EndsWithAny(Text text, std::initializer_list<Text> ends) {
+  return std::ranges::any_of(ends, [&](Text end) { return absl::EndsWith(text, end); });
+}
+
+// Whether the text ends with a sign that compares, and not with an arrow, a tag or a quote's mark.
+bool EndsWithInequality(Text text) {
+  if (absl::ConsumeSuffix(&text, "!=")) return text.empty() || !absl::ascii_isdigit(text.back());
+  if (absl::ConsumeSuffix(&text, ">")) {
+    const size_t tag = text.rfind('<');
+    const bool closes_tag = tag != Text::npos && !absl::StrContains(text.substr(tag), ' ');
+    return !closes_tag && !text.empty() && !EndsWithAny(text, {"-", "=", ">", "\n"});
+  }
+  return EndsWithAny(text, {"<", "<=", ">=", "\u2264", "\u2265", "\u2260", "\u2A7D", "\u2A7E",
+                            "\\le", "\\leq", "\\leqslant", "\\lt", "\\ge", "\\geq", "\\geqslant",
+                            "\\gt", "\\ne", "\\neq", "\\not="});
+}
+
+// Whether the number that the last digit of `text` belongs to is a bound, as in y > 8 or [8, ∞).
+bool IsBound(Text text) {
+  const size_t digit = text.find_last_of(kDigits);
+  if (digit == Text::npos) return false;
+  Text before = text.substr(0, digit);
+  for (size_t size = 0; std::exchange(size, before.size()) != before.size();) {
+    before = before.substr(0, before.find_last_not_of("0123456789.,/-+ $*{}") + 1);
+    for (const Text mark : {"\\frac", "\\dfrac", "\\(", "\\,", "\\;", "\\", "\u2212"})
+      absl::ConsumeSuffix(&before, mark);
+  }
+  const Text between = text.substr(before.size(), digit - before.size());
+  const Text rest = BeforeFirst(text.substr(digit + 1), "\n");
+  const Text after = absl::ClippedSubstr(rest, rest.find_first_not_of(" }$"));
+  if (EndsWithAny(before, {"\\infty", "\u221E"})) return absl::StartsWith(between, ",");
+  if (absl::StartsWith(after, ",")) return HasAny(after.substr(0, 12), {"\\infty", "\u221E"});
+  // The sign may belong to an earlier number, as in "as 9 > 3, 9".
+  if (EndsWithInequality(before) && !HasAny(between, {", ", ". "})) return true;
+  const Text next = BeforeFirst(after, " ");
+  return next == ">" ||
+         (next.size() < 12 && !absl::EndsWith(next, ">") && EndsWithInequality(next));
+}
+
 // A number with a label or an ending stuck to it, as in "answer:5", "5th" or "$5/day".
 std::optional<Number> NumberInWord(Text word) {
   size_t start = word.find_first_of(kDigits);
@@ -82,21 +122,24 @@ struct Found {
 
 Found LastInProse(Text text) {
   const size_t digit = text.find_last_of(kDigits);
-  if (digit == Text::npos) return {};
+  if (digit == Text::npos || IsBound(text)) return {};
   const Text line = AfterLast(text.substr(0, digit), "\n=");
   const size_t begin = digit - AfterLast(line, kSpaces).size();
   const size_t end = std::min(text.find_first_of(kSpaces, digit), text.size());
   Text word = text.substr(begin, end - begin);
   Text before = absl::StripAsciiWhitespace(line.substr(0, line.size() - (digit - begin)));
 
-  // Some numbers take two words: 2 2/3, 10 000 and 15 cm^2.
+  // Some numbers take several words: 2 2/3 and 7 250 000.
+  constexpr int kMostWords = 8;
   std::optional<Number> number;
-  if (const Text previous = AfterLast(before, kSpaces);
-      !previous.empty() && absl::ascii_isdigit(previous.back())) {
-    number = WholeNumber(
+  for (int words = 1; words < kMostWords; ++words) {
+    const Text previous = AfterLast(before, kSpaces);
+    if (previous.empty() || !absl::ascii_isdigit(previous.back())) break;
+    const std::optional<Number> longer = WholeNumber(
         Unwrapped({previous.data(), static_cast<size_t>(word.end() - previous.begin())}));
-    if (number)
-      before = absl::StripAsciiWhitespace(before.substr(0, before.size() - previous.size()));
+    if (!longer) break;
+    number = longer;
+    before = absl::StripAsciiWhitespace(before.substr(0, before.size() - previous.size()));
   }
   if (!number) number = WholeNumber(Unwrapped(word));
   if (!number) number = NumberInWord(Unwrapped(word));
@@ -117,6 +160,7 @@ Found LastInProse(Text text) {
 
 // The one number of a place that is meant for the answer alone. A sum may lead up to it.
 std::optional<Number> OnlyNumber(Text text) {
+  if (IsBound(text)) return std::nullopt;
   const size_t equals = text.rfind('=');
   if (equals != Text::npos && HasAny(text.substr(0, equals), {", ", " or ", " and ", "\\text"}) &&
       absl::StrContains(text.substr(0, equals), '=')) {
@@ -133,7 +177,7 @@ std::optional<Number> OnlyNumber(Text text) {
 // In a box, a letter beside a number is a variable, and `!` a factorial.
 std::optional<Number> NumberInBox(Text box) {
   if (std::ranges::count(box, '=') > 1) return OnlyNumber(box);
-  return WholeNumber(AfterLast(box, "="));
+  return IsBound(box) ? std::nullopt : WholeNumber(AfterLast(box, "="));
 }
 
 template <typename Unmarked>
@@ -158,7 +202,7 @@ std::optional<Number> FindNumber(Text text, Unmarked unmarked) {
 }  // namespace
 
 std::optional<Number> FinalNumber(Text text) {
-  return FindNumber(text, [](Text prose) {
+  return FindNumber(JoinThousands(text), [](Text prose) {
     const std::optional<Number> whole = WholeNumber(prose);
     return whole ? whole : LastInProse(prose).number;
   });
@@ -168,7 +212,16 @@ std::optional<Number> ReferenceNumber(Text text) {
   // Accounts write a negative number as (3.5) or 3.5-.
   if (absl::EndsWith(text, "-") || (absl::StartsWith(text, "(") && absl::EndsWith(text, ")")))
     return std::nullopt;
-  return FindNumber(text, [](Text prose) { return OnlyNumber(AfterLast(prose, "\n")); });
+  return FindNumber(JoinThousands(text), [](Text prose) {
+    const Text line = AfterLast(prose, "\n");
+    const std::string lower = absl::AsciiStrToLower(line);
+    const Text before = absl::StripAsciiWhitespace(BeforeFirst(lower, "0123456789$-"));
+    const bool is_range =
+        before == ">" || absl::EndsWith(absl::StrCat(" ", before), " not") ||
+        EndsWithAny(before, {" than", "than or equal to", "at least", "at most"}) ||
+        HasAny(lower, {" or more", " or less", " or fewer"});
+    return is_range ? std::nullopt : OnlyNumber(line);
+  });
 }
 
 }  // namespace cohort

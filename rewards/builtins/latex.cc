@@ -65,7 +65,9 @@ bool PartsNumbers(const Tokens& tokens, absl::string_view rest) {
   if (tokens.back() == ",") return thousands && n >= 2 && IsDigit(tokens[n - 2]);
   if (n >= 2 && IsOneOf(tokens[n - 2], {"\\frac", "\\sqrt", "^", "_"})) return false;
   if (tokens.back() == ".") return true;
-  const bool long_run = n > 3 && std::all_of(tokens.end() - 4, tokens.end(), IsDigit);
+  // Of digits that stand together in the text, and not only among the tokens.
+  const bool long_run = n > 3 && std::all_of(tokens.end() - 4, tokens.end(), IsDigit) &&
+                        tokens[n - 4].data() + 3 == tokens.back().data();
   return IsDigit(tokens.back()) && (!thousands || long_run);
 }
 
@@ -197,23 +199,24 @@ absl::string_view ConsumeUnit(absl::string_view& latex) {
 }
 
 std::string InAscii(absl::string_view text) {
-  return absl::StrReplaceAll(absl::StripAsciiWhitespace(text), {{"\u2212", "-"},
-                                                                {"\u2013", "-"},
-                                                                {"\u00D7", "\\times "},
-                                                                {"\u00B7", "\\cdot "},
-                                                                {"\u03C0", "\\pi "},
-                                                                {"\u221A", "\\sqrt "},
-                                                                {"\u221E", "\\infty "},
-                                                                {"\u00B2", "^2"},
-                                                                {"\u00B3", "^3"},
-                                                                {"\u00B0", "^\\circ "},
-                                                                {"\u20AC", "$"},
-                                                                {"\u00A3", "$"},
-                                                                {"\u00A5", "$"},
-                                                                {"\u20B9", "$"},
-                                                                {"\u00A0", " "},
-                                                                {"\u202F", " "},
-                                                                {"\u2009", " "}});
+  const std::string joined = JoinThousands(absl::StripAsciiWhitespace(text));
+  return absl::StrReplaceAll(joined, {{"\u2212", "-"},
+                                      {"\u2013", "-"},
+                                      {"\u00D7", "\\times "},
+                                      {"\u00B7", "\\cdot "},
+                                      {"\u03C0", "\\pi "},
+                                      {"\u221A", "\\sqrt "},
+                                      {"\u221E", "\\infty "},
+                                      {"\u00B2", "^2"},
+                                      {"\u00B3", "^3"},
+                                      {"\u00B0", "^\\circ "},
+                                      {"\u20AC", "$"},
+                                      {"\u00A3", "$"},
+                                      {"\u00A5", "$"},
+                                      {"\u20B9", "$"},
+                                      {"\u00A0", " "},
+                                      {"\u202F", " "},
+                                      {"\u2009", " "}});
 }
 
 std::string Normalize(absl::string_view latex) {
@@ -342,6 +345,28 @@ bool SameQuantity(absl::string_view a, absl::string_view b) {
 }
 
 }  // namespace
+
+std::string JoinThousands(absl::string_view text) {
+  std::string joined;
+  while (!text.empty()) {
+    joined += text[0];
+    text.remove_prefix(1);
+    if (!absl::ascii_isdigit(joined.back())) continue;
+    absl::string_view rest = text;
+    const auto take = [&](absl::string_view mark) {
+      if (!absl::ConsumePrefix(&rest, mark)) return false;
+      rest = absl::StripLeadingAsciiWhitespace(rest);
+      return true;
+    };
+    const bool is_braced = take("{,}");
+    const bool is_tight = is_braced || (take(",") && take("\\!"));
+    while (is_tight && take("\\!")) continue;
+    if (!is_tight || std::min(rest.find_first_not_of("0123456789"), rest.size()) != 3) continue;
+    joined += ',';
+    text = rest;
+  }
+  return joined;
+}
 
 bool ChangesNumber(absl::string_view word) {
   // Chinese and Japanese join their powers of ten, "half" and "or" to the unit.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
 #include "absl/strings/string_view.h"
 #include "rewards/builtins/number.h"
@@ -17,6 +18,9 @@ std::optional<Number> WholeNumber(absl::string_view latex);
 // Whether two LaTeX answers are the same but for spacing, units and the spelling of numbers. It
 // does no algebra: 1+x and x+1 differ.
 bool SameLatex(absl::string_view a, absl::string_view b);
+
+// Writes TeX's marks between thousands, ",\!" and "{,}" with any spaces, as bare commas.
+std::string JoinThousands(absl::string_view text);
 
 // Whether the word changes the number before it, as "million" and "pi" do.
 bool ChangesNumber(absl::string_view word);

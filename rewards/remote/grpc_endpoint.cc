@@ -1,5 +1,6 @@
 #include <grpcpp/channel.h>
 
+#include <algorithm>
 #include <set>
 
 #include "absl/strings/str_cat.h"
@@ -8,6 +9,7 @@
 #include "cohort/v1/reward.grpc.pb.h"
 #include "rewards/remote/connect.h"
 #include "rewards/remote/endpoint.h"
+#include "runtime/base/json.h"
 #include "runtime/base/strings.h"
 #include "runtime/rpc/channel.h"
 
@@ -103,14 +105,25 @@ class GrpcEndpoint : public Endpoint {
     request.set_step(group.step);
     request.set_group(group.id);
     request.set_max_steps(max_steps_);
+    const auto is_untagged = [&](const ScoredText& completion) {
+      return HasUntaggedThought(group.Sampled(completion));
+    };
+    const bool as_messages =
+        !prompt.messages_json().empty() && std::ranges::any_of(group.completions, is_untagged);
     for (const ScoredText& completion : group.completions) {
+      // A function would take such a thought for a part of the answer.
+      const ModelAnswer answer = is_untagged(completion) ? ReadAnswer(group.Sampled(completion))
+                                                         : ModelAnswer{.text = completion.text};
       v1::ScoreRequest::Completion& sent = *request.add_completions();
-      sent.set_text(ToValidUtf8(completion.text));
+      sent.set_text(ToValidUtf8(answer.text));
       sent.mutable_token_ids()->Add(completion.token_ids.begin(), completion.token_ids.end());
       sent.set_truncated(completion.truncated);
       sent.set_messages_json(completion.messages_json);
       sent.set_prompt_messages_json(completion.prompt_messages_json);
       sent.set_sample(completion.sample);
+      if (!as_messages || !completion.messages_json.empty()) continue;
+      sent.set_messages_json(DumpJson(Json::array({answer.ToMessage()})));
+      sent.set_prompt_messages_json(prompt.messages_json());
     }
     if (spec_.send_images()) {
       for (const v1::PromptImage& image : prompt.images()) request.add_images(image.data());

@@ -4,8 +4,6 @@
 #include <random>
 #include <thread>
 
-#include "absl/strings/match.h"
-#include "absl/strings/strip.h"
 #include "data/model_input/model_input.h"
 #include "job/choice_settings.h"
 #include "job/device/job_device.h"
@@ -13,27 +11,14 @@
 #include "model/hub/hub.h"
 #include "model/lora/peft.h"
 #include "rollout/engine/engine.h"
-#include "rollout/episodes/messages.h"
 #include "rollout/episodes/transcript.h"
+#include "runtime/base/random.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 #include "runtime/device/device.h"
 
 namespace cohort {
 namespace {
-
-// The part of a growing text that later tokens cannot change, and that begins no stop string.
-absl::string_view Settled(absl::string_view text, const std::vector<std::string>& stops) {
-  while (absl::ConsumeSuffix(&text, "\uFFFD")) continue;
-  size_t end = text.size();
-  for (const std::string& stop : stops) {
-    end = std::min(end, text.find(stop));
-    for (size_t length = 1; length < std::min(stop.size(), text.size() + 1); ++length) {
-      if (absl::EndsWith(text, stop.substr(0, length))) end = std::min(end, text.size() - length);
-    }
-  }
-  return text.substr(0, end);
-}
 
 class EngineChatModel : public ChatModel {
  public:
@@ -42,6 +27,7 @@ class EngineChatModel : public ChatModel {
       : model_(std::move(loaded.model)),
         job_(std::move(job)),
         builder_(std::move(builder)),
+        syntax_(builder_.call_syntax()),
         decoder_([this, plan = loaded.plan, adapter = std::move(adapter)] {
           const absl::Status status = Catching([&] { return Decode(plan, adapter); });
           const absl::MutexLock lock(&mutex_);
@@ -54,6 +40,10 @@ class EngineChatModel : public ChatModel {
   }
 
   absl::StatusOr<Pending> Accept(ChatRequest request) override {
+    if (SurelyExceeds(request, job_.max_completion_length())) {
+      return InputError("the prompt is far too long for a context of ",
+                        WithCommas(job_.max_completion_length()));
+    }
     ASSIGN_OR_RETURN(v1::Prompt prompt, BuildPrompt(request));
     const int room = job_.max_completion_length() - prompt.token_ids_size();
     if (room <= 0) {
@@ -63,18 +53,10 @@ class EngineChatModel : public ChatModel {
     }
     request.stop_strings.insert(request.stop_strings.end(), job_.stop_strings().begin(),
                                 job_.stop_strings().end());
-    Engine::Request sampled = {.random_key = request.seed.value_or(std::random_device()()),
-                               .stop_strings = request.stop_strings};
-    ASSIGN_OR_RETURN(sampled.prompt, ToModelPrompt(prompt, *model_));
-    sampled.sampling.set_samples(1);
-    sampled.sampling.set_max_tokens(request.max_tokens > 0 ? std::min(request.max_tokens, room)
-                                                           : room);
-    sampled.sampling.set_temperature(request.temperature.value_or(job_.temperature()));
-    sampled.sampling.set_top_p(request.top_p.value_or(job_.top_p()));
-    sampled.sampling.set_top_k(request.top_k.value_or(job_.top_k()));
-    return Pending([this, request = std::move(request), prompt = std::move(prompt),
-                    sampled = std::move(sampled)](const OnText& on_text) {
-      return Answer(request, prompt, sampled, on_text);
+    request.max_tokens = request.max_tokens > 0 ? std::min(request.max_tokens, room) : room;
+    return Pending([this, request = std::move(request),
+                    prompt = std::move(prompt)](const OnProgress& on_progress) {
+      return Answer(request, prompt, on_progress);
     });
   }
 
@@ -92,25 +74,16 @@ class EngineChatModel : public ChatModel {
   };
 
   absl::StatusOr<v1::Prompt> BuildPrompt(const ChatRequest& request) const {
-    if (request.messages.is_null())
-      return builder_.Build({.text = request.text, .columns = Json::object()}, {},
+    if (request.text)
+      return builder_.Build({.text = *request.text, .columns = Json::object()}, {},
                             PromptBuilder::Images::kLoad);
-    if (!request.tools.is_null() && builder_.call_syntax() == CallSyntax::kNone)
-      return InputError(
-          "there are tools, but the chat template writes no call that Cohort can read");
-    Chat chat = {request.messages, request.tools};
+    Chat chat = request.chat;
     const std::string& system = job_.dataset().system_prompt();
     if (!system.empty() && chat.messages.at(0).at("role") != "system")
       chat.messages.insert(chat.messages.begin(), Json{{"role", "system"}, {"content", system}});
-    const Transcript transcript(builder_, {{"chat_template_kwargs", request.template_arguments}});
+    const Transcript transcript(builder_, *model_->tokenizer, syntax_, Json::object());
     ASSIGN_OR_RETURN(Transcript::Input input, transcript.Read(chat));
     return std::move(input.path);
-  }
-
-  std::string TextOf(std::span<const int32_t> tokens) const {
-    const bool ended =
-        !tokens.empty() && std::ranges::count(model_->config.end_token_ids, tokens.back()) > 0;
-    return model_->tokenizer->DecodeWithoutControlTokens(tokens.first(tokens.size() - ended));
   }
 
   std::shared_ptr<Draft> Submit(Engine::Request request) {
@@ -128,41 +101,51 @@ class EngineChatModel : public ChatModel {
   }
 
   absl::StatusOr<ChatAnswer> Answer(const ChatRequest& request, const v1::Prompt& prompt,
-                                    Engine::Request sampled, const OnText& on_text) {
-    const std::shared_ptr<Draft> draft = Submit(std::move(sampled));
-    Draft seen;
-    size_t shown = 0;
-    const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-      return !health_.ok() || draft->result || draft->tokens.size() > seen.tokens.size();
+                                    const OnProgress& on_progress) {
+    const Turn turn(*model_, syntax_, request.chat.tools, request, prompt);
+    uint64_t key = request.seed.value_or(std::random_device()());
+    const auto draw = [&](const v1::Prompt& input, int max_tokens) -> absl::StatusOr<v1::Sample> {
+      if (!on_progress({})) return GivenUp();
+      Engine::Request sampled = {.random_key = std::exchange(key, Derive(key, 1)),
+                                 .stop_strings = request.stop_strings};
+      ASSIGN_OR_RETURN(sampled.prompt, ToModelPrompt(input, *model_));
+      sampled.sampling.set_samples(1);
+      sampled.sampling.set_max_tokens(max_tokens);
+      sampled.sampling.set_temperature(request.temperature.value_or(job_.temperature()));
+      sampled.sampling.set_top_p(request.top_p.value_or(job_.top_p()));
+      sampled.sampling.set_top_k(request.top_k.value_or(job_.top_k()));
+      return Follow(*Submit(std::move(sampled)), turn, on_progress);
     };
-    while (!seen.result) {
-      {
-        const absl::MutexLock lock(&mutex_, absl::Condition(&has_news));
-        if (!health_.ok()) return Fault(health_.message());
-        seen = *draft;
-      }
-      const std::string text = request.tools.is_null() ? TextOf(seen.tokens) : "";
-      const absl::string_view piece =
-          absl::ClippedSubstr(Settled(text, request.stop_strings), shown);
-      shown += piece.size();
-      if (on_text(piece)) continue;
+    return turn.Take(request.max_tokens, draw);
+  }
+
+  static absl::Status GivenUp() { return absl::CancelledError("the answer was given up"); }
+
+  absl::StatusOr<v1::Sample> Follow(Draft& draft, const Turn& turn, const OnProgress& on_progress) {
+    Draft seen;
+    const auto has_news = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return !health_.ok() || draft.result || draft.tokens.size() > seen.tokens.size();
+    };
+    do {
       const absl::MutexLock lock(&mutex_);
-      draft->wanted = false;
-      return absl::CancelledError("the answer was given up");
+      mutex_.AwaitWithTimeout(absl::Condition(&has_news), absl::Milliseconds(100));
+      if (!health_.ok()) return Fault(health_.message());
+      if (draft.result) return *draft.result;
+      seen = draft;
+    } while (on_progress(turn.Settled(seen.tokens)));
+    const absl::MutexLock lock(&mutex_);
+    draft.wanted = false;
+    return GivenUp();
+  }
+
+  // Those that have started end at their next token.
+  void WithdrawUnwanted(Engine& engine) {
+    const absl::MutexLock lock(&mutex_);
+    for (const uint64_t id : engine.scheduler().Unstarted()) {
+      if (drafts_.at(id)->wanted) continue;
+      engine.Withdraw(id);
+      drafts_.erase(id);
     }
-    ChatAnswer answer = {.truncated = seen.result->truncated(),
-                         .prompt_tokens = prompt.token_ids_size(),
-                         .completion_tokens = seen.result->token_ids_size()};
-    if (!request.tools.is_null()) {
-      answer.message = ReadTurn(*model_, builder_.call_syntax(), prompt, *seen.result,
-                                request.tools, request.stop_strings)
-                           .message;
-      return answer;
-    }
-    const std::string text = BeforeStop(TextOf(seen.tokens), request.stop_strings);
-    on_text(absl::ClippedSubstr(text, shown));
-    answer.message = {{"role", "assistant"}, {"content", text}};
-    return answer;
   }
 
   absl::Status Decode(const MemoryPlan& plan, const at::Tensor& adapter) {
@@ -181,6 +164,7 @@ class EngineChatModel : public ChatModel {
         std::swap(requests, queue_);
       }
       for (Engine::Request& request : requests) RETURN_IF_ERROR(engine.Add(std::move(request)));
+      WithdrawUnwanted(engine);
       const auto [ended, faults] = engine.Step();
       if (!faults.empty()) return faults.begin()->second;
       const absl::MutexLock lock(&mutex_);
@@ -192,6 +176,7 @@ class EngineChatModel : public ChatModel {
   const std::shared_ptr<const Model> model_;
   const v1::JobSpec job_;
   const PromptBuilder builder_;
+  const CallSyntax syntax_;
   mutable absl::Mutex mutex_;
   absl::Status health_ ABSL_GUARDED_BY(mutex_);
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;

@@ -1,48 +1,23 @@
 #pragma once
 
-#include <filesystem>
 #include <functional>
 #include <memory>
-#include <optional>
-#include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "cohort/v1/job.pb.h"
-#include "runtime/base/json.h"
+#include "rollout/chat/turn.h"
 
 namespace cohort {
 
 class JobDevice;
 
-// What is unset is as in the job.
-struct ChatRequest {
-  Json messages;     // As in Chat. Null for a plain text.
-  std::string text;  // Goes to the model with no template.
-  Json tools;
-  Json template_arguments;
-  int max_tokens = 0;  // 0 is all the room that is left.
-  std::optional<double> temperature, top_p;
-  std::optional<int> top_k;
-  std::optional<uint64_t> seed;
-  std::vector<std::string> stop_strings;
-};
-
-struct ChatAnswer {
-  Json message;  // With `tool_calls` and `reasoning_content` only if the request had tools.
-  bool truncated = false;
-  int prompt_tokens = 0;
-  int completion_tokens = 0;
-};
-
 // A model with an adapter, which answers many requests at once in one decode batch. Thread-safe.
 class ChatModel {
  public:
-  // Takes the text of an answer as it grows. With tools it gets only empty pieces, since a call can
-  // be told from text only at the end. False gives the answer up.
-  using OnText = std::function<bool(absl::string_view)>;
+  // Takes what is settled of an answer, as it grows and while it waits. False gives the answer up.
+  using OnProgress = std::function<bool(const ModelAnswer&)>;
   // Samples the answer to a request that has been accepted.
-  using Pending = std::function<absl::StatusOr<ChatAnswer>(const OnText&)>;
+  using Pending = std::function<absl::StatusOr<ChatAnswer>(const OnProgress&)>;
 
   static constexpr int kMostAtOnce = 16;
 

@@ -14,8 +14,8 @@
 namespace cohort {
 namespace {
 
-// No token is longer, so a result beyond this many bytes for each is dropped without tokenizing it.
-constexpr int64_t kMostBytesOfToken = 256;
+// An agent that goes on sending wrong requests has failed.
+constexpr int kMostRefusalsInARow = 8;
 
 }  // namespace
 
@@ -23,7 +23,7 @@ Episode::Episode(EpisodeContext& context, const v1::Assignment& assignment, int 
     : context_(context),
       assignment_(assignment),
       index_(index),
-      transcript_(context.builder,
+      transcript_(context.builder, *context.model.tokenizer, context.syntax,
                   ParseJson(assignment.prompt().columns_json()).value_or(Json::object())),
       sampler_(context, assignment.sampling()),
       stream_(context.environment.Open()) {
@@ -53,25 +53,28 @@ absl::Status Episode::Begin(v1::PlayRequest::Reset reset) {
   if (context_.spec.has_agent()) {
     RETURN_IF_ERROR(TakeRequest(response));
   } else {
-    ASSIGN_OR_RETURN(chat_.messages, MessagesOf(assignment_.prompt()));
+    ASSIGN_OR_RETURN(request_.chat.messages, MessagesOf(assignment_.prompt()));
     if (response.results_size() > 1)
       return InputError("the environment gave ", response.results_size(), " results for a reset");
     for (const v1::PlayResponse::Result& result : response.results()) {
       if (result.failed())
         return InputError("the environment's reset failed: ",
                           DumpJson(ContentOf(result)).substr(0, 200));
-      AppendContent(ContentOf(result), chat_.messages.back());
+      AppendContent(ContentOf(result), request_.chat.messages.back());
     }
-    ASSIGN_OR_RETURN(input_, transcript_.Read(chat_));
+    ASSIGN_OR_RETURN(input_, transcript_.Read(request_.chat));
     if (response.results().empty() &&
         !std::ranges::equal(input_->path.token_ids(), assignment_.prompt().token_ids()))
       return absl::FailedPreconditionError(
           "the worker's chat template gives another prompt than the learner's");
   }
-  prompt_messages_ = chat_.messages;
+  prompt_messages_ = request_.chat.messages;
   if (!input_) return absl::OkStatus();
   const int length = input_->path.token_ids_size();
-  const int limit = LongestEpisodePrompt(context_.spec, assignment_.prompt().token_ids_size());
+  const int limit = LongestPrompt();
+  if (length == 0)
+    return InputError("the episode's prompt is far over the limit of ", WithCommas(limit),
+                      " tokens");
   if (length <= limit && Room(*input_) > 0) return absl::OkStatus();
   return InputError("the episode's prompt has ", WithCommas(length), " tokens, over ",
                     length > limit
@@ -79,58 +82,84 @@ absl::Status Episode::Begin(v1::PlayRequest::Reset reset) {
                         : "the model's context");
 }
 
-absl::Status Episode::TakeRequest(const v1::PlayResponse& response) {
-  input_.reset();
-  if (response.request_json().empty()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(request_, ParseJson(response.request_json()));
-  Chat chat = {std::move(request_.at("messages")),
-               request_.at("tools").empty() ? Json() : request_.at("tools")};
-  if (!chat.tools.is_null() && context_.syntax == CallSyntax::kNone)
-    return InputError(
-        "the agent offers tools, but the chat template writes no call that Cohort can read. Set "
-        "chat_template.");
-  absl::StatusOr<Transcript::Input> input = transcript_.Read(chat);
-  RETURN_IF_ERROR(WithContext(input.status(), "the agent's request"));
-  input_ = *std::move(input);
-  chat_ = std::move(chat);
+absl::StatusOr<v1::PlayResponse> Episode::Reply(const OpenAiBody& body) {
+  v1::PlayRequest request;
+  request.set_answer_json(DumpJson(
+      {{"status", body.status}, {"content_type", body.content_type}, {"body", body.text}}));
+  return Ask(request);
+}
+
+absl::Status Episode::ReadRequest(const std::string& body) {
+  ASSIGN_OR_RETURN(OpenAiRequest request, ParseOpenAiRequest(body, /*is_chat=*/true));
+  if (SurelyExceeds(request, int64_t{LongestPrompt()} + assignment_.sampling().max_tokens())) {
+    input_.emplace();
+    request.chat = std::move(request_.chat);
+  } else {
+    ASSIGN_OR_RETURN(input_, transcript_.Read(request.chat));
+  }
+  request_ = std::move(request);
   return absl::OkStatus();
 }
 
+absl::Status Episode::TakeRequest(v1::PlayResponse response) {
+  input_.reset();
+  for (int refusals = 0; !response.request_json().empty(); ++refusals) {
+    const absl::Status status = Catching([&] { return ReadRequest(response.request_json()); });
+    if (status.ok()) break;
+    const absl::Status refusal = WithContext(status, "the agent's request");
+    if (refusals == kMostRefusalsInARow) return refusal;
+    absl::StatusOr<v1::PlayResponse> next = Reply(OpenAiError(InputError(status.message())));
+    // If the agent raises, that is why.
+    if (!next.ok()) return absl::IsAborted(next.status()) ? refusal : next.status();
+    response = *std::move(next);
+  }
+  return absl::OkStatus();
+}
+
+int Episode::LongestPrompt() const {
+  return LongestEpisodePrompt(context_.spec, assignment_.prompt().token_ids_size());
+}
+
 int Episode::Room(const Transcript::Input& input) const {
-  const int prompt =
-      std::min(input.prompt_length,
-               LongestEpisodePrompt(context_.spec, assignment_.prompt().token_ids_size()));
+  if (input.path.token_ids().empty()) return -1;
+  const int prompt = std::min(input.prompt_length, LongestPrompt());
   const int context = context_.model.config.max_positions;
   return std::min(prompt + assignment_.sampling().max_tokens(), context > 0 ? context : INT_MAX) -
          input.path.token_ids_size();
 }
 
-absl::Status Episode::TakeTurn(int max_tokens, std::vector<std::string> stop_strings) {
+absl::StatusOr<ChatAnswer> Episode::TakeTurn(int max_tokens) {
   v1::Episode& episode = *sample_.mutable_episode();
-  const uint64_t key = Derive(Derive(assignment_.random_key(), index_), episode.turns());
-  ASSIGN_OR_RETURN(const Engine::Answer drawn,
-                   sampler_.Sample(input_->path, max_tokens, key, stop_strings));
-  const ReadAnswer read =
-      ReadTurn(context_.model, context_.syntax, input_->path, drawn.sample,
-               chat_.tools.is_null() ? context_.tools : chat_.tools, stop_strings);
-  transcript_.Record(*std::exchange(input_, {}), drawn.sample, drawn.versions, read.message,
-                     read.ended);
-  chat_.messages.push_back(read.message);
-  last_turn_tokens_ = drawn.sample.token_ids_size();
-  sample_.set_text(read.text);
-  sample_.set_truncated(drawn.sample.truncated());
-  sample_.set_policy_version(std::min(sample_.policy_version(), drawn.sample.policy_version()));
+  const Transcript::Input input = *std::exchange(input_, {});
+  uint64_t key = Derive(Derive(assignment_.random_key(), index_), episode.turns());
+  const auto draw = [&](const v1::Prompt& path, int most) -> absl::StatusOr<v1::Sample> {
+    ASSIGN_OR_RETURN(
+        Engine::Answer drawn,
+        sampler_.Sample(path, most, std::exchange(key, Derive(key, 1)), request_.stop_strings));
+    transcript_.Record({path, input.prompt_length, input.key}, drawn.sample, drawn.versions);
+    sample_.set_policy_version(std::min(sample_.policy_version(), drawn.sample.policy_version()));
+    episode.set_prefilled_tokens(episode.prefilled_tokens() + drawn.prefilled_tokens);
+    return std::move(drawn.sample);
+  };
+  Chat& chat = request_.chat;
+  const Turn turn(context_.model, context_.syntax,
+                  chat.tools.is_null() ? context_.tools : chat.tools, request_, input.path);
+  ASSIGN_OR_RETURN(ChatAnswer answer, turn.Take(max_tokens, draw));
+  transcript_.EndAnswer(input, answer);
+  chat.messages.push_back(answer.ToMessage());
+  lead_in_ = turn.lead_in();
+  sample_.set_text(answer.whole);
+  sample_.set_truncated(answer.truncated);
   episode.set_turns(episode.turns() + 1);
-  episode.set_prefilled_tokens(episode.prefilled_tokens() + drawn.prefilled_tokens);
-  return absl::OkStatus();
+  return answer;
 }
 
-absl::StatusOr<Json> Episode::RunCalls(const Json& calls) {
+absl::StatusOr<Json> Episode::RunCalls(const std::vector<ToolCall>& calls) {
   v1::PlayRequest request;
-  for (const Json& call : calls) {
+  for (const ToolCall& call : calls) {
     v1::PlayRequest::Call& sent = *request.mutable_calls()->add_calls();
-    sent.set_name(call["function"]["name"].get<std::string>());
-    sent.set_arguments_json(DumpJson(call["function"]["arguments"]));
+    sent.set_name(call.name);
+    sent.set_arguments_json(call.arguments);
   }
   v1::Episode& episode = *sample_.mutable_episode();
   const int count = request.calls().calls_size();
@@ -152,31 +181,30 @@ absl::StatusOr<Json> Episode::RunCalls(const Json& calls) {
                        {"name", request.calls().calls(index).name()},
                        {"content", ContentOf(response->results(index))}});
   }
-  return bytes > kMostBytesOfToken * assignment_.sampling().max_tokens() ? Json() : results;
+  return SurelyExceeds(bytes, assignment_.sampling().max_tokens()) ? Json() : results;
 }
 
 absl::Status Episode::PlayWithTools() {
   v1::Episode& episode = *sample_.mutable_episode();
   while (true) {
-    RETURN_IF_ERROR(TakeTurn(Room(*input_), {}));
-    const Json calls = chat_.messages.back().value("tool_calls", Json());
-    if (sample_.truncated()) break;
-    if (calls.is_null()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const ChatAnswer answer, TakeTurn(Room(*input_)));
+    if (answer.truncated) break;
+    if (answer.calls.empty()) return absl::OkStatus();
     if (episode.turns() > context_.spec.max_tool_calling_iterations()) {
       episode.set_end(v1::Episode::TURN_LIMIT);
       return absl::OkStatus();
     }
-    ASSIGN_OR_RETURN(const Json results, RunCalls(calls));
+    ASSIGN_OR_RETURN(const Json results, RunCalls(answer.calls));
     if (results.is_null()) break;
-    Chat next = chat_;
+    Chat next = request_.chat;
     next.messages.insert(next.messages.end(), results.begin(), results.end());
     absl::StatusOr<Transcript::Input> input = transcript_.Read(next);
     RETURN_IF_ERROR(WithContext(input.status(), "a tool's result"));
     if (Room(*input) < 0) break;
-    chat_ = std::move(next);
+    request_.chat = std::move(next);
     input_ = *std::move(input);
     if (Room(*input_) > 0) continue;
-    transcript_.Record(*input_, {}, {}, /*answer=*/nullptr, /*ended=*/false);
+    transcript_.Record(*input_, {}, {});
     sample_.set_truncated(true);
     break;
   }
@@ -184,37 +212,24 @@ absl::Status Episode::PlayWithTools() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Json> Episode::AnswerAgent() {
+absl::StatusOr<OpenAiBody> Episode::AnswerAgent() {
   v1::Episode& episode = *sample_.mutable_episode();
   const int room = Room(*input_);
-  Json answer = {{"prompt_tokens", input_->path.token_ids_size()}};
-  if (room <= 0) {
-    episode.set_end(v1::Episode::LENGTH_LIMIT);
-    answer.update({{"message", {{"role", "assistant"}, {"content", ""}}},
-                   {"finish_reason", "length"},
-                   {"completion_tokens", 0}});
-    return answer;
+  ChatAnswer answer = {{}, "", /*truncated=*/true, {}, input_->path.token_ids_size()};
+  const int most = request_.max_tokens > 0 ? std::min(request_.max_tokens, room) : room;
+  if (room > 0) {
+    ASSIGN_OR_RETURN(answer, TakeTurn(most));
   }
-  const int wanted = request_.at("max_tokens");
-  RETURN_IF_ERROR(TakeTurn(wanted > 0 ? std::min(wanted, room) : room, request_.at("stop")));
-  Json message = chat_.messages.back();
-  const bool has_calls = message.contains("tool_calls");
-  if (last_turn_tokens_ == room && sample_.truncated()) episode.set_end(v1::Episode::LENGTH_LIMIT);
+  if (answer.truncated && most == room) episode.set_end(v1::Episode::LENGTH_LIMIT);
   // The last turn's calls are held back, so that an agent's loop ends by itself.
-  const bool holds_back =
-      has_calls && episode.turns() > context_.spec.max_tool_calling_iterations();
-  if (holds_back) {
-    message.erase("tool_calls");
+  if (!answer.calls.empty() && episode.turns() > context_.spec.max_tool_calling_iterations()) {
+    answer.calls.clear();
+    answer.truncated = true;
     episode.set_end(v1::Episode::TURN_LIMIT);
-  } else if (has_calls) {
-    episode.set_calls(episode.calls() + static_cast<int>(message["tool_calls"].size()));
   }
-  answer.update({{"message", std::move(message)},
-                 {"finish_reason", holds_back || sample_.truncated() ? "length"
-                                   : has_calls                       ? "tool_calls"
-                                                                     : "stop"},
-                 {"completion_tokens", last_turn_tokens_}});
-  return answer;
+  episode.set_calls(episode.calls() + static_cast<int>(answer.calls.size()));
+  const std::string model = request_.model.empty() ? "policy" : request_.model;
+  return OpenAiReply(request_, model, absl::StrCat(episode.turns())).Whole(answer);
 }
 
 absl::Status Episode::PlayForAgent() {
@@ -228,13 +243,11 @@ absl::Status Episode::PlayForAgent() {
     past_limit += !has_turns || Room(*input_) <= 0;
     stopped_ = past_limit > kWarnings;
     if (stopped_) break;
-    Json answer = {{"refusal", "the episode has had all its turns"}, {"code", "turn_limit"}};
+    OpenAiBody answer = OpenAiError(InputError("the episode has had all its turns"), "turn_limit");
     if (has_turns) {
       ASSIGN_OR_RETURN(answer, AnswerAgent());
     }
-    v1::PlayRequest request;
-    request.set_answer_json(DumpJson(answer));
-    const absl::StatusOr<v1::PlayResponse> response = Ask(request);
+    const absl::StatusOr<v1::PlayResponse> response = Reply(answer);
     // An agent that raises on being refused has met a limit, and not a fault.
     stopped_ = past_limit > 0 && absl::IsAborted(response.status());
     if (stopped_) break;
@@ -264,13 +277,14 @@ void Episode::Finish() {
 
 ScoredText Episode::ForRewards() const {
   // An agent's last chat need not start as its first did.
-  const auto own = std::ranges::mismatch(chat_.messages, prompt_messages_).in1;
+  const auto own = std::ranges::mismatch(request_.chat.messages, prompt_messages_).in1;
   return {sample_.text(),
           transcript_.LastCompletion(),
           sample_.truncated(),
-          DumpJson(WithoutImageFiles(Json::array_t(own, chat_.messages.end()))),
+          DumpJson(WithoutImageFiles(Json::array_t(own, request_.chat.messages.end()))),
           DumpJson(WithoutImageFiles(prompt_messages_)),
-          index_};
+          index_,
+          lead_in_};
 }
 
 v1::Sample Episode::Export(int shared, std::string& shared_routing) const {

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "rewards/scorer.h"
+#include "rollout/chat/openai_reply.h"
 #include "rollout/episodes/transcript.h"
 #include "rollout/episodes/turn_sampler.h"
 
@@ -39,15 +40,19 @@ class Episode {
  private:
   absl::StatusOr<v1::PlayResponse> Ask(const v1::PlayRequest& request);
   absl::Status Begin(v1::PlayRequest::Reset reset);
-  absl::Status TakeRequest(const v1::PlayResponse& response);
+  // Sets `input_` for the agent's next request that is sound, and refuses those before it.
+  absl::Status TakeRequest(v1::PlayResponse response);
+  absl::Status ReadRequest(const std::string& body);
+  absl::StatusOr<v1::PlayResponse> Reply(const OpenAiBody& body);
+  int LongestPrompt() const;
   // How many tokens may be sampled after this input. Negative if it is over a limit itself.
   int Room(const Transcript::Input& input) const;
-  // Samples after `input_`, and adds the answer to `chat_`.
-  absl::Status TakeTurn(int max_tokens, std::vector<std::string> stop_strings);
+  // Samples after `input_`, and adds the answer to the chat.
+  absl::StatusOr<ChatAnswer> TakeTurn(int max_tokens);
   absl::Status PlayWithTools();
-  absl::StatusOr<Json> RunCalls(const Json& calls);
+  absl::StatusOr<Json> RunCalls(const std::vector<ToolCall>& calls);
   absl::Status PlayForAgent();
-  absl::StatusOr<Json> AnswerAgent();
+  absl::StatusOr<OpenAiBody> AnswerAgent();
 
   EpisodeContext& context_;
   const v1::Assignment& assignment_;
@@ -57,12 +62,11 @@ class Episode {
   std::unique_ptr<Environment::Stream> stream_;
   absl::Status status_;
 
-  Chat chat_;
+  OpenAiRequest request_;  // Only an agent's has more than a chat.
   Json prompt_messages_ = Json::array();
-  std::optional<Transcript::Input> input_;  // Of the next turn.
-  Json request_;                            // The agent's, for that turn.
+  std::optional<Transcript::Input> input_;  // Of the next turn. It has no tokens if far too long.
   v1::Sample sample_;                       // All but its tokens.
-  int last_turn_tokens_ = 0;
+  std::string lead_in_;                     // Of the last turn.
   bool stopped_ = false;
   std::optional<double> reward_;
 };

@@ -34,6 +34,41 @@ int64_t CountImages(const Json& message) {
                             : 0;
 }
 
+// Llama's template takes one call in a message. Returns the new place of message `index`.
+int SeparateCalls(Json& messages, int index) {
+  Json separate = Json::array();
+  int place = 0;
+  for (int at = 0; at < std::ssize(messages); ++at) {
+    Json& message = messages[at];
+    if (at == index) place = static_cast<int>(separate.size());
+    const Json calls = message.value("tool_calls", Json());
+    if (at == index || calls.size() < 2) {
+      separate.push_back(std::move(message));
+      continue;
+    }
+    for (const Json& call : calls) {
+      message["tool_calls"] = Json::array({call});
+      separate.push_back(message);
+    }
+  }
+  messages = std::move(separate);
+  return place;
+}
+
+// Gemma 4's template names a result after the last call that has its id, even if neither has one.
+void GiveCallsIds(Json& messages) {
+  for (size_t at = 0; at < messages.size(); ++at) {
+    if (!messages[at].contains("tool_calls")) continue;
+    size_t result = at;
+    for (Json& call : messages[at]["tool_calls"]) {
+      const std::string id = absl::StrCat(++result);
+      if (!call.contains("id")) call["id"] = id;
+      if (result < messages.size() && messages[result]["role"] == "tool")
+        messages[result].emplace("tool_call_id", Json(call["id"]));
+    }
+  }
+}
+
 }  // namespace
 
 Json WithoutImageFiles(Json messages) {
@@ -47,7 +82,17 @@ Json WithoutImageFiles(Json messages) {
 }
 
 absl::StatusOr<Transcript::Input> Transcript::Read(const Chat& chat) const {
+  if (!chat.tools.is_null() && syntax_ == CallSyntax::kNone) {
+    return InputError(
+        "there are tools, but the chat template writes no call that Cohort can read. Set "
+        "chat_template.");
+  }
   Example example = {.columns = columns_, .tools = chat.tools};
+  if (!chat.template_arguments.is_null()) {
+    Json& arguments = example.columns["chat_template_kwargs"];
+    if (!arguments.is_object()) arguments = Json::object();
+    arguments.update(chat.template_arguments);
+  }
   ASSIGN_OR_RETURN(Conversation conversation, Conversation::Parse(chat.messages));
   example.messages = std::move(conversation).ToMessages(example.images);
   if (!example.images.empty() && !builder_.takes_images())
@@ -59,21 +104,17 @@ absl::StatusOr<Transcript::Input> Transcript::Read(const Chat& chat) const {
   if (!std::ranges::all_of(example.images, is_file))
     return InputError("an image must be a data URI");
 
-  Input input = {.key = Checksum(DumpJson(chat.tools))};
-  const Turn* earlier = nullptr;
-  std::optional<PromptBuilder::Answered> after;
-  int64_t images = 0, earlier_images = 0;
+  Input input = {.key = Checksum(DumpJson(chat.tools) + DumpJson(chat.template_arguments))};
+  const AnswerEnd* earlier = nullptr;
+  int answered = -1;
   for (int index = 0; index < std::ssize(chat.messages); ++index) {
     input.key = WithMessage(input.key, chat.messages[index]);
-    images += CountImages(example.messages[index]);
-    const auto found = turns_.find(input.key);
-    if (found == turns_.end()) continue;
+    const auto found = answers_.find(input.key);
+    if (found == answers_.end()) continue;
     earlier = &found->second;
-    after = {index, earlier->ended};
-    earlier_images = images;
+    answered = index;
   }
-  example.images.erase(example.images.begin(), example.images.begin() + earlier_images);
-  ASSIGN_OR_RETURN(const v1::Prompt added, builder_.BuildTurn(example, after));
+  ASSIGN_OR_RETURN(const v1::Prompt added, Following(std::move(example), answered, earlier));
   if (earlier != nullptr)
     input.path = Slice(branches_[earlier->branch].input.path, 0, earlier->end);
   Append(added, input.path);
@@ -81,8 +122,39 @@ absl::StatusOr<Transcript::Input> Transcript::Read(const Chat& chat) const {
   return input;
 }
 
-void Transcript::Record(Input input, const v1::Sample& drawn, std::span<const int32_t> versions,
-                        const Json& answer, bool ended) {
+absl::StatusOr<v1::Prompt> Transcript::Following(Example example, int index,
+                                                 const AnswerEnd* earlier) const {
+  if (syntax_ == CallSyntax::kBareJson) index = SeparateCalls(example.messages, index);
+  if (syntax_ == CallSyntax::kGemma) GiveCallsIds(example.messages);
+  if (earlier == nullptr) return builder_.BuildTurn(example, std::nullopt);
+  if (syntax_ == CallSyntax::kGemma && example.messages[index].contains("tool_calls"))
+    return FollowingGemmaCalls(std::move(example), index, *earlier);
+  for (int at = 0; at <= index; ++at) {
+    example.images.erase(example.images.begin(),
+                         example.images.begin() + CountImages(example.messages[at]));
+  }
+  return builder_.BuildTurn(example, {{index, earlier->end_token.has_value()}});
+}
+
+// Gemma 4's template shows results only beside their calls, and within the model's turn.
+absl::StatusOr<v1::Prompt> Transcript::FollowingGemmaCalls(Example example, int index,
+                                                           const AnswerEnd& earlier) const {
+  example.messages[index]["content"] = "";  // It would come after the results.
+  size_t later_calls = 0;
+  for (int at = index + 1; at < std::ssize(example.messages); ++at)
+    later_calls += example.messages[at].value("tool_calls", Json()).size();
+  ASSIGN_OR_RETURN(const v1::Prompt whole, builder_.BuildTurn(example, std::nullopt));
+  const std::optional<int32_t> close = tokenizer_.Find(kGemmaCallClose);
+  const int size = whole.token_ids_size();
+  for (int end = size; end > 0; --end) {
+    if (whole.token_ids(end - 1) != close || later_calls-- > 0) continue;
+    const bool was_sampled = end < size && whole.token_ids(end) == earlier.end_token;
+    return Slice(whole, end + was_sampled, size);
+  }
+  return InputError("the chat template's ", kGemmaCallClose, " is no token of the model's");
+}
+
+void Transcript::Record(Input input, const v1::Sample& drawn, std::span<const int32_t> versions) {
   const auto goes_on = [&](const Branch& branch) {
     return SharedLength(branch.input.path, input.path) == branch.input.path.token_ids_size();
   };
@@ -98,10 +170,13 @@ void Transcript::Record(Input input, const v1::Sample& drawn, std::span<const in
   if (drawn.routing().size() > branch.routing.size())
     branch.routing.append(drawn.routing(), branch.routing.size());
   branch.versions.insert(branch.versions.end(), versions.begin(), versions.end());
-  if (!answer.is_null())
-    turns_[WithMessage(input.key, answer)] = {last_branch_, input.path.token_ids_size(),
-                                              input.prompt_length, ended};
   branch.input = std::move(input);
+}
+
+void Transcript::EndAnswer(const Input& input, const ChatAnswer& answer) {
+  const Input& last = branches_[last_branch_].input;
+  answers_[WithMessage(input.key, answer.ToMessage())] = {last_branch_, last.path.token_ids_size(),
+                                                          last.prompt_length, answer.end_token};
 }
 
 void Transcript::LimitToShared(const v1::Prompt& path, int& length) const {

@@ -5,14 +5,9 @@
 
 #include "cohort/v1/rollout.pb.h"
 #include "data/prompt_builder.h"
+#include "rollout/chat/turn.h"
 
 namespace cohort {
-
-// What a model is asked. An image is a part of a message, with its file as a data URI in `image`.
-struct Chat {
-  Json messages = Json::array();
-  Json tools;  // Null for the job's.
-};
 
 // The messages as rewards and logs get them: without the images' files.
 Json WithoutImageFiles(Json messages);
@@ -28,14 +23,16 @@ class Transcript {
     uint64_t key = 0;       // Of the chat.
   };
 
-  // `builder` must outlive the transcript. `columns` are the row's.
-  Transcript(const PromptBuilder& builder, Json columns)
-      : builder_(builder), columns_(std::move(columns)) {}
+  // The first two must outlive the transcript. `columns` are the row's.
+  Transcript(const PromptBuilder& builder, const Tokenizer& tokenizer, CallSyntax syntax,
+             Json columns)
+      : builder_(builder), tokenizer_(tokenizer), syntax_(syntax), columns_(std::move(columns)) {}
 
   absl::StatusOr<Input> Read(const Chat& chat) const;
-  // Adds a turn, whose tokens were read as `answer`. It may have none.
-  void Record(Input input, const v1::Sample& drawn, std::span<const int32_t> versions,
-              const Json& answer, bool ended);
+  // Adds the tokens that were drawn after an input. There may be none.
+  void Record(Input input, const v1::Sample& drawn, std::span<const int32_t> versions);
+  // Notes that the last of those ended this answer to the chat of `input`.
+  void EndAnswer(const Input& input, const ChatAnswer& answer);
 
   // Lowers `length` to where all branches are like `path`, and none has a sampled token yet.
   void LimitToShared(const v1::Prompt& path, int& length) const;
@@ -58,18 +55,25 @@ class Transcript {
     std::string routing;  // Up to the row of its last target.
   };
   // Where an answer ends.
-  struct Turn {
+  struct AnswerEnd {
     size_t branch = 0;
     int end = 0;
     int prompt_length = 0;
-    bool ended = false;
+    std::optional<int32_t> end_token;
   };
 
+  // What the model reads after the answer in message `index`, or all of it without `earlier`.
+  absl::StatusOr<v1::Prompt> Following(Example example, int index, const AnswerEnd* earlier) const;
+  absl::StatusOr<v1::Prompt> FollowingGemmaCalls(Example example, int index,
+                                                 const AnswerEnd& earlier) const;
+
   const PromptBuilder& builder_;
+  const Tokenizer& tokenizer_;
+  const CallSyntax syntax_;
   const Json columns_;
   std::vector<Branch> branches_;
   size_t last_branch_ = 0;
-  std::map<uint64_t, Turn> turns_;  // By the key of the chat with that answer.
+  std::map<uint64_t, AnswerEnd> answers_;  // By the key of the chat with that answer.
 };
 
 }  // namespace cohort

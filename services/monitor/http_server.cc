@@ -8,13 +8,16 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
 #include "runtime/base/status.h"
+#include "services/monitor/http_client_socket.h"
 
 namespace cohort {
 namespace {
 
 constexpr int kTimeoutSeconds = 5;
+constexpr absl::Duration kBodyTimeout = absl::Minutes(2);
 
 std::unique_ptr<httplib::Server> MakeServer(const ServerAccess& access) {
   if (!access.tls()) return std::make_unique<httplib::Server>();
@@ -78,6 +81,55 @@ void Send(HttpServer::Reply reply, httplib::Response& response) {
       });
 }
 
+// For a request whose body may be unread.
+void SendAndDrain(HttpServer::Reply reply, const HttpClientSocket& client,
+                  httplib::Response& response) {
+  response.status = reply.status;
+  response.set_content_provider(
+      reply.body.size(), reply.content_type + "; charset=utf-8",
+      [body = reply.body, client](size_t, size_t, httplib::DataSink& sink) {
+        const bool written = sink.write(body.data(), body.size());
+        client.Drain();
+        return written;
+      });
+}
+
+HttpServer::Reply TooLarge() { return Text(413, "The request is over 32 MiB.\n"); }
+
+HttpClientSocket SocketOf(const httplib::Request& request) {
+  return HttpClientSocket::Find(request.local_port, request.remote_addr, request.remote_port);
+}
+
+bool HasBody(const httplib::Request& request) {
+  return request.has_header("Content-Length") || request.has_header("Transfer-Encoding");
+}
+
+// The library's own limit holds neither for chunks nor for what it unpacks.
+void TakePost(const HttpServer::Route& route, const httplib::Request& request,
+              httplib::Response& response, const httplib::ContentReader& read) {
+  const HttpClientSocket client = SocketOf(request);
+  HttpServer::Post post = {.has_left = [client] { return client.HasLeft(); }};
+  const absl::Time deadline = absl::Now() + kBodyTimeout;
+  bool fits = true;
+  const bool is_whole = read([&](const char* bytes, size_t size) {
+    fits = post.body.size() + size <= HttpServer::kMaxBodyBytes;
+    if (fits) post.body.append(bytes, size);
+    return fits && absl::Now() < deadline;
+  });
+  if (is_whole) return Send(route.post(post), response);
+  SendAndDrain(fits ? Text(400, "The body is broken, or came too slowly.\n") : TooLarge(), client,
+               response);
+}
+
+std::optional<HttpServer::Reply> RefusalOfBody(const httplib::Request& request) {
+  if (!HasBody(request)) return Text(411, "The request has no body.\n");
+  if (!request.has_header("Content-Length")) return std::nullopt;
+  uint64_t length = 0;
+  if (!absl::SimpleAtoi(request.get_header_value("Content-Length"), &length))
+    return Text(400, "The Content-Length is no number.\n");
+  return length > HttpServer::kMaxBodyBytes ? std::optional(TooLarge()) : std::nullopt;
+}
+
 // Nothing for a POST that may go on to have its body read.
 std::optional<HttpServer::Reply> Answer(const ServerAccess& access,
                                         const std::vector<HttpServer::Route>& routes,
@@ -99,7 +151,7 @@ std::optional<HttpServer::Reply> Answer(const ServerAccess& access,
       request.has_header("Host") && !NamesLoopback(request.get_header_value("Host"))) {
     return Text(403, "Without a token, this answers only to localhost.\n");
   }
-  if (posts) return std::nullopt;
+  if (posts) return RefusalOfBody(request);
   return route == routes.end() ? NoSuchPage(routes) : route->answer({user, request.params});
 }
 
@@ -115,7 +167,6 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(absl::string_view 
   if (!server->is_valid()) return InputError("cannot serve HTTPS with ", access.tls_cert.string());
 
   server->new_task_queue = [threads] { return new httplib::ThreadPool(threads); };
-  server->set_payload_max_length(kMaxBodyBytes);
   server->set_read_timeout(kTimeoutSeconds);
   server->set_write_timeout(kTimeoutSeconds);
   // An open connection holds a thread, and would keep the probes and the shutdown waiting.
@@ -128,21 +179,28 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(absl::string_view 
   });
   for (const Route& route : routes) {
     if (!route.post) continue;
-    server->Post(route.path,
-                 [post = route.post](const httplib::Request& request, httplib::Response& response) {
-                   Send(post(request.body), response);
-                 });
+    server->Post(route.path, [route](const httplib::Request& request, httplib::Response& response,
+                                     const httplib::ContentReader& read) {
+      TakePost(route, request, response, read);
+    });
   }
   server->set_pre_routing_handler([access, routes = std::move(routes)](
                                       const httplib::Request& request,
                                       httplib::Response& response) {
     response.set_header("Cache-Control", "no-store");
     response.set_header("X-Content-Type-Options", "nosniff");
-    // The library would answer a browser with Brotli at its slowest setting.
-    const_cast<httplib::Request&>(request).headers.erase("Accept-Encoding");
+    // The library would answer a browser with Brotli at its slowest setting, read a body as a form
+    // if curl calls it one, and cut a reply to a range.
+    auto& changed = const_cast<httplib::Request&>(request);
+    for (const char* name : {"Accept-Encoding", "Content-Type"}) changed.headers.erase(name);
+    changed.ranges.clear();
     const std::optional<Reply> reply = Answer(access, routes, request);
     if (!reply) return httplib::Server::HandlerResponse::Unhandled;
-    Send(*reply, response);
+    if (HasBody(request) && !reply->body.empty()) {
+      SendAndDrain(*reply, SocketOf(request), response);
+    } else {
+      Send(*reply, response);
+    }
     if (reply->status == 401) response.set_header("WWW-Authenticate", "Basic realm=\"Cohort\"");
     if (reply->status == 405)
       response.set_header("Allow", absl::StrContains(reply->body, "POST") ? "POST" : "GET, HEAD");

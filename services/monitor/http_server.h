@@ -33,16 +33,21 @@ class HttpServer {
     std::multimap<std::string, std::string> query;
   };
 
+  struct Post {
+    std::string body;
+    std::function<bool()> has_left;  // The client. It works until the reply has been written.
+  };
+
   struct Route {
     std::string path;
     // Needs neither token nor certificate, which a cluster's probes cannot present.
     bool open = false;
     std::function<Reply(const Request&)> answer;
-    // Answers POST in place of GET, given the request's body.
-    std::function<Reply(const std::string&)> post;
+    // Answers POST in place of GET. A body of any content type is taken as it is.
+    std::function<Reply(const Post&)> post;
   };
 
-  static constexpr int kMaxBodyBytes = 64 << 20;
+  static constexpr int kMaxBodyBytes = 32 << 20;
 
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(absl::string_view address,
                                                            const ServerAccess& access,

@@ -1,11 +1,9 @@
 """`cohort chat` and `cohort serve`, against transformers and through OpenAI's client."""
 
 import base64
-import contextlib
 import functools
 import json
 import re
-import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,13 +11,13 @@ import openai
 import pytest
 import torch
 import transformers
-from cohort._channel import default_token
 from PIL import Image
 from support.data_driver import noise
 from support.job_service import cohort
 from support.paths import COHORT
 from support.reference import Policy, random_adapter
-from support.training import ONE_PROCESS, Process, train, write_job
+from support.serving import serving
+from support.training import ONE_PROCESS, train, write_job
 
 SYSTEM = "Read the form."
 PIXELS = {"min_pixels": 1024, "max_pixels": 4096}
@@ -57,17 +55,6 @@ def expected(run, tiny_chat):
         return processor.decode(ids[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
     return answer
-
-
-@contextlib.contextmanager
-def serving(run, folder):
-    flags = ("--device=cpu", "--http=127.0.0.1:0", "--max-context=500")
-    with Process(folder / "serve.log", "serve", run, *flags) as server:
-        url = server.wait_for(r"at (http\S+)")[1]
-        with openai.OpenAI(base_url=url, api_key=default_token(), max_retries=0) as client:
-            yield client
-        server.popen.send_signal(signal.SIGTERM)
-        server.wait()
 
 
 @pytest.fixture(scope="module")

@@ -94,6 +94,23 @@ def test_a_tool_that_hangs_or_crashes_costs_only_its_episode(tmp_path, caller, s
     assert "the reward" not in run.log
 
 
+@pytest.mark.parametrize("seconds", [600, 5], ids=["for good", "a little too long"])
+def test_an_async_tool_that_blocks_the_loop_costs_only_its_episode(
+    tmp_path, caller, sound, seconds
+):
+    job = job_with(tmp_path, caller(), f"time.sleep({seconds})")
+    code = tmp_path / "play.py"
+    code.write_text(code.read_text().replace("def look", "async def look"))
+    failed = 0
+    for line, expected in zip(train(job, *ONE_PROCESS).completions(), sound, strict=True):
+        blocks = line["row"] == 1 and any(
+            m["role"] == "tool" and "2" in m["content"] for m in expected["messages"]
+        )
+        assert line["reward"] == (None if blocks else expected["reward"])
+        failed += blocks
+    assert failed > 0
+
+
 def test_a_job_stops_when_most_episodes_fail_and_names_the_cause(tmp_path, caller):
     code = FRAGILE.replace("self.n, self.seen = n, []", "raise OSError('no room')")
     job = write_episode_job(tmp_path, caller(), code, environment={"python": "play.py:Room"})

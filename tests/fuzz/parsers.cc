@@ -10,9 +10,9 @@
 #include "model/weights/safetensors.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
+#include "text/answer.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
-#include "text/tool_calls.h"
 
 namespace cohort {
 namespace {
@@ -97,12 +97,12 @@ bool FeedToolCalls(absl::string_view bytes) {
   const std::string text = ToValidUtf8(bytes);
   bool any_call = false;
   for (const CallSyntax syntax :
-       {CallSyntax::kJsonInTags, CallSyntax::kXml, CallSyntax::kBareJson}) {
-    Json message = ParseTurn({text, true, text.starts_with(' ')}, syntax, tools);
-    if (message.is_null()) continue;
-    COHORT_CHECK(IsUtf8(message["content"]));
-    for (Json& call : message["tool_calls"]) {
-      COHORT_CHECK(IsUtf8(call["function"]["name"]) && !call["function"]["arguments"].is_null());
+       {CallSyntax::kJsonInTags, CallSyntax::kXml, CallSyntax::kBareJson, CallSyntax::kGemma}) {
+    const ThoughtMarks* const opened = ThoughtOpenedBy(text.starts_with(' ') ? "<think>" : "");
+    const ModelAnswer answer = ReadAnswer({text, opened}, syntax, tools);
+    COHORT_CHECK(IsUtf8(answer.text) && IsUtf8(answer.thought));
+    for (const ToolCall& call : answer.calls) {
+      COHORT_CHECK(IsUtf8(call.name) && ParseJson(call.arguments).ok());
       any_call = true;
     }
   }

@@ -205,6 +205,68 @@ TEST(NumericAnswer, RefusesAReferenceThatIsNotOneNumber) {
   EXPECT_THAT(CheckReference(job.rewards(0), Row("12,5")), IsInputError("decimal comma"));
 }
 
+TEST(NumericAnswer, TakesNoBoundForANumber) {
+  const v1::JobSpec job = JobWith("numeric_answer");
+  for (const std::string bound : {"y > 8", "y<8", "y >= 8", "y <= 8", "y != 8", "y \\le 8",
+                                  "y\\geq8", "$y \\neq 8$", "y ≥ 8", "y≠8", "8 < y", "8 \\ge y",
+                                  "y < -8", "y > \\frac{16}{2}", "[8, \\infty)", "(-\\infty, 8]"}) {
+    for (const std::string& text : {bound, "So " + bound + ".", "\\boxed{" + bound + "}",
+                                    "<answer>" + bound + "</answer>", "#### " + bound}) {
+      EXPECT_THAT(CheckReference(job.rewards(0), Row(text)), IsInputError("not one number"))
+          << text;
+      EXPECT_EQ(Score("numeric_answer", "8", text) + Score("numeric_answer", "-8", text), 0)
+          << text;
+    }
+  }
+  for (const char* reference : {"> 8", "<8", "more than 8", "At least 8", "8 or more", "not 8",
+                                "less than or equal to 8"}) {
+    EXPECT_THAT(CheckReference(job.rewards(0), Row(reference)), IsInputError("not one number"))
+        << reference;
+  }
+  for (const char* text : {"y = 8", "so -> 8", "so => 8", "<b>8</b>", "8<br>", "Thus:\n> 8",
+                           "2*4=<<2*4=8>>8", "As 8 > 3, 8", "She needs at least 8"}) {
+    EXPECT_EQ(Score("numeric_answer", "8", text), 1) << text;
+  }
+}
+
+TEST(Builtins, ReadEveryWayToGroupThousands) {
+  const std::string forms[] = {"7250000",           "7,250,000",           "7,\\!250,\\!000",
+                               "7,\\! 250,\\! 000", "7, \\! 250, \\! 000", "7{,}250{,}000",
+                               "7{,} 250{,} 000",   "7\\,250\\,000",       "7 250 000"};
+  for (const std::string& reference : forms) {
+    for (const std::string& answer : forms) {
+      for (const char* builtin : {"numeric_answer", "boxed_answer"})
+        EXPECT_EQ(Score(builtin, reference, "\\boxed{" + answer + "}"), 1) << reference << answer;
+      EXPECT_EQ(Score("numeric_answer", reference, "It is $" + answer + "$."), 1) << answer;
+    }
+    EXPECT_EQ(Score("numeric_answer", "250000", "It is " + reference), 0) << reference;
+    EXPECT_EQ(Score("numeric_answer", "0", "It is " + reference), 0) << reference;
+  }
+}
+
+TEST(Builtins, GradeWhatFollowsTheThoughtOfEveryFamily) {
+  const Case cases[] = {{"4", "exact_match"}, {"4", "edit_similarity"}, {"4", "numeric_answer"}};
+  for (const auto& [open, close] :
+       {std::pair<std::string, std::string>("<think>\n", "</think>\n\n"),
+        {"<|channel>thought\n", "<channel|>"},
+        {"[THINK]", "[/THINK]"}}) {
+    for (const Case& c : cases) {
+      v1::Prompt prompt = Row(c.reference);
+      EXPECT_EQ(Score(JobWith(c.text), prompt, {open + "maybe 7 or 12" + close + "4"}), 1) << open;
+      EXPECT_EQ(Score(JobWith(c.text), prompt, {open + "4"}), 0) << open;
+      EXPECT_EQ(
+          Score(JobWith(c.text, "pattern: 'is (.)'"), prompt, {open + "is 7" + close + "is 4"}), 1);
+      prompt.set_text("model\n" + open);
+      EXPECT_EQ(Score(JobWith(c.text), prompt, {"maybe 12" + close + "4"}), 1) << open;
+      EXPECT_EQ(Score(JobWith(c.text), prompt, {"4"}), 0) << open;
+    }
+    const std::string whole = open + "hm" + close + "4";
+    EXPECT_EQ(Score("exact_match", whole, whole), 1) << open;
+    EXPECT_EQ(Score(JobWith("think_format"), {}, {whole}), 1) << open;
+    EXPECT_EQ(Score(JobWith("think_format"), {}, {open + "hm"}), 0) << open;
+  }
+}
+
 TEST(Builtins, FindNoAnswerInAThoughtThatIsNotClosed) {
   const Case cases[] = {
       {"4", "numeric_answer"}, {"4", "boxed_answer"}, {R"({"a": 4})", "json_fields"}};

@@ -5,9 +5,9 @@
 
 #include "runtime/base/json.h"
 #include "runtime/base/status.h"
+#include "text/answer.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
-#include "text/tool_calls.h"
 
 namespace cohort {
 namespace {
@@ -19,12 +19,28 @@ absl::StatusOr<Json> Render(const ChatTemplate& chat, Json& request) {
   return Json(text);
 }
 
+// With "growing", the answer to a chat without tools, after each byte and then whole.
+Json Parse(CallSyntax syntax, Json& request) {
+  const std::string text = request["parse"];
+  const ThoughtMarks* const opened = ThoughtOpenedBy(request.value("prompt", ""));
+  if (!request.value("growing", false)) {
+    const ModelAnswer answer =
+        ReadAnswer({text, opened, request.value("ended", true)}, syntax, request["tools"]);
+    Json exact = Json::array();
+    for (const ToolCall& call : answer.calls) exact.push_back(call.arguments);
+    return Json::array({answer.ToMessage(), exact});
+  }
+  Json messages = Json::array();
+  for (size_t size = 0; size <= text.size(); ++size)
+    messages.push_back(ReadAnswer({SettledPart(text.substr(0, size), {}), opened}).ToMessage());
+  messages.push_back(ReadAnswer({text, opened}).ToMessage());
+  return messages;
+}
+
 absl::StatusOr<Json> Answer(const char* folder, Json request) {
   if (request.contains("parse")) {
     static const CallSyntax syntax = SyntaxOf(ChatTemplate::Load(folder).value());
-    return Json::array(
-        {ParseTurn({request["parse"].get<std::string>(), request["ended"], request["in_thought"]},
-                   syntax, request["tools"])});
+    return Parse(syntax, request);
   }
   if (request.contains("template")) {
     ASSIGN_OR_RETURN(const ChatTemplate chat,

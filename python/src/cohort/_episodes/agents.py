@@ -7,9 +7,8 @@ import queue
 import threading
 from typing import Any
 
-from cohort._episodes.endpoint import Endpoint
+from cohort._episodes.endpoint import ENDED, Endpoint, Reply
 from cohort._episodes.environments import Function, reward_of, row_of
-from cohort._episodes.openai_format import Json, RefusedError, to_completion
 from cohort.v1.environment_pb2 import PlayRequest, PlayResponse
 
 # Clients retry a few times. An agent that repeats a request more often wants another answer.
@@ -25,33 +24,30 @@ class AgentEpisode:
         self._base_url, self._key = endpoint.open(self._complete)
         # A request's JSON, the agent's exception, or None once it has returned.
         self._events: queue.SimpleQueue[str | BaseException | None] = queue.SimpleQueue()
-        self._answers: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
         self._one_at_a_time = threading.Lock()
-        self._record: dict[str, tuple[Json, int]] = {}  # Each request's completion and retries.
-        self._turns = 0
-        self._running = False
+        self._record: dict[str, tuple[Reply, int]] = {}  # Each request's reply and retries.
+        self.is_running = False
         self._returned: Any = None
 
     def play(self, request: PlayRequest) -> PlayResponse:
         if request.HasField("finish"):
             return reward_of(self._returned)
         if request.HasField("reset"):
-            self._running = True
+            self.is_running = True
             row = row_of(request.reset, self._agent)
             threading.Thread(target=self._run, args=(row,), daemon=True).start()
         else:
-            self._answers.put(json.loads(request.answer_json))
+            self._answers.put(Reply(**json.loads(request.answer_json)))
         event = self._events.get()
         if isinstance(event, BaseException):
             raise event
         return PlayResponse(request_json=event)
 
-    def close(self) -> bool:
-        """Returns whether the agent still runs."""
+    def close(self) -> None:
         self._endpoint.close(self._base_url)
         self._answers.put(None)
         self._events.put(None)
-        return self._running
 
     def _run(self, row: dict[str, Any]) -> None:
         async def settle(pending: Any) -> Any:
@@ -63,23 +59,20 @@ class AgentEpisode:
             self._returned = asyncio.run(settle(value)) if inspect.isawaitable(value) else value
         except BaseException as error:
             failure = error
-        self._running = False
+        self.is_running = False
         self._events.put(failure)
 
-    def _complete(self, request: Json, model: str) -> Json:
-        text = json.dumps(request, ensure_ascii=False).encode(errors="replace").decode()
+    def _complete(self, request: str) -> Reply:
         with self._one_at_a_time:
-            completion, retries = self._record.get(text, ({}, _MOST_RETRIES))
+            earlier, retries = self._record.get(request, (ENDED, _MOST_RETRIES))
             if retries < _MOST_RETRIES:
-                self._record[text] = completion, retries + 1
-                return completion
-            self._events.put(text)
-            answer = self._answers.get()
-            if answer is None:
+                self._record[request] = earlier, retries + 1
+                return earlier
+            self._events.put(request)
+            reply = self._answers.get()
+            if reply is None:
                 self._answers.put(None)  # For the requests that wait behind this one.
-                raise RefusedError(401, "invalid_api_key", "the episode has ended")
-            if "refusal" in answer:
-                raise RefusedError(400, answer["code"], answer["refusal"])
-            self._turns += 1
-            self._record[text] = to_completion(answer, self._turns, model), 0
-            return self._record[text][0]
+                return ENDED
+            if reply.status == 200:
+                self._record[request] = reply, 0
+            return reply

@@ -1,15 +1,19 @@
-"""An OpenAI-compatible endpoint on loopback, with an address and a key for each episode."""
+"""An OpenAI-compatible endpoint on loopback, with an address and a key for each episode.
 
+It only carries requests. The worker reads and answers them, with the code of `cohort serve`.
+"""
+
+import contextlib
 import hmac
 import json
 import os
 import secrets
 import threading
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
-
-from cohort._episodes.openai_format import Json, RefusedError, to_events, to_request
 
 MAX_REQUEST_BYTES = 32 << 20
 MODELS = {
@@ -17,8 +21,24 @@ MODELS = {
     "data": [{"id": "policy", "object": "model", "created": 0, "owned_by": "cohort"}],
 }
 
-# Takes a request and its model's name, and returns a chat completion.
-Complete = Callable[[Json, str], Json]
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    content_type: str
+    body: str
+
+
+def _refusal(status: int, code: str, message: str) -> Reply:
+    error = {"message": message, "type": "invalid_request_error", "code": code}
+    return Reply(status, "application/json", json.dumps({"error": error}))
+
+
+ENDED = _refusal(401, "invalid_api_key", "the key is wrong, or its episode has ended")
+_TOO_LARGE = _refusal(413, "request_too_large", "the request is over 32 MiB")
+
+# Takes the body of a request for a chat completion.
+Complete = Callable[[str], Reply]
 
 
 class Endpoint(ThreadingHTTPServer):
@@ -54,47 +74,64 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 120
 
     def do_POST(self) -> None:
-        try:
-            kind, body = self._answer()
-            self.send_response(200)
-        except RefusedError as refusal:
-            kind, body = "application/json", json.dumps(refusal.body).encode()
-            self.send_response(refusal.status)
-            self.send_header("Connection", "close")  # The request may be unread.
-        self.send_header("Content-Type", kind)
+        self._is_unread = "Content-Length" in self.headers or "Transfer-Encoding" in self.headers
+        reply = self._answer()
+        body = reply.body.encode()
+        self.send_response(reply.status)
+        if self._is_unread:
+            self.send_header("Connection", "close")
+        self.send_header("Content-Type", reply.content_type)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
+        if self._is_unread:
+            self._drain()
 
     do_GET = do_POST
 
-    def _answer(self) -> tuple[str, bytes]:
+    def _answer(self) -> Reply:
         name, _, route = self.path.partition("?")[0].lstrip("/").partition("/v1/")
         key, complete = self.server.episodes.get(name, ("", None))
         given = self.headers.get("Authorization", "").encode()
         if complete is None or not hmac.compare_digest(given, f"Bearer {key}".encode()):
-            raise RefusedError(401, "invalid_api_key", "the key is wrong, or its episode has ended")
+            return ENDED
         if (self.command, route.strip("/")) == ("GET", "models"):
-            return "application/json", json.dumps(MODELS).encode()
+            return Reply(200, "application/json", json.dumps(MODELS))
         if (self.command, route.strip("/")) != ("POST", "chat/completions"):
-            raise RefusedError(404, "unknown_url", "there are only /chat/completions and /models")
-        body = self._read_body()
-        completion = complete(to_request(body), str(body.get("model", "policy")))
-        if not body.get("stream"):
-            return "application/json", json.dumps(completion).encode()
-        with_usage = bool((body.get("stream_options") or {}).get("include_usage"))
-        return "text/event-stream", to_events(completion, with_usage)
-
-    def _read_body(self) -> Any:
-        length = self.headers.get("Content-Length", "")
-        if not length.isdecimal():
-            raise RefusedError(411, "invalid_request", "the request needs a Content-Length")
-        if int(length) > MAX_REQUEST_BYTES:
-            raise RefusedError(413, "request_too_large", "the request is over 32 MiB")
+            return _refusal(404, "unknown_url", "there are only /chat/completions and /models")
         try:
-            return json.loads(self.rfile.read(int(length)))
+            body = self._read_body()
+            if body is None:
+                return _TOO_LARGE
+            self._is_unread = False
+            # Python's clients may send half of a character, which is no text to the worker.
+            text = json.dumps(json.loads(body), ensure_ascii=False).encode(errors="replace")
         except (ValueError, RecursionError):
-            raise RefusedError(400, "invalid_request", "the request is not JSON") from None
+            return _refusal(400, "invalid_request", "the request's body is not JSON")
+        return complete(text.decode())
+
+    def _read_body(self) -> bytes | None:
+        """None for one that is too large."""
+        if self.headers.get("Transfer-Encoding", "").lower() != "chunked":
+            size = int(self.headers.get("Content-Length", "0"))
+            return self.rfile.read(size) if 0 <= size <= MAX_REQUEST_BYTES else None
+        body = bytearray()
+        while size := int(self.rfile.readline(1024).partition(b";")[0], 16):
+            if not 0 < size <= MAX_REQUEST_BYTES - len(body):
+                return None
+            body += self.rfile.read(size)
+            self.rfile.readline(2)
+        while self.rfile.readline(1024).strip():
+            pass
+        return bytes(body)
+
+    def _drain(self) -> None:
+        """Closing with bytes unread resets the connection before the client has read its reply."""
+        self.connection.settimeout(0.5)
+        deadline = time.monotonic() + 5
+        with contextlib.suppress(OSError):
+            while time.monotonic() < deadline and self.connection.recv(1 << 18):
+                pass
 
     def log_message(self, format: str, *args: object) -> None:
         pass

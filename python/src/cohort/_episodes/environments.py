@@ -1,48 +1,21 @@
 """Runs tools and environments the way that TRL would."""
 
-import asyncio
+import functools
 import inspect
 import io
 import json
-import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from cohort._episodes.shared_loop import SharedLoop
 from cohort._rewards.conventions import ConventionError, as_score, open_images
 from cohort._rewards.messages import Failure
 from cohort.v1.environment_pb2 import PlayRequest, PlayResponse
 
 Function = Callable[..., Any]
 
-
-class SharedLoop:
-    """One loop for the life of the process, since async clients bind to the first that they see."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
-
-    def settle(self, values: list[Any]) -> list[Any]:
-        """Awaits, all at once, those that are awaitable. Exceptions become values."""
-
-        async def settle_one(value: Awaitable[Any] | Any) -> Any:
-            try:
-                return await value if inspect.isawaitable(value) else value
-            except (Exception, SystemExit) as error:
-                return error
-
-        async def settle_all() -> list[Any]:
-            return await asyncio.gather(*map(settle_one, values))
-
-        if not any(map(inspect.isawaitable, values)):
-            return values
-        return asyncio.run_coroutine_threadsafe(settle_all(), self._loop).result()
-
-    def result(self, value: Any) -> Any:
-        (settled,) = self.settle([value])
-        if isinstance(settled, BaseException):
-            raise settled
-        return settled
+# The first of these methods that needs no argument closes an environment.
+_CLOSERS = ("_close", "close", "aclose")
 
 
 def row_of(reset: PlayRequest.Reset, function: Function) -> dict[str, Any]:
@@ -69,10 +42,20 @@ def reward_of(value: Any) -> PlayResponse:
     return PlayResponse(reward=reward)
 
 
+def _is_tool(environment: object, name: str) -> bool:
+    if name in ("reset", "get_reward") or name.startswith("_"):
+        return False
+    # A property may fail before a reset.
+    member = inspect.getattr_static(environment, name, None)
+    if isinstance(member, property | functools.cached_property):
+        return False
+    method = getattr(environment, name, None)
+    return inspect.ismethod(method) and (name not in _CLOSERS or bool(method.__doc__))
+
+
 def tools_of(standalone: Sequence[Function], environment: object) -> dict[str, Function]:
-    methods = inspect.getmembers(environment, inspect.ismethod)
     tools = [(tool.__name__, tool) for tool in standalone]
-    tools += [m for m in methods if m[0] not in ("reset", "get_reward") and m[0][0] != "_"]
+    tools += [(n, getattr(environment, n)) for n in dir(environment) if _is_tool(environment, n)]
     if len(dict(tools)) < len(tools):
         raise ConventionError(f"two tools have one name: {', '.join(name for name, _ in tools)}")
     return dict(tools)
@@ -86,6 +69,14 @@ def schemas_json(tools: Sequence[Function]) -> str:
     except ImportError:
         raise ConventionError("the schemas of tools need transformers in this Python") from None
     return json.dumps([get_json_schema(tool) for tool in tools])
+
+
+def _needs_no_argument(function: Function) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return False
+    return True
 
 
 def _text_block(text: str) -> PlayResponse.Block:
@@ -120,15 +111,15 @@ def _result(value: Any) -> PlayResponse.Result:
     return PlayResponse.Result(content=[_text_block(str(value))])
 
 
-class EnvironmentEpisode:
-    """One thread makes the environment, and all calls of its plain methods."""
+class EnvironmentPlayer:
+    """Plays one episode after another. One thread makes it, and all calls of its plain methods."""
 
     def __init__(
         self, tools: Sequence[Function], factory: Function | None, loop: SharedLoop
     ) -> None:
         self.environment = factory() if factory else None
         self._shape_row = getattr(factory, "shape_row", dict)  # A trainer's factory has one.
-        self._tools = tools_of(tools, self.environment)
+        self.tools = tools_of(tools, self.environment)
         self._loop = loop
 
     def play(self, request: PlayRequest) -> PlayResponse:
@@ -144,13 +135,18 @@ class EnvironmentEpisode:
         observation = self._loop.result(reset(**self._shape_row(row_of(request.reset, reset))))
         return PlayResponse(results=[] if observation is None else [_result(observation)])
 
-    def close(self) -> bool:
-        return False
+    def close(self) -> None:
+        environment, self.environment, self.tools = self.environment, None, {}
+        for name in _CLOSERS:
+            closer = getattr(environment, name, None)
+            if callable(closer) and _needs_no_argument(closer):
+                self._loop.result(closer())
+                return
 
     def _begin(self, call: PlayRequest.Call) -> Any:
-        if call.name not in self._tools:
+        if call.name not in self.tools:
             return ValueError(f"Tool {call.name} not found.")
         try:
-            return self._tools[call.name](**json.loads(call.arguments_json))
+            return self.tools[call.name](**json.loads(call.arguments_json))
         except (Exception, SystemExit) as error:
             return error

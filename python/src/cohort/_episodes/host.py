@@ -5,12 +5,16 @@ import contextlib
 import itertools
 from typing import Any
 
-from cohort._episodes.messages import Ping, Score
+from cohort._episodes.messages import Ping, Play, Release, Score
 from cohort._rewards.messages import Failure
 from cohort._rewards.process import Process
 
 # A process that does not answer a ping in this time is stuck as a whole.
 _PING_SECONDS = 3.0
+# A request whose event loop was blocked for this share of its time may have waited for another.
+_BLOCKED_SHARE = 0.05
+# The learner gives the server five seconds to end.
+_RELEASE_SECONDS = 3.0
 
 
 class LostError(Exception):
@@ -22,6 +26,7 @@ class Host:
 
     def __init__(self, process: Process, one_by_one: bool) -> None:
         self.groups = 0
+        self.spare = 0  # Environments that wait for an episode.
         self.retired = False  # It gets no new group, and ends with its last.
         self.one_by_one = one_by_one
         self._process = process
@@ -30,7 +35,13 @@ class Host:
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._ended: Failure | None = None
+        self._answers = True
+        self._closing: asyncio.Task[None] | None = None
         self._reader = asyncio.create_task(self._read())
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended is not None
 
     async def ask(self, message: object, timeout: float) -> Any:
         """Returns the reply or a Failure. The time limit starts once the process takes it up."""
@@ -49,8 +60,14 @@ class Host:
             return reply
 
     async def exchange(self, message: object, timeout: float) -> Any:
-        if self._ended:
-            return self._ended
+        return self._ended or await self._request(message, timeout)
+
+    async def close(self) -> None:
+        self._end(Failure("crash", "its process was stopped"))
+        self._closing = self._closing or asyncio.create_task(self._close())
+        await asyncio.shield(self._closing)
+
+    async def _request(self, message: object, timeout: float) -> Any:
         number = next(self._numbers)
         reply = self._waiting[number] = asyncio.get_running_loop().create_future()
         try:
@@ -59,31 +76,39 @@ class Host:
         finally:
             del self._waiting[number]
 
-    async def close(self) -> None:
+    async def _close(self) -> None:
+        if self._answers:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await self._request(Release(everything=True), _RELEASE_SECONDS)
         self._reader.cancel()
-        self._end(Failure("crash", "its process was stopped"))
         await self._process.close()
 
     async def _give_up(self, message: object, timeout: float) -> Failure:
-        """A thread cannot be stopped, so the process goes once its other episodes have ended."""
+        """A thread cannot be stopped, so the process goes once its other episodes have ended.
+
+        It goes at once if the request may have waited for another: rewards share one thread, and
+        async functions one loop.
+        """
         self.retired = True
         failure = Failure(
             "timeout", f"no result within {timeout:g} s", await self._process.stacks()
         )
-        # Rewards share one thread, so one that hangs holds up all.
-        with contextlib.suppress(asyncio.TimeoutError):
-            if (
-                not isinstance(message, Score)
-                and await self.exchange(Ping(), _PING_SECONDS) is False
-            ):
-                return failure
+        if isinstance(message, Play):
+            try:
+                blocked = await self.exchange(Ping(message.key), _PING_SECONDS)
+                if not self._ended and blocked < _BLOCKED_SHARE * timeout:
+                    return failure
+            except asyncio.TimeoutError:
+                self._answers = False
         self._end(failure)
         await self.close()
         return self._ended or failure
 
     def _end(self, failure: Failure) -> None:
         self.retired = True
-        self._ended = self._ended or failure
+        if self._ended:
+            return
+        self._ended = failure
         for reply in self._waiting.values():
             if not reply.done():
                 reply.set_result(self._ended)
@@ -96,4 +121,5 @@ class Host:
                     self._waiting[number].set_result(value)
         except (asyncio.IncompleteReadError, ConnectionError):
             self.retired = True
+            self._answers = False
             self._end(await self._process.explain_end())

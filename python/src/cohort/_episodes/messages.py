@@ -4,6 +4,7 @@ After the Setup and its reply, each message is a pair of a number and one of the
 its reply has the same number. Replies come in any order.
 """
 
+import enum
 from dataclasses import dataclass, field
 
 from cohort._rewards.messages import Group, Loaded, Target
@@ -44,11 +45,29 @@ class Score:
 
 @dataclass(frozen=True)
 class Close:
-    """The reply says whether the episode has left a thread running."""
+    """Ends an episode. The reply is an Ending."""
 
     key: Key
 
 
+class Ending(enum.Enum):
+    KEPT = enum.auto()  # Its environment waits for another episode.
+    GONE = enum.auto()
+    STILL_RUNNING = enum.auto()  # It has left a thread behind.
+
+
+@dataclass(frozen=True)
+class Release:
+    """Closes one environment that waits, or else every one, even those in use."""
+
+    everything: bool = False
+
+
 @dataclass(frozen=True)
 class Ping:
-    """Answered at once, unless native code holds the interpreter's lock."""
+    """Answered at once, unless native code holds the interpreter's lock.
+
+    The reply says for how many seconds the event loop was blocked since the episode's last request.
+    """
+
+    key: Key

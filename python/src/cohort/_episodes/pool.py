@@ -2,6 +2,9 @@
 
 Groups share processes. When one dies, its groups are played again, each in a process of its own
 that takes one request at a time, so that only the episode that kills it fails.
+
+An environment is used again in its own process. Before one process makes another environment, any
+other closes one that it can spare, so that there are never more than there were episodes at once.
 """
 
 import asyncio
@@ -11,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cohort._episodes.host import Host, LostError
-from cohort._episodes.messages import Close, Described, Key, Play, Score, Setup
+from cohort._episodes.messages import Close, Described, Ending, Key, Play, Release, Score, Setup
 from cohort._rewards.messages import Failure, Group, Scores
 from cohort._rewards.process import LOAD_TIMEOUT, Process
 
@@ -61,11 +64,13 @@ class EpisodePool:
             )
         self._groups[key[0]].episodes += 1
 
-    def leave(self, key: Key) -> None:
-        self._spawn(self._leave(key))
+    async def leave(self, key: Key) -> None:
+        await asyncio.shield(self._spawn(self._leave(key)))
 
-    async def play(self, key: Key, request: bytes) -> bytes | Failure:
+    async def play(self, key: Key, request: bytes, is_first: bool) -> bytes | Failure:
         host = await asyncio.shield(self._groups[key[0]].host)
+        if is_first and self._setup.environment:
+            await self._make_room(host)
         reply: bytes | Failure = await host.ask(Play(key, request), self._timeout)
         if isinstance(reply, Failure):
             self._report(reply)
@@ -84,6 +89,17 @@ class EpisodePool:
             if isinstance(value, Failure):
                 self._report(replace(value, summary=f"reward {reward}: {value.summary}"))
         return scores
+
+    async def _make_room(self, host: Host) -> None:
+        if host.spare > 0:
+            host.spare -= 1
+            return
+        await asyncio.gather(*(other.close() for other in self._hosts if other.has_ended))
+        if other := next((h for h in self._hosts if h.spare > 0 and not h.has_ended), None):
+            other.spare -= 1
+            if other is not host:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await other.exchange(Release(), self._timeout)
 
     def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
@@ -108,8 +124,10 @@ class EpisodePool:
                     replace(reply, summary=f"a new process failed to load: {reply.summary}")
                 )
             return reply
-        self.loaded = self.loaded or reply
         host = Host(process, one_by_one)
+        if not self.loaded:
+            self.loaded = reply
+            host.spare = 1  # The one that was described.
         self._hosts.add(host)
         return host
 
@@ -127,7 +145,7 @@ class EpisodePool:
             await self._grow()
         if not self._shared():
             raise LostError("no process loads")
-        host = min(self._shared(), key=lambda host: host.groups)
+        host = min(self._shared(), key=lambda host: (host.groups, -host.spare))
         host.groups += 1
         if host.groups > _GROUPS_TO_GROW and not self._growing.locked():
             self._spawn(self._grow())
@@ -152,15 +170,15 @@ class EpisodePool:
             host = await group.host
         except LostError:
             return
-        try:
-            if await host.exchange(Close(key), self._timeout) is not False:
-                host.retired = True
-        except asyncio.TimeoutError:
-            host.retired = True
+        ending = Ending.STILL_RUNNING
+        with contextlib.suppress(asyncio.TimeoutError):
+            ending = await host.exchange(Close(key), self._timeout)
+        host.spare += ending is Ending.KEPT
+        host.retired |= ending is Ending.STILL_RUNNING
         host.groups -= is_last
         for idle in [h for h in self._hosts if h.groups == 0 and (h.retired or h.one_by_one)]:
+            await idle.close()
             if idle in self._hosts:
                 self._hosts.remove(idle)
-                await idle.close()
                 if idle.one_by_one:
                     self._own_processes.release()

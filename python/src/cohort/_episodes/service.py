@@ -25,11 +25,12 @@ def environment_methods(pool: EpisodePool) -> dict[str, Any]:
         key = None
         try:
             async for request in requests:
+                is_first = key is None
                 if key is None:
                     reset = PlayRequest.FromString(request).reset
                     key = reset.group, reset.sample
                     pool.enter(key, reset.again)
-                reply = await pool.play(key, request)
+                reply = await pool.play(key, request, is_first)
                 if isinstance(reply, Failure):
                     await context.abort(grpc.StatusCode.ABORTED, reply.summary)
                 await context.write(reply)
@@ -37,7 +38,7 @@ def environment_methods(pool: EpisodePool) -> dict[str, Any]:
             await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         finally:
             if key is not None:
-                pool.leave(key)
+                await pool.leave(key)  # The next episode may need its environment.
 
     return {
         "/cohort.v1.EnvironmentService/Describe": grpc.unary_unary_rpc_method_handler(describe),
