@@ -107,6 +107,11 @@ absl::Status RewardServers::StartEpisodes(const Place& place,
                                 {"timeout_seconds", reward.timeout_seconds()}});
   }
   v1::EnvironmentSpec& environment = *spec_.mutable_environment();
+  // As in TRL, there are only as many environments as one step needs. Each may hold a session.
+  if (environment.has_python() && !environment.has_max_concurrency()) {
+    environment.set_max_concurrency(std::max(
+        {spec_.prompts_per_step() * spec_.num_generations(), spec_.eval().num_generations(), 1}));
+  }
   const double timeout =
       spec_.has_agent() ? spec_.agent().timeout_seconds() : environment.timeout_seconds();
   const int processes = spec_.has_agent() ? spec_.agent().processes() : environment.processes();

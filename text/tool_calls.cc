@@ -122,8 +122,8 @@ std::optional<Calls> TakeBareJson(absl::string_view& text, const CallReader& rea
 }
 
 std::optional<Calls> TakeGemma(absl::string_view& text, const CallReader& reader) {
-  if (!absl::ConsumePrefix(&text, kGemmaCallOpen)) return Calls();
-  const auto name = TakeMark(text, "call:") ? TakeName(text, "{<\n") : std::nullopt;
+  if (!absl::ConsumePrefix(&text, kGemmaCallOpen) || !TakeMark(text, "call:")) return Calls();
+  const std::optional<std::string> name = TakeName(text, "{<\n");
   std::optional<Json> arguments = name ? TakeLiteral(text) : std::nullopt;
   if (!arguments || !(TakeMark(text, kGemmaCallClose) || (text.empty() && !reader.ended)))
     return std::nullopt;

@@ -91,8 +91,8 @@ OpenAiBody OpenAiReply::Whole(const ChatAnswer& answer) {
 }
 
 std::string OpenAiReply::Progress(const ModelAnswer& settled) {
-  Json delta = TakeUnsent(settled);
-  return delta.empty() ? "" : AsEvent(DumpJson(WithChoice(std::move(delta), nullptr)));
+  if (settled.thought.size() <= thought_sent_ && settled.text.size() <= text_sent_) return "";
+  return AsEvent(DumpJson(WithChoice(TakeUnsent(settled), nullptr)));
 }
 
 std::string OpenAiReply::End(const ChatAnswer& answer) {

@@ -18,7 +18,8 @@ constexpr size_t kLongestStop = 256;
 constexpr const char* kUnsupported = R"({"n": 1, "best_of": 1, "logprobs": false, "top_logprobs": 0,
   "echo": false, "suffix": "", "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1,
   "min_p": 0, "logit_bias": {}, "response_format": {"type": "text"}, "modalities": ["text"],
-  "add_generation_prompt": true, "continue_final_message": false, "skip_special_tokens": true})";
+  "add_generation_prompt": true, "continue_final_message": false, "skip_special_tokens": true,
+  "ignore_eos": false, "min_tokens": 0, "stop_token_ids": [], "functions": []})";
 // These cannot change an answer.
 constexpr const char* kBookkeeping =
     "user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention "
@@ -111,9 +112,10 @@ absl::Status TakeSampling(Json& body, ChatRequest& request) {
   RETURN_IF_ERROR(TakeNumber(body, "temperature", 0, 100, request.temperature));
   RETURN_IF_ERROR(TakeNumber(body, "top_p", 0, 1, request.top_p));
   RETURN_IF_ERROR(TakeNumber(body, "top_k", -1, INT_MAX, request.top_k));
+  if (body["seed"].is_number_unsigned()) request.seed = TakeOut(body, "seed").get<uint64_t>();
   RETURN_IF_ERROR(TakeNumber(body, "seed", -9.22e18, 9.22e18, seed));
   request.max_tokens = static_cast<int>(std::min<int64_t>(max_tokens.value_or(0), INT_MAX));
-  request.seed = seed;
+  if (seed) request.seed = seed;
   if (request.top_k == -1) request.top_k = 0;
   if (request.top_p) request.top_p = std::max(*request.top_p, 1e-6);
   if (request.temperature.value_or(1) < 1e-4)

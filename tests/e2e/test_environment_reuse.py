@@ -61,9 +61,11 @@ def sessions(folder):
     return events.count("open"), max(counts), counts[-1]
 
 
-@pytest.mark.parametrize("closer", ["def close", "async def _close", "def __del__"])
+@pytest.mark.parametrize(
+    "closer", ["def close", "async def _close", "def __del__"], ids=["close", "async", "del"]
+)
 def test_eight_sessions_serve_every_step_and_are_closed(tmp_path, caller, closer):
-    run = play(tmp_path, caller(), closer, prompts_per_step=2, max_steps=3)
+    run = play(tmp_path, caller(), closer, prompts_per_step=2, max_steps=3, max_staleness=None)
     assert [line["reward"] for line in run.completions()] == [1] * 24
     assert sessions(tmp_path) == (8, 8, 0)
 

@@ -102,7 +102,9 @@ def test_random_turns_are_read_as_transformers_reads_them(tmp_path, template, ca
     ours = read(tmp_path, texts, prompt=tokenizer.decode(prompt), tools=tools)
     kinds = []
     for (begun, _), text, message in zip(turns, texts, ours, strict=True):
-        ids = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
+        # transformers takes no space after Llama's call.
+        written = text.rstrip() if call is bare and "tool_calls" in message else text
+        ids = [*tokenizer.encode(written, add_special_tokens=False), tokenizer.eos_token_id]
         theirs = parse_response(tokenizer, ids, prefix=prompt, tools=tools)
         if not theirs.get("reasoning_content"):
             theirs.pop("reasoning_content", None)
