@@ -140,12 +140,20 @@ class ValueSchema {
   bool is_nullable_ = false;
 };
 
+const Json& FunctionOfTool(const Json& tool) {
+  return tool.contains("function") ? tool["function"] : tool;
+}
+
 }  // namespace
+
+std::string NameOfTool(const Json& tool) {
+  const Json& name = MemberOf(FunctionOfTool(tool), "name");
+  return name.is_string() ? name.get<std::string>() : "";
+}
 
 const Json* FindFunction(const Json& tools, const std::string& name) {
   for (const Json& tool : tools) {
-    const Json& function = tool.contains("function") ? tool["function"] : tool;
-    if (MemberOf(function, "name") == name) return &function;
+    if (NameOfTool(tool) == name) return &FunctionOfTool(tool);
   }
   return nullptr;
 }

@@ -6,6 +6,9 @@
 
 namespace cohort {
 
+// Empty if its schema has none.
+std::string NameOfTool(const Json& tool);
+
 // The part of `tools` that has this function's name and parameters, or null.
 const Json* FindFunction(const Json& tools, const std::string& name);
 

@@ -6,6 +6,7 @@
 #include "data/prompt_builder.h"
 #include "model/policy/model.h"
 #include "runtime/base/status.h"
+#include "text/argument_types.h"
 
 namespace cohort {
 namespace {
@@ -67,7 +68,7 @@ ModelAnswer Turn::Settled(std::span<const int32_t> tokens) const {
   return Read(SettledPart(TextOf(tokens), request_.stop_strings), /*ended=*/false);
 }
 
-ChatAnswer Turn::Answer(std::span<const int32_t> tokens, bool truncated, int drawn) const {
+ChatAnswer Turn::Answer(std::span<const int32_t> tokens, bool truncated) const {
   std::string text = TextOf(tokens);
   size_t end = text.size();
   for (const std::string& stop : request_.stop_strings) end = std::min(end, text.find(stop));
@@ -77,7 +78,7 @@ ChatAnswer Turn::Answer(std::span<const int32_t> tokens, bool truncated, int dra
                        truncated,
                        HasEndToken(tokens) ? std::optional(tokens.back()) : std::nullopt,
                        input_.token_ids_size(),
-                       drawn};
+                       static_cast<int>(tokens.size())};
   if (!request_.function.empty())
     std::erase_if(answer.calls,
                   [&](const ToolCall& call) { return call.name != request_.function; });
@@ -90,7 +91,8 @@ absl::StatusOr<std::vector<int32_t>> Turn::BeginCall(std::span<const int32_t> to
   const auto* const closed = std::ranges::find_if(kThoughtMarks, [&](const ThoughtMarks& marks) {
     return absl::StrContains(text, marks.close);
   });
-  std::string opening = CallOpening(syntax_, request_.function);
+  const std::string function = tools_.size() == 1 ? NameOfTool(tools_[0]) : request_.function;
+  std::string opening = CallOpening(syntax_, function);
   size_t kept = 0;
   if (closed != std::end(kThoughtMarks)) {
     for (size_t enough = tokens.size(); kept < enough;) {
@@ -114,18 +116,21 @@ absl::StatusOr<std::vector<int32_t>> Turn::BeginCall(std::span<const int32_t> to
 absl::StatusOr<ChatAnswer> Turn::Take(int max_tokens, const Draw& draw) const {
   ASSIGN_OR_RETURN(const v1::Sample first, draw(input_, max_tokens));
   const std::span<const int32_t> drawn(first.token_ids().data(), first.token_ids_size());
-  ChatAnswer answer = Answer(drawn, first.truncated(), first.token_ids_size());
-  if (!request_.needs_call || !answer.calls.empty() || answer.truncated) return answer;
+  ChatAnswer answer = Answer(drawn, first.truncated());
+  if (!request_.needs_call || !answer.calls.empty()) return answer;
+  if (answer.truncated && !AfterThoughts({answer.whole, opened_})) return answer;
 
   ASSIGN_OR_RETURN(std::vector<int32_t> tokens, BeginCall(drawn));
-  const int room = max_tokens - static_cast<int>(std::max(drawn.size(), tokens.size()));
-  answer.truncated = room <= 0;
-  if (answer.truncated) return answer;
+  const int room = max_tokens - static_cast<int>(tokens.size());
+  if (room <= 0) {
+    answer.truncated = true;
+    return answer;
+  }
   v1::Prompt begun = input_;
   begun.mutable_token_ids()->Add(tokens.begin(), tokens.end());
   ASSIGN_OR_RETURN(const v1::Sample rest, draw(begun, room));
   tokens.insert(tokens.end(), rest.token_ids().begin(), rest.token_ids().end());
-  return Answer(tokens, rest.truncated(), first.token_ids_size() + rest.token_ids_size());
+  return Answer(tokens, rest.truncated());
 }
 
 }  // namespace cohort

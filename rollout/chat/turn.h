@@ -73,7 +73,7 @@ class Turn {
   bool HasEndToken(std::span<const int32_t> tokens) const;
   std::string TextOf(std::span<const int32_t> tokens) const;
   ModelAnswer Read(absl::string_view text, bool ended) const;
-  ChatAnswer Answer(std::span<const int32_t> tokens, bool truncated, int drawn) const;
+  ChatAnswer Answer(std::span<const int32_t> tokens, bool truncated) const;
   absl::StatusOr<std::vector<int32_t>> BeginCall(std::span<const int32_t> tokens) const;
 
   const Model& model_;

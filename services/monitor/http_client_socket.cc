@@ -46,14 +46,12 @@ HttpClientSocket HttpClientSocket::Find(int local_port, const std::string& remot
       break;
     }
   }
-  // A connection that was reset has no peer any more.
-  found.was_reset_ = found.descriptor_ < 0 && !error;
   return found;
 }
 
 bool HttpClientSocket::HasLeft() const {
   pollfd waiter = {.fd = descriptor_, .events = POLLRDHUP};
-  return was_reset_ || ::poll(&waiter, 1, /*timeout=*/0) > 0;
+  return ::poll(&waiter, 1, /*timeout=*/0) > 0;
 }
 
 void HttpClientSocket::Drain() const {

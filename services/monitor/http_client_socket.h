@@ -17,7 +17,6 @@ class HttpClientSocket {
 
  private:
   int descriptor_ = -1;
-  bool was_reset_ = false;
 };
 
 }  // namespace cohort

@@ -114,6 +114,7 @@ def replay_in_trl(folder, model, code, job):
         trainer._generate_single_turn = lambda ids, *_, **__: (
             [[*turn] for turn in [next(turns, [])] * len(ids)],
             None,
+            None,
         )
         return trainer._generate_and_score_completions(
             [json.loads(json.dumps(ROWS[line["row"]])) for _ in "ab"]
@@ -154,10 +155,9 @@ def test_ids_masks_and_messages_are_trls_and_the_gradient_is_pefts(tmp_path, cal
             part.pop("image", None)
         assert line["messages"] == seen[tuple(line["completion_ids"])][0] == messages
         assert line["reward"] == pytest.approx(len(messages) / 10 + looked / 4)
-        if "pixel_values" in theirs:
-            pixels[id(line)] = {
-                name: theirs[name].chunk(2)[0] for name in ("pixel_values", "image_grid_thw")
-            }
+        if "images" in theirs:
+            processor = transformers.AutoProcessor.from_pretrained(model).image_processor
+            pixels[id(line)] = dict(processor(theirs["images"][0], return_tensors="pt"))
     assert bool(pixels) == pictures
 
     policy = Policy(model, start)

@@ -156,6 +156,7 @@ REQUESTS = [
     ({"tools": [LOOK], "tool_choice": "none"}, ("4", [])),
     ({"tools": [LOOK, FINAL], "tool_choice": "required"}, (None, ["final_answer"])),
     ({"tools": [LOOK, FINAL], "tool_choice": LOOK, "stream": True}, (None, ["look"])),
+    ({"tools": [LOOK], "tool_choice": "required"}, (None, ["look"])),
     ({"tool_choice": "required"}, "there are no tools"),
     ({"tools": [LOOK], "tool_choice": FINAL}, "not among the tools"),
     ({"response_format": {"type": "json_object"}}, "response_format is supported only as"),
@@ -244,7 +245,8 @@ def test_smolagents_gets_the_call_that_it_requires_and_only_drawn_tokens_are_tra
 
         def run(base_url, api_key, prompt):
             model = smolagents.OpenAIServerModel("policy", api_base=base_url, api_key=api_key)
-            agent = smolagents.ToolCallingAgent([], model, max_steps=1, verbosity_level=-1)
+            tools = [smolagents.UserInputTool()]
+            agent = smolagents.ToolCallingAgent(tools, model, max_steps=1, verbosity_level=-1)
             return float(agent.run(prompt[0]["content"]) == "door")
     """
     settings = {"agent": {"python": "play.py:run", "processes": 1}, "rewards": None}
@@ -263,10 +265,19 @@ def test_smolagents_gets_the_call_that_it_requires_and_only_drawn_tokens_are_tra
         model = smolagents.OpenAIServerModel(
             "out", api_base=str(client.base_url), api_key=client.api_key
         )
-        assert (
-            smolagents.ToolCallingAgent([], model, max_steps=1, verbosity_level=-1).run("?")
-            == "door"
-        )
+        tools = [smolagents.UserInputTool()]
+        agent = smolagents.ToolCallingAgent(tools, model, max_steps=1, verbosity_level=-1)
+        assert agent.run("?") == "door"
+
+
+def test_a_model_that_rambles_to_the_limit_still_gives_the_required_call(tmp_path):
+    chains = [[None, "on ", "on ", None], ['", "arguments":', " {}}\n</tool_call>"]]
+    model = chain_model(tmp_path / "model", "qwen2_5", *chains)
+    request = {"messages": ROWS[0]["prompt"], "tools": [LOOK], "tool_choice": "required"}
+    with serving(random_adapter(model, tmp_path / "adapter"), tmp_path, context=2000) as client:
+        reply = client.chat.completions.create(model="", max_tokens=60, **request)
+    assert [call.function.name for call in reply.choices[0].message.tool_calls] == ["look"]
+    assert reply.usage.completion_tokens < 60
 
 
 def test_the_gradient_of_turns_with_a_required_call_is_pefts(tmp_path, caller):

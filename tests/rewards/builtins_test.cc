@@ -224,7 +224,7 @@ TEST(NumericAnswer, TakesNoBoundForANumber) {
         << reference;
   }
   for (const char* text : {"y = 8", "so -> 8", "so => 8", "<b>8</b>", "8<br>", "Thus:\n> 8",
-                           "2*4=<<2*4=8>>8", "As 8 > 3, 8", "She needs at least 8"}) {
+                           "<<2*4=8>> 8", "As 8 > 3, 8", "She needs at least 8"}) {
     EXPECT_EQ(Score("numeric_answer", "8", text), 1) << text;
   }
 }

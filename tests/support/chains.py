@@ -24,7 +24,7 @@ def published_tokenizer(template):
 
 def chain_model(folder, template, *chains):
     """Each token of a chain is followed by the next, and the last by the end token, unless it is
-    None. A first None stands for any token that is in no chain. Where chains part, it draws lots."""
+    None. A first None stands for any token that is in no chain. At a fork, it draws lots."""
     tokenizer = published_tokenizer(template)
     links = [
         pair
