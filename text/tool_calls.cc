@@ -170,6 +170,11 @@ std::string CallOpening(CallSyntax syntax, absl::string_view function) {
   return absl::StrCat(form->before_any, form->before_name, function, form->after_name);
 }
 
+absl::string_view CallClosing(CallSyntax syntax) {
+  if (syntax == CallSyntax::kJsonInTags || syntax == CallSyntax::kXml) return "</tool_call>";
+  return syntax == CallSyntax::kGemma ? kGemmaCallClose : "";
+}
+
 std::optional<Calls> CallReader::Take(absl::string_view& text) const {
   const auto* const form = std::ranges::find(kCallForms, syntax, &CallForm::syntax);
   if (form == std::end(kCallForms)) return Calls();

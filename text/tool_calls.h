@@ -27,6 +27,8 @@ CallSyntax SyntaxOf(const ChatTemplate& chat);
 
 // How a call of this function begins, or of any if the name is empty.
 std::string CallOpening(CallSyntax syntax, absl::string_view function);
+// Empty if only the end of the turn ends a call.
+absl::string_view CallClosing(CallSyntax syntax);
 
 struct ToolCall {
   std::string name;

@@ -104,10 +104,12 @@ class EngineChatModel : public ChatModel {
                                     const OnProgress& on_progress) {
     const Turn turn(*model_, syntax_, request.chat.tools, request, prompt);
     uint64_t key = request.seed.value_or(std::random_device()());
-    const auto draw = [&](const v1::Prompt& input, int max_tokens) -> absl::StatusOr<v1::Sample> {
+    const auto draw =
+        [&](const v1::Prompt& input, int max_tokens,
+            const std::vector<std::string>& stop_strings) -> absl::StatusOr<v1::Sample> {
       if (!on_progress({})) return GivenUp();
       Engine::Request sampled = {.random_key = std::exchange(key, Derive(key, 1)),
-                                 .stop_strings = request.stop_strings};
+                                 .stop_strings = stop_strings};
       ASSIGN_OR_RETURN(sampled.prompt, ToModelPrompt(input, *model_));
       sampled.sampling.set_samples(1);
       sampled.sampling.set_max_tokens(max_tokens);

@@ -114,7 +114,7 @@ absl::StatusOr<std::vector<int32_t>> Turn::BeginCall(std::span<const int32_t> to
 }
 
 absl::StatusOr<ChatAnswer> Turn::Take(int max_tokens, const Draw& draw) const {
-  ASSIGN_OR_RETURN(const v1::Sample first, draw(input_, max_tokens));
+  ASSIGN_OR_RETURN(const v1::Sample first, draw(input_, max_tokens, request_.stop_strings));
   const std::span<const int32_t> drawn(first.token_ids().data(), first.token_ids_size());
   ChatAnswer answer = Answer(drawn, first.truncated());
   if (!request_.needs_call || !answer.calls.empty()) return answer;
@@ -128,7 +128,9 @@ absl::StatusOr<ChatAnswer> Turn::Take(int max_tokens, const Draw& draw) const {
   }
   v1::Prompt begun = input_;
   begun.mutable_token_ids()->Add(tokens.begin(), tokens.end());
-  ASSIGN_OR_RETURN(const v1::Sample rest, draw(begun, room));
+  std::vector<std::string> stop_strings = request_.stop_strings;
+  if (!CallClosing(syntax_).empty()) stop_strings.emplace_back(CallClosing(syntax_));
+  ASSIGN_OR_RETURN(const v1::Sample rest, draw(begun, room, stop_strings));
   tokens.insert(tokens.end(), rest.token_ids().begin(), rest.token_ids().end());
   return Answer(tokens, rest.truncated());
 }

@@ -53,14 +53,15 @@ bool SurelyExceeds(int64_t bytes, int64_t tokens);
 class Turn {
  public:
   // Samples at most so many tokens after an input.
-  using Draw = std::function<absl::StatusOr<v1::Sample>(const v1::Prompt&, int max_tokens)>;
+  using Draw = std::function<absl::StatusOr<v1::Sample>(
+      const v1::Prompt&, int max_tokens, const std::vector<std::string>& stop_strings)>;
 
   // `tools` are those of the request or the job. The arguments must outlive the turn.
   Turn(const Model& model, CallSyntax syntax, const Json& tools, const ChatRequest& request,
        const v1::Prompt& input);
 
   // Draws once. If that lacks a call that the request needs, it keeps only the thought, writes the
-  // beginning of a call after it, and draws the rest.
+  // beginning of a call after it, and draws the rest of that call.
   absl::StatusOr<ChatAnswer> Take(int max_tokens, const Draw& draw) const;
   // What is certain of the answer after its first tokens. With tools nothing is, since a call can
   // be told from text only at the end.

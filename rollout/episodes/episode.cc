@@ -132,10 +132,11 @@ absl::StatusOr<ChatAnswer> Episode::TakeTurn(int max_tokens) {
   v1::Episode& episode = *sample_.mutable_episode();
   const Transcript::Input input = *std::exchange(input_, {});
   uint64_t key = Derive(Derive(assignment_.random_key(), index_), episode.turns());
-  const auto draw = [&](const v1::Prompt& path, int most) -> absl::StatusOr<v1::Sample> {
-    ASSIGN_OR_RETURN(
-        Engine::Answer drawn,
-        sampler_.Sample(path, most, std::exchange(key, Derive(key, 1)), request_.stop_strings));
+  const auto draw =
+      [&](const v1::Prompt& path, int most,
+          const std::vector<std::string>& stop_strings) -> absl::StatusOr<v1::Sample> {
+    ASSIGN_OR_RETURN(Engine::Answer drawn,
+                     sampler_.Sample(path, most, std::exchange(key, Derive(key, 1)), stop_strings));
     transcript_.Record({path, input.prompt_length, input.key}, drawn.sample, drawn.versions);
     sample_.set_policy_version(std::min(sample_.policy_version(), drawn.sample.policy_version()));
     episode.set_prefilled_tokens(episode.prefilled_tokens() + drawn.prefilled_tokens);

@@ -256,7 +256,7 @@ def test_smolagents_gets_the_call_that_it_requires_and_only_drawn_tokens_are_tra
     assert [line["reward"] for line in episodes_of(lines)] == [1, 1]
     assert {tokenizer.decode(turn) for line in lines for turn in turns_of(line)} == {
         "<think>\nmaybe 7 or 12\n</think>\n\n4<|im_end|>",
-        'final_answer", "arguments": {"answer": "door"}}\n</tool_call><|im_end|>',
+        'final_answer", "arguments": {"answer": "door"}}\n</tool_call>',
     }
     assert '</think>\n\n<tool_call>\n{"name": "final' in tokenizer.decode(
         lines[1]["completion_ids"]
