@@ -6,156 +6,209 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
+#include "data/cells.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
 namespace {
 
 template <typename A, typename B>
-size_t SharedLength(const A& a, const B& b) {
+size_t SharedBytes(const A& a, const B& b) {
   return std::ranges::mismatch(a, b).in1 - std::ranges::begin(a);
 }
 
-bool InsideCharacter(const std::string& text, size_t index) { return (text[index] & 0xC0) == 0x80; }
-
-Json First(const Json& messages, int count) {
-  return Json::array_t(messages.begin(), messages.begin() + count);
+// What differs in `text` from a rendering in which the mark is one message's only content.
+std::optional<ByteRange> Changed(const std::string& text, const std::string& probe,
+                                 const std::string& mark) {
+  const size_t at = probe.find(mark);
+  if (at == std::string::npos) return std::nullopt;
+  const size_t tail = SharedBytes(std::views::reverse(probe), std::views::reverse(text));
+  ByteRange range = {std::min(at, SharedBytes(probe, text)),
+                     text.size() - std::min(tail, probe.size() - at - mark.size())};
+  if (range.begin >= range.end) return std::nullopt;
+  const auto is_inside_character = [&](size_t index) { return (text[index] & 0xC0) == 0x80; };
+  while (is_inside_character(range.begin)) --range.begin;
+  while (is_inside_character(range.end)) ++range.end;
+  return range;
 }
 
-class AnswerFinder {
- public:
-  AnswerFinder(const Json& messages, const RenderChat& render, const std::string& mark)
-      : messages_(messages), render_(render), mark_(mark) {}
-
-  // The conversation up to this answer.
-  absl::StatusOr<AnsweredText> EndingWith(int answer) const {
-    AnsweredText shown = {.messages = answer + 1};
-    ASSIGN_OR_RETURN(shown.text, render_(First(messages_, shown.messages), false));
-    const std::optional<ByteRange> range = Find(answer, shown);
-    if (!range) {
-      return InputError("the chat template does not show the answer in message ", answer + 1,
-                        ". Set chat_template to one that does.");
-    }
-    shown.answers = {*range};
-    return shown;
+// An answer at the end of its generation prompt.
+struct OwnText {
+  absl::string_view prompt() const { return absl::string_view(text).substr(0, range.begin); }
+  absl::string_view From(size_t begin) const {
+    return absl::string_view(text).substr(begin, range.end - begin);
   }
 
-  // An answer is what changes in the text when the mark takes its place.
-  std::optional<ByteRange> Find(int answer, const AnsweredText& shown) const {
-    Json marked = First(messages_, shown.messages);
-    marked[answer] = {{"role", "assistant"}, {"content", mark_}};
-    const std::string probe = render_(marked, false).value_or("");
-    const size_t at = probe.find(mark_);
-    if (at == std::string::npos) return std::nullopt;
-    const std::string& text = shown.text;
-    const size_t tail = SharedLength(std::views::reverse(probe), std::views::reverse(text));
-    ByteRange range = {std::min(at, SharedLength(probe, text)),
-                       text.size() - std::min(tail, probe.size() - at - mark_.size())};
-    if (range.begin >= range.end) return std::nullopt;
-    const bool has_reasoning = range.begin < at;
-    while (InsideCharacter(text, range.begin)) --range.begin;
-    while (InsideCharacter(text, range.end)) ++range.end;
+  std::string text;
+  ByteRange range;
+  // Before this byte the answer has only what the template adds by itself, as an empty thought.
+  size_t body = 0;
+};
 
-    // The sampler starts where the generation prompt ends, so what opens the reasoning, or a space
-    // before the text, is part of the answer.
-    const absl::StatusOr<std::string> prompt = render_(First(messages_, answer), true);
-    if (prompt.ok() && prompt->size() < range.begin && text.starts_with(*prompt)) {
-      const absl::string_view between(&text[prompt->size()], range.begin - prompt->size());
-      if (has_reasoning || absl::StripAsciiWhitespace(between).empty())
-        range.begin = prompt->size();
+// What an assistant message says, wherever it has its thought.
+struct Said {
+  explicit Said(const Json& message)
+      : thought(absl::StripAsciiWhitespace(message.value("reasoning_content", ""))),
+        text(absl::StripAsciiWhitespace(StringOf(message["content"]))) {
+    const std::string content = text;
+    if (const auto split = SplitThought(content)) {
+      absl::StrAppend(&thought, thought.empty() || split->thought.empty() ? "" : "\n", split->thought);
+      text = std::string(split->text);
+      marks = split->marks;
     }
-    return range;
+  }
+
+  std::string thought, text;
+  const ThoughtMarks* marks = nullptr;  // Those that the content has.
+};
+
+class AnswerWriter {
+ public:
+  AnswerWriter(const AnsweredChat& chat, int index)
+      : chat_(chat), view_(chat.view), index_(index), message_(chat.messages[index]), said_(message_),
+        before_(Json::array_t(chat.messages.begin(), chat.messages.begin() + index)) {}
+
+  absl::StatusOr<OwnText> Write() {
+    ASSIGN_OR_RETURN(prompt_, view_.Render(before_, /*add_generation_prompt=*/true));
+    ASSIGN_OR_RETURN(probe_, Ending({{"role", "assistant"}, {"content", chat_.mark}}));
+    if (!absl::StrContains(probe_, chat_.mark)) return view_.NotShown("the answer", index_);
+    if (message_.size() > 2) {
+      Json messages = before_;
+      messages.push_back(Without(said_.text.empty() ? "" : chat_.mark));
+      RETURN_IF_ERROR(view_.CheckShown(messages, /*add_generation_prompt=*/false, index_));
+    }
+    if (std::optional<OwnText> own = AsTheTemplateHasIt()) return *std::move(own);
+    return AfterThePrompt();
   }
 
  private:
-  const Json& messages_;
-  const RenderChat& render_;
-  const std::string& mark_;
+  absl::StatusOr<std::string> Ending(Json message) const {
+    Json messages = before_;
+    messages.push_back(std::move(message));
+    return view_.Render(std::move(messages), /*add_generation_prompt=*/false);
+  }
+
+  // The message without its thought, and with this content.
+  Json Without(const std::string& content) const {
+    Json bare = message_;
+    bare.erase("reasoning_content");
+    bare["content"] = content;
+    return bare;
+  }
+
+  // Empty unless the template writes all of the answer straight after the generation prompt.
+  std::optional<OwnText> AsTheTemplateHasIt() const {
+    std::string text = Ending(message_).value_or("");
+    const std::optional<ByteRange> range = Changed(text, probe_, chat_.mark);
+    if (!range || range->end <= prompt_.size() || !text.starts_with(prompt_)) return std::nullopt;
+    const absl::string_view answer = absl::string_view(text).substr(prompt_.size());
+    const size_t at = answer.rfind(said_.text);
+    if (at == answer.npos) return std::nullopt;
+    const ThoughtMarks* const opened = ThoughtOpenedBy(prompt_);
+    if (opened != nullptr && !absl::StrContains(answer.substr(0, at), opened->close))
+      return std::nullopt;
+    if (!said_.thought.empty() && (!absl::StrContains(answer.substr(0, at), said_.thought) ||
+                                   Ending(Without(said_.text)).value_or("") == text))
+      return std::nullopt;
+    const bool is_bare = said_.thought.empty() && said_.marks == nullptr && opened == nullptr;
+    const size_t body = is_bare ? std::max(range->begin, prompt_.size()) : prompt_.size();
+    return OwnText{std::move(text), {prompt_.size(), range->end}, body};
+  }
+
+  // What the model must write first: its thought, or the end of one that the prompt has opened.
+  absl::StatusOr<std::string> Thought() const {
+    if (const ThoughtMarks* const marks = ThoughtOpenedBy(prompt_)) {
+      const bool trails = !said_.thought.empty() || marks->lead == marks->trail;
+      return absl::StrCat(said_.thought, trails ? marks->trail : "", marks->close, marks->gap);
+    }
+    if (said_.thought.empty()) return "";
+    const ThoughtMarks* const marks = view_.habits.thought ? view_.habits.thought : said_.marks;
+    if (marks == nullptr) return view_.NotShown("the reasoning_content", index_);
+    if (view_.arguments.value("enable_thinking", Json()) == false) {
+      return InputError("message ", index_ + 1, " has reasoning, but enable_thinking is false for ",
+                        view_.name, ". Remove one of the two.");
+    }
+    return absl::StrCat(marks->open, marks->lead, said_.thought, marks->trail, marks->close, marks->gap);
+  }
+
+  // Many templates open a thought only in the generation prompt, or drop an answer's.
+  absl::StatusOr<OwnText> AfterThePrompt() const {
+    const bool only_calls = said_.text.empty() && message_.contains("tool_calls");
+    ASSIGN_OR_RETURN(const std::string bare, Ending(Without(only_calls ? "" : chat_.mark)));
+    const std::optional<ByteRange> range = Changed(bare, probe_, chat_.mark);
+    if (!range) return view_.NotShown("the answer", index_);
+    ASSIGN_OR_RETURN(const std::string thought, Thought());
+    const auto filled = [&](const std::string& text) {
+      return absl::StrReplaceAll(text, {{chat_.mark, said_.text}});
+    };
+    const std::string text =
+        prompt_ + thought + filled(bare.substr(range->begin, range->end - range->begin));
+    return OwnText{text + bare.substr(range->end), {prompt_.size(), text.size()}, prompt_.size()};
+  }
+
+  const AnsweredChat& chat_;
+  const ChatView& view_;
+  const int index_;
+  const Json& message_;
+  const Said said_;
+  const Json before_;
+  std::string prompt_, probe_;
 };
 
-absl::string_view TextOf(const AnsweredText& shown, ByteRange range) {
-  return absl::string_view(shown.text).substr(range.begin, range.end - range.begin);
+// Marks the answer in a longer text, if that shows it after the same tokens.
+bool MarkIn(const AnsweredChat& chat, const OwnText& own, AnsweredText& longer) {
+  const size_t begin = own.range.begin;
+  if (!absl::StartsWith(longer.text, own.prompt()) || !chat.splits_at(longer.text, begin))
+    return false;
+  for (const absl::string_view answer : {own.From(begin), own.From(own.body)}) {
+    if (!absl::StartsWith(absl::string_view(longer.text).substr(begin), answer)) continue;
+    longer.answers.push_back({begin, begin + answer.size()});
+    return true;
+  }
+  return false;
 }
 
-// Templates leave out what they do not know, without a word.
-absl::Status CheckAllShown(const Json& messages, int answer, const AnsweredText& own,
-                           const RenderChat& render) {
-  for (const char* field : {"tool_calls", "reasoning_content"}) {
-    const Json value = messages[answer].value(field, Json());
-    if (value.is_string() ? absl::StripAsciiWhitespace(value.get<std::string>()).empty()
-                          : value.empty())
-      continue;
-    Json without = First(messages, answer + 1);
-    without[answer].erase(field);
-    if (render(without, false).value_or("") != own.text) continue;
-    return InputError("the chat template does not show the ", field, " of message ", answer + 1,
-                      ". Set chat_template to one that does.");
+// Finds these messages in the rendering of the first `count`, with which the text begins.
+absl::Status LeaveOut(const AnsweredChat& chat, std::span<const int> indexes, int count,
+                      AnsweredText& whole) {
+  const Json shown = Json::array_t(chat.messages.begin(), chat.messages.begin() + count);
+  ASSIGN_OR_RETURN(const std::string text, chat.view.Render(shown, whole.ends_with_answer));
+  for (const int index : indexes) {
+    Json marked = shown;
+    marked[index] = {{"role", shown[index]["role"]}, {"content", chat.mark}};
+    ASSIGN_OR_RETURN(const std::string probe, chat.view.Render(std::move(marked), whole.ends_with_answer));
+    if (const auto range = Changed(text, probe, chat.mark)) whole.left_out.push_back(*range);
   }
   return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::StatusOr<std::vector<AnsweredText>> RenderAnswers(const Json& messages,
-                                                        std::span<const int> answers,
-                                                        const RenderChat& render,
-                                                        const std::string& mark) {
+absl::StatusOr<std::vector<AnsweredText>> AnsweredChat::Render() const {
   if (std::ssize(answers) > kMaxAnswers) {
     return InputError("the row has ", answers.size(), " answers, over the limit of ", kMaxAnswers);
   }
-  const AnswerFinder finder(messages, render, mark);
   std::vector<AnsweredText> texts;
-  for (const int answer : std::views::reverse(answers)) {
-    ASSIGN_OR_RETURN(AnsweredText own, finder.EndingWith(answer));
-    RETURN_IF_ERROR(CheckAllShown(messages, answer, own, render));
-    const auto range = texts.empty() ? std::nullopt : finder.Find(answer, texts.back());
-    if (range && TextOf(texts.back(), *range) == TextOf(own, own.answers[0])) {
-      texts.back().answers.push_back(*range);
-    } else {
-      texts.push_back(std::move(own));
-    }
+  const bool goes_on = answers.back() + 1 < std::ssize(messages);
+  if (goes_on) {
+    RETURN_IF_ERROR(view.CheckShown(messages, /*add_generation_prompt=*/false, answers.back() + 1));
+    ASSIGN_OR_RETURN(texts.emplace_back().text, view.Render(messages, false));
+    texts[0].ends_with_answer = false;
   }
+  std::vector<int> left_out(masked.begin(), masked.end());
+  for (const int index : std::views::reverse(answers)) {
+    if (!messages[index]["content"].is_string())
+      return InputError("message ", index + 1, " is an answer with an image, which no model writes");
+    ASSIGN_OR_RETURN(OwnText own, AnswerWriter(*this, index).Write());
+    if (texts.empty() || !MarkIn(*this, own, texts.back()))
+      texts.push_back({std::move(own.text), {own.range}});
+    if (texts.size() > 1) left_out.push_back(index);
+  }
+  if (!trains_all) return texts;
+  texts[0].trains_all = true;
+  RETURN_IF_ERROR(LeaveOut(*this, left_out, goes_on ? std::ssize(messages) : answers.back(), texts[0]));
   return texts;
-}
-
-absl::StatusOr<AnsweredTokens> AnswerEncoder::Encode(const AnsweredText& shown) const {
-  if (end_ids.empty()) return InputError("the model has no end token to close an answer with");
-  AnsweredTokens tokens;
-  std::vector<int32_t>& ids = tokens.ids;
-  ASSIGN_OR_RETURN(ids, encode(shown.text));
-  const auto stops = [&](int32_t id) { return std::ranges::count(end_ids, id) > 0; };
-  const auto is_control = [&](int32_t id) { return stops(id) || tokenizer.IsControl(id); };
-
-  std::optional<int32_t> usual_closing;
-  for (const ByteRange& answer : shown.answers) {
-    // A token that holds both the template's text and the answer's belongs to the answer.
-    ASSIGN_OR_RETURN(const std::vector<int32_t> through, encode(shown.text.substr(0, answer.end)));
-    const size_t begin = SharedLength(
-        encode(shown.text.substr(0, answer.begin)).value_or(std::vector<int32_t>()), ids);
-    size_t end = SharedLength(through, ids);
-
-    const auto closing = std::find_if(ids.begin() + end, ids.end(), is_control);
-    const std::string between = tokenizer.Decode({ids.begin() + end, closing}, false);
-    const bool is_closed =
-        closing != ids.end() && absl::EndsWith(absl::StripAsciiWhitespace(TextOf(shown, answer)),
-                                               absl::StripAsciiWhitespace(between));
-    if (tokens.is_target.empty()) {
-      if (is_closed) usual_closing = *closing;
-      if (!keeps_tail || !is_closed || !stops(*closing)) {
-        ids = is_closed ? std::vector(ids.begin(), closing + 1) : through;
-        if (!stops(ids.back())) ids.push_back(end_ids.front());
-      }
-      tokens.is_target.resize(end = ids.size());
-    } else if (is_closed && (stops(*closing) || *closing == usual_closing)) {
-      end = closing - ids.begin() + 1;
-    } else {
-      end += end < through.size();
-    }
-    // Nothing predicts the first token.
-    for (size_t index = std::max<size_t>(begin, 1); index < end; ++index)
-      tokens.is_target[index] = true;
-  }
-  return tokens;
 }
 
 }  // namespace cohort

@@ -1,16 +1,15 @@
 #pragma once
 
-#include <cstdint>
 #include <functional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "runtime/base/json.h"
-#include "text/tokenizer.h"
+#include "data/chat_view.h"
 
-// Finds the tokens of a row's answers, under any chat template. docs/sft.md gives the rules.
+// Finds a row's answers in its text, under any chat template. Each follows the very text that it
+// would be sampled after. docs/sft.md gives the rules.
 namespace cohort {
 
 // Each answer costs a few renderings of the conversation.
@@ -25,33 +24,24 @@ struct ByteRange {
 struct AnsweredText {
   std::string text;
   std::vector<ByteRange> answers;
-  int messages = 0;  // It shows the conversation's first so many.
+  bool ends_with_answer = true;
+  // If so, every token is a target but those of the messages that are left out.
+  bool trains_all = false;
+  std::vector<ByteRange> left_out;
 };
 
-using RenderChat =
-    std::function<absl::StatusOr<std::string>(const Json& messages, bool add_generation_prompt)>;
+struct AnsweredChat {
+  // Marks each answer once. The first result has the whole conversation, and an answer that it does
+  // not show as it would be sampled ends another.
+  absl::StatusOr<std::vector<AnsweredText>> Render() const;
 
-// Renders `messages`, which end with an answer, so that each answer is marked once. The first
-// result is the whole conversation. An answer that it does not show in full ends another. `mark` is
-// a text that no message holds.
-absl::StatusOr<std::vector<AnsweredText>> RenderAnswers(const Json& messages,
-                                                        std::span<const int> answers,
-                                                        const RenderChat& render,
-                                                        const std::string& mark);
-
-struct AnsweredTokens {
-  std::vector<int32_t> ids;
-  std::vector<bool> is_target;
-};
-
-struct AnswerEncoder {
-  // The result ends with the last answer's end token, or with the tail.
-  absl::StatusOr<AnsweredTokens> Encode(const AnsweredText& text) const;
-
-  const Tokenizer& tokenizer;
-  std::span<const int32_t> end_ids;  // Those that stop the sampler, the usual one first.
-  std::function<absl::StatusOr<std::vector<int32_t>>(const std::string&)> encode;
-  bool keeps_tail;  // What the template writes after the last end token stays.
+  const ChatView& view;
+  const Json& messages;
+  std::span<const int> answers, masked;
+  bool trains_all = false;  // Or else the messages end with an answer.
+  std::string mark;         // A text that no message holds.
+  // Whether a token of the text ends at this byte, as it would if the text ended there.
+  std::function<bool(const std::string& text, size_t at)> splits_at;
 };
 
 }  // namespace cohort

@@ -6,26 +6,12 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 
 namespace cohort {
 namespace {
-
-// A template leaves out, without a word, a message whose role it does not know.
-constexpr absl::string_view kRoles[] = {"system", "user",      "assistant",
-                                        "tool",   "developer", "ipython"};
-
-// Parquet and Arrow give every message and part each field that any of them has, as null.
-void DropNulls(Json& object) {
-  for (auto it = object.begin(); it != object.end();) it = it->is_null() ? object.erase(it) : ++it;
-}
-
-std::string Quote(const Json& value) {
-  return value.is_string() ? DumpJson(StringOf(value).substr(0, 40)) : value.type_name();
-}
 
 // Tells an image's path, URL or base64 from what a prompt about HTML may have between the tags.
 bool NamesImage(absl::string_view text) {
@@ -40,78 +26,31 @@ bool NamesImage(absl::string_view text) {
 
 }  // namespace
 
-absl::StatusOr<Conversation::Part> Conversation::ParsePart(Json part) {
-  if (part.is_string()) return Part{.text = StringOf(part)};
-  if (!part.is_object()) return InputError("a part of its content is a ", part.type_name());
-  DropNulls(part);
-  const Json type = part.value("type", Json(part.contains("text") ? "text" : "image"));
-  if (type == "text" || type == "input_text") {
-    if (!part["text"].is_string()) return InputError("a text part has no string in 'text'");
-    return Part{.text = StringOf(part["text"])};
-  }
-  if (type != "image" && type != "image_url" && type != "input_image") {
-    return InputError("it has a part of type ", Quote(type),
-                      ", but only text and image are supported");
-  }
-  for (const char* field : {"image", "image_url", "url", "path", "base64"}) {
-    // NOLINTNEXTLINE(readability-container-size-empty): no JSON string is empty().
-    if (part.contains(field) && part[field] != "") {
-      return Part{.is_image = true, .image = std::move(part[field])};
-    }
-  }
-  return Part{.is_image = true};
-}
-
-absl::StatusOr<Conversation::Turn> Conversation::ParseTurn(Json message) {
-  if (message.is_object()) DropNulls(message);
-  if (!message.contains("role") ||
-      !(message.contains("content") || message.contains("tool_calls"))) {
-    return InputError("it is not an object with a 'role' and a 'content'");
-  }
-  Json role = message["role"];
-  if (role.is_string()) role = absl::AsciiStrToLower(absl::StripAsciiWhitespace(StringOf(role)));
-  if (!role.is_string() || !absl::c_linear_search(kRoles, StringOf(role))) {
-    return InputError("its role is ", Quote(role), ", not one of ", absl::StrJoin(kRoles, ", "));
-  }
-  Turn turn = {.role = StringOf(role)};
-  Json content = std::move(message["content"]);
-  if (!content.is_null() && !content.is_string() && !content.is_array()) {
-    return InputError("its content is a ", content.type_name(), ", not text or a list of parts");
-  }
-  for (Json& item : content) {  // Iterating over a string visits the string.
-    ASSIGN_OR_RETURN(turn.parts.emplace_back(), ParsePart(std::move(item)));
-  }
-  message.erase("role");
-  message.erase("content");
-  turn.other_fields = std::move(message);
-  return turn;
-}
-
 absl::StatusOr<Conversation> Conversation::Parse(Json prompt) {
   Conversation conversation;
   if (prompt.is_string()) {
-    conversation.turns_.push_back({.role = "user", .parts = {{.text = StringOf(prompt)}}});
+    conversation.turns_.push_back({{.role = "user", .parts = {{.text = StringOf(prompt)}}}});
     return conversation;
   }
   if (!prompt.is_array()) {
     return InputError("the prompt is of type ", prompt.type_name(),
                       ", not text or a list of messages");
   }
-  for (Json& message : prompt) {
-    absl::StatusOr<Turn> turn = ParseTurn(std::move(message));
-    if (!turn.ok()) {
-      return WithContext(turn.status(), absl::StrCat("message ", conversation.turns_.size() + 1));
-    }
-    conversation.turns_.push_back(*std::move(turn));
-  }
+  ASSIGN_OR_RETURN(std::vector<Message> messages, ReadMessages(std::move(prompt)));
+  for (Message& message : messages) conversation.turns_.push_back({std::move(message)});
   return conversation;
 }
 
-void Conversation::Prepend(Conversation earlier) {
+absl::Status Conversation::Prepend(Conversation earlier) {
   const bool has_system = !turns_.empty() && turns_.front().role == "system";
-  if (has_system)
-    std::erase_if(earlier.turns_, [](const Turn& turn) { return turn.role == "system"; });
+  while (has_system && !earlier.turns_.empty() && earlier.turns_.front().role == "system") {
+    if (absl::StripAsciiWhitespace(earlier.turns_.front().Text()) !=
+        absl::StripAsciiWhitespace(turns_.front().Text()))
+      return InputError("the row's 'system' differs from its own system message. Remove one.");
+    earlier.turns_.erase(earlier.turns_.begin());
+  }
   turns_.insert(turns_.begin() + has_system, earlier.turns_.begin(), earlier.turns_.end());
+  return absl::OkStatus();
 }
 
 void Conversation::Append(Conversation later) {
@@ -120,21 +59,34 @@ void Conversation::Append(Conversation later) {
 
 void Conversation::MarkAnswers() {
   for (Turn& turn : turns_) {
-    const Json& fields = turn.other_fields;
-    const bool has_text = !turn.IsBlank() || !fields.value("tool_calls", Json()).empty();
-    const bool is_masked =
-        fields.value("loss", Json()) == false || fields.value("weight", Json()) == 0;
-    turn.is_answer = turn.role == "assistant" && has_text && !is_masked;
+    const bool says = !turn.IsBlank() || turn.fields.contains("tool_calls") ||
+                      turn.fields.contains("reasoning_content");
+    turn.is_answer = turn.role == "assistant" && says && !turn.is_masked;
   }
 }
 
-std::vector<int> Conversation::EndAtLastAnswer() {
-  std::vector<int> answers;
+std::vector<int> Conversation::Where(bool (*holds)(const Turn&)) const {
+  std::vector<int> indexes;
   for (int index = 0; index < std::ssize(turns_); ++index) {
-    if (turns_[index].is_answer) answers.push_back(index);
+    if (holds(turns_[index])) indexes.push_back(index);
   }
-  if (!answers.empty()) turns_.resize(answers.back() + 1);
-  return answers;
+  return indexes;
+}
+
+std::vector<int> Conversation::Answers() const {
+  return Where([](const Turn& turn) { return turn.is_answer; });
+}
+
+std::vector<int> Conversation::Masked() const {
+  return Where([](const Turn& turn) { return turn.is_masked; });
+}
+
+std::vector<int> Conversation::Forced() const {
+  return Where([](const Turn& turn) { return turn.is_forced && turn.role != "assistant"; });
+}
+
+void Conversation::EndAtLastAnswer() {
+  if (const std::vector<int> answers = Answers(); !answers.empty()) turns_.resize(answers.back() + 1);
 }
 
 void Conversation::ReadImageTags() {
@@ -199,13 +151,13 @@ absl::Status Conversation::PlaceImages(std::vector<Json> images) {
 }
 
 void Conversation::AddSystemPrompt(const std::string& text) {
-  if (text.empty() || std::ranges::count(turns_, "system", &Turn::role) > 0) return;
-  turns_.insert(turns_.begin(), {.role = "system", .parts = {{.text = text}}});
+  const auto is_system = [](const Turn& turn) { return turn.role == "system" || turn.role == "developer"; };
+  if (text.empty() || std::ranges::any_of(turns_, is_system)) return;
+  turns_.insert(turns_.begin(), Turn{{.role = "system", .parts = {{.text = text}}}});
 }
 
 std::string Conversation::PopText() {
-  std::string text;
-  for (const Part& part : turns_.back().parts) text += part.text;
+  std::string text = turns_.back().Text();
   turns_.pop_back();
   return text;
 }
@@ -215,16 +167,11 @@ bool Conversation::HasImages() const {
       turns_, [](const Turn& turn) { return std::ranges::any_of(turn.parts, &Part::is_image); });
 }
 
-bool Conversation::Turn::IsBlank() const {
-  return std::ranges::all_of(parts, [](const Part& part) {
-    return !part.is_image && absl::StripAsciiWhitespace(part.text).empty();
-  });
-}
-
 bool Conversation::IsEmpty() const {
-  if (turns_.empty()) return true;
-  if (!turns_.back().is_answer) return turns_.back().IsBlank();
-  return turns_.size() == 1 || (turns_.end()[-2].role == "user" && turns_.end()[-2].IsBlank());
+  const std::vector<int> answers = Answers();
+  if (answers.empty()) return turns_.empty() || turns_.back().IsBlank();
+  const int last = answers.back();
+  return last == 0 || (turns_[last - 1].role == "user" && turns_[last - 1].IsBlank());
 }
 
 Json Conversation::ToMessages(std::vector<Json>& images) && {
@@ -247,7 +194,7 @@ Json Conversation::ToMessages(std::vector<Json>& images) && {
       }
     }
     Json message = {{"role", std::move(turn.role)}, {"content", std::move(content)}};
-    message.update(turn.other_fields);
+    message.update(turn.fields);
     messages.push_back(std::move(message));
   }
   return messages;

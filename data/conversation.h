@@ -4,13 +4,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "runtime/base/json.h"
+#include "data/cells.h"
+#include "data/messages.h"
 
 namespace cohort {
-
-inline const std::string& StringOf(const Json& value) {
-  return value.get_ref<const std::string&>();
-}
 
 // A prompt's messages, whichever way their text and images were written.
 class Conversation {
@@ -18,14 +15,13 @@ class Conversation {
   // Takes a list of messages, or a string as one user message.
   static absl::StatusOr<Conversation> Parse(Json prompt);
 
-  // A system message of this conversation's own stays first, in place of the earlier one's.
-  void Prepend(Conversation earlier);
+  // A system message of this conversation's own stays first. The earlier one must have no other.
+  absl::Status Prepend(Conversation earlier);
   void Append(Conversation later);
-  // Makes an answer of each assistant message that says something, unless it has ms-swift's
-  // `loss: false` or OpenAI's `weight: 0`.
+  // Makes an answer of each assistant message that says something, unless it is masked.
   void MarkAnswers();
-  // Drops what follows the last answer. Returns the indexes of the answers.
-  std::vector<int> EndAtLastAnswer();
+  // Drops what follows the last answer.
+  void EndAtLastAnswer();
   // Turns ms-swift's <img>PATH</img> into images.
   void ReadImageTags();
   // Gives the row's images, in order, to the <image> marks and to the typed parts that have no
@@ -36,32 +32,26 @@ class Conversation {
   // Removes the last message and returns its text.
   std::string PopText();
 
+  // These three give indexes. The last are those marked to be trained on that are no assistant's.
+  std::vector<int> Answers() const;
+  std::vector<int> Masked() const;
+  std::vector<int> Forced() const;
   std::string LastRole() const { return turns_.empty() ? "" : turns_.back().role; }
   bool HasImages() const;
-  // Whether there is nothing for the model to answer, before the last answer if it ends with one.
+  // Whether there is nothing for the model to answer, before the last answer if there is one.
   bool IsEmpty() const;
 
   // The messages as in Example, with the images appended to `images`.
   Json ToMessages(std::vector<Json>& images) &&;
 
  private:
-  struct Part {
-    std::string text;
-    bool is_image = false;
-    Json image;  // Null until the part has a source.
-  };
-  struct Turn {
-    std::string role;
-    std::vector<Part> parts;
-    Json other_fields = Json::object();  // Such as tool_calls.
+  using Part = Message::Part;
+  struct Turn : Message {
     bool is_answer = false;
-
-    bool IsBlank() const;
   };
 
-  static absl::StatusOr<Turn> ParseTurn(Json message);
-  static absl::StatusOr<Part> ParsePart(Json part);
   static void SplitAtMarks(Turn& turn);
+  std::vector<int> Where(bool (*holds)(const Turn&)) const;
 
   std::vector<Turn> turns_;
 };

@@ -1,16 +1,14 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "runtime/base/json.h"
-#include "text/prompt_template.h"
+#include "data/row_layout.h"
 
 namespace cohort {
 
-// A row, with the differences between TRL's, verl's and ms-swift's layouts taken out.
+// A row, with the differences between the layouts taken out.
 struct Example {
   // One of these is the prompt. A message's content is a string, unless it has images: then it is
   // a list of {"type": "image"} and {"type": "text", "text": ...}.
@@ -25,26 +23,15 @@ struct Example {
   // What the chat template gets as `tools`. Null if the row has none.
   Json tools;
 
-  // With RowLayout::has_answers. The text that goes on from `text`, or else the assistant message
-  // that follows `messages`, and the indexes of all answers, with that one.
+  // With RowLayout::has_answers. The text that goes on from `text`, or else the messages that follow
+  // `messages`, from the last answer on. The indexes count through both lists.
   Json completion;
-  std::vector<int> answers;
-};
+  std::vector<int> answers, masked;
 
-struct RowLayout {
-  std::string prompt_column;  // Empty takes `prompt`, or else `messages`.
-  std::string system_prompt;  // For rows that have none of their own.
-  bool takes_images = false;
-  bool has_answers = false;  // The rows are for sft.
-  std::string completion_column = "completion";
-  bool is_chat = false;      // A text prompt is a user message, as episodes need.
-  bool needs_prompt = true;  // Or else a row may be just a `text`.
-  // It takes the place of a prompt column. It gives a user message if the model can read one.
-  std::optional<PromptTemplate> prompt_template;
-  bool has_chat_template = true;
-
-  // The columns that may hold the prompt, in the order that they are tried.
-  std::vector<std::string> PromptColumns() const;
+  // Its prompt is text, and only this row's system message, history, tools or image make it a chat.
+  bool is_made_chat = false;
+  std::string layout;
+  std::vector<std::string> unread_columns;
 };
 
 // Every error is the row's fault.

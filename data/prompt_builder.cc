@@ -79,6 +79,9 @@ absl::StatusOr<PromptBuilder> PromptBuilder::Create(const v1::JobSpec& spec,
   builder.template_ = spec.has_chat_template_text()
                           ? ChatTemplate::Replace(model_folder, spec.chat_template_text())
                           : ChatTemplate::Load(model_folder);
+  if (builder.template_.ok()) builder.habits_ = TemplateHabits::Of(*builder.template_);
+  builder.template_name_ = spec.has_chat_template() ? "the chat template " + spec.chat_template()
+                                                    : "the chat template of " + spec.model();
   builder.end_ids_ = config.end_token_ids;
   if (const auto end = builder.tokenizer_->eos_id())
     builder.end_ids_.insert(builder.end_ids_.begin(), *end);
@@ -134,7 +137,7 @@ absl::Status PromptBuilder::CheckText(absl::string_view text) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<RenderChat> PromptBuilder::Renderer(const Example& example, const Json& messages,
+absl::StatusOr<ChatView> PromptBuilder::ViewOf(const Example& example, const Json& messages,
                                                    const std::string& divider) const {
   if (absl::IsNotFound(template_.status())) {
     return InputError(
@@ -143,7 +146,8 @@ absl::StatusOr<RenderChat> PromptBuilder::Renderer(const Example& example, const
         "model.");
   }
   if (!template_.ok()) return InputError(template_.status().message());
-  Json arguments = template_arguments_;
+  ChatView view = {*template_, habits_, template_name_, template_arguments_, now_};
+  Json& arguments = view.arguments;
   if (const auto own = example.columns.find("chat_template_kwargs");
       own != example.columns.end() && own->is_object()) {
     for (auto it = own->begin(); it != own->end(); ++it) {
@@ -152,17 +156,15 @@ absl::StatusOr<RenderChat> PromptBuilder::Renderer(const Example& example, const
   }
   if (const Json& tools = tools_.is_null() ? example.tools : tools_; !tools.is_null()) {
     arguments.erase("tools");
-    const absl::StatusOr<std::string> without = template_->Render(messages, arguments, true, now_);
+    const absl::StatusOr<std::string> without = view.Render(messages, true);
     arguments["tools"] = KeptAsText(tools, *tokenizer_, divider);
-    if (without.ok() && without == template_->Render(messages, arguments, true, now_)) {
+    if (without.ok() && without == view.Render(messages, true)) {
       return InputError(
-          "there are 'tools', but the model's chat template does not show them. Set "
+          "there are 'tools', but ", template_name_, " does not show them. Set "
           "chat_template to one that does, or describe them in a message and rename the column.");
     }
   }
-  return [this, arguments = std::move(arguments)](const Json& shown, bool add_generation_prompt) {
-    return template_->Render(shown, arguments, add_generation_prompt, now_);
-  };
+  return view;
 }
 
 absl::StatusOr<std::vector<int32_t>> PromptBuilder::Encode(const std::string& text,
@@ -264,12 +266,7 @@ absl::Status PromptBuilder::CheckLength(const char* what, const std::vector<int3
                     ". Lower max_completion_length or ", remedy);
 }
 
-absl::Status PromptBuilder::AddSequence(const AnsweredText& text, const std::string& divider,
-                                        v1::Prompt& prompt) const {
-  const AnswerEncoder encoder = {*tokenizer_, end_ids_,
-                                 [&](const std::string& part) { return Encode(part, divider); },
-                                 /*keeps_tail=*/!answers_only_};
-  ASSIGN_OR_RETURN(const AnsweredTokens tokens, encoder.Encode(text));
+absl::Status PromptBuilder::AddSequence(const AnsweredTokens& tokens, v1::Prompt& prompt) const {
   RETURN_IF_ERROR(CheckLength("row", tokens.ids, prompt, /*room=*/0));
   v1::Sequence& sequence = *prompt.add_sequences();
   for (size_t index = 0; index < tokens.ids.size(); ++index) {
@@ -279,7 +276,7 @@ absl::Status PromptBuilder::AddSequence(const AnsweredText& text, const std::str
     if (IsPlaceholder(id)) {
       repeats = Tokens(prompt.images(sequence.image_starts_size()));
       sequence.add_image_starts(place);
-    } else if (answers_only_ ? tokens.is_target[index] : index > 0) {
+    } else if (tokens.is_target[index]) {
       if (!vision_ || std::ranges::count(vision_->ids().markers, id) == 0)
         sequence.add_targets(place);
     }
@@ -289,26 +286,53 @@ absl::Status PromptBuilder::AddSequence(const AnsweredText& text, const std::str
                                     : absl::OkStatus();
 }
 
+absl::Status PromptBuilder::AddSequences(const Example& example, const ChatView* view, Json messages,
+                                         const std::string& divider, v1::Prompt& prompt) const {
+  const AnswerEncoder encoder = {
+      *tokenizer_, end_ids_, [&](const std::string& text) { return Encode(text, divider); },
+      [&](const std::string& text) { return tokenizer_->Encode(text, false, divider); }};
+  std::vector<AnsweredText> texts;
+  if (view != nullptr) {
+    for (const Json& message : example.completion)
+      messages.push_back(KeptAsText(message, *tokenizer_, divider));
+    const AnsweredChat chat = {*view, messages, example.answers, example.masked, !answers_only_,
+                               divider + divider, std::bind_front(&AnswerEncoder::SplitsAt, &encoder)};
+    ASSIGN_OR_RETURN(texts, chat.Render());
+  } else {
+    const std::string whole = example.text + StringOf(example.completion);
+    texts = {{.text = whole, .answers = {{example.text.size(), whole.size()}}, .trains_all = !answers_only_}};
+  }
+  for (const AnsweredText& text : texts) {
+    ASSIGN_OR_RETURN(const AnsweredTokens tokens, encoder.Encode(text));
+    RETURN_IF_ERROR(AddSequence(tokens, prompt));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs::path& folder,
                                                 Images images) const {
   const bool is_chat = !example.messages.is_null();
   v1::Prompt prompt;
   prompt.set_columns_json(DumpJson(example.columns));
+  prompt.set_layout(example.layout);
+  prompt.mutable_unread_columns()->Add(example.unread_columns.begin(), example.unread_columns.end());
   prompt.set_prompt_column_json(DumpJson(example.prompt_column));
   const bool is_answered = !example.completion.is_null();
   const std::string answer = is_answered ? DumpJson(example.completion) : "";
   RETURN_IF_ERROR(CheckText(answer));
   std::string divider;
   Json messages;
-  RenderChat render;
+  std::optional<ChatView> view;
   if (is_chat) {
     prompt.set_messages_json(DumpJson(example.messages));
     RETURN_IF_ERROR(CheckText(prompt.messages_json()));
     ASSIGN_OR_RETURN(divider,
                      ChooseDivider({prompt.messages_json(), prompt.columns_json(), answer}));
     messages = KeptAsText(example.messages, *tokenizer_, divider);
-    ASSIGN_OR_RETURN(render, Renderer(example, messages, divider));
-    ASSIGN_OR_RETURN(*prompt.mutable_text(), render(messages, /*add_generation_prompt=*/true));
+    ASSIGN_OR_RETURN(ChatView made, ViewOf(example, messages, divider));
+    view.emplace(std::move(made));
+    ASSIGN_OR_RETURN(*prompt.mutable_text(), view->Render(messages, /*add_generation_prompt=*/true));
+    RETURN_IF_ERROR(view->CheckShown(messages, /*add_generation_prompt=*/true));
   } else {
     RETURN_IF_ERROR(CheckText(example.text));
     // A document has no prompt, so it stands for itself.
@@ -321,18 +345,8 @@ absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs
   RETURN_IF_ERROR(AddImages(example, ids, folder, images, prompt));
   RETURN_IF_ERROR(CheckLength("prompt", ids, prompt, max_completion_length_));
   AddTokens(ids, prompt);
-  if (!is_answered) return prompt;
-
-  std::vector<AnsweredText> texts;
-  if (is_chat) {
-    messages.push_back(KeptAsText(example.completion, *tokenizer_, divider));
-    ASSIGN_OR_RETURN(texts, RenderAnswers(messages, example.answers, render, divider + divider));
-  } else {
-    const std::string whole = example.text + StringOf(example.completion);
-    texts = {{whole, {{example.text.size(), whole.size()}}}};
-  }
-  if (!answers_only_) texts.resize(1);
-  for (const AnsweredText& text : texts) RETURN_IF_ERROR(AddSequence(text, divider, prompt));
+  if (is_answered)
+    RETURN_IF_ERROR(AddSequences(example, view ? &*view : nullptr, std::move(messages), divider, prompt));
   return prompt;
 }
 
@@ -342,10 +356,10 @@ absl::StatusOr<v1::Prompt> PromptBuilder::BuildTurn(const Example& example,
                    ChooseDivider({DumpJson(example.messages), DumpJson(example.columns),
                                   DumpJson(example.tools)}));
   Json messages = KeptAsText(example.messages, *tokenizer_, divider);
-  ASSIGN_OR_RETURN(const RenderChat render, Renderer(example, messages, divider));
+  ASSIGN_OR_RETURN(const ChatView view, ViewOf(example, messages, divider));
   const std::string mark = divider + divider;
   if (after) messages[after->message] = {{"role", "assistant"}, {"content", mark}};
-  ASSIGN_OR_RETURN(std::string text, render(messages, /*add_generation_prompt=*/true));
+  ASSIGN_OR_RETURN(std::string text, view.Render(messages, /*add_generation_prompt=*/true));
   if (after) {
     const size_t at = text.find(mark);
     if (at == std::string::npos)

@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "cohort/v1/job.pb.h"
 #include "cohort/v1/prompt.pb.h"
-#include "data/answers.h"
+#include "data/answer_tokens.h"
 #include "data/example.h"
 #include "model/config/vision_family.h"
 #include "runtime/base/path_policy.h"
@@ -67,11 +67,12 @@ class PromptBuilder {
                          v1::Prompt& prompt) const;
   // Adds `ids`, with each placeholder repeated for its image.
   void AddTokens(const std::vector<int32_t>& ids, v1::Prompt& prompt) const;
-  // The function takes messages that went through KeptAsText.
-  absl::StatusOr<RenderChat> Renderer(const Example& example, const Json& messages,
-                                      const std::string& divider) const;
-  absl::Status AddSequence(const AnsweredText& text, const std::string& divider,
-                           v1::Prompt& prompt) const;
+  // It takes messages that went through KeptAsText.
+  absl::StatusOr<ChatView> ViewOf(const Example& example, const Json& messages,
+                                  const std::string& divider) const;
+  absl::Status AddSequences(const Example& example, const ChatView* view, Json messages,
+                            const std::string& divider, v1::Prompt& prompt) const;
+  absl::Status AddSequence(const AnsweredTokens& tokens, v1::Prompt& prompt) const;
   bool IsPlaceholder(int32_t id) const { return vision_ && id == vision_->ids().image; }
   // A plain text has no divider.
   absl::StatusOr<std::vector<int32_t>> Encode(const std::string& text,
@@ -83,6 +84,8 @@ class PromptBuilder {
 
   std::shared_ptr<const Tokenizer> tokenizer_;
   absl::StatusOr<ChatTemplate> template_;  // Its error matters only to chat rows.
+  TemplateHabits habits_;
+  std::string template_name_;
   Json template_arguments_;
   Json tools_;  // The job's schemas, which take the place of a row's. Null if it has none.
   std::shared_ptr<const VisionFamily> vision_;

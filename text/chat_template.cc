@@ -102,6 +102,7 @@ jinja::Value ToValue(const Json& json, jinja::Heap& heap) {
 struct ChatTemplate::Templates {
   Json special_tokens;
   std::map<std::string, jinja::Block> by_name;
+  std::string sources;
   uint64_t checksum = 0;
 };
 
@@ -120,6 +121,7 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Load(const fs::path& folder) {
     absl::StatusOr<jinja::Block> block = Compile(source.text);
     if (!block.ok()) return WithContext(block.status(), source.file.string());
     templates->by_name[name] = *std::move(block);
+    templates->sources += source.text;
     const absl::string_view text = absl::StripTrailingAsciiWhitespace(source.text);
     templates->checksum += Checksum(absl::StrCat(name, " ", text));
     for (const auto& [variable, token] : templates->special_tokens.items()) {
@@ -154,8 +156,13 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Parse(absl::string_view source,
                                                  const Json& special_tokens) {
   auto templates = std::make_shared<Templates>();
   templates->special_tokens = special_tokens;
+  templates->sources = std::string(source);
   ASSIGN_OR_RETURN(templates->by_name[kDefault], Compile(StdView(source)));
   return ChatTemplate(std::move(templates));
+}
+
+bool ChatTemplate::Mentions(absl::string_view text) const {
+  return absl::StrContains(templates_->sources, text);
 }
 
 uint64_t ChatTemplate::checksum() const { return templates_->checksum; }
