@@ -12,67 +12,102 @@ namespace {
 
 using Ids = std::vector<int32_t>;
 
-size_t SharedIds(const Ids& a, const Ids& b) { return std::ranges::mismatch(a, b).in1 - a.begin(); }
+size_t SharedIds(std::span<const int32_t> a, std::span<const int32_t> b) {
+  return std::ranges::mismatch(a, b).in1 - a.begin();
+}
 
-// A part of a text in its tokens.
-struct TokenRange {
-  size_t begin = 0, end = 0;
-  Ids through;                    // Those of the text, had it ended with the part.
-  std::optional<size_t> closing;  // The control token straight after it.
+// A place in a text, among its tokens.
+struct Place {
+  size_t index = 0;
+  bool is_inside = false;  // That token holds text from both sides.
 };
 
-class TextTokens {
+// Finds places in a text's tokens, from its start to its end. Each costs only the text since the last.
+class Cursor {
  public:
-  TextTokens(const AnswerEncoder& encoder, const AnsweredText& shown)
-      : encoder_(encoder), text_(shown.text) {
-    if (shown.ends_with_answer) seam_ = shown.answers[0].begin;
-  }
+  Cursor(const AnswerEncoder& encoder, const std::string& text, const Ids& ids)
+      : encoder_(encoder), text_(text), ids_(ids) {}
 
-  // A token may hold both the end of the last answer's prompt and the answer's start, which the
-  // sampler could never draw. Then the two are encoded apart.
-  absl::StatusOr<Ids> Until(size_t end) const {
-    if (end == 0) return Ids();
-    if (seam_ == 0 || end <= seam_ || encoder_.SplitsAt(text_, seam_))
-      return encoder_.encode(text_.substr(0, end));
-    ASSIGN_OR_RETURN(Ids ids, encoder_.encode(text_.substr(0, seam_)));
-    ASSIGN_OR_RETURN(const Ids rest, encoder_.encode_part(text_.substr(seam_, end - seam_)));
-    ids.insert(ids.end(), rest.begin(), rest.end());
-    return ids;
-  }
-
-  bool Stops(int32_t id) const { return std::ranges::count(encoder_.end_ids, id) > 0; }
-
-  // A token that holds both the template's text and the part's belongs to the part.
-  absl::StatusOr<TokenRange> Locate(ByteRange part, const Ids& ids) const {
-    ASSIGN_OR_RETURN(Ids through, Until(part.end));
-    TokenRange range = {SharedIds(Until(part.begin).value_or(Ids()), ids), SharedIds(through, ids)};
-    const auto closing = std::find_if(ids.begin() + range.end, ids.end(), [&](int32_t id) {
-      return Stops(id) || encoder_.tokenizer.IsControl(id);
-    });
-    const std::string between = encoder_.tokenizer.Decode({ids.begin() + range.end, closing}, false);
-    const absl::string_view own = absl::string_view(text_).substr(part.begin, part.end - part.begin);
-    // A tool call may end with its own closing token.
-    const bool has_closed = range.end == through.size() && Stops(through.back());
-    if (has_closed) {
-      range.closing = range.end - 1;
-    } else if (closing != ids.end() && absl::EndsWith(absl::StripAsciiWhitespace(own), absl::StripAsciiWhitespace(between))) {
-      range.closing = closing - ids.begin();
+  absl::StatusOr<Place> Find(size_t byte) {
+    if (byte == 0) return Place();
+    if (byte_ > 0 && byte_ <= byte) {
+      ASSIGN_OR_RETURN(const Ids part, encoder_.encode_part(text_.substr(byte_, byte - byte_)));
+      if (SharedIds(part, std::span(ids_).subspan(index_)) == part.size())
+        return MoveTo(byte, index_ + part.size());
     }
-    range.end += range.end < through.size();
-    range.through = std::move(through);
-    return range;
+    ASSIGN_OR_RETURN(const Ids before, encoder_.encode(text_.substr(0, byte)));
+    const size_t shared = SharedIds(before, ids_);
+    return shared == before.size() ? MoveTo(byte, shared) : Place{shared, /*is_inside=*/true};
   }
 
  private:
+  Place MoveTo(size_t byte, size_t index) {
+    byte_ = byte;
+    return {index_ = index};
+  }
+
   const AnswerEncoder& encoder_;
   const std::string& text_;
-  size_t seam_ = 0;
+  const Ids& ids_;
+  size_t byte_ = 0, index_ = 0;
 };
+
+bool Stops(const AnswerEncoder& encoder, int32_t id) { return std::ranges::count(encoder.end_ids, id) > 0; }
+
+// The control token that closes a part of the text, whose tokens end here.
+std::optional<size_t> ClosingOf(const AnswerEncoder& encoder, const Ids& ids, absl::string_view part, Place end) {
+  // A tool call may end with its own closing token.
+  if (!end.is_inside && end.index > 0 && Stops(encoder, ids[end.index - 1])) return end.index - 1;
+  constexpr size_t kReach = 16;
+  for (size_t index = end.index; index < std::min(end.index + kReach, ids.size()); ++index) {
+    if (!Stops(encoder, ids[index]) && !encoder.tokenizer.IsControl(ids[index])) continue;
+    const std::string between =
+        encoder.tokenizer.Decode(std::span(ids).subspan(end.index, index - end.index), false);
+    if (absl::EndsWith(absl::StripAsciiWhitespace(part), absl::StripAsciiWhitespace(between))) return index;
+    break;
+  }
+  return std::nullopt;
+}
+
+absl::string_view TextOf(const AnsweredText& shown, ByteRange part) {
+  return absl::string_view(shown.text).substr(part.begin, part.end - part.begin);
+}
+
+// Ends the tokens with the last answer and an end token. Returns the template's closing token.
+absl::StatusOr<std::optional<int32_t>> CloseLastAnswer(const AnswerEncoder& encoder, const AnsweredText& shown,
+                                                       AnsweredTokens& tokens) {
+  const ByteRange answer = shown.answers[0];
+  Ids& ids = tokens.ids;
+  Ids prompt;
+  if (answer.begin > 0) {
+    ASSIGN_OR_RETURN(prompt, encoder.encode(shown.text.substr(0, answer.begin)));
+  }
+  tokens.last_answer = prompt.size();
+  // A token may hold both the prompt's end and the answer's start, which no sampler could draw.
+  tokens.has_seam = SharedIds(prompt, ids) < prompt.size();
+  const auto until = [&](size_t end) -> absl::StatusOr<Ids> {
+    if (!tokens.has_seam) return encoder.encode(shown.text.substr(0, end));
+    ASSIGN_OR_RETURN(Ids rest, encoder.encode_part(shown.text.substr(answer.begin, end - answer.begin)));
+    rest.insert(rest.begin(), prompt.begin(), prompt.end());
+    return rest;
+  };
+  if (tokens.has_seam) {
+    ASSIGN_OR_RETURN(ids, until(shown.text.size()));
+  }
+  ASSIGN_OR_RETURN(Ids through, until(answer.end));
+  const size_t shared = SharedIds(through, ids);
+  const auto at = ClosingOf(encoder, ids, TextOf(shown, answer), {shared, shared < through.size()});
+  const std::optional<int32_t> closing = at ? std::optional(ids[*at]) : std::nullopt;
+  if (shown.trains_all && closing && Stops(encoder, *closing)) return closing;
+  ids = at ? Ids(ids.begin(), ids.begin() + *at + 1) : std::move(through);
+  if (!Stops(encoder, ids.back())) ids.push_back(encoder.end_ids.front());
+  return closing;
+}
 
 }  // namespace
 
 bool AnswerEncoder::SplitsAt(const std::string& text, size_t at) const {
-  constexpr size_t kReach = 256;  // Longer than any token.
+  constexpr size_t kReach = 24;
   size_t begin = at - std::min(at, kReach), end = std::min(at + kReach, text.size());
   while ((text[begin] & 0xC0) == 0x80) --begin;
   while ((text[end] & 0xC0) == 0x80) ++end;
@@ -82,32 +117,32 @@ bool AnswerEncoder::SplitsAt(const std::string& text, size_t at) const {
 
 absl::StatusOr<AnsweredTokens> AnswerEncoder::Encode(const AnsweredText& shown) const {
   if (end_ids.empty()) return InputError("the model has no end token to close an answer with");
-  const TextTokens text(*this, shown);
-  ASSIGN_OR_RETURN(Ids ids, text.Until(shown.text.size()));
-  std::span<const ByteRange> answers = shown.answers;
+  AnsweredTokens tokens;
+  const Ids& ids = tokens.ids;
+  ASSIGN_OR_RETURN(tokens.ids, encode(shown.text));
+  tokens.last_answer = ids.size();
   std::optional<int32_t> usual_closing;
-  size_t last_begin = ids.size();
   if (shown.ends_with_answer) {
-    ASSIGN_OR_RETURN(const TokenRange last, text.Locate(answers[0], ids));
-    answers = answers.subspan(1);
-    last_begin = last.begin;
-    if (last.closing) usual_closing = ids[*last.closing];
-    if (!shown.trains_all || !usual_closing || !text.Stops(*usual_closing)) {
-      ids = last.closing ? Ids(ids.begin(), ids.begin() + *last.closing + 1) : last.through;
-      if (!text.Stops(ids.back())) ids.push_back(end_ids.front());
-    }
+    ASSIGN_OR_RETURN(usual_closing, CloseLastAnswer(*this, shown, tokens));
   }
-  std::vector<bool> is_target(last_begin, shown.trains_all);
-  is_target.resize(ids.size(), true);
-  for (const ByteRange& part : shown.trains_all ? std::span(shown.left_out) : answers) {
-    ASSIGN_OR_RETURN(const TokenRange range, text.Locate(part, ids));
-    const bool is_closed =
-        range.closing && (text.Stops(ids[*range.closing]) || ids[*range.closing] == usual_closing);
-    std::fill(is_target.begin() + range.begin,
-              is_target.begin() + (is_closed ? *range.closing + 1 : range.end), !shown.trains_all);
+  tokens.is_target.resize(tokens.last_answer, shown.trains_all);
+  tokens.is_target.resize(ids.size(), true);
+
+  std::vector<ByteRange> parts = shown.left_out;
+  if (!shown.trains_all) parts.assign(shown.answers.begin() + 1, shown.answers.end());
+  std::ranges::sort(parts, {}, &ByteRange::begin);
+  Cursor cursor(*this, shown.text, ids);
+  for (const ByteRange& part : parts) {
+    ASSIGN_OR_RETURN(const Place begin, cursor.Find(part.begin));
+    ASSIGN_OR_RETURN(const Place end, cursor.Find(part.end));
+    const std::optional<size_t> at = ClosingOf(*this, ids, TextOf(shown, part), end);
+    const bool is_closed = at && (Stops(*this, ids[*at]) || ids[*at] == usual_closing);
+    // A token that holds both the template's text and the part's belongs to the part.
+    const size_t past = std::min(is_closed ? *at + 1 : end.index + end.is_inside, ids.size());
+    for (size_t index = begin.index; index < past; ++index) tokens.is_target[index] = !shown.trains_all;
   }
-  is_target[0] = false;  // Nothing predicts the first token.
-  return AnsweredTokens{std::move(ids), std::move(is_target)};
+  tokens.is_target[0] = false;  // Nothing predicts the first token.
+  return tokens;
 }
 
 }  // namespace cohort

@@ -12,6 +12,8 @@ namespace cohort {
 struct AnsweredTokens {
   std::vector<int32_t> ids;
   std::vector<bool> is_target;
+  size_t last_answer = 0;  // Where it begins.
+  bool has_seam = false;   // It and its prompt were encoded apart.
 };
 
 struct AnswerEncoder {

@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "data/cells.h"
 #include "runtime/base/status.h"
 
@@ -44,6 +45,7 @@ struct OwnText {
   ByteRange range;
   // Before this byte the answer has only what the template adds by itself, as an empty thought.
   size_t body = 0;
+  bool is_reshaped = true;
 };
 
 // What an assistant message says, wherever it has its thought.
@@ -113,7 +115,11 @@ class AnswerWriter {
       return std::nullopt;
     const bool is_bare = said_.thought.empty() && said_.marks == nullptr && opened == nullptr;
     const size_t body = is_bare ? std::max(range->begin, prompt_.size()) : prompt_.size();
-    return OwnText{std::move(text), {prompt_.size(), range->end}, body};
+    const bool only_adds_space =
+        range->begin >= prompt_.size() &&
+        (range->begin < probe_.find(chat_.mark) ||
+         absl::StripAsciiWhitespace(answer.substr(0, range->begin - prompt_.size())).empty());
+    return OwnText{std::move(text), {prompt_.size(), range->end}, body, !only_adds_space && !chat_.trains_all};
   }
 
   // What the model must write first: its thought, or the end of one that the prompt has opened.
@@ -156,17 +162,76 @@ class AnswerWriter {
   std::string prompt_, probe_;
 };
 
-// Marks the answer in a longer text, if that shows it after the same tokens.
-bool MarkIn(const AnsweredChat& chat, const OwnText& own, AnsweredText& longer) {
+// The answer's place in a longer text, if that shows it after the same tokens.
+std::optional<ByteRange> FindIn(const AnsweredChat& chat, const OwnText& own, const std::string& longer) {
   const size_t begin = own.range.begin;
-  if (!absl::StartsWith(longer.text, own.prompt()) || !chat.splits_at(longer.text, begin))
-    return false;
+  if (!absl::StartsWith(longer, own.prompt()) || !chat.splits_at(longer, begin)) return std::nullopt;
   for (const absl::string_view answer : {own.From(begin), own.From(own.body)}) {
-    if (!absl::StartsWith(absl::string_view(longer.text).substr(begin), answer)) continue;
-    longer.answers.push_back({begin, begin + answer.size()});
+    if (absl::StartsWith(absl::string_view(longer).substr(begin), answer))
+      return ByteRange{begin, begin + answer.size()};
+  }
+  return std::nullopt;
+}
+
+// The start of the run of answers up to this one that have only text, with only a user's text
+// between each two.
+int StartOfPlainRun(const AnsweredChat& chat, int last) {
+  const auto is_plain = [&](int index, const char* role) {
+    const Json& message = chat.messages[index];
+    return message.size() == 2 && message["role"] == role && message["content"].is_string() &&
+           !SplitThought(StringOf(message["content"]));
+  };
+  int first = last;
+  for (; first > 0; --first) {
+    const int index = chat.answers[first];
+    if (chat.answers[first - 1] != index - 2 || !is_plain(index, "assistant") ||
+        !is_plain(index - 1, "user") || !is_plain(index - 2, "assistant"))
+      break;
+  }
+  return first;
+}
+
+// Consumes a message's text, whole or trimmed, and what must follow it.
+bool ConsumeText(absl::string_view& rest, const Json& message, absl::string_view next) {
+  const absl::string_view whole = StringOf(message["content"]);
+  for (const absl::string_view text : {whole, absl::StripAsciiWhitespace(whole)}) {
+    absl::string_view after = rest;
+    if (!absl::ConsumePrefix(&after, text) || !absl::ConsumePrefix(&after, next)) continue;
+    rest = after;
     return true;
   }
   return false;
+}
+
+// Marks the answers inside a plain run, whose last is marked, without a rendering for each. That
+// takes a text in which every turn has the frame that the generation prompt gives the second.
+bool MarkPlainRun(const AnsweredChat& chat, std::span<const int> run, AnsweredText& longer) {
+  const absl::string_view text = longer.text;
+  const absl::StatusOr<OwnText> own = AnswerWriter(chat, run[0]).Write();
+  const std::optional<ByteRange> first = own.ok() ? FindIn(chat, *own, longer.text) : std::nullopt;
+  if (!first) return false;
+  Json next = Json::array_t(chat.messages.begin(), chat.messages.begin() + run[0] + 1);
+  next.push_back({{"role", "user"}, {"content", chat.mark}});
+  const std::string probe = chat.view.Render(std::move(next), /*add_generation_prompt=*/true).value_or("");
+  const size_t at = probe.find(chat.mark, first->end);
+  if (at == std::string::npos || !absl::StartsWith(probe, text.substr(0, first->end))) return false;
+  const std::string to_user = probe.substr(first->end, at - first->end);
+  const std::string to_answer = probe.substr(at + chat.mark.size());
+  const bool has_space = text[first->begin] == ' ' && !StringOf(chat.messages[run[0]]["content"]).starts_with(' ');
+
+  std::vector<ByteRange> found;
+  absl::string_view rest = text.substr(first->begin);
+  for (const int index : run.first(run.size() - 1)) {
+    const size_t begin = text.size() - rest.size();
+    if (!chat.splits_at(longer.text, begin) || (has_space && !absl::ConsumePrefix(&rest, " ")) ||
+        !ConsumeText(rest, chat.messages[index], to_user))
+      return false;
+    found.push_back({begin, text.size() - rest.size() - to_user.size()});
+    if (!ConsumeText(rest, chat.messages[index + 1], to_answer)) return false;
+  }
+  if (text.size() - rest.size() != longer.answers.back().begin) return false;
+  longer.answers.insert(longer.answers.end(), found.rbegin(), found.rend() - 1);
+  return true;
 }
 
 // Finds these messages in the rendering of the first `count`, with which the text begins.
@@ -197,16 +262,32 @@ absl::StatusOr<std::vector<AnsweredText>> AnsweredChat::Render() const {
     texts[0].ends_with_answer = false;
   }
   std::vector<int> left_out(masked.begin(), masked.end());
-  for (const int index : std::views::reverse(answers)) {
+  int untried = static_cast<int>(answers.size());  // No run of answers before this one has been.
+  for (int last = untried - 1; last >= 0; --last) {
+    const int index = answers[last];
     if (!messages[index]["content"].is_string())
       return InputError("message ", index + 1, " is an answer with an image, which no model writes");
     ASSIGN_OR_RETURN(OwnText own, AnswerWriter(*this, index).Write());
-    if (texts.empty() || !MarkIn(*this, own, texts.back()))
+    const auto range = texts.empty() ? std::nullopt : FindIn(*this, own, texts.back().text);
+    if (range) {
+      texts.back().answers.push_back(*range);
+    } else {
+      own.is_reshaped |= !texts.empty() && absl::StrContains(texts.back().text, own.From(own.body));
       texts.push_back({std::move(own.text), {own.range}});
+    }
+    texts.back().is_reshaped |= own.is_reshaped;
     if (texts.size() > 1) left_out.push_back(index);
+    if (!range || last >= untried) continue;
+    untried = StartOfPlainRun(*this, last);
+    const auto run = answers.subspan(untried, last + 1 - untried);
+    if (run.size() < 4 || !MarkPlainRun(*this, run, texts.back())) continue;
+    if (texts.size() > 1) left_out.insert(left_out.end(), run.begin() + 1, run.end() - 1);
+    last = untried + 1;
   }
   if (!trains_all) return texts;
   texts[0].trains_all = true;
+  if (!goes_on && left_out.empty()) return texts;
+  texts[0].is_reshaped = true;
   RETURN_IF_ERROR(LeaveOut(*this, left_out, goes_on ? std::ssize(messages) : answers.back(), texts[0]));
   return texts;
 }

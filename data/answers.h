@@ -12,7 +12,7 @@
 // would be sampled after. docs/sft.md gives the rules.
 namespace cohort {
 
-// Each answer costs a few renderings of the conversation.
+// An answer may cost a few renderings of the conversation, and a sequence of its own.
 inline constexpr int kMaxAnswers = 512;
 
 struct ByteRange {
@@ -28,6 +28,8 @@ struct AnsweredText {
   // If so, every token is a target but those of the messages that are left out.
   bool trains_all = false;
   std::vector<ByteRange> left_out;
+  // The text or its targets are not simply those of the template's rendering of the conversation.
+  bool is_reshaped = false;
 };
 
 struct AnsweredChat {

@@ -1,10 +1,14 @@
 #include "data/chat_view.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "data/cells.h"
 #include "runtime/base/status.h"
 
@@ -102,6 +106,11 @@ std::set<std::string> RolesWithSeveralNames(const Json& messages) {
   return roles;
 }
 
+// As Python's json.dumps, and so most models, write it.
+std::string SpacedJson(const Json& value) {
+  return absl::StrReplaceAll(DumpJson(value, /*indent=*/0), {{",\n", ", "}, {"\n", ""}});
+}
+
 Json TrialMessage(const char* role, const char* content) {
   return {{"role", role}, {"content", content}};
 }
@@ -113,7 +122,9 @@ TemplateHabits TemplateHabits::Of(const ChatTemplate& chat_template) {
   TemplateHabits habits = {.shows_developer = true, .shows_ipython = true};
   const auto shows = [&](const Json& messages) {
     const ChatView view = {chat_template, habits, "", Json::object()};
-    return absl::StrContains(view.Render(messages, false).value_or(""), kSought);
+    const std::string text = view.Render(messages, false).value_or("");
+    // A template that expects text prints an object as Python does.
+    return absl::StrContains(text, kSought) && !absl::StrContains(text, "{'x': ");
   };
   const Json question = TrialMessage("user", "a");
   const auto call = [](const char* value) {
@@ -150,10 +161,21 @@ absl::StatusOr<std::string> ChatView::Render(Json messages, bool add_generation_
     if (habits.calls_without_content && IsAbsent(message["content"])) message["content"] = nullptr;
     for (Json& call : message["tool_calls"]) {
       Json& written = call["function"]["arguments"];
-      if (habits.arguments_as_text && !written.is_string()) written = DumpJson(written);
+      if (habits.arguments_as_text && !written.is_string()) written = SpacedJson(written);
     }
   }
-  return chat_template.Render(messages, arguments, add_generation_prompt, now);
+  absl::StatusOr<std::string> text = chat_template.Render(messages, arguments, add_generation_prompt, now);
+  absl::string_view error = text.status().message();
+  if (absl::ConsumePrefix(&error, "chat template ")) return InputError(name, ", ", error);
+  return text;
+}
+
+bool ChatView::Adapts(const Json& messages) const {
+  const bool adapts_calls = habits.arguments_as_text || habits.calls_without_content;
+  return std::ranges::any_of(messages, [&](const Json& message) {
+    return message["role"] == "developer" || (message["role"] == "ipython" && !habits.shows_ipython) ||
+           (adapts_calls && message.contains("tool_calls"));
+  });
 }
 
 absl::Status ChatView::NotShown(absl::string_view part, int message) const {

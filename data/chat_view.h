@@ -26,6 +26,9 @@ struct TemplateHabits {
 struct ChatView {
   absl::StatusOr<std::string> Render(Json messages, bool add_generation_prompt) const;
 
+  // Whether the template gets a role or a call in another form than the messages have.
+  bool Adapts(const Json& messages) const;
+
   // Templates leave out what they do not know, without a word. This names the first text, call,
   // reasoning or field that the rendering lacks, of the messages from `first` on.
   absl::Status CheckShown(const Json& messages, bool add_generation_prompt, int first = 0) const;

@@ -46,7 +46,7 @@ absl::Status Conversation::Prepend(Conversation earlier) {
   while (has_system && !earlier.turns_.empty() && earlier.turns_.front().role == "system") {
     if (absl::StripAsciiWhitespace(earlier.turns_.front().Text()) !=
         absl::StripAsciiWhitespace(turns_.front().Text()))
-      return InputError("the row's 'system' differs from its own system message. Remove one.");
+      return InputError("message 1 is a system message, and the row's 'system' differs. Remove one.");
     earlier.turns_.erase(earlier.turns_.begin());
   }
   turns_.insert(turns_.begin() + has_system, earlier.turns_.begin(), earlier.turns_.end());
@@ -57,11 +57,11 @@ void Conversation::Append(Conversation later) {
   turns_.insert(turns_.end(), later.turns_.begin(), later.turns_.end());
 }
 
-void Conversation::MarkAnswers() {
+void Conversation::MarkAnswers(bool are_examples) {
   for (Turn& turn : turns_) {
     const bool says = !turn.IsBlank() || turn.fields.contains("tool_calls") ||
                       turn.fields.contains("reasoning_content");
-    turn.is_answer = turn.role == "assistant" && says && !turn.is_masked;
+    turn.is_answer = turn.role == "assistant" && says && !turn.is_masked && (turn.is_forced || !are_examples);
   }
 }
 
@@ -165,6 +165,13 @@ std::string Conversation::PopText() {
 bool Conversation::HasImages() const {
   return std::ranges::any_of(
       turns_, [](const Turn& turn) { return std::ranges::any_of(turn.parts, &Part::is_image); });
+}
+
+bool Conversation::IsRespelt() const { return std::ranges::any_of(turns_, &Turn::is_respelt); }
+
+int Conversation::Find(const std::string& role) const {
+  const auto found = std::ranges::find(turns_, role, &Turn::role);
+  return found == turns_.end() ? -1 : static_cast<int>(found - turns_.begin());
 }
 
 bool Conversation::IsEmpty() const {

@@ -19,7 +19,8 @@ class Conversation {
   absl::Status Prepend(Conversation earlier);
   void Append(Conversation later);
   // Makes an answer of each assistant message that says something, unless it is masked.
-  void MarkAnswers();
+  // Among examples, only one that is marked to be trained on.
+  void MarkAnswers(bool are_examples = false);
   // Drops what follows the last answer.
   void EndAtLastAnswer();
   // Turns ms-swift's <img>PATH</img> into images.
@@ -38,6 +39,9 @@ class Conversation {
   std::vector<int> Forced() const;
   std::string LastRole() const { return turns_.empty() ? "" : turns_.back().role; }
   bool HasImages() const;
+  bool IsRespelt() const;
+  // The index of the first message with this role, or -1.
+  int Find(const std::string& role) const;
   // Whether there is nothing for the model to answer, before the last answer if there is one.
   bool IsEmpty() const;
 

@@ -38,10 +38,11 @@ absl::Status TakeReference(Conversation& conversation, const RowParts& parts, Js
   return absl::OkStatus();
 }
 
-absl::Status NoTarget(const RowParts& parts) {
-  return InputError("the row has no target to train on: no assistant message",
-                    parts.prompt.is_array() ? " that is an answer" : "", ", and nothing in '",
-                    parts.completion_column,
+absl::Status NoTarget(const RowParts& parts, int example = -1) {
+  return InputError("the row has no target to train on: ",
+                    example < 0 ? "no answer among its messages"
+                                : absl::StrCat("message ", example + 1, " is only an example"),
+                    ", and nothing in '", parts.completion_column,
                     "'. Set dataset.completion_column to the column that holds the answer.");
 }
 
@@ -49,11 +50,17 @@ absl::Status NoTarget(const RowParts& parts) {
 // where the completion is missing.
 absl::Status AddAnswers(Conversation& conversation, RowParts& parts) {
   const bool ends_with_answer = conversation.LastRole() == "assistant";
+  const int example = conversation.Find("assistant");
+  // After examples, an empty list is more likely one of messages than an answer in JSON.
+  if (parts.is_empty_list && example >= 0) {
+    parts.completion = nullptr;
+    parts.has_empty_completion = true;
+  }
   if (parts.completion.is_null()) {
-    const bool is_whole = parts.layout == "messages" || parts.layout == "ShareGPT";
+    const bool is_whole = parts.column != "prompt" && parts.prompt.is_array();
     const bool lacks_completion = is_whole ? parts.has_empty_completion && !ends_with_answer
                                            : parts.has_empty_completion || !ends_with_answer;
-    if (lacks_completion) return NoTarget(parts);
+    if (lacks_completion) return NoTarget(parts, example);
     conversation.MarkAnswers();
     return absl::OkStatus();
   }
@@ -66,7 +73,7 @@ absl::Status AddAnswers(Conversation& conversation, RowParts& parts) {
   absl::StatusOr<Conversation> answer = Conversation::Parse(std::move(messages));
   if (!answer.ok()) return WithContext(answer.status(), parts.completion_column);
   // The programs that have these layouts train on the answers in `history` too.
-  if (parts.is_instruction) conversation.MarkAnswers();
+  conversation.MarkAnswers(/*are_examples=*/!parts.is_instruction);
   answer->MarkAnswers();
   conversation.Append(*std::move(answer));
   return absl::OkStatus();
@@ -104,16 +111,21 @@ absl::StatusOr<Conversation> ConversationOf(RowParts& parts, const RowLayout& la
   }
   // No later token can change what is learned of the answers.
   if (!layout.trains_all) conversation.EndAtLastAnswer();
-  if (conversation.IsEmpty()) return InputError("the prompt is empty");
+  if (conversation.IsEmpty() && !(layout.may_be_blank && conversation.LastRole() == "user"))
+    return InputError("the prompt is empty");
+  if (conversation.IsRespelt()) parts.new_rule = "the calls, reasoning or masks of its messages";
   return conversation;
 }
 
 // A table's cell holds them as JSON.
-absl::Status ReadTemplateArguments(Cells& cells) {
+absl::Status ReadTemplateArguments(Cells& cells, RowParts& parts) {
   constexpr const char* kName = "chat_template_kwargs";
   Json arguments = cells.Take(kName);
   if (IsAbsent(arguments)) return absl::OkStatus();
-  if (arguments.is_string()) arguments = ParsePythonJson(StringOf(arguments)).value_or(Json());
+  if (arguments.is_string()) {
+    arguments = ParsePythonJson(StringOf(arguments)).value_or(Json());
+    parts.new_rule = absl::StrCat("its '", kName, "'");
+  }
   if (!arguments.is_object()) return InputError("'", kName, "' is not a JSON object");
   cells.rest()[kName] = std::move(arguments);
   return absl::OkStatus();
@@ -125,8 +137,11 @@ absl::StatusOr<Example> ExampleOf(RowParts parts, const RowLayout& layout, Json 
   ASSIGN_OR_RETURN(Conversation conversation, ConversationOf(parts, layout, row));
   const bool job_chats = layout.is_chat || !layout.system_prompt.empty() ||
                          (parts.is_instruction && layout.has_chat_template);
-  Example example = {.tools = std::move(parts.tools)};
-  example.is_made_chat = is_text && !job_chats && (has_more || conversation.HasImages());
+  const bool needs_chat = has_more || conversation.HasImages();
+  Example example = {.tools = std::move(parts.tools), .new_rule = parts.new_rule};
+  example.is_made_chat = is_text && !job_chats && needs_chat;
+  if (is_text && layout.follows_rows && !needs_chat)
+    example.new_rule = "its text, which is a message since other rows are chats";
   if (is_text && !job_chats && !example.is_made_chat) {
     if (layout.has_answers) SetReference(example.completion = conversation.PopText(), row);
     example.text = conversation.PopText() + (parts.is_instruction ? "\n" : "");
@@ -155,7 +170,7 @@ absl::StatusOr<Example> ExampleOf(RowParts parts, const RowLayout& layout, Json 
 absl::StatusOr<Example> ParseExample(Json row, const RowLayout& layout) {
   Cells cells(std::move(row));
   ASSIGN_OR_RETURN(RowParts parts, FindParts(cells, layout));
-  RETURN_IF_ERROR(ReadTemplateArguments(cells));
+  RETURN_IF_ERROR(ReadTemplateArguments(cells, parts));
   std::string name = parts.layout;
   std::vector<std::string> unread = cells.Unread();
   ASSIGN_OR_RETURN(Example example, parts.prompt.is_null()

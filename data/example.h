@@ -32,6 +32,7 @@ struct Example {
   bool is_made_chat = false;
   std::string layout;
   std::vector<std::string> unread_columns;
+  std::string new_rule;  // As in v1::Prompt.
 };
 
 // Every error is the row's fault.

@@ -50,10 +50,10 @@ absl::StatusOr<Dataset::Options> OptionsOf(const v1::JobSpec& spec, bool held_ou
                                            const PathPolicy& policy) {
   ASSIGN_OR_RETURN(Dataset::Options options, held_out ? FindFiles(spec.eval(), true, policy)
                                                       : FindFiles(spec.dataset(), false, policy));
-  options.key_columns = LayoutOf(spec).PromptColumns();
+  const RowLayout layout = LayoutOf(spec);
+  options.key_columns = layout.PromptColumns();
+  for (const std::string& name : layout.CompletionColumns()) options.key_columns.push_back(name);
   options.scratch_folder = spec.output_dir();
-  if (const RowLayout layout = LayoutOf(spec); layout.has_answers)
-    options.answer_columns.push_back(layout.completion_column);
   for (const v1::RewardSpec& reward : spec.rewards()) {
     if (reward.has_column()) options.answer_columns.push_back(reward.column());
     if (reward.has_builtin()) continue;
@@ -100,7 +100,10 @@ RowLayout LayoutOf(const v1::JobSpec& spec) {
   RowLayout layout = {.prompt_column = dataset.prompt_column(),
                       .system_prompt = dataset.system_prompt(),
                       .has_answers = spec.method() == "sft"};
-  if (dataset.has_completion_column()) layout.completion_column = dataset.completion_column();
+  layout.completion_column = dataset.completion_column();
+  layout.wants_roles = spec.assistant_only_loss();
+  layout.trains_all = spec.has_assistant_only_loss() && !spec.assistant_only_loss();
+  layout.may_be_blank = spec.has_environment();
   layout.is_chat = spec.has_environment() || spec.has_agent();
   if (dataset.has_prompt_template())
     layout.prompt_template = *PromptTemplate::Parse(dataset.prompt_template());

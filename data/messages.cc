@@ -101,7 +101,10 @@ absl::Status ReadMask(Json& fields, Message& message) {
   return absl::OkStatus();
 }
 
-void AddReasoning(const std::string& text, Message& message) {
+void AddReasoning(std::string text, Message& message) {
+  // Some files keep the marks around it.
+  if (const auto split = SplitThought(text); split && split->text.empty())
+    text = std::string(split->thought);
   if (absl::StripAsciiWhitespace(text).empty()) return;
   const std::string before = message.fields.value("reasoning_content", "");
   message.fields["reasoning_content"] = before.empty() ? text : before + "\n" + text;
@@ -227,7 +230,12 @@ absl::StatusOr<Message> ReadMessage(Json fields) {
                       ", not one of system, user, assistant, tool, developer, ipython");
   }
   Message message = {.role = std::string(*RoleOf(role))};
+  const bool is_plainly_masked = fields.value("loss", Json()) == false || fields.value("weight", Json()) == 0;
   RETURN_IF_ERROR(ReadMask(fields, message));
+  nlohmann::json written;
+  for (const auto& [name, value] : fields.items()) {
+    if (name != "content" && !IsAbsent(value)) written[name] = value;
+  }
   ASSIGN_OR_RETURN(const Json reasoning, TakeField(fields, kReasoningFields));
   if (!reasoning.is_string() && !IsAbsent(reasoning))
     return InputError("its reasoning is a ", reasoning.type_name(), ", not text");
@@ -237,6 +245,11 @@ absl::StatusOr<Message> ReadMessage(Json fields) {
   ASSIGN_OR_RETURN(Json calls, TakeField(fields, kCallFields));
   RETURN_IF_ERROR(AddCalls(std::move(calls), message));
   message.fields.update(fields);
+  const auto is_kept = [&](const auto& field) {
+    return nlohmann::json(message.fields.value(field.key(), Json())) == field.value();
+  };
+  message.is_respelt = message.is_masked != is_plainly_masked;
+  for (const auto& field : written.items()) message.is_respelt |= !is_kept(field);
   return message;
 }
 
@@ -274,8 +287,10 @@ std::string Message::Text() const {
 bool LooksLikeMessage(const Json& value) {
   const auto has = [&](const char* name) { return value.contains(name); };
   const auto is_role = [&](const char* name) { return has(name) && RoleOf(value[name]); };
-  return std::ranges::any_of(kRoleFields, is_role) &&
-         (std::ranges::any_of(kContentFields, has) || std::ranges::any_of(kCallFields, has));
+  if (std::ranges::none_of(kRoleFields, is_role)) return false;
+  // Parquet leaves only the role of a message whose content is null.
+  return value.size() == 1 || std::ranges::any_of(kContentFields, has) ||
+         std::ranges::any_of(kCallFields, has) || std::ranges::any_of(kReasoningFields, has);
 }
 
 absl::StatusOr<std::vector<Message>> ReadMessages(Json list) {

@@ -26,6 +26,7 @@ struct Message {
   Json fields = Json::object();
   bool is_masked = false;  // It is marked as not to be trained on.
   bool is_forced = false;  // It is marked as to be trained on, whatever its role.
+  bool is_respelt = false;  // Its mask or `fields` are not what it says to a reader of one layout.
 };
 
 // Whether a value is written as a message, and is not just some object.

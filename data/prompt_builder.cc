@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -57,6 +58,20 @@ Json KeptAsText(const Json& value, const Tokenizer& tokenizer, const std::string
   return result;
 }
 
+// Some tokenizers have a thought's marks as control tokens. An assistant does write those.
+Json MessagesAsText(const Json& messages, const Tokenizer& tokenizer, const std::string& divider) {
+  Json kept = KeptAsText(messages, tokenizer, divider);
+  for (Json& message : kept) {
+    Json& content = message["content"];
+    if (message["role"] != "assistant" || !content.is_string() || !absl::StrContains(StringOf(content), divider)) continue;
+    for (const ThoughtMarks& marks : kThoughtMarks) {
+      for (const absl::string_view mark : {marks.open, marks.close})
+        content = absl::StrReplaceAll(StringOf(content), {{tokenizer.DivideControlTokens(mark, divider), mark}});
+    }
+  }
+  return kept;
+}
+
 // Reads or measures one image.
 absl::StatusOr<ImageSize> Inspect(ImageSource& source, PromptBuilder::Images images,
                                   v1::PromptImage& image) {
@@ -80,11 +95,17 @@ absl::StatusOr<PromptBuilder> PromptBuilder::Create(const v1::JobSpec& spec,
                           ? ChatTemplate::Replace(model_folder, spec.chat_template_text())
                           : ChatTemplate::Load(model_folder);
   if (builder.template_.ok()) builder.habits_ = TemplateHabits::Of(*builder.template_);
-  builder.template_name_ = spec.has_chat_template() ? "the chat template " + spec.chat_template()
+  builder.template_name_ = spec.has_chat_template() ? "the chat template " + fs::path(spec.chat_template()).filename().string()
                                                     : "the chat template of " + spec.model();
   builder.end_ids_ = config.end_token_ids;
   if (const auto end = builder.tokenizer_->eos_id())
     builder.end_ids_.insert(builder.end_ids_.begin(), *end);
+  builder.mark_ids_ = builder.end_ids_;
+  std::vector<absl::string_view> tags = {"<tool_call>", "</tool_call>"};
+  for (const ThoughtMarks& marks : kThoughtMarks) tags.insert(tags.end(), {marks.open, marks.close});
+  for (const absl::string_view tag : tags) {
+    if (const auto id = builder.tokenizer_->Find(tag)) builder.mark_ids_.push_back(*id);
+  }
   builder.answers_only_ = spec.assistant_only_loss() || !spec.has_assistant_only_loss();
   builder.template_arguments_ = TemplateArguments(ToJson(spec.chat_template_kwargs()));
   if (spec.has_tool_schemas()) {
@@ -286,6 +307,12 @@ absl::Status PromptBuilder::AddSequence(const AnsweredTokens& tokens, v1::Prompt
                                     : absl::OkStatus();
 }
 
+bool PromptBuilder::HasControlMarks(absl::string_view text) const {
+  return std::ranges::any_of(kThoughtMarks, [&](const ThoughtMarks& marks) {
+    return tokenizer_->IsControl(tokenizer_->Find(marks.close).value_or(-1)) && absl::StrContains(text, marks.close);
+  });
+}
+
 absl::Status PromptBuilder::AddSequences(const Example& example, const ChatView* view, Json messages,
                                          const std::string& divider, v1::Prompt& prompt) const {
   const AnswerEncoder encoder = {
@@ -293,8 +320,9 @@ absl::Status PromptBuilder::AddSequences(const Example& example, const ChatView*
       [&](const std::string& text) { return tokenizer_->Encode(text, false, divider); }};
   std::vector<AnsweredText> texts;
   if (view != nullptr) {
-    for (const Json& message : example.completion)
-      messages.push_back(KeptAsText(message, *tokenizer_, divider));
+    for (Json& message : MessagesAsText(example.completion, *tokenizer_, divider))
+      messages.push_back(std::move(message));
+    if (view->Adapts(messages)) prompt.set_new_rule("its roles or calls");
     const AnsweredChat chat = {*view, messages, example.answers, example.masked, !answers_only_,
                                divider + divider, std::bind_front(&AnswerEncoder::SplitsAt, &encoder)};
     ASSIGN_OR_RETURN(texts, chat.Render());
@@ -305,6 +333,12 @@ absl::Status PromptBuilder::AddSequences(const Example& example, const ChatView*
   for (const AnsweredText& text : texts) {
     ASSIGN_OR_RETURN(const AnsweredTokens tokens, encoder.Encode(text));
     RETURN_IF_ERROR(AddSequence(tokens, prompt));
+    if (text.is_reshaped || tokens.has_seam)
+      prompt.set_new_rule("its answers, which are trained after the tokens that they are sampled after");
+    for (const int32_t id : std::span(tokens.ids).subspan(tokens.last_answer)) {
+      const bool is_mark = tokenizer_->IsControl(id) || std::ranges::count(mark_ids_, id) > 0;
+      if (is_mark && std::ranges::count(prompt.answer_marks(), id) == 0) prompt.add_answer_marks(id);
+    }
   }
   return absl::OkStatus();
 }
@@ -315,6 +349,7 @@ absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs
   v1::Prompt prompt;
   prompt.set_columns_json(DumpJson(example.columns));
   prompt.set_layout(example.layout);
+  prompt.set_new_rule(example.new_rule);
   prompt.mutable_unread_columns()->Add(example.unread_columns.begin(), example.unread_columns.end());
   prompt.set_prompt_column_json(DumpJson(example.prompt_column));
   const bool is_answered = !example.completion.is_null();
@@ -328,9 +363,12 @@ absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs
     RETURN_IF_ERROR(CheckText(prompt.messages_json()));
     ASSIGN_OR_RETURN(divider,
                      ChooseDivider({prompt.messages_json(), prompt.columns_json(), answer}));
-    messages = KeptAsText(example.messages, *tokenizer_, divider);
+    messages = MessagesAsText(example.messages, *tokenizer_, divider);
     ASSIGN_OR_RETURN(ChatView made, ViewOf(example, messages, divider));
     view.emplace(std::move(made));
+    if (view->Adapts(messages)) prompt.set_new_rule("its roles or calls");
+    if (HasControlMarks(prompt.messages_json()) || HasControlMarks(answer))
+      prompt.set_new_rule("the marks around its thoughts");
     ASSIGN_OR_RETURN(*prompt.mutable_text(), view->Render(messages, /*add_generation_prompt=*/true));
     RETURN_IF_ERROR(view->CheckShown(messages, /*add_generation_prompt=*/true));
   } else {
@@ -355,7 +393,7 @@ absl::StatusOr<v1::Prompt> PromptBuilder::BuildTurn(const Example& example,
   ASSIGN_OR_RETURN(const std::string divider,
                    ChooseDivider({DumpJson(example.messages), DumpJson(example.columns),
                                   DumpJson(example.tools)}));
-  Json messages = KeptAsText(example.messages, *tokenizer_, divider);
+  Json messages = MessagesAsText(example.messages, *tokenizer_, divider);
   ASSIGN_OR_RETURN(const ChatView view, ViewOf(example, messages, divider));
   const std::string mark = divider + divider;
   if (after) messages[after->message] = {{"role", "assistant"}, {"content", mark}};

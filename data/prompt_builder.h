@@ -67,12 +67,14 @@ class PromptBuilder {
                          v1::Prompt& prompt) const;
   // Adds `ids`, with each placeholder repeated for its image.
   void AddTokens(const std::vector<int32_t>& ids, v1::Prompt& prompt) const;
-  // It takes messages that went through KeptAsText.
+  // It takes messages that went through MessagesAsText.
   absl::StatusOr<ChatView> ViewOf(const Example& example, const Json& messages,
                                   const std::string& divider) const;
   absl::Status AddSequences(const Example& example, const ChatView* view, Json messages,
                             const std::string& divider, v1::Prompt& prompt) const;
   absl::Status AddSequence(const AnsweredTokens& tokens, v1::Prompt& prompt) const;
+  // Whether it closes a thought with what is a control token to this tokenizer.
+  bool HasControlMarks(absl::string_view text) const;
   bool IsPlaceholder(int32_t id) const { return vision_ && id == vision_->ids().image; }
   // A plain text has no divider.
   absl::StatusOr<std::vector<int32_t>> Encode(const std::string& text,
@@ -94,6 +96,7 @@ class PromptBuilder {
   // What a template writes for an image, and what the processor makes of that. Empty if it stays.
   std::pair<std::string, std::string> image_text_;
   std::vector<int32_t> end_ids_;
+  std::vector<int32_t> mark_ids_;  // Those, and the tags of thoughts and calls.
   bool answers_only_ = true;
   PathPolicy policy_;
   std::time_t now_ = 0;

@@ -71,6 +71,7 @@ class PromptSource {
   const Dataset dataset_;
   const PromptBuilder builder_;
   RowLayout layout_;
+  bool is_plain_ = false;  // The job's text prompts are tokenized as they are.
   int64_t size_ = 0;
   std::optional<uint64_t> shuffle_seed_;
   Images loading_ = Images::kTrust;

@@ -1,6 +1,8 @@
 #include "data/row_layout.h"
 
 #include <algorithm>
+#include <span>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -35,7 +37,7 @@ absl::Status NoPrompt(const RowLayout& layout, Cells& cells) {
   const std::vector<std::string> wanted = layout.PromptColumns();
   std::vector<std::string> present = cells.names();
   for (const std::string& name : wanted) {
-    if (cells.Has(name) && (name != "input" || cells.Has("output")))
+    if (cells.Has(name) && !cells.IsSet(name) && (name != "input" || cells.Has("output")))
       return InputError("the prompt is empty");
   }
   constexpr size_t kMostNames = 12;
@@ -52,24 +54,27 @@ absl::Status NoPrompt(const RowLayout& layout, Cells& cells) {
 }
 
 // A table's cell holds a list of messages as JSON. Any other string is left as it is.
-absl::StatusOr<Json> UnpackMessages(Json prompt) {
-  if (!prompt.is_string()) return prompt;
-  absl::string_view rest = absl::StripAsciiWhitespace(StringOf(prompt));
-  if (rest == "[]") return Json::array();
-  if (!absl::ConsumePrefix(&rest, "[")) return prompt;
+absl::StatusOr<Json> UnpackMessages(Json cell) {
+  if (!cell.is_string()) return cell;
+  absl::string_view rest = absl::StripAsciiWhitespace(StringOf(cell));
+  if (!absl::ConsumePrefix(&rest, "[")) return cell;
   rest = absl::StripLeadingAsciiWhitespace(rest);
-  for (const char* start : {"{'role'", "{'content'", "{'from'", "{'value'"}) {
-    if (!absl::StartsWith(rest, start)) continue;
+  const auto has_keys = [&](const char* quote) {
+    const auto has = [&](const char* key) {
+      return absl::StrContains(rest, absl::StrCat(quote, key, quote));
+    };
+    return absl::StartsWith(rest, "{") &&
+           ((has("role") && (has("content") || has("tool_calls"))) ||
+            (has("from") && has("value")) || (has("human") && has("assistant")));
+  };
+  if (absl::StartsWith(rest, "{'") && has_keys("'")) {
     return InputError(
         "the messages are written as Python prints them, which is not JSON. Store "
         "them with json.dumps, or save the dataset as Parquet.");
   }
-  const auto has = [&](const char* key) { return absl::StrContains(rest, key); };
-  if (!absl::StartsWith(rest, "{") ||
-      !(has("\"role\"") || (has("\"from\"") && has("\"value\"")) || (has("\"human\"") && has("\"assistant\""))))
-    return prompt;
-  absl::StatusOr<Json> messages = ParsePythonJson(StringOf(prompt));
-  if (!messages.ok()) return WithContext(messages.status(), "the messages in the prompt's string");
+  if (!has_keys("\"")) return cell;
+  absl::StatusOr<Json> messages = ParsePythonJson(StringOf(cell));
+  if (!messages.ok()) return WithContext(messages.status(), "the messages in the cell's string");
   return messages;
 }
 
@@ -97,26 +102,30 @@ absl::StatusOr<std::vector<Json>> TakeImages(Cells& cells) {
 
 // Schemas of functions, each an object or its JSON. A list of anything else is a column like
 // others. ShareGPT's and OpenAI's older `functions` lack the wrapper that templates expect.
-absl::StatusOr<Json> ReadTools(Cells& cells, bool wraps) {
+absl::Status ReadTools(Cells& cells, RowParts& parts) {
   for (const std::string name : {"tools", "functions"}) {
     ASSIGN_OR_RETURN(Json tools, cells.PeekList(name));
+    bool is_wrapped = false;
     for (Json& tool : tools) {
       if (tool.is_string()) tool = ParsePythonJson(StringOf(tool)).value_or(Json());
-      if (tool.contains("name") && (wraps || name == "functions"))
-        tool = {{"type", "function"}, {"function", std::move(tool)}};
+      if (!tool.contains("name") || (name == "tools" && parts.layout != "ShareGPT")) continue;
+      tool = {{"type", "function"}, {"function", std::move(tool)}};
+      is_wrapped = true;
     }
     const auto is_schema = [&](const Json& tool) {
       return name == "tools" ? tool.is_object() : tool.contains("function");
     };
     if (tools.is_null() || !std::ranges::all_of(tools, is_schema)) continue;
     cells.Read(name);
-    return tools;
+    parts.tools = std::move(tools);
+    if (is_wrapped || name != "tools") parts.new_rule = "its '" + name + "'";
+    break;
   }
-  return Json();
+  return absl::OkStatus();
 }
 
 // Alpaca and ms-swift keep the turns before a prompt in `history`, as pairs, and `system`.
-absl::Status ReadEarlier(Cells& cells, bool has_answers, RowParts& parts) {
+absl::Status ReadEarlier(Cells& cells, RowParts& parts) {
   ASSIGN_OR_RETURN(const Json history, cells.PeekList("history"));
   Json& messages = parts.earlier;
   for (const Json& turn : history) {
@@ -132,30 +141,35 @@ absl::Status ReadEarlier(Cells& cells, bool has_answers, RowParts& parts) {
     }
   }
   if (!messages.empty()) cells.Read("history");
-  // Beside TRL's and verl's `prompt` for sampling, a column of that name is only data.
-  if (parts.column == "prompt" && messages.empty() && !has_answers && !cells.Has("completion"))
+  // A `prompt` of TRL's or verl's is often built from other columns, which stay in the row.
+  const bool is_trls = parts.column == "prompt" && messages.empty();
+  if (is_trls && parts.prompt.is_array() && !parts.prompt.empty() &&
+      parts.prompt[0].is_object() && parts.prompt[0].value("role", Json()) == "system")
     return absl::OkStatus();
-  for (const char* name : {"system", "system_prompt"}) {
+  for (const std::string name : {"system", "system_prompt"}) {
     if (const Json system = cells.Peek(name); !system.is_string() || IsAbsent(system)) continue;
+    if (is_trls || name != "system" || !cells.rest().contains(name)) parts.new_rule = "its '" + name + "'";
     messages.insert(messages.begin(), Json{{"role", "system"}, {"content", cells.Read(name)}});
     break;
   }
   return absl::OkStatus();
 }
 
-// An answer is text, unless it is written as messages.
-absl::StatusOr<Json> AsCompletion(Json cell, const std::string& column) {
+// An answer is text, unless it is written as messages. After a chat, a role may be misspelt.
+absl::StatusOr<Json> AsCompletion(Json cell, const std::string& column, bool follows_chat) {
   if (cell.is_binary()) return InputError("'", column, "' holds bytes, not text");
-  const auto is_messages = [](const Json& list) {
-    return list.is_array() && !list.empty() && std::ranges::all_of(list, LooksLikeMessage);
+  const auto is_message = [&](const Json& item) {
+    return LooksLikeMessage(item) ||
+           (follows_chat && item.size() == 2 && item.contains("role") && item.contains("content"));
   };
-  if (LooksLikeMessage(cell)) return Json::array({std::move(cell)});
+  const auto is_messages = [&](const Json& list) {
+    return list.is_array() && std::ranges::any_of(list, is_message);
+  };
+  if (is_message(cell)) return Json::array({std::move(cell)});
   if (!cell.is_string()) return is_messages(cell) ? cell : Json(DumpJson(cell));
   const absl::StatusOr<Json> unpacked = UnpackMessages(cell);
   if (unpacked.ok()) return is_messages(*unpacked) ? *unpacked : cell;
-  const bool meant_messages = absl::StrContains(StringOf(cell), "assistant") &&
-                              absl::StrContains(StringOf(cell), "content");
-  return meant_messages ? unpacked : cell;
+  return absl::StrContains(StringOf(cell), "assistant") ? unpacked : cell;
 }
 
 // The answer stays a column too, for rewards. Under sampling only an instruction's is read.
@@ -169,10 +183,11 @@ absl::Status ReadCompletion(Cells& cells, const RowLayout& layout, const KnownLa
     if (parts.completion_column.empty() || cells.Has(name)) parts.completion_column = name;
     const Json cell = cells.Read(name);
     if (cell.is_null() || (cell.is_string() && IsAbsent(cell))) {
-      parts.has_empty_completion |= cells.Has(name);
+      parts.has_empty_completion |= cells.Has(name) || !layout.completion_column.empty();
       continue;
     }
-    ASSIGN_OR_RETURN(parts.completion, AsCompletion(cell, name));
+    parts.is_empty_list = cell.is_array() && cell.empty();
+    ASSIGN_OR_RETURN(parts.completion, AsCompletion(cell, name, parts.prompt.is_array()));
     break;
   }
   return absl::OkStatus();
@@ -185,6 +200,7 @@ absl::Status AddInput(Cells& cells, RowParts& parts) {
     if (IsAbsent(input)) continue;
     if (!parts.prompt.is_string() || input.is_binary())
       return InputError("'", name, "' can only follow an instruction as text");
+    parts.new_rule = absl::StrCat("its '", name, "'");
     const std::string text = input.is_string() ? StringOf(input) : DumpJson(input);
     parts.prompt = IsAbsent(parts.prompt) ? text : StringOf(parts.prompt) + "\n" + text;
   }
@@ -201,18 +217,31 @@ absl::Status FillTemplate(Cells& cells, const RowLayout& layout, RowParts& parts
   return absl::OkStatus();
 }
 
-// The first column that holds a prompt. Empty if none does.
-std::string PromptColumnOf(Cells& cells, const RowLayout& layout) {
-  std::vector<std::string> names = layout.PromptColumns();
-  const bool has_completion = !IsAbsent(
-      cells.Peek(layout.completion_column.empty() ? "completion" : layout.completion_column));
-  // Beside whole conversations, many datasets keep the first question as `prompt`.
-  if (layout.has_answers && !has_completion && names.size() > 1)
-    std::rotate(names.begin(), names.begin() + 1, std::ranges::find(names, "instruction"));
-  for (const std::string& name : names) {
-    // Alone, `input` is too common a name to stand for Alpaca's.
-    if (name == "input" && names.size() > 1 && !cells.Has("output")) continue;
-    if (cells.IsSet(name)) return name;
+bool Fits(const KnownLayout& known, const Cells& cells) {
+  if (!cells.IsSet(known.prompt)) return false;
+  // These names are too common to stand for a layout by themselves.
+  if (known.prompt == absl::string_view("input")) return cells.Has("output");
+  if (known.name != absl::string_view("ShareGPT")) return true;
+  const Json cell = cells.Peek(known.prompt);
+  return cell.is_array() || (cell.is_string() && absl::StartsWith(absl::StripAsciiWhitespace(StringOf(cell)), "["));
+}
+
+// The column that holds the prompt. Empty if none does.
+std::string PromptColumnOf(const Cells& cells, const RowLayout& layout) {
+  if (const auto names = layout.PromptColumns(); names.size() == 1)
+    return cells.IsSet(names[0]) ? names[0] : "";
+  const auto has = [&](const char* name) { return cells.Has(name); };
+  const std::string completion = layout.completion_column.empty() ? "completion" : layout.completion_column;
+  if (layout.has_answers && IsAbsent(cells.Peek(completion))) {
+    // Beside a whole conversation, many datasets keep its first question as `prompt`.
+    for (const KnownLayout& known : std::span(KnownLayouts()).subspan(1)) {
+      if (Fits(known, cells) && (!known.is_instruction || std::ranges::any_of(known.answers, has)))
+        return known.prompt;
+    }
+  }
+  for (const KnownLayout& known : KnownLayouts()) {
+    if (known.is_instruction && !layout.needs_prompt && cells.IsSet("text")) return "text";
+    if (Fits(known, cells)) return known.prompt;
   }
   return "";
 }
@@ -248,19 +277,23 @@ absl::StatusOr<RowParts> FindParts(Cells& cells, const RowLayout& layout) {
     parts.layout = known != nullptr ? known->name : parts.column;
     // A column that the job names is read as it is written.
     parts.is_instruction = known != nullptr && known->is_instruction && layout.PromptColumns().size() > 1;
+    if (layout.PromptColumns().size() > 1 && (parts.is_instruction || parts.layout == "ShareGPT"))
+      parts.new_rule = "its '" + parts.column + "'";
     ASSIGN_OR_RETURN(parts.prompt, UnpackMessages(cells.Take(parts.column)));
+    if (parts.prompt == "[]") parts.prompt = Json::array();
     if (known != nullptr && known->prompt == absl::string_view("instruction"))
       RETURN_IF_ERROR(AddInput(cells, parts));
   }
   RETURN_IF_ERROR(ReadCompletion(cells, layout, known, parts));
   ASSIGN_OR_RETURN(parts.images, TakeImages(cells));
-  if (parts.column == "text" && !layout.needs_prompt && parts.completion.is_null() &&
+  if (parts.column == "text" && layout.PromptColumns().size() > 1 && parts.completion.is_null() &&
       !parts.has_empty_completion) {
+    parts.layout = "text";
     parts.completion = std::exchange(parts.prompt, Json());
     return parts;
   }
-  ASSIGN_OR_RETURN(parts.tools, ReadTools(cells, /*wraps=*/parts.layout == "ShareGPT"));
-  RETURN_IF_ERROR(ReadEarlier(cells, layout.has_answers, parts));
+  RETURN_IF_ERROR(ReadTools(cells, parts));
+  RETURN_IF_ERROR(ReadEarlier(cells, parts));
   return parts;
 }
 

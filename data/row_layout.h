@@ -20,6 +20,8 @@ struct RowLayout {
   bool trains_all = false;        // assistant_only_loss is false,
   bool wants_roles = false;       // or was set to true.
   bool is_chat = false;           // A text prompt is a user message, in all of the job's rows.
+  bool follows_rows = false;      // That is so only because other rows are chats.
+  bool may_be_blank = false;      // An environment adds to the last message.
   bool needs_prompt = true;       // Or else a row may be just a `text`.
   // It takes the place of a prompt column. It gives a user message if the model can read one.
   std::optional<PromptTemplate> prompt_template;
@@ -42,6 +44,8 @@ struct RowParts {
   Json completion;
   std::string completion_column;
   bool has_empty_completion = false;
+  bool is_empty_list = false;  // The completion is the text of one.
+  std::string new_rule;  // As in v1::Prompt.
 };
 
 // Every error is the row's fault.

@@ -15,6 +15,7 @@ namespace {
 
 // Threads stay this close together, so that a Parquet file is decoded once, from start to end.
 constexpr int64_t kMaxRowsApart = 48;
+constexpr size_t kMostColumnNames = 100;
 
 class Scanner {
  public:
@@ -90,6 +91,11 @@ class Scanner {
 
 void RowScan::AddGoodRow(const PromptSource& source, const v1::Prompt& prompt) {
   ++rows;
+  layouts.insert(prompt.layout());
+  for (const std::string& name : prompt.unread_columns()) {
+    if (unread_columns.size() < kMostColumnNames) unread_columns.insert(name);
+  }
+  answer_marks.insert(prompt.answer_marks().begin(), prompt.answer_marks().end());
   int64_t tokens = prompt.token_ids_size();
   if (prompt.sequences().empty()) total_tokens += tokens;
   for (const v1::Sequence& sequence : prompt.sequences()) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -28,6 +29,9 @@ struct RowScan {
   int64_t largest_image = 0;
   int64_t most_image_tokens = 0;
   int64_t total_image_tokens = 0;
+  // As in v1::Prompt, of any row.
+  std::set<std::string> layouts, unread_columns;
+  std::set<int32_t> answer_marks;
 
   void AddGoodRow(const PromptSource& source, const v1::Prompt& prompt);
   int64_t good_rows() const { return rows - std::ssize(bad_rows); }

@@ -24,6 +24,7 @@ void CoverRows(const RowScan& scan, v1::RowSizes& sizes) {
   if (scan.good_rows() == 0) return;
   Widen(scan.max_tokens, scan.largest_image, scan.most_image_tokens, sizes);
   if (sizes.mean_prompt() > 0) return;
+  sizes.mutable_answer_marks()->Add(scan.answer_marks.begin(), scan.answer_marks.end());
   const auto rows = static_cast<double>(scan.good_rows());
   sizes.set_mean_prompt(static_cast<double>(scan.total_tokens) / rows);
   sizes.set_mean_targets(static_cast<double>(scan.targets) / rows);

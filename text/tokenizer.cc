@@ -2,6 +2,7 @@
 
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "absl/strings/str_replace.h"
 #include "runtime/base/files.h"
@@ -44,7 +45,7 @@ absl::StatusOr<bpe::Model::Options> ParseModelOptions(const Json& model) {
 }  // namespace
 
 struct Tokenizer::Pipeline {
-  absl::Status Read(bpe::TokenizerFile file);
+  absl::Status Read(bpe::TokenizerFile file, const Json& more_tokens);
   absl::Status ReadAddedToken(const Json& entry);
   void SetToken(int32_t id, std::string text, bool is_special);
   // Encodes text that holds none of `raw_tokens`.
@@ -68,7 +69,7 @@ struct Tokenizer::Pipeline {
   bpe::AddedTokens control_tokens;
 };
 
-absl::Status Tokenizer::Pipeline::Read(bpe::TokenizerFile file) {
+absl::Status Tokenizer::Pipeline::Read(bpe::TokenizerFile file, const Json& more_tokens) {
   Json& settings = file.settings;
   ASSIGN_OR_RETURN(const bpe::Model::Options options, ParseModelOptions(settings.at("model")));
   ASSIGN_OR_RETURN(normalizer, bpe::Normalizer::Parse(settings["normalizer"]));
@@ -81,7 +82,19 @@ absl::Status Tokenizer::Pipeline::Read(bpe::TokenizerFile file) {
     if (text.empty()) return InputError("token ", id, " is empty");
     SetToken(id, std::move(text), /*is_special=*/false);
   }
-  for (const Json& entry : settings["added_tokens"]) RETURN_IF_ERROR(ReadAddedToken(entry));
+  std::set<std::string> added;
+  for (const Json& entry : settings["added_tokens"]) {
+    RETURN_IF_ERROR(ReadAddedToken(entry));
+    added.insert(entry["content"].get<std::string>());
+  }
+  // As in transformers, a new one takes the next id, whichever its config lists.
+  for (Json entry : more_tokens) {
+    const auto content = entry["content"].get<std::string>();
+    if (content.empty() || !added.insert(content).second) continue;
+    const int32_t known = model.Find(content);
+    entry["id"] = known == bpe::kNoToken ? texts.size() : static_cast<size_t>(known);
+    RETURN_IF_ERROR(ReadAddedToken(entry));
+  }
   for (const auto* ids : {&post_processor.before, &post_processor.after}) {
     for (const int32_t id : *ids) {
       if (id >= std::ssize(texts) || texts[id].empty()) {
@@ -165,11 +178,11 @@ Tokenizer::Tokenizer(std::unique_ptr<const Pipeline> pipeline) : pipeline_(std::
 
 Tokenizer::~Tokenizer() = default;
 
-absl::StatusOr<std::shared_ptr<Tokenizer>> Tokenizer::Build(absl::string_view json) {
+absl::StatusOr<std::shared_ptr<Tokenizer>> Tokenizer::Build(absl::string_view json, const Json& more_tokens) {
   ASSIGN_OR_RETURN(bpe::TokenizerFile file, bpe::ParseTokenizerFile(StdView(json)));
   auto pipeline = std::make_unique<Pipeline>();
   try {
-    RETURN_IF_ERROR(pipeline->Read(std::move(file)));
+    RETURN_IF_ERROR(pipeline->Read(std::move(file), more_tokens));
   } catch (const Json::exception& error) {
     const absl::string_view message = error.what();
     return InputError("not a tokenizer: ", message.substr(message.find("] ") + 2));
@@ -178,7 +191,7 @@ absl::StatusOr<std::shared_ptr<Tokenizer>> Tokenizer::Build(absl::string_view js
 }
 
 absl::StatusOr<std::shared_ptr<const Tokenizer>> Tokenizer::Parse(absl::string_view json) {
-  return Build(json);
+  return Build(json, Json::array());
 }
 
 absl::StatusOr<std::shared_ptr<const Tokenizer>> Tokenizer::Load(const fs::path& folder) {
@@ -189,10 +202,10 @@ absl::StatusOr<std::shared_ptr<const Tokenizer>> Tokenizer::Load(const fs::path&
                       "AutoTokenizer.from_pretrained(model).save_pretrained(folder).");
   }
   ASSIGN_OR_RETURN(const std::string json, ReadFile(path));
-  absl::StatusOr<std::shared_ptr<Tokenizer>> built = Build(json);
+  ASSIGN_OR_RETURN(const TokenizerConfig config, LoadTokenizerConfig(folder));
+  absl::StatusOr<std::shared_ptr<Tokenizer>> built = Build(json, config.added_tokens);
   if (!built.ok()) return WithContext(built.status(), path.string());
   Tokenizer& tokenizer = **built;
-  ASSIGN_OR_RETURN(const TokenizerConfig config, LoadTokenizerConfig(folder));
   tokenizer.bos_id_ = tokenizer.Find(config.special_tokens.value("bos_token", ""));
   tokenizer.eos_id_ = tokenizer.Find(config.special_tokens.value("eos_token", ""));
   return built;

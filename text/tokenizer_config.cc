@@ -1,5 +1,8 @@
 #include "text/tokenizer_config.h"
 
+#include <map>
+
+#include "absl/strings/numbers.h"
 #include "runtime/base/files.h"
 #include "runtime/base/status.h"
 
@@ -22,6 +25,17 @@ void AddSpecialTokens(const Json& settings, Json& tokens) {
   }
 }
 
+Json InOrderOfIds(const Json& tokens) {
+  std::map<int64_t, Json> by_id;
+  for (const auto& [key, token] : tokens.items()) {
+    int64_t id = 0;
+    if (absl::SimpleAtoi(key, &id) && token.contains("content") && token["content"].is_string()) by_id[id] = token;
+  }
+  Json list = Json::array();
+  for (auto& [id, token] : by_id) list.push_back(std::move(token));
+  return list;
+}
+
 }  // namespace
 
 absl::StatusOr<TokenizerConfig> LoadTokenizerConfig(const fs::path& folder) {
@@ -29,6 +43,7 @@ absl::StatusOr<TokenizerConfig> LoadTokenizerConfig(const fs::path& folder) {
   TokenizerConfig config;
   config.special_tokens = Json::object();
   config.chat_template = settings.value("chat_template", Json());
+  config.added_tokens = InOrderOfIds(settings.value("added_tokens_decoder", Json()));
   AddSpecialTokens(settings, config.special_tokens);
   // As in transformers, the older file counts, and wins, unless the config lists the added tokens.
   if (!settings.contains("added_tokens_decoder")) {

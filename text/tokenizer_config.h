@@ -11,6 +11,7 @@ namespace cohort {
 struct TokenizerConfig {
   Json special_tokens;  // As in {"bos_token": "<s>"}, with strings only.
   Json chat_template;   // Null, a string, or a list of {"name": ..., "template": ...}.
+  Json added_tokens;    // Those of added_tokens_decoder, in the order of their ids.
 };
 
 // Reads tokenizer_config.json and special_tokens_map.json.

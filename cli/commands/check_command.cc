@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "cli/command.h"
 #include "cli/commands/show_row.h"
 #include "cli/process_flags.h"
@@ -81,7 +83,19 @@ struct Findings {
   std::unique_ptr<PromptSource> source;
   RowScan scan;
 
-  Json ToJson() const {
+  // Those that the model does not see, and that no reward names.
+  std::vector<std::string> UnusedColumns(const v1::JobSpec& job) const {
+    std::vector<std::string> unused;
+    for (const std::string& column : scan.unread_columns) {
+      const auto names_it = [&](const v1::RewardSpec& reward) {
+        return absl::StartsWithIgnoreCase(reward.column() + ".", column + ".");
+      };
+      if (std::ranges::none_of(job.rewards(), names_it)) unused.push_back(column);
+    }
+    return unused;
+  }
+
+  Json ToJson(const v1::JobSpec& job) const {
     Json bad_rows = Json::array();
     for (const BadRow& bad : scan.bad_rows) {
       bad_rows.push_back(
@@ -89,6 +103,8 @@ struct Findings {
     }
     Json report = {
         {"rows", scan.rows},
+        {"layout", absl::StrJoin(scan.layouts, ", ")},
+        {"unused_columns", UnusedColumns(job)},
         {"bad_rows", std::move(bad_rows)},
         {"images", scan.images},
         {"prompt_tokens",
@@ -97,7 +113,7 @@ struct Findings {
     return report;
   }
 
-  void Print() const {
+  void Print(const v1::JobSpec& job) const {
     for (const BadRow& bad : scan.bad_rows) {
       PrintLine(absl::StrCat(source->Locate(bad.row), ": ", bad.reason));
     }
@@ -111,6 +127,14 @@ struct Findings {
     }
     if (scan.targets > 0)
       absl::StrAppend(&line, ", of which ", WithCommas(scan.targets), " are targets");
+    PrintLine(line);
+    if (scan.layouts.empty()) return;
+    line = absl::StrCat(name, " layout: ", absl::StrJoin(scan.layouts, ", "));
+    if (const std::vector<std::string> unused = UnusedColumns(job); !unused.empty()) {
+      const bool has_code = HasEpisodes(job) || !std::ranges::all_of(job.rewards(), &v1::RewardSpec::has_builtin);
+      absl::StrAppend(&line, has_code ? "; columns that only your code may use: " : "; unused columns: ",
+                      DumpJson(unused));
+    }
     PrintLine(line);
   }
 
@@ -205,17 +229,17 @@ absl::Status CheckRows(const CheckFlags& flags, const ResolvedJob& resolved,
   absl::Status verdict;
   for (const Findings& findings : splits) {
     verdict.Update(findings.Verdict(job));
-    if (!flags.json) findings.Print();
+    if (!flags.json) findings.Print(job);
   }
   if (overlap.count() > 0) LogWarning(overlap.Warning());
   ASSIGN_OR_RETURN(const MemoryFindings memory, CheckMemory(flags, resolved, splits));
   verdict.Update(memory.verdict);
   if (!flags.json && splits.front().scan.good_rows() > 0) memory.Print();
   if (flags.json) {
-    Json report = splits.front().ToJson();
+    Json report = splits.front().ToJson(job);
     report["gpu_memory_bytes"] = memory.ToJson();
     if (job.has_eval()) {
-      report["eval"] = splits.back().ToJson();
+      report["eval"] = splits.back().ToJson(job);
       report["eval"]["also_training_rows"] = overlap.count();
     }
     PrintLine(DumpJson(report));

@@ -10,7 +10,6 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
@@ -168,13 +167,14 @@ void FindHeaders(const TextFile& file, absl::string_view sample, char separator,
     const int named = names.size() - std::ranges::count_if(names, IsBlank);
     const bool as_wide = i + 1 == records.size() || cells(i + 1).size() == names.size();
     const bool skip_spaces = absl::StrContains(text(i), std::string{separator, ' '});
-    headers.push_back({{separator, skip_spaces}, records[i], i, named, as_wide && named > 1});
+    // A table of one column has no separator, so its cells need no quotes for one.
+    const Dialect dialect = {names.size() > 1 ? separator : '\0', skip_spaces};
+    headers.push_back({dialect, records[i], i, named, as_wide && named > 1});
   }
 }
 
 absl::StatusOr<Header> FindHeader(const TextFile& file, std::span<const std::string> key_columns) {
   ASSIGN_OR_RETURN(const std::string sample, file.ReadUnits(0, kSampleUnits));
-  // The first wins a tie, which only a table of one column gives.
   const bool tabs = absl::EndsWithIgnoreCase(file.path().native(), ".tsv");
   std::vector<Header> headers;
   for (const char separator : absl::string_view(tabs ? "\t,;|" : ",;\t|")) {
@@ -182,7 +182,7 @@ absl::StatusOr<Header> FindHeader(const TextFile& file, std::span<const std::str
   }
   if (headers.empty()) {
     return InputError("none of its first ", kMaxTitleRecords,
-                      " lines is a header with the column '", absl::StrJoin(key_columns, "' or '"),
+                      " lines is a header with the column '", key_columns.front(),
                       "'. Set dataset.prompt_column to the column that holds the prompts.");
   }
   const Header& first = *std::ranges::min_element(headers, {}, &Header::index);
@@ -274,15 +274,13 @@ class CsvReader : public RowReader {
                         ". A cell that holds the separator or a line break needs quotes.");
     }
     if (cells == names_) return InputError("the row repeats the header. Remove it.");
+    if (row + 1 == size() && IsTotal(FirstKeyCell(cells)))
+      return InputError("the last row looks like a line of totals. Remove it.");
     Json columns = Json::object();
     for (size_t i = 0; i < cells.size(); ++i) {
-      const bool is_key = IsAmong(names_[i], key_columns_);
-      if (is_key && row + 1 == size() && IsTotal(cells[i])) {
-        return InputError("the last row looks like a line of totals. Remove it.");
-      }
-      if (is_key || IsAmong(names_[i], answer_columns_)) {
-        RETURN_IF_ERROR(CheckCell(names_[i], cells[i], dialect_.separator, !is_key));
-      }
+      const bool is_answer = IsAmong(names_[i], answer_columns_);
+      if (is_answer || IsAmong(names_[i], key_columns_))
+        RETURN_IF_ERROR(CheckCell(names_[i], cells[i], dialect_.separator, is_answer));
       if (!names_[i].empty()) {
         columns[names_[i]] = cells[i].empty() ? Json() : Json(std::move(cells[i]));
       } else if (!IsBlank(cells[i])) {
@@ -293,6 +291,15 @@ class CsvReader : public RowReader {
   }
 
  private:
+  absl::string_view FirstKeyCell(const std::vector<std::string>& cells) const {
+    for (const std::string& key : key_columns_) {
+      for (size_t i = 0; i < cells.size(); ++i) {
+        if (absl::EqualsIgnoreCase(names_[i], key) && !IsBlank(cells[i])) return cells[i];
+      }
+    }
+    return "";
+  }
+
   const TextFile file_;
   const Dialect dialect_;
   const std::vector<std::string> names_;

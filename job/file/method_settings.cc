@@ -27,7 +27,6 @@ void FillMethodDefaults(v1::JobSpec& job) {
   if (job.has_teacher() && !job.teacher().has_coefficient())
     job.mutable_teacher()->set_coefficient(1);
   if (method.samples) return;
-  if (!job.has_assistant_only_loss()) job.set_assistant_only_loss(true);
   job.set_max_staleness(0);  // Only an evaluation samples, and training waits for it.
 }
 

@@ -4,6 +4,7 @@
 #include "job/methods.h"
 #include "job/placement/cost_model.h"
 #include "learner/rank/trainer.h"
+#include "learner/rank/untrained_tokens.h"
 #include "runtime/base/status.h"
 #include "runtime/device/device.h"
 
@@ -85,6 +86,8 @@ absl::Status Rank::Start(uint64_t id, const v1::StartLearning& start,
     meeting->place.size = shards;
   }
   ASSIGN_OR_RETURN(const JobDevice::Loaded loaded, device_.Load(id, start, interrupted, meeting));
+  if (start.trains() && start.checkpoint().empty() && !start.spec().benchmark().random_weights())
+    RETURN_IF_ERROR(CheckLearnable(*loaded.model, start.rows()));
   result.set_fingerprint(loaded.model->fingerprint);
   *result.mutable_kernel_winners() = loaded.kernel_winners;
   result.set_micro_batch_tokens(static_cast<int>(loaded.plan.micro_batch_tokens));

@@ -101,7 +101,14 @@ Json Describe(const v1::Prompt& prompt, const std::string& out) {
     images.push_back(Save(LoadPromptImage(image).value(), path));
     images.back()["first_token"] = image.first_token();
   }
+  Json sequences = Json::array();
+  for (const v1::Sequence& sequence : prompt.sequences()) {
+    sequences.push_back(
+        {{"ids", std::vector(sequence.token_ids().begin(), sequence.token_ids().end())},
+         {"targets", std::vector(sequence.targets().begin(), sequence.targets().end())}});
+  }
   return {{"row", prompt.row()},
+          {"sequences", std::move(sequences)},
           {"ids", std::vector(prompt.token_ids().begin(), prompt.token_ids().end())},
           {"text", prompt.text()},
           {"messages", ParseJson(prompt.messages_json()).value_or(Json())},

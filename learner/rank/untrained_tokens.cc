@@ -1,0 +1,60 @@
+#include "learner/rank/untrained_tokens.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/zeros.h>
+#include <ATen/TensorOperators.h>
+
+#include "runtime/base/status.h"
+#include "runtime/base/strings.h"
+
+namespace cohort {
+namespace {
+
+// Of a row's length.
+constexpr double kLeastDistance = 0.05;
+// The work is done on the CPU, since the memory plan has no room for it.
+constexpr int64_t kRowsAtOnce = 1024;
+
+// For each of the `chosen` rows, how many rows are as good as equal to it, with itself.
+at::Tensor CountTwins(const at::Tensor& weight, const at::Tensor& banned, const std::vector<int64_t>& chosen) {
+  const auto on_cpu = [&](int64_t begin, int64_t end) { return weight.slice(0, begin, end).cpu().to(at::kFloat); };
+  std::vector<at::Tensor> own;
+  own.reserve(chosen.size());
+  for (const int64_t row : chosen) own.push_back(on_cpu(row, row + 1));
+  const at::Tensor rows = at::cat(own);  // [chosen, hidden]
+  const at::Tensor squares = rows.square().sum(1, /*keepdim=*/true);
+  at::Tensor twins = at::zeros({rows.size(0)}, at::kLong);
+  for (int64_t begin = 0; begin < weight.size(0); begin += kRowsAtOnce) {
+    const at::Tensor others = on_cpu(begin, begin + kRowsAtOnce);
+    const at::Tensor distances = squares + others.square().sum(1) - 2 * rows.mm(others.t());
+    at::Tensor is_near = distances.le(squares * (kLeastDistance * kLeastDistance));
+    if (banned.defined()) is_near &= banned.slice(0, begin, begin + kRowsAtOnce).cpu().logical_not();
+    twins += is_near.sum(1);
+  }
+  return twins;
+}
+
+}  // namespace
+
+absl::Status CheckLearnable(const Model& model, const v1::RowSizes& sizes) {
+  const Interval own = model.config.OwnIds();
+  std::vector<int64_t> rows;
+  for (const int32_t id : sizes.answer_marks()) {
+    if (id >= own.begin && id < own.begin + own.size) rows.push_back(id - own.begin);
+  }
+  if (rows.empty()) return absl::OkStatus();
+  const at::Tensor twins = CountTwins(model.decoder.output_weight(), model.banned, rows);
+  for (int64_t index = 0; index < std::ssize(rows); ++index) {
+    const int64_t others = twins[index].item<int64_t>() - 1;
+    if (others <= 0) continue;
+    const auto id = static_cast<int32_t>(own.begin + rows[index]);
+    return InputError("the answers have the token ", model.tokenizer->Decode({&id, 1}, false),
+                      ", on which the model was never trained: its output layer cannot tell it from ",
+                      Counted(others, "other token"),
+                      ", and no adapter changes that. Start from the instruct model, or set chat_template "
+                      "to one whose answers have only tokens that the model knows, such as its eos_token.");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace cohort
