@@ -22,7 +22,8 @@ struct Place {
   bool is_inside = false;  // That token holds text from both sides.
 };
 
-// Finds places in a text's tokens, from its start to its end. Each costs only the text since the last.
+// Finds places in a text's tokens, from its start to its end. Each costs only the text since the
+// last.
 class Cursor {
  public:
   Cursor(const AnswerEncoder& encoder, const std::string& text, const Ids& ids)
@@ -52,10 +53,13 @@ class Cursor {
   size_t byte_ = 0, index_ = 0;
 };
 
-bool Stops(const AnswerEncoder& encoder, int32_t id) { return std::ranges::count(encoder.end_ids, id) > 0; }
+bool Stops(const AnswerEncoder& encoder, int32_t id) {
+  return std::ranges::count(encoder.end_ids, id) > 0;
+}
 
 // The control token that closes a part of the text, whose tokens end here.
-std::optional<size_t> ClosingOf(const AnswerEncoder& encoder, const Ids& ids, absl::string_view part, Place end) {
+std::optional<size_t> ClosingOf(const AnswerEncoder& encoder, const Ids& ids,
+                                absl::string_view part, Place end) {
   // A tool call may end with its own closing token.
   if (!end.is_inside && end.index > 0 && Stops(encoder, ids[end.index - 1])) return end.index - 1;
   constexpr size_t kReach = 16;
@@ -63,7 +67,8 @@ std::optional<size_t> ClosingOf(const AnswerEncoder& encoder, const Ids& ids, ab
     if (!Stops(encoder, ids[index]) && !encoder.tokenizer.IsControl(ids[index])) continue;
     const std::string between =
         encoder.tokenizer.Decode(std::span(ids).subspan(end.index, index - end.index), false);
-    if (absl::EndsWith(absl::StripAsciiWhitespace(part), absl::StripAsciiWhitespace(between))) return index;
+    if (absl::EndsWith(absl::StripAsciiWhitespace(part), absl::StripAsciiWhitespace(between)))
+      return index;
     break;
   }
   return std::nullopt;
@@ -74,7 +79,8 @@ absl::string_view TextOf(const AnsweredText& shown, ByteRange part) {
 }
 
 // Ends the tokens with the last answer and an end token. Returns the template's closing token.
-absl::StatusOr<std::optional<int32_t>> CloseLastAnswer(const AnswerEncoder& encoder, const AnsweredText& shown,
+absl::StatusOr<std::optional<int32_t>> CloseLastAnswer(const AnswerEncoder& encoder,
+                                                       const AnsweredText& shown,
                                                        AnsweredTokens& tokens) {
   const ByteRange answer = shown.answers[0];
   Ids& ids = tokens.ids;
@@ -87,7 +93,8 @@ absl::StatusOr<std::optional<int32_t>> CloseLastAnswer(const AnswerEncoder& enco
   tokens.has_seam = SharedIds(prompt, ids) < prompt.size();
   const auto until = [&](size_t end) -> absl::StatusOr<Ids> {
     if (!tokens.has_seam) return encoder.encode(shown.text.substr(0, end));
-    ASSIGN_OR_RETURN(Ids rest, encoder.encode_part(shown.text.substr(answer.begin, end - answer.begin)));
+    ASSIGN_OR_RETURN(Ids rest,
+                     encoder.encode_part(shown.text.substr(answer.begin, end - answer.begin)));
     rest.insert(rest.begin(), prompt.begin(), prompt.end());
     return rest;
   };
@@ -112,7 +119,8 @@ bool AnswerEncoder::SplitsAt(const std::string& text, size_t at) const {
   while ((text[begin] & 0xC0) == 0x80) --begin;
   while ((text[end] & 0xC0) == 0x80) ++end;
   const Ids before = encode_part(text.substr(begin, at - begin)).value_or(Ids());
-  return SharedIds(before, encode_part(text.substr(begin, end - begin)).value_or(Ids())) == before.size();
+  return SharedIds(before, encode_part(text.substr(begin, end - begin)).value_or(Ids())) ==
+         before.size();
 }
 
 absl::StatusOr<AnsweredTokens> AnswerEncoder::Encode(const AnsweredText& shown) const {
@@ -139,7 +147,8 @@ absl::StatusOr<AnsweredTokens> AnswerEncoder::Encode(const AnsweredText& shown) 
     const bool is_closed = at && (Stops(*this, ids[*at]) || ids[*at] == usual_closing);
     // A token that holds both the template's text and the part's belongs to the part.
     const size_t past = std::min(is_closed ? *at + 1 : end.index + end.is_inside, ids.size());
-    for (size_t index = begin.index; index < past; ++index) tokens.is_target[index] = !shown.trains_all;
+    for (size_t index = begin.index; index < past; ++index)
+      tokens.is_target[index] = !shown.trains_all;
   }
   tokens.is_target[0] = false;  // Nothing predicts the first token.
   return tokens;

@@ -55,7 +55,8 @@ struct Said {
         text(absl::StripAsciiWhitespace(StringOf(message["content"]))) {
     const std::string content = text;
     if (const auto split = SplitThought(content)) {
-      absl::StrAppend(&thought, thought.empty() || split->thought.empty() ? "" : "\n", split->thought);
+      absl::StrAppend(&thought, thought.empty() || split->thought.empty() ? "" : "\n",
+                      split->thought);
       text = std::string(split->text);
       marks = split->marks;
     }
@@ -68,7 +69,11 @@ struct Said {
 class AnswerWriter {
  public:
   AnswerWriter(const AnsweredChat& chat, int index)
-      : chat_(chat), view_(chat.view), index_(index), message_(chat.messages[index]), said_(message_),
+      : chat_(chat),
+        view_(chat.view),
+        index_(index),
+        message_(chat.messages[index]),
+        said_(message_),
         before_(Json::array_t(chat.messages.begin(), chat.messages.begin() + index)) {}
 
   absl::StatusOr<OwnText> Write() {
@@ -119,7 +124,8 @@ class AnswerWriter {
         range->begin >= prompt_.size() &&
         (range->begin < probe_.find(chat_.mark) ||
          absl::StripAsciiWhitespace(answer.substr(0, range->begin - prompt_.size())).empty());
-    return OwnText{std::move(text), {prompt_.size(), range->end}, body, !only_adds_space && !chat_.trains_all};
+    return OwnText{
+        std::move(text), {prompt_.size(), range->end}, body, !only_adds_space && !chat_.trains_all};
   }
 
   // What the model must write first: its thought, or the end of one that the prompt has opened.
@@ -135,7 +141,8 @@ class AnswerWriter {
       return InputError("message ", index_ + 1, " has reasoning, but enable_thinking is false for ",
                         view_.name, ". Remove one of the two.");
     }
-    return absl::StrCat(marks->open, marks->lead, said_.thought, marks->trail, marks->close, marks->gap);
+    return absl::StrCat(marks->open, marks->lead, said_.thought, marks->trail, marks->close,
+                        marks->gap);
   }
 
   // Many templates open a thought only in the generation prompt, or drop an answer's.
@@ -163,9 +170,11 @@ class AnswerWriter {
 };
 
 // The answer's place in a longer text, if that shows it after the same tokens.
-std::optional<ByteRange> FindIn(const AnsweredChat& chat, const OwnText& own, const std::string& longer) {
+std::optional<ByteRange> FindIn(const AnsweredChat& chat, const OwnText& own,
+                                const std::string& longer) {
   const size_t begin = own.range.begin;
-  if (!absl::StartsWith(longer, own.prompt()) || !chat.splits_at(longer, begin)) return std::nullopt;
+  if (!absl::StartsWith(longer, own.prompt()) || !chat.splits_at(longer, begin))
+    return std::nullopt;
   for (const absl::string_view answer : {own.From(begin), own.From(own.body)}) {
     if (absl::StartsWith(absl::string_view(longer).substr(begin), answer))
       return ByteRange{begin, begin + answer.size()};
@@ -212,12 +221,14 @@ bool MarkPlainRun(const AnsweredChat& chat, std::span<const int> run, AnsweredTe
   if (!first) return false;
   Json next = Json::array_t(chat.messages.begin(), chat.messages.begin() + run[0] + 1);
   next.push_back({{"role", "user"}, {"content", chat.mark}});
-  const std::string probe = chat.view.Render(std::move(next), /*add_generation_prompt=*/true).value_or("");
+  const std::string probe =
+      chat.view.Render(std::move(next), /*add_generation_prompt=*/true).value_or("");
   const size_t at = probe.find(chat.mark, first->end);
   if (at == std::string::npos || !absl::StartsWith(probe, text.substr(0, first->end))) return false;
   const std::string to_user = probe.substr(first->end, at - first->end);
   const std::string to_answer = probe.substr(at + chat.mark.size());
-  const bool has_space = text[first->begin] == ' ' && !StringOf(chat.messages[run[0]]["content"]).starts_with(' ');
+  const bool has_space =
+      text[first->begin] == ' ' && !StringOf(chat.messages[run[0]]["content"]).starts_with(' ');
 
   std::vector<ByteRange> found;
   absl::string_view rest = text.substr(first->begin);
@@ -242,7 +253,8 @@ absl::Status LeaveOut(const AnsweredChat& chat, std::span<const int> indexes, in
   for (const int index : indexes) {
     Json marked = shown;
     marked[index] = {{"role", shown[index]["role"]}, {"content", chat.mark}};
-    ASSIGN_OR_RETURN(const std::string probe, chat.view.Render(std::move(marked), whole.ends_with_answer));
+    ASSIGN_OR_RETURN(const std::string probe,
+                     chat.view.Render(std::move(marked), whole.ends_with_answer));
     if (const auto range = Changed(text, probe, chat.mark)) whole.left_out.push_back(*range);
   }
   return absl::OkStatus();
@@ -266,7 +278,8 @@ absl::StatusOr<std::vector<AnsweredText>> AnsweredChat::Render() const {
   for (int last = untried - 1; last >= 0; --last) {
     const int index = answers[last];
     if (!messages[index]["content"].is_string())
-      return InputError("message ", index + 1, " is an answer with an image, which no model writes");
+      return InputError("message ", index + 1,
+                        " is an answer with an image, which no model writes");
     ASSIGN_OR_RETURN(OwnText own, AnswerWriter(*this, index).Write());
     const auto range = texts.empty() ? std::nullopt : FindIn(*this, own, texts.back().text);
     if (range) {
@@ -288,7 +301,8 @@ absl::StatusOr<std::vector<AnsweredText>> AnsweredChat::Render() const {
   texts[0].trains_all = true;
   if (!goes_on && left_out.empty()) return texts;
   texts[0].is_reshaped = true;
-  RETURN_IF_ERROR(LeaveOut(*this, left_out, goes_on ? std::ssize(messages) : answers.back(), texts[0]));
+  RETURN_IF_ERROR(
+      LeaveOut(*this, left_out, goes_on ? std::ssize(messages) : answers.back(), texts[0]));
   return texts;
 }
 

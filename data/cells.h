@@ -32,7 +32,8 @@ class Cells {
   Json Peek(const std::string& name) const { return Has(name) ? *Find(row_, name) : Json(); }
   Json Read(const std::string& name);
   Json Take(const std::string& name);
-  // As Peek for a list, which a table's cell gives as JSON. Null for an empty one, or anything else.
+  // As Peek for a list, which a table's cell gives as JSON. Null for an empty one, or anything
+  // else.
   absl::StatusOr<Json> PeekList(const std::string& name) const;
 
   // As the row came.

@@ -36,7 +36,8 @@ class Tracers {
     std::vector<bool> found(traced_.size());
     for (const absl::string_view rest : absl::StrSplit(text, kStart)) {
       size_t number = 0;
-      if (absl::SimpleAtoi(rest.substr(0, rest.substr(0, 12).find('q')), &number) && number < found.size())
+      if (absl::SimpleAtoi(rest.substr(0, rest.substr(0, 12).find('q')), &number) &&
+          number < found.size())
         found[number] = true;
     }
     const size_t missing = std::ranges::find(found, false) - found.begin();
@@ -50,7 +51,8 @@ class Tracers {
   std::vector<std::pair<std::string, int>> traced_;
 };
 
-void TraceText(Json& cell, const std::string& part, int index, bool is_assistant, Tracers& tracers) {
+void TraceText(Json& cell, const std::string& part, int index, bool is_assistant,
+               Tracers& tracers) {
   if (!cell.is_string() || IsAbsent(cell)) return;
   const std::string& text = StringOf(cell);
   // A thought before it may go: templates drop those of earlier turns, as the model was trained.
@@ -63,9 +65,8 @@ void TraceText(Json& cell, const std::string& part, int index, bool is_assistant
 
 absl::Status TraceMessage(Json& message, int index, bool traces_thought, Tracers& tracers) {
   const std::string role = message["role"];
-  const std::string text = message.contains("tool_calls")
-                               ? "the text beside the tool_calls"
-                               : absl::StrCat("the ", role, "'s text");
+  const std::string text = message.contains("tool_calls") ? "the text beside the tool_calls"
+                                                          : absl::StrCat("the ", role, "'s text");
   if (Json& content = message["content"]; content.is_array()) {
     for (Json& part : content) {
       if (part.contains("text")) TraceText(part["text"], text, index, false, tracers);
@@ -120,9 +121,12 @@ Json TrialMessage(const char* role, const char* content) {
 TemplateHabits TemplateHabits::Of(const ChatTemplate& chat_template) {
   constexpr const char* kSought = "qzj7x0wk4v";
   TemplateHabits habits = {.shows_developer = true, .shows_ipython = true};
+  const ChatView view = {chat_template, habits, "", Json::object()};
+  const auto render = [&](const Json& messages) {
+    return view.Render(messages, false).value_or("");
+  };
   const auto shows = [&](const Json& messages) {
-    const ChatView view = {chat_template, habits, "", Json::object()};
-    const std::string text = view.Render(messages, false).value_or("");
+    const std::string text = render(messages);
     // A template that expects text prints an object as Python does.
     return absl::StrContains(text, kSought) && !absl::StrContains(text, "{'x': ");
   };
@@ -130,7 +134,8 @@ TemplateHabits TemplateHabits::Of(const ChatTemplate& chat_template) {
   const auto call = [](const char* value) {
     Json message = TrialMessage("assistant", "");
     const Json function = {{"name", "f"}, {"arguments", {{"x", value}}}};
-    message["tool_calls"] = Json::array({{{"id", "123456789"}, {"type", "function"}, {"function", function}}});
+    message["tool_calls"] =
+        Json::array({{{"id", "123456789"}, {"type", "function"}, {"function", function}}});
     return message;
   };
   for (int form = 0; form <= 4; ++form) {
@@ -139,14 +144,23 @@ TemplateHabits TemplateHabits::Of(const ChatTemplate& chat_template) {
     if (shows(Json::array({question, call(kSought)}))) break;
   }
   habits.shows_developer = shows(Json::array({TrialMessage("developer", kSought), question}));
-  habits.shows_ipython = shows(Json::array({question, call("b"), TrialMessage("ipython", kSought)}));
-  for (const ThoughtMarks& marks : kThoughtMarks) {
-    if (habits.thought == nullptr && (chat_template.Mentions(marks.open) || chat_template.Mentions(marks.close)))
-      habits.thought = &marks;
-  }
+  habits.shows_ipython =
+      shows(Json::array({question, call("b"), TrialMessage("ipython", kSought)}));
   Json thinking = TrialMessage("assistant", "b");
   thinking["reasoning_content"] = kSought;
-  habits.thinks = habits.thought != nullptr || shows(Json::array({question, thinking}));
+  const std::string with_thought = render(Json::array({question, thinking}));
+  const size_t thought = with_thought.find(kSought);
+  // It opens a thought for the model, or writes one with these marks, or drops one that has them.
+  habits.thought = ThoughtOpenedBy(view.Render(Json::array({question}), true).value_or(""));
+  for (const ThoughtMarks& marks : kThoughtMarks) {
+    const std::string answer = absl::StrCat(marks.open, kSought, marks.close, "kept");
+    const std::string later =
+        render(Json::array({question, TrialMessage("assistant", answer.c_str()), question}));
+    if (absl::StrContains(absl::ClippedSubstr(with_thought, thought), marks.close) ||
+        (absl::StrContains(later, "kept") && !absl::StrContains(later, kSought)))
+      habits.thought = &marks;
+  }
+  habits.thinks = habits.thought != nullptr || thought != std::string::npos;
   return habits;
 }
 
@@ -154,9 +168,9 @@ absl::StatusOr<std::string> ChatView::Render(Json messages, bool add_generation_
   for (Json& message : messages) {
     if (message["role"] == "developer" && !habits.shows_developer) message["role"] = "system";
     if (message["role"] == "ipython" && !habits.shows_ipython) message["role"] = "tool";
-    // Each template reads one of these.
-    if (const Json reasoning = message.value("reasoning_content", Json()); !reasoning.is_null())
-      message.update({{"reasoning", reasoning}, {"thinking", reasoning}});
+    // Some templates read only this name.
+    if (message.contains("reasoning_content"))
+      message["reasoning"] = Json(message["reasoning_content"]);
     if (!message.contains("tool_calls")) continue;
     if (habits.calls_without_content && IsAbsent(message["content"])) message["content"] = nullptr;
     for (Json& call : message["tool_calls"]) {
@@ -164,7 +178,8 @@ absl::StatusOr<std::string> ChatView::Render(Json messages, bool add_generation_
       if (habits.arguments_as_text && !written.is_string()) written = SpacedJson(written);
     }
   }
-  absl::StatusOr<std::string> text = chat_template.Render(messages, arguments, add_generation_prompt, now);
+  absl::StatusOr<std::string> text =
+      chat_template.Render(messages, arguments, add_generation_prompt, now);
   absl::string_view error = text.status().message();
   if (absl::ConsumePrefix(&error, "chat template ")) return InputError(name, ", ", error);
   return text;
@@ -173,7 +188,8 @@ absl::StatusOr<std::string> ChatView::Render(Json messages, bool add_generation_
 bool ChatView::Adapts(const Json& messages) const {
   const bool adapts_calls = habits.arguments_as_text || habits.calls_without_content;
   return std::ranges::any_of(messages, [&](const Json& message) {
-    return message["role"] == "developer" || (message["role"] == "ipython" && !habits.shows_ipython) ||
+    return message["role"] == "developer" ||
+           (message["role"] == "ipython" && !habits.shows_ipython) ||
            (adapts_calls && message.contains("tool_calls"));
   });
 }
@@ -183,7 +199,8 @@ absl::Status ChatView::NotShown(absl::string_view part, int message) const {
                     ". Remove that, or set chat_template to one that does.");
 }
 
-absl::Status ChatView::CheckShown(const Json& messages, bool add_generation_prompt, int first) const {
+absl::Status ChatView::CheckShown(const Json& messages, bool add_generation_prompt,
+                                  int first) const {
   static const auto* const known = new std::set<std::string>(absl::StrSplit(kKnownFields, ' '));
   const std::set<std::string> named = RolesWithSeveralNames(messages);
   Tracers tracers;
@@ -191,11 +208,13 @@ absl::Status ChatView::CheckShown(const Json& messages, bool add_generation_prom
   for (int index = first; index < std::ssize(messages); ++index) {
     RETURN_IF_ERROR(TraceMessage(traced[index], index, !habits.thinks, tracers));
     for (const auto& [field, value] : messages[index].items()) {
-      const bool matters = field == "name" ? named.contains(messages[index]["role"]) : !known->contains(field);
+      const bool matters =
+          field == "name" ? named.contains(messages[index]["role"]) : !known->contains(field);
       if (!matters || IsAbsent(value) || value == false) continue;
       Json without = messages;
       without[index].erase(field);
-      if (Render(std::move(without), add_generation_prompt) == Render(messages, add_generation_prompt))
+      if (Render(std::move(without), add_generation_prompt) ==
+          Render(messages, add_generation_prompt))
         return NotShown(absl::StrCat("the field ", QuoteCell(field)), index);
     }
   }

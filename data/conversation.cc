@@ -46,7 +46,8 @@ absl::Status Conversation::Prepend(Conversation earlier) {
   while (has_system && !earlier.turns_.empty() && earlier.turns_.front().role == "system") {
     if (absl::StripAsciiWhitespace(earlier.turns_.front().Text()) !=
         absl::StripAsciiWhitespace(turns_.front().Text()))
-      return InputError("message 1 is a system message, and the row's 'system' differs. Remove one.");
+      return InputError(
+          "message 1 is a system message, and the row's 'system' differs. Remove one.");
     earlier.turns_.erase(earlier.turns_.begin());
   }
   turns_.insert(turns_.begin() + has_system, earlier.turns_.begin(), earlier.turns_.end());
@@ -61,7 +62,8 @@ void Conversation::MarkAnswers(bool are_examples) {
   for (Turn& turn : turns_) {
     const bool says = !turn.IsBlank() || turn.fields.contains("tool_calls") ||
                       turn.fields.contains("reasoning_content");
-    turn.is_answer = turn.role == "assistant" && says && !turn.is_masked && (turn.is_forced || !are_examples);
+    turn.is_answer =
+        turn.role == "assistant" && says && !turn.is_masked && (turn.is_forced || !are_examples);
   }
 }
 
@@ -86,7 +88,8 @@ std::vector<int> Conversation::Forced() const {
 }
 
 void Conversation::EndAtLastAnswer() {
-  if (const std::vector<int> answers = Answers(); !answers.empty()) turns_.resize(answers.back() + 1);
+  if (const std::vector<int> answers = Answers(); !answers.empty())
+    turns_.resize(answers.back() + 1);
 }
 
 void Conversation::ReadImageTags() {
@@ -151,7 +154,9 @@ absl::Status Conversation::PlaceImages(std::vector<Json> images) {
 }
 
 void Conversation::AddSystemPrompt(const std::string& text) {
-  const auto is_system = [](const Turn& turn) { return turn.role == "system" || turn.role == "developer"; };
+  const auto is_system = [](const Turn& turn) {
+    return turn.role == "system" || turn.role == "developer";
+  };
   if (text.empty() || std::ranges::any_of(turns_, is_system)) return;
   turns_.insert(turns_.begin(), Turn{{.role = "system", .parts = {{.text = text}}}});
 }

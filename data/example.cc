@@ -69,7 +69,8 @@ absl::Status AddAnswers(Conversation& conversation, RowParts& parts) {
                       "' holds another. Remove one.");
   }
   Json messages = parts.completion;
-  if (messages.is_string()) messages = Json::array({{{"role", "assistant"}, {"content", messages}}});
+  if (messages.is_string())
+    messages = Json::array({{{"role", "assistant"}, {"content", messages}}});
   absl::StatusOr<Conversation> answer = Conversation::Parse(std::move(messages));
   if (!answer.ok()) return WithContext(answer.status(), parts.completion_column);
   // The programs that have these layouts train on the answers in `history` too.
@@ -105,7 +106,8 @@ absl::StatusOr<Conversation> ConversationOf(RowParts& parts, const RowLayout& la
     return InputError("the row has an image, but the model takes only text");
   }
   if (layout.has_answers && conversation.Answers().empty()) return NoTarget(parts);
-  if (const auto forced = conversation.Forced(); layout.has_answers && !layout.trains_all && !forced.empty()) {
+  if (const auto forced = conversation.Forced();
+      layout.has_answers && !layout.trains_all && !forced.empty()) {
     return InputError("message ", forced[0] + 1, " has 'train' on, but it is no assistant's. Only ",
                       "assistant_only_loss: false trains on the others.");
   }
@@ -132,7 +134,8 @@ absl::Status ReadTemplateArguments(Cells& cells, RowParts& parts) {
 }
 
 absl::StatusOr<Example> ExampleOf(RowParts parts, const RowLayout& layout, Json row) {
-  const bool is_text = parts.prompt.is_string() && (!layout.has_answers || parts.completion.is_string());
+  const bool is_text =
+      parts.prompt.is_string() && (!layout.has_answers || parts.completion.is_string());
   const bool has_more = !parts.earlier.empty() || !parts.tools.is_null();
   ASSIGN_OR_RETURN(Conversation conversation, ConversationOf(parts, layout, row));
   const bool job_chats = layout.is_chat || !layout.system_prompt.empty() ||
@@ -173,9 +176,9 @@ absl::StatusOr<Example> ParseExample(Json row, const RowLayout& layout) {
   RETURN_IF_ERROR(ReadTemplateArguments(cells, parts));
   std::string name = parts.layout;
   std::vector<std::string> unread = cells.Unread();
-  ASSIGN_OR_RETURN(Example example, parts.prompt.is_null()
-                                        ? DocumentOf(std::move(parts), layout)
-                                        : ExampleOf(std::move(parts), layout, std::move(cells.rest())));
+  ASSIGN_OR_RETURN(Example example, parts.prompt.is_null() ? DocumentOf(std::move(parts), layout)
+                                                           : ExampleOf(std::move(parts), layout,
+                                                                       std::move(cells.rest())));
   example.layout = std::move(name);
   example.unread_columns = std::move(unread);
   return example;

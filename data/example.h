@@ -23,8 +23,8 @@ struct Example {
   // What the chat template gets as `tools`. Null if the row has none.
   Json tools;
 
-  // With RowLayout::has_answers. The text that goes on from `text`, or else the messages that follow
-  // `messages`, from the last answer on. The indexes count through both lists.
+  // With RowLayout::has_answers. The text that goes on from `text`, or else the messages that
+  // follow `messages`, from the last answer on. The indexes count through both lists.
   Json completion;
   std::vector<int> answers, masked;
 

@@ -133,7 +133,8 @@ absl::Status AddPart(Json part, Message& message) {
   const bool is_thought = type == "thinking" || type == "reasoning";
   if (is_thought || type == "text" || type == "input_text" || type == "output_text" ||
       type == "refusal") {
-    const std::string* const text = TextIn(part, {"text", StringOf(type).c_str(), "value", "content"});
+    const std::string* const text =
+        TextIn(part, {"text", StringOf(type).c_str(), "value", "content"});
     if (text == nullptr) return InputError("a text part has no string in 'text'");
     is_thought ? AddReasoning(*text, message) : message.parts.push_back({.text = *text});
     return absl::OkStatus();
@@ -147,7 +148,8 @@ absl::Status AddPart(Json part, Message& message) {
   Json& image = message.parts.emplace_back(Message::Part{.is_image = true}).image;
   for (const char* field : {"image", "image_url", "url", "path", "base64"}) {
     // NOLINTNEXTLINE(readability-container-size-empty): no JSON string is empty().
-    if (image.is_null() && part.contains(field) && part[field] != "") image = std::move(part[field]);
+    if (image.is_null() && part.contains(field) && part[field] != "")
+      image = std::move(part[field]);
   }
   return absl::OkStatus();
 }
@@ -203,7 +205,8 @@ absl::Status AddContent(Json content, Message& message) {
   }
   const bool is_result = message.role == "tool" || message.role == "ipython";
   const auto is_part = [](const Json& x) { return x.contains("type") || x.contains("text"); };
-  const bool has_parts = content.is_array() && (!is_result || std::ranges::any_of(content, is_part));
+  const bool has_parts =
+      content.is_array() && (!is_result || std::ranges::any_of(content, is_part));
   if (has_parts) {
     for (Json& part : content) RETURN_IF_ERROR(AddPart(std::move(part), message));
   } else if (content.is_string()) {
@@ -230,7 +233,8 @@ absl::StatusOr<Message> ReadMessage(Json fields) {
                       ", not one of system, user, assistant, tool, developer, ipython");
   }
   Message message = {.role = std::string(*RoleOf(role))};
-  const bool is_plainly_masked = fields.value("loss", Json()) == false || fields.value("weight", Json()) == 0;
+  const bool is_plainly_masked =
+      fields.value("loss", Json()) == false || fields.value("weight", Json()) == 0;
   RETURN_IF_ERROR(ReadMask(fields, message));
   nlohmann::json written;
   for (const auto& [name, value] : fields.items()) {

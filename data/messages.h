@@ -24,8 +24,8 @@ struct Message {
   std::vector<Part> parts;
   // `reasoning_content`, `tool_calls` as transformers takes them, and any that are not known here.
   Json fields = Json::object();
-  bool is_masked = false;  // It is marked as not to be trained on.
-  bool is_forced = false;  // It is marked as to be trained on, whatever its role.
+  bool is_masked = false;   // It is marked as not to be trained on.
+  bool is_forced = false;   // It is marked as to be trained on, whatever its role.
   bool is_respelt = false;  // Its mask or `fields` are not what it says to a reader of one layout.
 };
 

@@ -63,10 +63,13 @@ Json MessagesAsText(const Json& messages, const Tokenizer& tokenizer, const std:
   Json kept = KeptAsText(messages, tokenizer, divider);
   for (Json& message : kept) {
     Json& content = message["content"];
-    if (message["role"] != "assistant" || !content.is_string() || !absl::StrContains(StringOf(content), divider)) continue;
+    if (message["role"] != "assistant" || !content.is_string() ||
+        !absl::StrContains(StringOf(content), divider))
+      continue;
     for (const ThoughtMarks& marks : kThoughtMarks) {
       for (const absl::string_view mark : {marks.open, marks.close})
-        content = absl::StrReplaceAll(StringOf(content), {{tokenizer.DivideControlTokens(mark, divider), mark}});
+        content = absl::StrReplaceAll(StringOf(content),
+                                      {{tokenizer.DivideControlTokens(mark, divider), mark}});
     }
   }
   return kept;
@@ -95,14 +98,17 @@ absl::StatusOr<PromptBuilder> PromptBuilder::Create(const v1::JobSpec& spec,
                           ? ChatTemplate::Replace(model_folder, spec.chat_template_text())
                           : ChatTemplate::Load(model_folder);
   if (builder.template_.ok()) builder.habits_ = TemplateHabits::Of(*builder.template_);
-  builder.template_name_ = spec.has_chat_template() ? "the chat template " + fs::path(spec.chat_template()).filename().string()
-                                                    : "the chat template of " + spec.model();
+  builder.template_name_ =
+      spec.has_chat_template()
+          ? "the chat template " + fs::path(spec.chat_template()).filename().string()
+          : "the chat template of " + spec.model();
   builder.end_ids_ = config.end_token_ids;
   if (const auto end = builder.tokenizer_->eos_id())
     builder.end_ids_.insert(builder.end_ids_.begin(), *end);
   builder.mark_ids_ = builder.end_ids_;
   std::vector<absl::string_view> tags = {"<tool_call>", "</tool_call>"};
-  for (const ThoughtMarks& marks : kThoughtMarks) tags.insert(tags.end(), {marks.open, marks.close});
+  for (const ThoughtMarks& marks : kThoughtMarks)
+    tags.insert(tags.end(), {marks.open, marks.close});
   for (const absl::string_view tag : tags) {
     if (const auto id = builder.tokenizer_->Find(tag)) builder.mark_ids_.push_back(*id);
   }
@@ -159,7 +165,7 @@ absl::Status PromptBuilder::CheckText(absl::string_view text) const {
 }
 
 absl::StatusOr<ChatView> PromptBuilder::ViewOf(const Example& example, const Json& messages,
-                                                   const std::string& divider) const {
+                                               const std::string& divider) const {
   if (absl::IsNotFound(template_.status())) {
     return InputError(
         "the row is a chat, as any row with an image or a system prompt is, but the "
@@ -181,7 +187,8 @@ absl::StatusOr<ChatView> PromptBuilder::ViewOf(const Example& example, const Jso
     arguments["tools"] = KeptAsText(tools, *tokenizer_, divider);
     if (without.ok() && without == view.Render(messages, true)) {
       return InputError(
-          "there are 'tools', but ", template_name_, " does not show them. Set "
+          "there are 'tools', but ", template_name_,
+          " does not show them. Set "
           "chat_template to one that does, or describe them in a message and rename the column.");
     }
   }
@@ -309,12 +316,14 @@ absl::Status PromptBuilder::AddSequence(const AnsweredTokens& tokens, v1::Prompt
 
 bool PromptBuilder::HasControlMarks(absl::string_view text) const {
   return std::ranges::any_of(kThoughtMarks, [&](const ThoughtMarks& marks) {
-    return tokenizer_->IsControl(tokenizer_->Find(marks.close).value_or(-1)) && absl::StrContains(text, marks.close);
+    return tokenizer_->IsControl(tokenizer_->Find(marks.close).value_or(-1)) &&
+           absl::StrContains(text, marks.close);
   });
 }
 
-absl::Status PromptBuilder::AddSequences(const Example& example, const ChatView* view, Json messages,
-                                         const std::string& divider, v1::Prompt& prompt) const {
+absl::Status PromptBuilder::AddSequences(const Example& example, const ChatView* view,
+                                         Json messages, const std::string& divider,
+                                         v1::Prompt& prompt) const {
   const AnswerEncoder encoder = {
       *tokenizer_, end_ids_, [&](const std::string& text) { return Encode(text, divider); },
       [&](const std::string& text) { return tokenizer_->Encode(text, false, divider); }};
@@ -323,21 +332,30 @@ absl::Status PromptBuilder::AddSequences(const Example& example, const ChatView*
     for (Json& message : MessagesAsText(example.completion, *tokenizer_, divider))
       messages.push_back(std::move(message));
     if (view->Adapts(messages)) prompt.set_new_rule("its roles or calls");
-    const AnsweredChat chat = {*view, messages, example.answers, example.masked, !answers_only_,
-                               divider + divider, std::bind_front(&AnswerEncoder::SplitsAt, &encoder)};
+    const AnsweredChat chat = {*view,
+                               messages,
+                               example.answers,
+                               example.masked,
+                               !answers_only_,
+                               divider + divider,
+                               std::bind_front(&AnswerEncoder::SplitsAt, &encoder)};
     ASSIGN_OR_RETURN(texts, chat.Render());
   } else {
     const std::string whole = example.text + StringOf(example.completion);
-    texts = {{.text = whole, .answers = {{example.text.size(), whole.size()}}, .trains_all = !answers_only_}};
+    texts = {{.text = whole,
+              .answers = {{example.text.size(), whole.size()}},
+              .trains_all = !answers_only_}};
   }
   for (const AnsweredText& text : texts) {
     ASSIGN_OR_RETURN(const AnsweredTokens tokens, encoder.Encode(text));
     RETURN_IF_ERROR(AddSequence(tokens, prompt));
     if (text.is_reshaped || tokens.has_seam)
-      prompt.set_new_rule("its answers, which are trained after the tokens that they are sampled after");
+      prompt.set_new_rule(
+          "its answers, which are trained after the tokens that they are sampled after");
     for (const int32_t id : std::span(tokens.ids).subspan(tokens.last_answer)) {
       const bool is_mark = tokenizer_->IsControl(id) || std::ranges::count(mark_ids_, id) > 0;
-      if (is_mark && std::ranges::count(prompt.answer_marks(), id) == 0) prompt.add_answer_marks(id);
+      if (is_mark && std::ranges::count(prompt.answer_marks(), id) == 0)
+        prompt.add_answer_marks(id);
     }
   }
   return absl::OkStatus();
@@ -350,7 +368,8 @@ absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs
   prompt.set_columns_json(DumpJson(example.columns));
   prompt.set_layout(example.layout);
   prompt.set_new_rule(example.new_rule);
-  prompt.mutable_unread_columns()->Add(example.unread_columns.begin(), example.unread_columns.end());
+  prompt.mutable_unread_columns()->Add(example.unread_columns.begin(),
+                                       example.unread_columns.end());
   prompt.set_prompt_column_json(DumpJson(example.prompt_column));
   const bool is_answered = !example.completion.is_null();
   const std::string answer = is_answered ? DumpJson(example.completion) : "";
@@ -369,7 +388,8 @@ absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs
     if (view->Adapts(messages)) prompt.set_new_rule("its roles or calls");
     if (HasControlMarks(prompt.messages_json()) || HasControlMarks(answer))
       prompt.set_new_rule("the marks around its thoughts");
-    ASSIGN_OR_RETURN(*prompt.mutable_text(), view->Render(messages, /*add_generation_prompt=*/true));
+    ASSIGN_OR_RETURN(*prompt.mutable_text(),
+                     view->Render(messages, /*add_generation_prompt=*/true));
     RETURN_IF_ERROR(view->CheckShown(messages, /*add_generation_prompt=*/true));
   } else {
     RETURN_IF_ERROR(CheckText(example.text));
@@ -384,7 +404,8 @@ absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs
   RETURN_IF_ERROR(CheckLength("prompt", ids, prompt, max_completion_length_));
   AddTokens(ids, prompt);
   if (is_answered)
-    RETURN_IF_ERROR(AddSequences(example, view ? &*view : nullptr, std::move(messages), divider, prompt));
+    RETURN_IF_ERROR(
+        AddSequences(example, view ? &*view : nullptr, std::move(messages), divider, prompt));
   return prompt;
 }
 

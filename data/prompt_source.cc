@@ -19,7 +19,8 @@ constexpr int64_t kRowsToFindText = 64;
 // Whether the rows' text prompts are user messages. Empty if they seem to have none.
 std::optional<bool> AreChats(const Dataset& rows, const RowLayout& layout) {
   std::optional<bool> are_chats;
-  for (int64_t row = 0; row < std::min(rows.size(), are_chats ? kRowsThatDecide : kRowsToFindText); ++row) {
+  for (int64_t row = 0; row < std::min(rows.size(), are_chats ? kRowsThatDecide : kRowsToFindText);
+       ++row) {
     const absl::StatusOr<Example> example = Catching([&]() -> absl::StatusOr<Example> {
       ASSIGN_OR_RETURN(Json columns, rows.ReadInPass(row));
       return ParseExample(std::move(columns), layout);
@@ -40,7 +41,8 @@ absl::StatusOr<v1::Prompt> PromptSource::Make(int64_t row, Images images, bool i
     if (example.is_made_chat && is_plain_) {
       return InputError(
           "its system message, history, tools or image make the row a chat, but the job's first "
-          "training rows are plain text. Write the prompts as messages, or set dataset.prompt_template.");
+          "training rows are plain text. Write the prompts as messages, or set "
+          "dataset.prompt_template.");
     }
     return builder_.Build(example, dataset_.FileOf(row).parent_path(), images);
   });
@@ -74,7 +76,8 @@ absl::StatusOr<std::unique_ptr<PromptSource>> PromptSource::Open(const v1::JobSp
   std::optional<bool> are_chats;
   if (layout.has_chat_template && !layout.is_chat && layout.system_prompt.empty()) {
     // The training rows need not be on a machine that only evaluates.
-    const absl::StatusOr<Dataset> training = held_out ? OpenRows(spec, false, policy) : absl::NotFoundError("");
+    const absl::StatusOr<Dataset> training =
+        held_out ? OpenRows(spec, false, policy) : absl::NotFoundError("");
     are_chats = AreChats(training.ok() ? *training : dataset, layout);
     layout.is_chat = layout.follows_rows = are_chats.value_or(false);
   }

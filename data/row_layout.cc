@@ -22,14 +22,14 @@ struct KnownLayout {
 };
 
 const std::vector<KnownLayout>& KnownLayouts() {
-  static const auto* const layouts = new std::vector<KnownLayout>{
-      {"prompt", "prompt"},
-      {"messages", "messages"},
-      {"ShareGPT", "conversations"},
-      {"ShareGPT", "conversation"},
-      {"Alpaca", "instruction", {"output", "response"}, true},
-      {"ms-swift's query", "query", {"response"}, true},
-      {"Alpaca", "input", {"output"}, true}};
+  static const auto* const layouts =
+      new std::vector<KnownLayout>{{"prompt", "prompt"},
+                                   {"messages", "messages"},
+                                   {"ShareGPT", "conversations"},
+                                   {"ShareGPT", "conversation"},
+                                   {"Alpaca", "instruction", {"output", "response"}, true},
+                                   {"ms-swift's query", "query", {"response"}, true},
+                                   {"Alpaca", "input", {"output"}, true}};
   return *layouts;
 }
 
@@ -143,12 +143,13 @@ absl::Status ReadEarlier(Cells& cells, RowParts& parts) {
   if (!messages.empty()) cells.Read("history");
   // A `prompt` of TRL's or verl's is often built from other columns, which stay in the row.
   const bool is_trls = parts.column == "prompt" && messages.empty();
-  if (is_trls && parts.prompt.is_array() && !parts.prompt.empty() &&
-      parts.prompt[0].is_object() && parts.prompt[0].value("role", Json()) == "system")
+  if (is_trls && parts.prompt.is_array() && !parts.prompt.empty() && parts.prompt[0].is_object() &&
+      parts.prompt[0].value("role", Json()) == "system")
     return absl::OkStatus();
   for (const std::string name : {"system", "system_prompt"}) {
     if (const Json system = cells.Peek(name); !system.is_string() || IsAbsent(system)) continue;
-    if (is_trls || name != "system" || !cells.rest().contains(name)) parts.new_rule = "its '" + name + "'";
+    if (is_trls || name != "system" || !cells.rest().contains(name))
+      parts.new_rule = "its '" + name + "'";
     messages.insert(messages.begin(), Json{{"role", "system"}, {"content", cells.Read(name)}});
     break;
   }
@@ -208,8 +209,9 @@ absl::Status AddInput(Cells& cells, RowParts& parts) {
 }
 
 absl::Status FillTemplate(Cells& cells, const RowLayout& layout, RowParts& parts) {
-  ASSIGN_OR_RETURN(std::string text, layout.prompt_template->Fill(
-                                         [&](const std::string& name) { return cells.Read(name); }));
+  ASSIGN_OR_RETURN(std::string text, layout.prompt_template->Fill([&](const std::string& name) {
+    return cells.Read(name);
+  }));
   cells.rest().erase("prompt");
   parts = {.layout = "dataset.prompt_template", .column = "prompt", .prompt = std::move(text)};
   if (layout.has_chat_template)
@@ -223,7 +225,8 @@ bool Fits(const KnownLayout& known, const Cells& cells) {
   if (known.prompt == absl::string_view("input")) return cells.Has("output");
   if (known.name != absl::string_view("ShareGPT")) return true;
   const Json cell = cells.Peek(known.prompt);
-  return cell.is_array() || (cell.is_string() && absl::StartsWith(absl::StripAsciiWhitespace(StringOf(cell)), "["));
+  return cell.is_array() ||
+         (cell.is_string() && absl::StartsWith(absl::StripAsciiWhitespace(StringOf(cell)), "["));
 }
 
 // The column that holds the prompt. Empty if none does.
@@ -231,7 +234,8 @@ std::string PromptColumnOf(const Cells& cells, const RowLayout& layout) {
   if (const auto names = layout.PromptColumns(); names.size() == 1)
     return cells.IsSet(names[0]) ? names[0] : "";
   const auto has = [&](const char* name) { return cells.Has(name); };
-  const std::string completion = layout.completion_column.empty() ? "completion" : layout.completion_column;
+  const std::string completion =
+      layout.completion_column.empty() ? "completion" : layout.completion_column;
   if (layout.has_answers && IsAbsent(cells.Peek(completion))) {
     // Beside a whole conversation, many datasets keep its first question as `prompt`.
     for (const KnownLayout& known : std::span(KnownLayouts()).subspan(1)) {
@@ -272,11 +276,13 @@ absl::StatusOr<RowParts> FindParts(Cells& cells, const RowLayout& layout) {
     parts.column = PromptColumnOf(cells, layout);
     if (parts.column.empty()) return NoPrompt(layout, cells);
     const auto& all = KnownLayouts();
-    const auto found = std::ranges::find(all, absl::AsciiStrToLower(parts.column), &KnownLayout::prompt);
+    const auto found =
+        std::ranges::find(all, absl::AsciiStrToLower(parts.column), &KnownLayout::prompt);
     if (found != all.end()) known = &*found;
     parts.layout = known != nullptr ? known->name : parts.column;
     // A column that the job names is read as it is written.
-    parts.is_instruction = known != nullptr && known->is_instruction && layout.PromptColumns().size() > 1;
+    parts.is_instruction =
+        known != nullptr && known->is_instruction && layout.PromptColumns().size() > 1;
     if (layout.PromptColumns().size() > 1 && (parts.is_instruction || parts.layout == "ShareGPT"))
       parts.new_rule = "its '" + parts.column + "'";
     ASSIGN_OR_RETURN(parts.prompt, UnpackMessages(cells.Take(parts.column)));

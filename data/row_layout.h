@@ -33,10 +33,10 @@ struct RowLayout {
 };
 
 struct RowParts {
-  std::string layout;  // Its name, for `cohort check`.
-  std::string column;  // The prompt's.
-  Json prompt;         // Text, or messages as they were written. Null for a document.
-  bool is_instruction = false;  // Its layout is made for chats, though the prompt is text.
+  std::string layout;            // Its name, for `cohort check`.
+  std::string column;            // The prompt's.
+  Json prompt;                   // Text, or messages as they were written. Null for a document.
+  bool is_instruction = false;   // Its layout is made for chats, though the prompt is text.
   Json earlier = Json::array();  // Messages from other columns, which go before the prompt.
   Json tools;
   std::vector<Json> images;
@@ -45,7 +45,7 @@ struct RowParts {
   std::string completion_column;
   bool has_empty_completion = false;
   bool is_empty_list = false;  // The completion is the text of one.
-  std::string new_rule;  // As in v1::Prompt.
+  std::string new_rule;        // As in v1::Prompt.
 };
 
 // Every error is the row's fault.

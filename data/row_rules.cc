@@ -20,7 +20,8 @@ absl::StatusOr<std::string> ChangeSinceFirstRules(const PromptSource& rows, cons
     if (cancelled()) return absl::CancelledError("stopped while reading the rows");
     const absl::StatusOr<v1::Prompt> prompt = rows.PeekInPass(row);
     if (prompt.ok() && !prompt->new_rule().empty())
-      return absl::StrCat(kSince, "reads ", rows.Locate(row), " in another way: ", prompt->new_rule());
+      return absl::StrCat(kSince, "reads ", rows.Locate(row),
+                          " in another way: ", prompt->new_rule());
     if (!prompt.ok() && !absl::IsInvalidArgument(prompt.status())) return prompt.status();
     // The new refusals all name a message. Unless it is skipped, a bad row stops the run anyway.
     if (SkipsBadRows(spec) && absl::StrContains(prompt.status().message(), " message "))

@@ -9,6 +9,7 @@
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 #include "runtime/base/text_encoding.h"
+#include "text/jinja/builtins.h"
 #include "text/jinja/interpreter.h"
 #include "text/tokenizer_config.h"
 #include "text/unicode/unicode.h"
@@ -97,12 +98,32 @@ jinja::Value ToValue(const Json& json, jinja::Heap& heap) {
   return jinja::Dict{heap.NewEntries(std::move(entries))};
 }
 
+// As transformers does, gives a message's reasoning the names that templates read it under.
+jinja::Value MessagesToValue(const Json& messages, jinja::Heap& heap) {
+  if (!messages.is_array()) return ToValue(messages, heap);
+  std::vector<jinja::Value> items;
+  for (const Json& message : messages) {
+    jinja::Value item = ToValue(message, heap);
+    for (const char* name : {"reasoning_content", "thinking", "reasoning"}) {
+      if (!message.contains(name) || message[name].is_null()) continue;
+      const jinja::Value reasoning = ToValue(message[name], heap);
+      jinja::Entries entries = {{"thinking"sv, reasoning}};
+      for (const auto& [key, value] : *item.As<jinja::Dict>()->entries)
+        jinja::SetEntry(heap, entries, key, value);
+      jinja::SetEntry(heap, entries, "reasoning_content"sv, reasoning);
+      item = jinja::Dict{heap.NewEntries(std::move(entries))};
+      break;
+    }
+    heap.Append(items, item);
+  }
+  return heap.NewSequence(std::move(items));
+}
+
 }  // namespace
 
 struct ChatTemplate::Templates {
   Json special_tokens;
   std::map<std::string, jinja::Block> by_name;
-  std::string sources;
   uint64_t checksum = 0;
 };
 
@@ -121,7 +142,6 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Load(const fs::path& folder) {
     absl::StatusOr<jinja::Block> block = Compile(source.text);
     if (!block.ok()) return WithContext(block.status(), source.file.string());
     templates->by_name[name] = *std::move(block);
-    templates->sources += source.text;
     const absl::string_view text = absl::StripTrailingAsciiWhitespace(source.text);
     templates->checksum += Checksum(absl::StrCat(name, " ", text));
     for (const auto& [variable, token] : templates->special_tokens.items()) {
@@ -156,13 +176,8 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Parse(absl::string_view source,
                                                  const Json& special_tokens) {
   auto templates = std::make_shared<Templates>();
   templates->special_tokens = special_tokens;
-  templates->sources = std::string(source);
   ASSIGN_OR_RETURN(templates->by_name[kDefault], Compile(StdView(source)));
   return ChatTemplate(std::move(templates));
-}
-
-bool ChatTemplate::Mentions(absl::string_view text) const {
-  return absl::StrContains(templates_->sources, text);
 }
 
 uint64_t ChatTemplate::checksum() const { return templates_->checksum; }
@@ -185,7 +200,7 @@ absl::StatusOr<std::string> ChatTemplate::Render(const Json& messages, const Jso
     jinja::Heap heap;
     heap.now = now;
     // The first entry of a name counts.
-    jinja::Entries variables = {{"messages"sv, ToValue(messages, heap)},
+    jinja::Entries variables = {{"messages"sv, MessagesToValue(messages, heap)},
                                 {"add_generation_prompt"sv, add_generation_prompt}};
     for (const Json* source : {&kwargs, &templates_->special_tokens}) {
       if (const jinja::Value value = ToValue(*source, heap);

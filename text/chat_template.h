@@ -36,9 +36,6 @@ class ChatTemplate {
                                      bool add_generation_prompt = true,
                                      std::time_t now = std::time(nullptr)) const;
 
-  // Whether its source has this text.
-  bool Mentions(absl::string_view text) const;
-
   // Of the templates' text and their variables, whichever files they came from.
   uint64_t checksum() const;
 

@@ -178,7 +178,8 @@ Tokenizer::Tokenizer(std::unique_ptr<const Pipeline> pipeline) : pipeline_(std::
 
 Tokenizer::~Tokenizer() = default;
 
-absl::StatusOr<std::shared_ptr<Tokenizer>> Tokenizer::Build(absl::string_view json, const Json& more_tokens) {
+absl::StatusOr<std::shared_ptr<Tokenizer>> Tokenizer::Build(absl::string_view json,
+                                                            const Json& more_tokens) {
   ASSIGN_OR_RETURN(bpe::TokenizerFile file, bpe::ParseTokenizerFile(StdView(json)));
   auto pipeline = std::make_unique<Pipeline>();
   try {

@@ -18,7 +18,8 @@ namespace cohort {
 // A file that needs any other component is refused by that component's name. Thread-safe.
 class Tokenizer {
  public:
-  // Reads tokenizer.json, and further tokens and the special ones' names from tokenizer_config.json.
+  // Reads tokenizer.json, and further tokens and the special ones' names from
+  // tokenizer_config.json.
   static absl::StatusOr<std::shared_ptr<const Tokenizer>> Load(const std::filesystem::path& folder);
   // Takes the text of tokenizer.json alone, so the result has no begin or end id.
   static absl::StatusOr<std::shared_ptr<const Tokenizer>> Parse(absl::string_view json);
@@ -60,7 +61,8 @@ class Tokenizer {
   struct Pipeline;
 
   explicit Tokenizer(std::unique_ptr<const Pipeline> pipeline);
-  static absl::StatusOr<std::shared_ptr<Tokenizer>> Build(absl::string_view json, const Json& more_tokens);
+  static absl::StatusOr<std::shared_ptr<Tokenizer>> Build(absl::string_view json,
+                                                          const Json& more_tokens);
 
   std::unique_ptr<const Pipeline> pipeline_;
   std::optional<int32_t> bos_id_;

@@ -29,7 +29,8 @@ Json InOrderOfIds(const Json& tokens) {
   std::map<int64_t, Json> by_id;
   for (const auto& [key, token] : tokens.items()) {
     int64_t id = 0;
-    if (absl::SimpleAtoi(key, &id) && token.contains("content") && token["content"].is_string()) by_id[id] = token;
+    if (absl::SimpleAtoi(key, &id) && token.contains("content") && token["content"].is_string())
+      by_id[id] = token;
   }
   Json list = Json::array();
   for (auto& [id, token] : by_id) list.push_back(std::move(token));

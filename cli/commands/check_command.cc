@@ -131,8 +131,10 @@ struct Findings {
     if (scan.layouts.empty()) return;
     line = absl::StrCat(name, " layout: ", absl::StrJoin(scan.layouts, ", "));
     if (const std::vector<std::string> unused = UnusedColumns(job); !unused.empty()) {
-      const bool has_code = HasEpisodes(job) || !std::ranges::all_of(job.rewards(), &v1::RewardSpec::has_builtin);
-      absl::StrAppend(&line, has_code ? "; columns that only your code may use: " : "; unused columns: ",
+      const bool has_code =
+          HasEpisodes(job) || !std::ranges::all_of(job.rewards(), &v1::RewardSpec::has_builtin);
+      absl::StrAppend(&line,
+                      has_code ? "; columns that only your code may use: " : "; unused columns: ",
                       DumpJson(unused));
     }
     PrintLine(line);

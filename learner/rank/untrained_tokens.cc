@@ -1,8 +1,8 @@
 #include "learner/rank/untrained_tokens.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
-#include <ATen/TensorOperators.h>
 
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
@@ -16,8 +16,11 @@ constexpr double kLeastDistance = 0.05;
 constexpr int64_t kRowsAtOnce = 1024;
 
 // For each of the `chosen` rows, how many rows are as good as equal to it, with itself.
-at::Tensor CountTwins(const at::Tensor& weight, const at::Tensor& banned, const std::vector<int64_t>& chosen) {
-  const auto on_cpu = [&](int64_t begin, int64_t end) { return weight.slice(0, begin, end).cpu().to(at::kFloat); };
+at::Tensor CountTwins(const at::Tensor& weight, const at::Tensor& banned,
+                      const std::vector<int64_t>& chosen) {
+  const auto on_cpu = [&](int64_t begin, int64_t end) {
+    return weight.slice(0, begin, end).cpu().to(at::kFloat);
+  };
   std::vector<at::Tensor> own;
   own.reserve(chosen.size());
   for (const int64_t row : chosen) own.push_back(on_cpu(row, row + 1));
@@ -28,7 +31,8 @@ at::Tensor CountTwins(const at::Tensor& weight, const at::Tensor& banned, const 
     const at::Tensor others = on_cpu(begin, begin + kRowsAtOnce);
     const at::Tensor distances = squares + others.square().sum(1) - 2 * rows.mm(others.t());
     at::Tensor is_near = distances.le(squares * (kLeastDistance * kLeastDistance));
-    if (banned.defined()) is_near &= banned.slice(0, begin, begin + kRowsAtOnce).cpu().logical_not();
+    if (banned.defined())
+      is_near &= banned.slice(0, begin, begin + kRowsAtOnce).cpu().logical_not();
     twins += is_near.sum(1);
   }
   return twins;
@@ -48,11 +52,12 @@ absl::Status CheckLearnable(const Model& model, const v1::RowSizes& sizes) {
     const int64_t others = twins[index].item<int64_t>() - 1;
     if (others <= 0) continue;
     const auto id = static_cast<int32_t>(own.begin + rows[index]);
-    return InputError("the answers have the token ", model.tokenizer->Decode({&id, 1}, false),
-                      ", on which the model was never trained: its output layer cannot tell it from ",
-                      Counted(others, "other token"),
-                      ", and no adapter changes that. Start from the instruct model, or set chat_template "
-                      "to one whose answers have only tokens that the model knows, such as its eos_token.");
+    return InputError(
+        "the answers have the token ", model.tokenizer->Decode({&id, 1}, false),
+        ", on which the model was never trained: its output layer cannot tell it from ",
+        Counted(others, "other token"),
+        ", and no adapter changes that. Start from the instruct model, or set chat_template "
+        "to one whose answers have only tokens that the model knows, such as its eos_token.");
   }
   return absl::OkStatus();
 }

@@ -54,7 +54,10 @@ def rendered(processor):
 
 def test_token_counts_are_the_processors(check, processor, rendered):
     with_image = len(processor(text=[rendered], images=[PICTURE])["input_ids"][0])
-    without = len(processor.tokenizer("Total?").input_ids)
+    # Since some of the job's rows are chats, all are.
+    text_only = [{"role": "user", "content": "Total?"}]
+    text = processor.apply_chat_template(text_only, add_generation_prompt=True)
+    without = len(processor.tokenizer(text).input_ids)
     result = check([GOOD, {**GOOD, "image": None}] * 100, "--json")
     assert result.returncode == 0
     report = json.loads(result.stdout)
@@ -62,6 +65,8 @@ def test_token_counts_are_the_processors(check, processor, rendered):
     assert memory["weights"] < memory["one_gpu"]
     assert report == {
         "rows": 200,
+        "layout": "prompt",
+        "unused_columns": [],
         "bad_rows": [],
         "images": 100,
         "prompt_tokens": {"min": without, "max": with_image, "total": 100 * (with_image + without)},

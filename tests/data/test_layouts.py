@@ -2,9 +2,8 @@
 
 import csv
 import json
-import re
+import os
 import shutil
-import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -38,7 +37,10 @@ def said(*pairs):
 
 
 def with_call(call, result, **columns):
-    return {"messages": [*chat("Where?"), call, result | {"content": "Oslo"}, answer("In Oslo")], **columns}
+    return {
+        "messages": [*chat("Where?"), call, result | {"content": "Oslo"}, answer("In Oslo")],
+        **columns,
+    }
 
 
 class Rows:
@@ -71,13 +73,19 @@ PARCEL = with_call(
 )
 TURNS = said(("human", "one?"), ("gpt", "1"), ("human", "total?"), ("gpt", "12"))
 SAME = {
-    "alpaca": ({"instruction": "Give the colour.", "input": "a ripe lime", "output": "green"}, LIME),
+    "alpaca": (
+        {"instruction": "Give the colour.", "input": "a ripe lime", "output": "green"},
+        LIME,
+    ),
     "alpaca with other renderings": (
         {"instruction": "Give the colour.", "input": "a ripe lime", "output": "green"}
         | {"text": "### Instruction", "prompt": "Below is"},
         LIME,
     ),
-    "dolly": ({"instruction": "Give the colour.", "context": "a ripe lime", "response": "green"}, LIME),
+    "dolly": (
+        {"instruction": "Give the colour.", "context": "a ripe lime", "response": "green"},
+        LIME,
+    ),
     "alpaca with history": (
         {"instruction": "total?", "input": "", "output": "12"}
         | {"system": "Be brief.", "history": [["one?", "1"]]},
@@ -123,7 +131,10 @@ SAME = {
     "ms-swift's pairs": (
         {
             "system": "Be brief.",
-            "conversation": [{"human": "one?", "assistant": "1"}, {"human": "total?", "assistant": "12"}],
+            "conversation": [
+                {"human": "one?", "assistant": "1"},
+                {"human": "total?", "assistant": "12"},
+            ],
         },
         TOTAL,
     ),
@@ -189,10 +200,15 @@ def test_arguments_in_a_string_are_trained_as_the_object(under, template):
 )
 def test_reasoning_is_trained_wherever_the_row_has_it(under, template, expected):
     rows = under(template)
-    marks = ("<|channel>thought\n", "<channel|>") if template == "gemma4" else ("<think>", "</think>")
+    marks = (
+        ("<|channel>thought\n", "<channel|>") if template == "gemma4" else ("<think>", "</think>")
+    )
     parts = [{"type": "thinking", "thinking": "four and five"}, {"type": "text", "text": "nine"}]
     forms = [answer("four and five".join(marks) + "nine"), answer(parts)]
-    forms += [answer("nine", **{f: "four and five"}) for f in ("reasoning_content", "reasoning", "thinking")]
+    forms += [
+        answer("nine", **{f: "four and five"})
+        for f in ("reasoning_content", "reasoning", "thinking")
+    ]
     for prompt in rows.build(*({"messages": [*chat("Sum?"), form]} for form in forms)):
         ((_, own),) = target_runs(prompt)
         assert own == rows.tokenizer(expected).input_ids
@@ -211,7 +227,9 @@ MASKS += [{"weight": 0.0}, {"loss": 0}, {"loss": False}, {"loss": "false"}, {"lo
 @pytest.mark.parametrize("settings", [{}, {"assistant_only_loss": False}])
 def test_a_masked_answer_is_read_but_not_trained(under, settings):
     rows = under()
-    masked = [{"messages": [*chat("a?"), answer("wrong", **mask), *chat("b?", "8")]} for mask in MASKS]
+    masked = [
+        {"messages": [*chat("a?"), answer("wrong", **mask), *chat("b?", "8")]} for mask in MASKS
+    ]
     masked.append({"messages": [*chat("b?", "8", "a?"), answer("wrong", weight=0)]})
     for prompt in rows.build(*masked, **settings):
         trained = "".join(rows.targets(prompt))
@@ -222,7 +240,9 @@ def test_a_masked_answer_is_read_but_not_trained(under, settings):
 
 def test_what_cannot_be_trained_as_it_is_written_is_a_bad_row(under):
     shots = chat("1+1?", "2", "2+2?")
-    cases = [({"prompt": shots, "completion": empty}, "only an example") for empty in ("", None, [])]
+    cases = [
+        ({"prompt": shots, "completion": empty}, "only an example") for empty in ("", None, [])
+    ]
     cases += [
         ({"prompt": shots}, "message 2 is only an example"),
         ({"messages": shots, "completion": None}, "only an example"),
@@ -234,7 +254,10 @@ def test_what_cannot_be_trained_as_it_is_written_is_a_bad_row(under):
         ({"messages": [*chat("a?"), answer("7", reasoning="so")]}, "reasoning"),
         ({"messages": [chat("a?")[0] | {"train": True}, answer("7")]}, "'train' on"),
         ({"messages": [SYSTEM, *chat("a?", "7")], "system": "Be long."}, "'system' differs"),
-        (with_call(answer("", function_call=CALL | {"arguments": "{par"}), {"role": "tool"}), "JSON"),
+        (
+            with_call(answer("", function_call=CALL | {"arguments": "{par"}), {"role": "tool"}),
+            "JSON",
+        ),
     ]
     for prompt, (row, cause) in zip(under().build(*(row for row, _ in cases)), cases, strict=True):
         assert cause in prompt.get("error", ""), row
@@ -264,11 +287,15 @@ def test_a_late_chat_among_plain_rows_is_a_bad_row(under):
     assert "first training rows are plain text" in last["error"]
 
 
-@pytest.mark.parametrize("value", [[{"name": "Ann", "role": "nurse"}], [], {"total": None}, {}, 0, False])
+@pytest.mark.parametrize(
+    "value", [[{"name": "Ann", "role": "nurse"}], [], {"total": None}, {}, 0, False]
+)
 def test_an_answer_in_json_is_trained_as_text(under, value):
     rows = under()
     for prompt in ("Who?", chat("Who?")):
-        for built in rows.build(*({"prompt": prompt, "completion": c} for c in (value, json.dumps(value)))):
+        for built in rows.build(
+            *({"prompt": prompt, "completion": c} for c in (value, json.dumps(value)))
+        ):
             (target,) = rows.targets(built)
             assert json.loads(target.removesuffix(END)) == value
 
@@ -282,6 +309,8 @@ def test_a_tables_text_is_trained_as_it_stands(under, tmp_path):
     path.write_text('text\nWell, yes,"no"; so,\n"Quoted, too"\n')
     texts = [rows.tokenizer.decode(prompt["sequences"][0]["ids"]) for prompt in rows.read(path)]
     assert texts == ['Well, yes,"no"; so,' + END, "Quoted, too" + END]
+    path.write_text("prompt,completion\nHalf?,12,5\n")
+    assert "the header has 2 columns but the row has 3" in rows.read(path)[0]["error"]
     path.write_text("instruction,input,output\nSpell it.,total,t-o-t-a-l\n")
     assert rows.targets(*rows.read(path)) == ["t-o-t-a-l" + END]
 
@@ -317,7 +346,9 @@ def test_only_an_environment_may_fill_an_empty_message(under):
     assert all("is empty" in prompt["error"] for prompt in rows.build(*empty, method="grpo"))
 
 
-def test_tokens_that_only_the_tokenizers_config_lists_have_transformers_ids(driver, tiny_chat, tmp_path):
+def test_tokens_listed_only_in_the_config_have_transformers_ids(
+    driver, tiny_chat, tmp_path
+):
     model = shutil.copytree(tiny_chat(), tmp_path / "model")
     file = json.loads((model / "tokenizer.json").read_text())
     config = json.loads((model / "tokenizer_config.json").read_text())
@@ -334,16 +365,22 @@ def test_tokens_that_only_the_tokenizers_config_lists_have_transformers_ids(driv
     (prompt,) = driver.prompts(model, write_jsonl(tmp_path / "rows.jsonl", [{"prompt": text}]))
     assert prompt["ids"] == transformers.AutoTokenizer.from_pretrained(model)(text).input_ids
     assert len(prompt["ids"]) == 4
+    del config["added_tokens_decoder"][max(listed)]
+    (model / "tokenizer_config.json").write_text(json.dumps(config))
+    cohort("check", write_job(tmp_path, model, teacher={"model": tiny_chat()}))
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3"])
-def test_many_answers_in_a_row_cost_about_as_much_as_one(tmp_path, tiny_chat, template):
-    def seconds(answers):
-        text = "The total is 12, and the name is on the first line of this form. " * (100 // answers)
-        rows = [{"messages": chat(*["Why?", text.strip()] * answers)}] * 100
+def test_a_hundred_answers_in_a_row_cost_under_twice_as_much_as_one(tmp_path, tiny_chat, template):
+    def seconds_a_token(answers, sentences):
+        text = "The total is 12, and the name is on the first line of this form." * sentences
+        rows = [{"messages": chat(*["Why?", text] * answers)}] * 100
         job = write_sft_job(tmp_path, tiny_chat(), rows, chat_template=published_template(template))
-        began = time.perf_counter()
-        shown = cohort("check", job).stdout
-        return time.perf_counter() - began, re.search(r"([\d,]+) in all", shown)[1]
+        before = os.times().children_user
+        tokens = json.loads(cohort("check", job, "--json").stdout)["prompt_tokens"]["total"]
+        assert 400_000 < tokens < 500_000
+        return (os.times().children_user - before) / tokens
 
-    print(seconds(1), seconds(100))
+    one, hundred = (min(seconds_a_token(*size) for _ in range(3)) for size in [(1, 160), (100, 1)])
+    print(one * 450000, hundred * 450000)
+    assert hundred < 2 * one

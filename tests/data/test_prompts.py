@@ -225,7 +225,7 @@ def test_each_bad_row_is_refused_with_its_place_and_reason(build, tmp_path):
         ({"prompt": []}, "the prompt is empty"),
         ({"prompt": 7}, "not text or a list of messages"),
         ({"prompt": str([user("?")])}, "as Python prints them"),
-        ({"prompt": [{"role": "human", "content": "?"}]}, 'message 1: its role is "human"'),
+        ({"prompt": [{"role": "guest", "content": "?"}]}, 'message 1: its role is "guest"'),
         ({"prompt": [user("?"), assistant("!")]}, "ends with an assistant message"),
         ({"prompt": "x" * (17 << 20)}, "over the limit of 16"),
     ]
@@ -282,10 +282,10 @@ def test_a_whole_number_reaches_the_template_as_one(build):
     numbers = [0, -3, 2.5, 10**15, -(2**53) + 1, {"deep": [2 * 10**15]}, 1e300]
     (prompt,) = build(
         {"prompt": [user("?")]},
-        chat_template_text="{{ numbers }}",
+        chat_template_text="{{ numbers }}{{ messages[0].content }}",
         chat_template_kwargs={"numbers": numbers},
     )
-    assert prompt["text"] == str(numbers)
+    assert prompt["text"] == f"{numbers}?"
 
 
 def test_each_epoch_has_every_row_once_in_an_order_set_by_the_seed(driver, vision_model, tmp_path):

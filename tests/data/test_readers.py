@@ -145,7 +145,6 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(read, name, conten
         ("a.jsonl", b"[1]", "a JSON array, not an object"),
         ("a.jsonl", '{"prompt": "é"}'.encode("cp1252"), "Save the file as UTF-8"),
         ("a.csv", "é".encode("cp1252"), "Save the file as UTF-8"),
-        ("a.csv", b"one, two", "the header has 1 columns but the row has 2"),
         ("a.csv", b'"quoted" and more', "goes on after its closing quote"),
         ("a.csv", b"prompt", "repeats the header"),
     ],

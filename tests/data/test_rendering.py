@@ -15,7 +15,10 @@ from support.templates import all_template_names, target_runs, tokenizer_for, wi
 WORD = r"w\d+w"
 SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "What."}}}
 TOOLS = [
-    {"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": SCHEMA}}
+    {
+        "type": "function",
+        "function": {"name": "look", "description": "Looks.", "parameters": SCHEMA},
+    }
 ]
 
 
@@ -117,7 +120,7 @@ class Template:
             return None
 
     def check_refusal(self, row, error):
-        """It names the template, and transformers too fails or leaves out a part of that message."""
+        """It names the template, and transformers too fails or leaves out some of that message."""
         assert f"the chat template {self.name}" in error
         if "enable_thinking is false" in error:
             assert row["chat_template_kwargs"] == {"enable_thinking": False}

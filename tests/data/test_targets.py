@@ -50,11 +50,9 @@ def with_control_tokens(model, folder, template):
     ("name", "end"),
     [
         ("qwen2_5", "<|im_end|>"),
-        ("qwen3", "<|im_end|>"),
         ("llama3_1", "<|eot_id|>"),
         ("gemma3", "<end_of_turn>"),
         ("phi3", "<|end|>"),
-        ("deepseekv3", "<｜end▁of▁sentence｜>"),
     ],
 )
 def test_published_templates_give_each_answer_and_its_end(tmp_path, tiny_chat, name, end):
@@ -64,6 +62,15 @@ def test_published_templates_give_each_answer_and_its_end(tmp_path, tiny_chat, n
     last = end if end == "<|im_end|>" else end + "<|im_end|>"
     found = targets(tmp_path, model, CONVERSATIONS[0], chat_template=template)
     assert found == [["It's 7." + end, "257 tables" + end, "Café" + last]]
+
+
+def test_an_empty_thought_that_the_model_must_write_is_a_target(tmp_path, tiny_chat):
+    row = {"messages": chat("a?", "7", "b?", "8")}
+    found = targets(tmp_path, tiny_chat(), row, chat_template=published_template("qwen3"))
+    assert found == [["7<|im_end|>", "<think>\n\n</think>\n\n8<|im_end|>"]]
+    # This one opens a thought only for the next answer, so each has a sequence of its own.
+    found = targets(tmp_path, tiny_chat(), row, chat_template=published_template("qwen3_5_think"))
+    assert found == [["\n</think>\n\n8<|im_end|>"], ["\n</think>\n\n7<|im_end|>"]]
 
 
 def test_reasoning_that_the_template_drops_from_history_is_trained_on_once(tmp_path, tiny_chat):

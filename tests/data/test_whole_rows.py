@@ -105,7 +105,8 @@ def test_the_history_and_image_tags_of_ms_swift_are_used(tmp_path, tiny):
 
 def test_the_padding_of_a_struct_is_no_data(tmp_path, model):
     def row(arguments, answer):
-        call = {"role": "assistant", "content": "", "tool_calls": [{"arguments": arguments}]}
+        calls = [{"type": "function", "function": {"name": "weather", "arguments": arguments}}]
+        call = {"role": "assistant", "content": "", "tool_calls": calls}
         return {"prompt": [user("Go"), call, user("And?")], "answer": answer}
 
     rows = [row({"city": "Bern"}, {"a": 1}), row({"n": 2}, {"b": 2})]

@@ -251,6 +251,8 @@ void ExpressionParser::ParseArguments(Expression& call) {
       std::string name = ParseName().text;
       Expect("=");
       Adopt(call, Node(Expression::kKeyword, std::move(name), Parse()));
+    } else if (Accept("**")) {
+      Adopt(call, Node(Expression::kKeyword, "", Parse()));
     } else {
       Adopt(call, Parse());
     }

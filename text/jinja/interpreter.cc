@@ -213,7 +213,13 @@ class Interpreter {
     Arguments arguments;
     for (size_t i = 1; i < call.operands.size(); ++i) {
       const Expression& argument = call.operands[i];
-      if (argument.kind == Expression::kKeyword) {
+      if (argument.kind == Expression::kKeyword && argument.text.empty()) {
+        const Value mapping = Evaluate(argument, scope);
+        if (!mapping.Is<Dict>()) throw Error("** takes a mapping, not ", mapping.Describe());
+        heap_.Step(std::ssize(*mapping.As<Dict>()->entries));
+        for (const auto& [key, value] : *mapping.As<Dict>()->entries)
+          arguments.named.emplace_back(key.String(), value);
+      } else if (argument.kind == Expression::kKeyword) {
         arguments.named.emplace_back(argument.text, Evaluate(argument, scope));
       } else {
         arguments.positional.push_back(Evaluate(argument, scope));

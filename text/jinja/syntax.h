@@ -43,7 +43,7 @@ struct Expression {
     kCall,       // function, arguments
     kFilter,     // subject | text(arguments)
     kTest,       // subject is text(arguments)
-    kKeyword,    // The argument text=value.
+    kKeyword,    // The argument text=value, or without a text **value.
     kNot,
     kAnd,
     kOr,
