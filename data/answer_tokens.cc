@@ -80,28 +80,26 @@ absl::string_view TextOf(const AnsweredText& shown, ByteRange part) {
 
 // Ends the tokens with the last answer and an end token. Returns the template's closing token.
 absl::StatusOr<std::optional<int32_t>> CloseLastAnswer(const AnswerEncoder& encoder,
-                                                       const AnsweredText& shown,
+                                                       const AnsweredText& shown, const Ids& prompt,
                                                        AnsweredTokens& tokens) {
   const ByteRange answer = shown.answers[0];
   Ids& ids = tokens.ids;
-  Ids prompt;
-  if (answer.begin > 0) {
-    ASSIGN_OR_RETURN(prompt, encoder.encode(shown.text.substr(0, answer.begin)));
-  }
-  tokens.last_answer = prompt.size();
-  // A token may hold both the prompt's end and the answer's start, which no sampler could draw.
-  tokens.has_seam = SharedIds(prompt, ids) < prompt.size();
-  const auto until = [&](size_t end) -> absl::StatusOr<Ids> {
-    if (!tokens.has_seam) return encoder.encode(shown.text.substr(0, end));
+  const auto after_prompt = [&](size_t end) -> absl::StatusOr<Ids> {
     ASSIGN_OR_RETURN(Ids rest,
                      encoder.encode_part(shown.text.substr(answer.begin, end - answer.begin)));
     rest.insert(rest.begin(), prompt.begin(), prompt.end());
     return rest;
   };
+  tokens.last_answer = prompt.size();
+  // A token may hold both the prompt's end and the answer's start, which no sampler could draw.
+  tokens.has_seam = SharedIds(prompt, ids) < prompt.size();
   if (tokens.has_seam) {
-    ASSIGN_OR_RETURN(ids, until(shown.text.size()));
+    ASSIGN_OR_RETURN(ids, after_prompt(shown.text.size()));
   }
-  ASSIGN_OR_RETURN(Ids through, until(answer.end));
+  ASSIGN_OR_RETURN(Ids through, prompt.empty() ? Ids() : after_prompt(answer.end));
+  if (prompt.empty() || (!tokens.has_seam && SharedIds(through, ids) < through.size())) {
+    ASSIGN_OR_RETURN(through, encoder.encode(shown.text.substr(0, answer.end)));
+  }
   const size_t shared = SharedIds(through, ids);
   const auto at = ClosingOf(encoder, ids, TextOf(shown, answer), {shared, shared < through.size()});
   const std::optional<int32_t> closing = at ? std::optional(ids[*at]) : std::nullopt;
@@ -114,6 +112,8 @@ absl::StatusOr<std::optional<int32_t>> CloseLastAnswer(const AnswerEncoder& enco
 }  // namespace
 
 bool AnswerEncoder::SplitsAt(const std::string& text, size_t at) const {
+  // The usual case: no tokenizer joins a line's end to the next word.
+  if (at > 0 && text[at - 1] == '\n' && absl::ascii_isalnum(text[at])) return true;
   constexpr size_t kReach = 24;
   size_t begin = at - std::min(at, kReach), end = std::min(at + kReach, text.size());
   while ((text[begin] & 0xC0) == 0x80) --begin;
@@ -123,7 +123,8 @@ bool AnswerEncoder::SplitsAt(const std::string& text, size_t at) const {
          before.size();
 }
 
-absl::StatusOr<AnsweredTokens> AnswerEncoder::Encode(const AnsweredText& shown) const {
+absl::StatusOr<AnsweredTokens> AnswerEncoder::Encode(const AnsweredText& shown,
+                                                     const Ids* prompt) const {
   if (end_ids.empty()) return InputError("the model has no end token to close an answer with");
   AnsweredTokens tokens;
   const Ids& ids = tokens.ids;
@@ -131,7 +132,13 @@ absl::StatusOr<AnsweredTokens> AnswerEncoder::Encode(const AnsweredText& shown) 
   tokens.last_answer = ids.size();
   std::optional<int32_t> usual_closing;
   if (shown.ends_with_answer) {
-    ASSIGN_OR_RETURN(usual_closing, CloseLastAnswer(*this, shown, tokens));
+    const size_t begin = shown.answers[0].begin;
+    Ids own;
+    if (prompt == nullptr && begin > 0) {
+      ASSIGN_OR_RETURN(own, encode(shown.text.substr(0, begin)));
+    }
+    ASSIGN_OR_RETURN(usual_closing,
+                     CloseLastAnswer(*this, shown, prompt != nullptr ? *prompt : own, tokens));
   }
   tokens.is_target.resize(tokens.last_answer, shown.trains_all);
   tokens.is_target.resize(ids.size(), true);

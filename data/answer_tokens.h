@@ -18,8 +18,10 @@ struct AnsweredTokens {
 
 struct AnswerEncoder {
   // The last answer follows the very tokens of its prompt. The result ends with that answer's end
-  // token, or where all is trained with what the template writes after it.
-  absl::StatusOr<AnsweredTokens> Encode(const AnsweredText& text) const;
+  // token, or where all is trained with what the template writes after it. `prompt` has those
+  // tokens, or is null.
+  absl::StatusOr<AnsweredTokens> Encode(const AnsweredText& text,
+                                        const std::vector<int32_t>* prompt) const;
 
   // As AnsweredChat::splits_at.
   bool SplitsAt(const std::string& text, size_t at) const;

@@ -77,7 +77,9 @@ class AnswerWriter {
         before_(Json::array_t(chat.messages.begin(), chat.messages.begin() + index)) {}
 
   absl::StatusOr<OwnText> Write() {
-    ASSIGN_OR_RETURN(prompt_, view_.Render(before_, /*add_generation_prompt=*/true));
+    ASSIGN_OR_RETURN(prompt_, index_ == chat_.answers.back()
+                                  ? chat_.last_prompt
+                                  : view_.Render(before_, /*add_generation_prompt=*/true));
     ASSIGN_OR_RETURN(probe_, Ending({{"role", "assistant"}, {"content", chat_.mark}}));
     if (!absl::StrContains(probe_, chat_.mark)) return view_.NotShown("the answer", index_);
     if (message_.size() > 2) {
@@ -290,7 +292,7 @@ absl::StatusOr<std::vector<AnsweredText>> AnsweredChat::Render() const {
     }
     texts.back().is_reshaped |= own.is_reshaped;
     if (texts.size() > 1) left_out.push_back(index);
-    if (!range || last >= untried) continue;
+    if (last >= untried) continue;
     untried = StartOfPlainRun(*this, last);
     const auto run = answers.subspan(untried, last + 1 - untried);
     if (run.size() < 4 || !MarkPlainRun(*this, run, texts.back())) continue;

@@ -39,6 +39,7 @@ struct AnsweredChat {
 
   const ChatView& view;
   const Json& messages;
+  const std::string& last_prompt;  // The last answer's generation prompt.
   std::span<const int> answers, masked;
   bool trains_all = false;  // Or else the messages end with an answer.
   std::string mark;         // A text that no message holds.

@@ -161,7 +161,8 @@ absl::StatusOr<Json> ReadCall(Json written) {
   DropNulls(written);
   Json function = written.contains("function") ? std::move(written["function"]) : written;
   if (function.is_string()) function = ParsePythonJson(StringOf(function)).value_or(Json());
-  if (!function.is_object() || !function.value("name", Json()).is_string())
+  if (!function.is_object() || !function.value("name", Json()).is_string() ||
+      IsAbsent(function["name"]))
     return InputError("a tool call has no 'name'");
   ASSIGN_OR_RETURN(Json arguments, TakeField(function, {"arguments", "parameters", "args"}));
   if (arguments.is_null() || (arguments.is_string() && IsAbsent(arguments)))

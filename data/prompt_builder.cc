@@ -8,6 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
+#include "data/as_text.h"
 #include "data/image_source.h"
 #include "data/readers/row_reader.h"
 #include "model/config/image_processor.h"
@@ -32,47 +33,6 @@ nlohmann::json TemplateArguments(nlohmann::json value) {
       return static_cast<int64_t>(number);
   }
   return value;
-}
-
-// One of Unicode's noncharacters that the row does not use.
-absl::StatusOr<std::string> ChooseDivider(std::initializer_list<absl::string_view> texts) {
-  for (char32_t code = 0xFDD0; code <= 0xFDEF; ++code) {
-    std::string divider;
-    AppendUtf8(code, divider);
-    const auto has_it = [&](absl::string_view text) { return absl::StrContains(text, divider); };
-    if (std::ranges::none_of(texts, has_it)) return divider;
-  }
-  return InputError("the row has all the noncharacters from U+FDD0 to U+FDEF, which are no text");
-}
-
-Json KeptAsText(const Json& value, const Tokenizer& tokenizer, const std::string& divider) {
-  const auto divide = [&](const std::string& text) {
-    return tokenizer.DivideControlTokens(text, divider);
-  };
-  if (!value.is_structured()) return value.is_string() ? Json(divide(value)) : value;
-  Json result = value.is_array() ? Json::array() : Json::object();
-  for (const auto& [key, item] : value.items()) {
-    Json& place = value.is_array() ? result.emplace_back() : result[divide(key)];
-    place = KeptAsText(item, tokenizer, divider);
-  }
-  return result;
-}
-
-// Some tokenizers have a thought's marks as control tokens. An assistant does write those.
-Json MessagesAsText(const Json& messages, const Tokenizer& tokenizer, const std::string& divider) {
-  Json kept = KeptAsText(messages, tokenizer, divider);
-  for (Json& message : kept) {
-    Json& content = message["content"];
-    if (message["role"] != "assistant" || !content.is_string() ||
-        !absl::StrContains(StringOf(content), divider))
-      continue;
-    for (const ThoughtMarks& marks : kThoughtMarks) {
-      for (const absl::string_view mark : {marks.open, marks.close})
-        content = absl::StrReplaceAll(StringOf(content),
-                                      {{tokenizer.DivideControlTokens(mark, divider), mark}});
-    }
-  }
-  return kept;
 }
 
 // Reads or measures one image.
@@ -321,19 +281,21 @@ bool PromptBuilder::HasControlMarks(absl::string_view text) const {
   });
 }
 
-absl::Status PromptBuilder::AddSequences(const Example& example, const ChatView* view,
-                                         Json messages, const std::string& divider,
+absl::Status PromptBuilder::AddSequences(const Example& example, Rendered rendered,
                                          v1::Prompt& prompt) const {
+  const std::string& divider = rendered.divider;
+  Json& messages = rendered.messages;
   const AnswerEncoder encoder = {
       *tokenizer_, end_ids_, [&](const std::string& text) { return Encode(text, divider); },
       [&](const std::string& text) { return tokenizer_->Encode(text, false, divider); }};
   std::vector<AnsweredText> texts;
-  if (view != nullptr) {
+  if (const std::optional<ChatView>& view = rendered.view) {
     for (Json& message : MessagesAsText(example.completion, *tokenizer_, divider))
       messages.push_back(std::move(message));
     if (view->Adapts(messages)) prompt.set_new_rule("its roles or calls");
     const AnsweredChat chat = {*view,
                                messages,
+                               rendered.text,
                                example.answers,
                                example.masked,
                                !answers_only_,
@@ -347,7 +309,11 @@ absl::Status PromptBuilder::AddSequences(const Example& example, const ChatView*
               .trains_all = !answers_only_}};
   }
   for (const AnsweredText& text : texts) {
-    ASSIGN_OR_RETURN(const AnsweredTokens tokens, encoder.Encode(text));
+    const bool has_that_prompt = text.ends_with_answer &&
+                                 text.answers[0].begin == rendered.text.size() &&
+                                 &text == &texts.front();
+    ASSIGN_OR_RETURN(const AnsweredTokens tokens,
+                     encoder.Encode(text, has_that_prompt ? &rendered.ids : nullptr));
     RETURN_IF_ERROR(AddSequence(tokens, prompt));
     if (text.is_reshaped || tokens.has_seam)
       prompt.set_new_rule(
@@ -374,9 +340,8 @@ absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs
   const bool is_answered = !example.completion.is_null();
   const std::string answer = is_answered ? DumpJson(example.completion) : "";
   RETURN_IF_ERROR(CheckText(answer));
-  std::string divider;
-  Json messages;
-  std::optional<ChatView> view;
+  Rendered rendered;
+  auto& [view, messages, divider, text, ids] = rendered;
   if (is_chat) {
     prompt.set_messages_json(DumpJson(example.messages));
     RETURN_IF_ERROR(CheckText(prompt.messages_json()));
@@ -388,24 +353,21 @@ absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs
     if (view->Adapts(messages)) prompt.set_new_rule("its roles or calls");
     if (HasControlMarks(prompt.messages_json()) || HasControlMarks(answer))
       prompt.set_new_rule("the marks around its thoughts");
-    ASSIGN_OR_RETURN(*prompt.mutable_text(),
-                     view->Render(messages, /*add_generation_prompt=*/true));
+    ASSIGN_OR_RETURN(text, view->Render(messages, /*add_generation_prompt=*/true));
     RETURN_IF_ERROR(view->CheckShown(messages, /*add_generation_prompt=*/true));
   } else {
     RETURN_IF_ERROR(CheckText(example.text));
     // A document has no prompt, so it stands for itself.
-    prompt.set_text(example.text.empty() ? StringOf(example.completion) : example.text);
+    text = example.text.empty() ? StringOf(example.completion) : example.text;
   }
-  ASSIGN_OR_RETURN(const std::vector<int32_t> ids, Encode(prompt.text(), divider));
-  absl::StrReplaceAll({{divider, ""}}, prompt.mutable_text());
+  ASSIGN_OR_RETURN(ids, Encode(text, divider));
+  prompt.set_text(absl::StrReplaceAll(text, {{divider, ""}}));
   prompt.set_key(Checksum(prompt.text()));
 
   RETURN_IF_ERROR(AddImages(example, ids, folder, images, prompt));
   RETURN_IF_ERROR(CheckLength("prompt", ids, prompt, max_completion_length_));
   AddTokens(ids, prompt);
-  if (is_answered)
-    RETURN_IF_ERROR(
-        AddSequences(example, view ? &*view : nullptr, std::move(messages), divider, prompt));
+  if (is_answered) RETURN_IF_ERROR(AddSequences(example, std::move(rendered), prompt));
   return prompt;
 }
 

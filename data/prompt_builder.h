@@ -59,6 +59,14 @@ class PromptBuilder {
   int64_t MostImageTokens() const { return vision_ ? vision_->MostTokens(pixel_limits_) : 0; }
 
  private:
+  // An example's prompt, with a divider in the control tokens that it only spells.
+  struct Rendered {
+    std::optional<ChatView> view;  // Of a chat.
+    Json messages;
+    std::string divider, text;
+    std::vector<int32_t> ids;
+  };
+
   PromptBuilder() = default;
 
   // Adds the example's images, if `ids` has a placeholder for each.
@@ -70,8 +78,7 @@ class PromptBuilder {
   // It takes messages that went through MessagesAsText.
   absl::StatusOr<ChatView> ViewOf(const Example& example, const Json& messages,
                                   const std::string& divider) const;
-  absl::Status AddSequences(const Example& example, const ChatView* view, Json messages,
-                            const std::string& divider, v1::Prompt& prompt) const;
+  absl::Status AddSequences(const Example& example, Rendered rendered, v1::Prompt& prompt) const;
   absl::Status AddSequence(const AnsweredTokens& tokens, v1::Prompt& prompt) const;
   // Whether it closes a thought with what is a control token to this tokenizer.
   bool HasControlMarks(absl::string_view text) const;

@@ -236,18 +236,21 @@ std::string PromptColumnOf(const Cells& cells, const RowLayout& layout) {
   const auto has = [&](const char* name) { return cells.Has(name); };
   const std::string completion =
       layout.completion_column.empty() ? "completion" : layout.completion_column;
-  if (layout.has_answers && IsAbsent(cells.Peek(completion))) {
+  const bool has_completion = !IsAbsent(cells.Peek(completion));
+  if (layout.has_answers && !has_completion) {
     // Beside a whole conversation, many datasets keep its first question as `prompt`.
     for (const KnownLayout& known : std::span(KnownLayouts()).subspan(1)) {
       if (Fits(known, cells) && (!known.is_instruction || std::ranges::any_of(known.answers, has)))
         return known.prompt;
     }
   }
+  const bool has_text = !layout.needs_prompt && cells.IsSet("text");
   for (const KnownLayout& known : KnownLayouts()) {
-    if (known.is_instruction && !layout.needs_prompt && cells.IsSet("text")) return "text";
-    if (Fits(known, cells)) return known.prompt;
+    // An instruction without an answer only describes the row's `text`.
+    if (Fits(known, cells) && !(known.is_instruction && has_text && !has_completion))
+      return known.prompt;
   }
-  return "";
+  return has_text ? "text" : "";
 }
 
 }  // namespace
@@ -292,7 +295,7 @@ absl::StatusOr<RowParts> FindParts(Cells& cells, const RowLayout& layout) {
   }
   RETURN_IF_ERROR(ReadCompletion(cells, layout, known, parts));
   ASSIGN_OR_RETURN(parts.images, TakeImages(cells));
-  if (parts.column == "text" && layout.PromptColumns().size() > 1 && parts.completion.is_null() &&
+  if (parts.column == "text" && !layout.needs_prompt && parts.completion.is_null() &&
       !parts.has_empty_completion) {
     parts.layout = "text";
     parts.completion = std::exchange(parts.prompt, Json());

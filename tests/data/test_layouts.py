@@ -263,6 +263,12 @@ def test_what_cannot_be_trained_as_it_is_written_is_a_bad_row(under):
         assert cause in prompt.get("error", ""), row
 
 
+def test_a_rendering_in_text_does_not_take_an_instructions_place(under):
+    rows, (row, as_messages) = under(), SAME["alpaca"]
+    (named,) = rows.build(row | {"text": "green"}, dataset={"completion_column": "output"})
+    assert named["sequences"] == rows.build(as_messages)[0]["sequences"]
+
+
 def test_an_example_that_is_marked_for_training_is_trained(under):
     rows, shots = under(), [*chat("1+1?"), answer("2", train=True), *chat("2+2?")]
     (prompt,) = rows.build({"prompt": shots, "completion": "4"})
@@ -346,9 +352,7 @@ def test_only_an_environment_may_fill_an_empty_message(under):
     assert all("is empty" in prompt["error"] for prompt in rows.build(*empty, method="grpo"))
 
 
-def test_tokens_listed_only_in_the_config_have_transformers_ids(
-    driver, tiny_chat, tmp_path
-):
+def test_tokens_listed_only_in_the_config_have_transformers_ids(driver, tiny_chat, tmp_path):
     model = shutil.copytree(tiny_chat(), tmp_path / "model")
     file = json.loads((model / "tokenizer.json").read_text())
     config = json.loads((model / "tokenizer_config.json").read_text())

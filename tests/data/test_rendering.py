@@ -163,7 +163,7 @@ def test_a_row_is_trained_as_it_is_written_and_sampled_or_is_refused(setting, tm
     template = Template(name, setting, tmp_path)
     rows = [conversation(seed) for seed in range(24)]
     for row, trained in zip(rows, template.build(rows, method="sft"), strict=True):
-        print(json.dumps(row))
+        print(json.dumps(row))  # A failure's row is the last that is shown.
         if "error" in trained:
             template.check_refusal(row, trained["error"])
         else:

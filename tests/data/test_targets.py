@@ -116,6 +116,8 @@ END = "<|im_end|>"
         ({"messages": [*chat("a?"), ANSWER | {"weight": 0}, *chat("b?", "8")]}, {}, ["8" + END]),
         ({"messages": [*chat("a?"), ANSWER | {"loss": False}, *chat("b?", "8")]}, {}, ["8" + END]),
         ({"text": "A form."}, {}, [" form." + END]),
+        ({"text": "A form.", "prompt": "a?"}, {"prompt_column": "text"}, [" form." + END]),
+        ({"text": "A form.", "instruction": "Write."}, {}, [" form." + END]),
         ({"q": "a?", "a": "7"}, {"prompt_column": "q", "completion_column": "a"}, ["7" + END]),
     ],
 )

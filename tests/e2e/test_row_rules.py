@@ -16,12 +16,16 @@ THINKS = {"messages": chat("a?", "<think>\nso\n</think>\n\n7")}
 
 
 def answered(**fields):
-    return {"messages": [*chat("a?"), {"role": "assistant", "content": "7", **fields}, *chat("b?", "8")]}
+    return {
+        "messages": [*chat("a?"), {"role": "assistant", "content": "7", **fields}, *chat("b?", "8")]
+    }
 
 
 def begun_by_release_2(folder, model, rows, template):
     """Its checkpoint records no rules, and holds the default of assistant_only_loss."""
-    job = write_sft_job(folder, model, rows, max_steps=1, chat_template=published_template(template))
+    job = write_sft_job(
+        folder, model, rows, max_steps=1, chat_template=published_template(template)
+    )
     checkpoint = train(job, *ONE_PROCESS).checkpoint(1)
     written = (checkpoint / "state.json").read_bytes()
     state = json.loads(written)
@@ -29,7 +33,9 @@ def begun_by_release_2(folder, model, rows, template):
     state["job"]["assistant_only_loss"] = True
     (checkpoint / "state.json").write_text(json.dumps(state))
     sums = map(xxhash.xxh3_64_hexdigest, [written, json.dumps(state).encode()])
-    (checkpoint / "checksums.txt").write_text((checkpoint / "checksums.txt").read_text().replace(*sums))
+    (checkpoint / "checksums.txt").write_text(
+        (checkpoint / "checksums.txt").read_text().replace(*sums)
+    )
     return job
 
 
@@ -63,7 +69,9 @@ def test_a_run_whose_tokens_would_change_needs_leave(tmp_path, tiny_chat, templa
     log = train(job, *ONE_PROCESS, "--set=max_steps=2", code=2).log
     assert f"rows.jsonl row 1 (line 2) in another way: {cause}" in log
     assert "allow_changes: [dataset]" in log
-    assert cause in train(job, *ONE_PROCESS, "--set=max_steps=2", "--set=allow_changes=[dataset]").log
+    assert (
+        cause in train(job, *ONE_PROCESS, "--set=max_steps=2", "--set=allow_changes=[dataset]").log
+    )
     assert len(train(job, *ONE_PROCESS, "--set=max_steps=3").metrics) == 3
 
 
