@@ -276,7 +276,7 @@ absl::StatusOr<std::vector<AnsweredText>> AnsweredChat::Render() const {
     texts[0].ends_with_answer = false;
   }
   std::vector<int> left_out(masked.begin(), masked.end());
-  int untried = static_cast<int>(answers.size());  // No run of answers before this one has been.
+  int untried = static_cast<int>(answers.size());  // Runs before this answer are untried.
   for (int last = untried - 1; last >= 0; --last) {
     const int index = answers[last];
     if (!messages[index]["content"].is_string())
@@ -286,6 +286,8 @@ absl::StatusOr<std::vector<AnsweredText>> AnsweredChat::Render() const {
     const auto range = texts.empty() ? std::nullopt : FindIn(*this, own, texts.back().text);
     if (range) {
       texts.back().answers.push_back(*range);
+      // Its results may be inside the message of a call that closes itself.
+      own.is_reshaped |= messages[index].contains("tool_calls") && own.range.end == own.text.size();
     } else {
       own.is_reshaped |= !texts.empty() && absl::StrContains(texts.back().text, own.From(own.body));
       texts.push_back({std::move(own.text), {own.range}});

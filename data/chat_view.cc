@@ -112,6 +112,13 @@ std::string SpacedJson(const Json& value) {
   return absl::StrReplaceAll(DumpJson(value, /*indent=*/0), {{",\n", ", "}, {"\n", ""}});
 }
 
+// Null if the template takes the message's own.
+const char* RoleFor(const TemplateHabits& habits, const Json& message) {
+  const std::string& role = StringOf(message["role"]);
+  if (role == "developer" && !habits.shows_developer) return "system";
+  return role == "ipython" && !habits.shows_ipython ? "tool" : nullptr;
+}
+
 Json TrialMessage(const char* role, const char* content) {
   return {{"role", role}, {"content", content}};
 }
@@ -166,8 +173,7 @@ TemplateHabits TemplateHabits::Of(const ChatTemplate& chat_template) {
 
 absl::StatusOr<std::string> ChatView::Render(Json messages, bool add_generation_prompt) const {
   for (Json& message : messages) {
-    if (message["role"] == "developer" && !habits.shows_developer) message["role"] = "system";
-    if (message["role"] == "ipython" && !habits.shows_ipython) message["role"] = "tool";
+    if (const char* const role = RoleFor(habits, message)) message["role"] = role;
     // Some templates read only this name.
     if (message.contains("reasoning_content"))
       message["reasoning"] = Json(message["reasoning_content"]);
@@ -188,9 +194,7 @@ absl::StatusOr<std::string> ChatView::Render(Json messages, bool add_generation_
 bool ChatView::Adapts(const Json& messages) const {
   const bool adapts_calls = habits.arguments_as_text || habits.calls_without_content;
   return std::ranges::any_of(messages, [&](const Json& message) {
-    return message["role"] == "developer" ||
-           (message["role"] == "ipython" && !habits.shows_ipython) ||
-           (adapts_calls && message.contains("tool_calls"));
+    return RoleFor(habits, message) != nullptr || (adapts_calls && message.contains("tool_calls"));
   });
 }
 

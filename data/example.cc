@@ -149,6 +149,8 @@ absl::StatusOr<Example> ExampleOf(RowParts parts, const RowLayout& layout, Json 
     if (layout.has_answers) SetReference(example.completion = conversation.PopText(), row);
     example.text = conversation.PopText() + (parts.is_instruction ? "\n" : "");
   } else {
+    if (!layout.system_prompt.empty() && conversation.Find("developer") >= 0)
+      example.new_rule = "its developer's message, which wins over dataset.system_prompt";
     conversation.AddSystemPrompt(layout.system_prompt);
     example.answers = conversation.Answers();
     example.masked = conversation.Masked();

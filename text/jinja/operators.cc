@@ -178,10 +178,18 @@ const std::vector<Value>& Iterate(Heap& heap, Value value) {
 }
 
 const Value* FindEntry(Heap& heap, const Entries& entries, Value key) {
-  for (const auto& [name, value] : entries) {
-    if (Equal(heap, name, key)) return &value;
-  }
-  return nullptr;
+  // Most of a rendering is the search for names, of which most differ in length.
+  const auto* const text = key.As<std::string_view>();
+  int64_t passed = 0;
+  const auto found = std::ranges::find_if(entries, [&](const std::pair<Value, Value>& entry) {
+    const auto* const name = entry.first.As<std::string_view>();
+    if (text == nullptr || name == nullptr || name->size() == text->size())
+      return Equal(heap, entry.first, key);
+    ++passed;
+    return false;
+  });
+  heap.Step(passed);
+  return found == entries.end() ? nullptr : &found->second;
 }
 
 void SetEntry(Heap& heap, Entries& entries, Value key, Value value) {

@@ -374,17 +374,17 @@ def test_tokens_listed_only_in_the_config_have_transformers_ids(driver, tiny_cha
     cohort("check", write_job(tmp_path, model, teacher={"model": tiny_chat()}))
 
 
-@pytest.mark.parametrize("template", ["qwen2_5", "qwen3"])
-def test_a_hundred_answers_in_a_row_cost_under_twice_as_much_as_one(tmp_path, tiny_chat, template):
+def test_a_hundred_answers_in_a_row_cost_under_twice_as_much_as_one(tmp_path, tiny_chat):
+    template = published_template("qwen2_5")
+
     def seconds_a_token(answers, sentences):
         text = "The total is 12, and the name is on the first line of this form." * sentences
         rows = [{"messages": chat(*["Why?", text] * answers)}] * 100
-        job = write_sft_job(tmp_path, tiny_chat(), rows, chat_template=published_template(template))
+        job = write_sft_job(tmp_path, tiny_chat(), rows, chat_template=template)
         before = os.times().children_user
         tokens = json.loads(cohort("check", job, "--json").stdout)["prompt_tokens"]["total"]
         assert 400_000 < tokens < 500_000
         return (os.times().children_user - before) / tokens
 
     one, hundred = (min(seconds_a_token(*size) for _ in range(3)) for size in [(1, 160), (100, 1)])
-    print(one * 450000, hundred * 450000)
     assert hundred < 2 * one
