@@ -247,26 +247,70 @@ bool MarkPlainRun(const AnsweredChat& chat, std::span<const int> run, AnsweredTe
   return true;
 }
 
-// Finds these messages in the rendering of the first `count`, with which the text begins.
-absl::Status LeaveOut(const AnsweredChat& chat, std::span<const int> indexes, int count,
-                      AnsweredText& whole) {
-  const Json shown = Json::array_t(chat.messages.begin(), chat.messages.begin() + count);
-  ASSIGN_OR_RETURN(const std::string text, chat.view.Render(shown, whole.ends_with_answer));
-  for (const int index : indexes) {
-    Json marked = shown;
-    marked[index] = {{"role", shown[index]["role"]}, {"content", chat.mark}};
-    ASSIGN_OR_RETURN(const std::string probe,
-                     chat.view.Render(std::move(marked), whole.ends_with_answer));
-    if (const auto range = Changed(text, probe, chat.mark)) whole.left_out.push_back(*range);
+// Finds messages in the rendering of a conversation's first so many.
+class MessageFinder {
+ public:
+  MessageFinder(const AnsweredChat& chat, int count, bool add_generation_prompt)
+      : chat_(chat),
+        shown_(Json::array_t(chat.messages.begin(), chat.messages.begin() + count)),
+        add_generation_prompt_(add_generation_prompt) {}
+
+  absl::StatusOr<std::vector<ByteRange>> Find(std::span<const int> indexes) const {
+    ASSIGN_OR_RETURN(const std::string text, chat_.view.Render(shown_, add_generation_prompt_));
+    std::vector<ByteRange> ranges;
+    for (const int index : indexes) {
+      Json message = shown_[index];
+      ASSIGN_OR_RETURN(std::string probe,
+                       With(index, {{"role", message["role"]}, {"content", chat_.mark}}));
+      std::optional<ByteRange> range = Changed(text, probe, chat_.mark);
+      if (!range) continue;
+      ranges.push_back(*range);
+      if (!message.contains("tool_calls")) continue;
+      // Later messages look different without the calls, and the text may come after their results.
+      ASSIGN_OR_RETURN(ranges.back().end, EndOfCalls(index, text));
+      if (IsAbsent(message["content"])) continue;
+      message["content"] = chat_.mark;
+      ASSIGN_OR_RETURN(probe, With(index, std::move(message)));
+      if (range = Changed(text, probe, chat_.mark); range) ranges.push_back(*range);
+    }
+    return ranges;
   }
-  return absl::OkStatus();
-}
+
+ private:
+  absl::StatusOr<std::string> With(int index, Json message) const {
+    Json messages = shown_;
+    messages[index] = std::move(message);
+    return chat_.view.Render(std::move(messages), add_generation_prompt_);
+  }
+
+  // They end with what follows the last one's arguments where no message does.
+  absl::StatusOr<size_t> EndOfCalls(int index, const std::string& text) const {
+    Json alone = Json::array_t(shown_.begin(), shown_.begin() + index + 1);
+    alone[index]["tool_calls"].back()["function"]["arguments"] = {{"last", chat_.mark}};
+    ASSIGN_OR_RETURN(const std::string probe, With(index, alone[index]));
+    ASSIGN_OR_RETURN(const std::string ending, chat_.view.Render(std::move(alone), false));
+    const absl::string_view rest = absl::ClippedSubstr(probe, probe.find(chat_.mark));
+    const size_t own = SharedBytes(rest, absl::ClippedSubstr(ending, ending.find(chat_.mark)));
+    size_t end = text.size() - std::min(rest.size() - own, SharedBytes(std::views::reverse(probe),
+                                                                       std::views::reverse(text)));
+    while ((text[end] & 0xC0) == 0x80) ++end;
+    return end;
+  }
+
+  const AnsweredChat& chat_;
+  const Json shown_;
+  const bool add_generation_prompt_;
+};
 
 }  // namespace
 
 absl::StatusOr<std::vector<AnsweredText>> AnsweredChat::Render() const {
   if (std::ssize(answers) > kMaxAnswers) {
     return InputError("the row has ", answers.size(), " answers, over the limit of ", kMaxAnswers);
+  }
+  if (trains_all && std::ssize(masked) > kMaxAnswers) {
+    return InputError("the row leaves out ", masked.size(), " messages, over the limit of ",
+                      kMaxAnswers);
   }
   std::vector<AnsweredText> texts;
   const bool goes_on = answers.back() + 1 < std::ssize(messages);
@@ -305,8 +349,9 @@ absl::StatusOr<std::vector<AnsweredText>> AnsweredChat::Render() const {
   texts[0].trains_all = true;
   if (!goes_on && left_out.empty()) return texts;
   texts[0].is_reshaped = true;
-  RETURN_IF_ERROR(
-      LeaveOut(*this, left_out, goes_on ? std::ssize(messages) : answers.back(), texts[0]));
+  const MessageFinder finder(*this, goes_on ? static_cast<int>(messages.size()) : answers.back(),
+                             !goes_on);
+  ASSIGN_OR_RETURN(texts[0].left_out, finder.Find(left_out));
   return texts;
 }
 

@@ -207,6 +207,7 @@ absl::Status ChatView::CheckShown(const Json& messages, bool add_generation_prom
                                   int first) const {
   static const auto* const known = new std::set<std::string>(absl::StrSplit(kKnownFields, ' '));
   const std::set<std::string> named = RolesWithSeveralNames(messages);
+  std::set<std::pair<std::string, std::string>> tried;  // Each role's fields, once.
   Tracers tracers;
   Json traced = messages;
   for (int index = first; index < std::ssize(messages); ++index) {
@@ -215,6 +216,7 @@ absl::Status ChatView::CheckShown(const Json& messages, bool add_generation_prom
       const bool matters =
           field == "name" ? named.contains(messages[index]["role"]) : !known->contains(field);
       if (!matters || IsAbsent(value) || value == false) continue;
+      if (!tried.emplace(StringOf(messages[index]["role"]), field).second) continue;
       Json without = messages;
       without[index].erase(field);
       if (Render(std::move(without), add_generation_prompt) ==

@@ -168,3 +168,18 @@ def test_a_row_is_trained_as_it_is_written_and_sampled_or_is_refused(setting, tm
             template.check_refusal(row, trained["error"])
         else:
             template.check_targets(row, trained)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "gemma4_v10", "deepseek_r1_distill"]
+)
+def test_where_all_is_trained_each_part_is_trained_once_unless_masked(setting, tmp_path, name):
+    template = Template(name, setting, tmp_path)
+    rows = [conversation(seed) for seed in range(200)]
+    built = template.build(rows, method="sft", assistant_only_loss=False)
+    taken = [pair for pair in zip(rows, built, strict=True) if "error" not in pair[1]]
+    assert len(taken) > 100
+    for row, trained in taken:
+        found = words([template.tokenizer.decode(own) for _, own in target_runs(trained)])
+        expected = words([message for message in row["messages"] if "weight" not in message])
+        assert sorted(found) == sorted(expected), json.dumps(row)
