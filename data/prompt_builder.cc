@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
+#include "data/as_text.h"
 #include "data/image_source.h"
 #include "data/readers/row_reader.h"
 #include "model/config/image_processor.h"
@@ -33,30 +35,6 @@ nlohmann::json TemplateArguments(nlohmann::json value) {
   return value;
 }
 
-// One of Unicode's noncharacters that the row does not use.
-absl::StatusOr<std::string> ChooseDivider(std::initializer_list<absl::string_view> texts) {
-  for (char32_t code = 0xFDD0; code <= 0xFDEF; ++code) {
-    std::string divider;
-    AppendUtf8(code, divider);
-    const auto has_it = [&](absl::string_view text) { return absl::StrContains(text, divider); };
-    if (std::ranges::none_of(texts, has_it)) return divider;
-  }
-  return InputError("the row has all the noncharacters from U+FDD0 to U+FDEF, which are no text");
-}
-
-Json KeptAsText(const Json& value, const Tokenizer& tokenizer, const std::string& divider) {
-  const auto divide = [&](const std::string& text) {
-    return tokenizer.DivideControlTokens(text, divider);
-  };
-  if (!value.is_structured()) return value.is_string() ? Json(divide(value)) : value;
-  Json result = value.is_array() ? Json::array() : Json::object();
-  for (const auto& [key, item] : value.items()) {
-    Json& place = value.is_array() ? result.emplace_back() : result[divide(key)];
-    place = KeptAsText(item, tokenizer, divider);
-  }
-  return result;
-}
-
 // Reads or measures one image.
 absl::StatusOr<ImageSize> Inspect(ImageSource& source, PromptBuilder::Images images,
                                   v1::PromptImage& image) {
@@ -79,9 +57,21 @@ absl::StatusOr<PromptBuilder> PromptBuilder::Create(const v1::JobSpec& spec,
   builder.template_ = spec.has_chat_template_text()
                           ? ChatTemplate::Replace(model_folder, spec.chat_template_text())
                           : ChatTemplate::Load(model_folder);
+  if (builder.template_.ok()) builder.habits_ = TemplateHabits::Of(*builder.template_);
+  builder.template_name_ =
+      spec.has_chat_template()
+          ? "the chat template " + fs::path(spec.chat_template()).filename().string()
+          : "the chat template of " + spec.model();
   builder.end_ids_ = config.end_token_ids;
   if (const auto end = builder.tokenizer_->eos_id())
     builder.end_ids_.insert(builder.end_ids_.begin(), *end);
+  builder.mark_ids_ = builder.end_ids_;
+  std::vector<absl::string_view> tags = {"<tool_call>", "</tool_call>"};
+  for (const ThoughtMarks& marks : kThoughtMarks)
+    tags.insert(tags.end(), {marks.open, marks.close});
+  for (const absl::string_view tag : tags) {
+    if (const auto id = builder.tokenizer_->Find(tag)) builder.mark_ids_.push_back(*id);
+  }
   builder.answers_only_ = spec.assistant_only_loss() || !spec.has_assistant_only_loss();
   builder.template_arguments_ = TemplateArguments(ToJson(spec.chat_template_kwargs()));
   if (spec.has_tool_schemas()) {
@@ -134,8 +124,8 @@ absl::Status PromptBuilder::CheckText(absl::string_view text) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<RenderChat> PromptBuilder::Renderer(const Example& example, const Json& messages,
-                                                   const std::string& divider) const {
+absl::StatusOr<ChatView> PromptBuilder::ViewOf(const Example& example, const Json& messages,
+                                               const std::string& divider) const {
   if (absl::IsNotFound(template_.status())) {
     return InputError(
         "the row is a chat, as any row with an image or a system prompt is, but the "
@@ -143,7 +133,8 @@ absl::StatusOr<RenderChat> PromptBuilder::Renderer(const Example& example, const
         "model.");
   }
   if (!template_.ok()) return InputError(template_.status().message());
-  Json arguments = template_arguments_;
+  ChatView view = {*template_, habits_, template_name_, template_arguments_, now_};
+  Json& arguments = view.arguments;
   if (const auto own = example.columns.find("chat_template_kwargs");
       own != example.columns.end() && own->is_object()) {
     for (auto it = own->begin(); it != own->end(); ++it) {
@@ -152,17 +143,16 @@ absl::StatusOr<RenderChat> PromptBuilder::Renderer(const Example& example, const
   }
   if (const Json& tools = tools_.is_null() ? example.tools : tools_; !tools.is_null()) {
     arguments.erase("tools");
-    const absl::StatusOr<std::string> without = template_->Render(messages, arguments, true, now_);
+    const absl::StatusOr<std::string> without = view.Render(messages, true);
     arguments["tools"] = KeptAsText(tools, *tokenizer_, divider);
-    if (without.ok() && without == template_->Render(messages, arguments, true, now_)) {
+    if (without.ok() && without == view.Render(messages, true)) {
       return InputError(
-          "there are 'tools', but the model's chat template does not show them. Set "
+          "there are 'tools', but ", template_name_,
+          " does not show them. Set "
           "chat_template to one that does, or describe them in a message and rename the column.");
     }
   }
-  return [this, arguments = std::move(arguments)](const Json& shown, bool add_generation_prompt) {
-    return template_->Render(shown, arguments, add_generation_prompt, now_);
-  };
+  return view;
 }
 
 absl::StatusOr<std::vector<int32_t>> PromptBuilder::Encode(const std::string& text,
@@ -264,12 +254,7 @@ absl::Status PromptBuilder::CheckLength(const char* what, const std::vector<int3
                     ". Lower max_completion_length or ", remedy);
 }
 
-absl::Status PromptBuilder::AddSequence(const AnsweredText& text, const std::string& divider,
-                                        v1::Prompt& prompt) const {
-  const AnswerEncoder encoder = {*tokenizer_, end_ids_,
-                                 [&](const std::string& part) { return Encode(part, divider); },
-                                 /*keeps_tail=*/!answers_only_};
-  ASSIGN_OR_RETURN(const AnsweredTokens tokens, encoder.Encode(text));
+absl::Status PromptBuilder::AddSequence(const AnsweredTokens& tokens, v1::Prompt& prompt) const {
   RETURN_IF_ERROR(CheckLength("row", tokens.ids, prompt, /*room=*/0));
   v1::Sequence& sequence = *prompt.add_sequences();
   for (size_t index = 0; index < tokens.ids.size(); ++index) {
@@ -279,7 +264,7 @@ absl::Status PromptBuilder::AddSequence(const AnsweredText& text, const std::str
     if (IsPlaceholder(id)) {
       repeats = Tokens(prompt.images(sequence.image_starts_size()));
       sequence.add_image_starts(place);
-    } else if (answers_only_ ? tokens.is_target[index] : index > 0) {
+    } else if (tokens.is_target[index]) {
       if (!vision_ || std::ranges::count(vision_->ids().markers, id) == 0)
         sequence.add_targets(place);
     }
@@ -289,50 +274,100 @@ absl::Status PromptBuilder::AddSequence(const AnsweredText& text, const std::str
                                     : absl::OkStatus();
 }
 
+bool PromptBuilder::HasControlMarks(absl::string_view text) const {
+  return std::ranges::any_of(kThoughtMarks, [&](const ThoughtMarks& marks) {
+    return tokenizer_->IsControl(tokenizer_->Find(marks.close).value_or(-1)) &&
+           absl::StrContains(text, marks.close);
+  });
+}
+
+absl::Status PromptBuilder::AddSequences(const Example& example, Rendered rendered,
+                                         v1::Prompt& prompt) const {
+  const std::string& divider = rendered.divider;
+  Json& messages = rendered.messages;
+  const AnswerEncoder encoder = {
+      *tokenizer_, end_ids_, [&](const std::string& text) { return Encode(text, divider); },
+      [&](const std::string& text) { return tokenizer_->Encode(text, false, divider); }};
+  std::vector<AnsweredText> texts;
+  if (const std::optional<ChatView>& view = rendered.view) {
+    for (Json& message : MessagesAsText(example.completion, *tokenizer_, divider))
+      messages.push_back(std::move(message));
+    if (view->Adapts(messages)) prompt.set_new_rule("its roles or calls");
+    const AnsweredChat chat = {*view,
+                               messages,
+                               rendered.text,
+                               example.answers,
+                               example.masked,
+                               !answers_only_,
+                               divider + divider,
+                               std::bind_front(&AnswerEncoder::SplitsAt, &encoder)};
+    ASSIGN_OR_RETURN(texts, chat.Render());
+  } else {
+    const std::string whole = example.text + StringOf(example.completion);
+    texts = {{.text = whole,
+              .answers = {{example.text.size(), whole.size()}},
+              .trains_all = !answers_only_}};
+  }
+  for (const AnsweredText& text : texts) {
+    const bool has_that_prompt = text.ends_with_answer &&
+                                 text.answers[0].begin == rendered.text.size() &&
+                                 &text == &texts.front();
+    ASSIGN_OR_RETURN(const AnsweredTokens tokens,
+                     encoder.Encode(text, has_that_prompt ? &rendered.ids : nullptr));
+    RETURN_IF_ERROR(AddSequence(tokens, prompt));
+    if (text.is_reshaped || tokens.has_seam)
+      prompt.set_new_rule(
+          "its answers, which are trained after the tokens that they are sampled after");
+    for (const int32_t id : std::span(tokens.ids).subspan(tokens.last_answer)) {
+      const bool is_mark = tokenizer_->IsControl(id) || std::ranges::count(mark_ids_, id) > 0;
+      if (is_mark && std::ranges::count(prompt.answer_marks(), id) == 0)
+        prompt.add_answer_marks(id);
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<v1::Prompt> PromptBuilder::Build(const Example& example, const fs::path& folder,
                                                 Images images) const {
   const bool is_chat = !example.messages.is_null();
   v1::Prompt prompt;
   prompt.set_columns_json(DumpJson(example.columns));
+  prompt.set_layout(example.layout);
+  prompt.set_new_rule(example.new_rule);
+  prompt.mutable_unread_columns()->Add(example.unread_columns.begin(),
+                                       example.unread_columns.end());
   prompt.set_prompt_column_json(DumpJson(example.prompt_column));
   const bool is_answered = !example.completion.is_null();
   const std::string answer = is_answered ? DumpJson(example.completion) : "";
   RETURN_IF_ERROR(CheckText(answer));
-  std::string divider;
-  Json messages;
-  RenderChat render;
+  Rendered rendered;
+  auto& [view, messages, divider, text, ids] = rendered;
   if (is_chat) {
     prompt.set_messages_json(DumpJson(example.messages));
     RETURN_IF_ERROR(CheckText(prompt.messages_json()));
     ASSIGN_OR_RETURN(divider,
                      ChooseDivider({prompt.messages_json(), prompt.columns_json(), answer}));
-    messages = KeptAsText(example.messages, *tokenizer_, divider);
-    ASSIGN_OR_RETURN(render, Renderer(example, messages, divider));
-    ASSIGN_OR_RETURN(*prompt.mutable_text(), render(messages, /*add_generation_prompt=*/true));
+    messages = MessagesAsText(example.messages, *tokenizer_, divider);
+    ASSIGN_OR_RETURN(ChatView made, ViewOf(example, messages, divider));
+    view.emplace(std::move(made));
+    if (view->Adapts(messages)) prompt.set_new_rule("its roles or calls");
+    if (HasControlMarks(prompt.messages_json()) || HasControlMarks(answer))
+      prompt.set_new_rule("the marks around its thoughts");
+    ASSIGN_OR_RETURN(text, view->Render(messages, /*add_generation_prompt=*/true));
+    RETURN_IF_ERROR(view->CheckShown(messages, /*add_generation_prompt=*/true));
   } else {
     RETURN_IF_ERROR(CheckText(example.text));
     // A document has no prompt, so it stands for itself.
-    prompt.set_text(example.text.empty() ? StringOf(example.completion) : example.text);
+    text = example.text.empty() ? StringOf(example.completion) : example.text;
   }
-  ASSIGN_OR_RETURN(const std::vector<int32_t> ids, Encode(prompt.text(), divider));
-  absl::StrReplaceAll({{divider, ""}}, prompt.mutable_text());
+  ASSIGN_OR_RETURN(ids, Encode(text, divider));
+  prompt.set_text(absl::StrReplaceAll(text, {{divider, ""}}));
   prompt.set_key(Checksum(prompt.text()));
 
   RETURN_IF_ERROR(AddImages(example, ids, folder, images, prompt));
   RETURN_IF_ERROR(CheckLength("prompt", ids, prompt, max_completion_length_));
   AddTokens(ids, prompt);
-  if (!is_answered) return prompt;
-
-  std::vector<AnsweredText> texts;
-  if (is_chat) {
-    messages.push_back(KeptAsText(example.completion, *tokenizer_, divider));
-    ASSIGN_OR_RETURN(texts, RenderAnswers(messages, example.answers, render, divider + divider));
-  } else {
-    const std::string whole = example.text + StringOf(example.completion);
-    texts = {{whole, {{example.text.size(), whole.size()}}}};
-  }
-  if (!answers_only_) texts.resize(1);
-  for (const AnsweredText& text : texts) RETURN_IF_ERROR(AddSequence(text, divider, prompt));
+  if (is_answered) RETURN_IF_ERROR(AddSequences(example, std::move(rendered), prompt));
   return prompt;
 }
 
@@ -341,11 +376,11 @@ absl::StatusOr<v1::Prompt> PromptBuilder::BuildTurn(const Example& example,
   ASSIGN_OR_RETURN(const std::string divider,
                    ChooseDivider({DumpJson(example.messages), DumpJson(example.columns),
                                   DumpJson(example.tools)}));
-  Json messages = KeptAsText(example.messages, *tokenizer_, divider);
-  ASSIGN_OR_RETURN(const RenderChat render, Renderer(example, messages, divider));
+  Json messages = MessagesAsText(example.messages, *tokenizer_, divider);
+  ASSIGN_OR_RETURN(const ChatView view, ViewOf(example, messages, divider));
   const std::string mark = divider + divider;
   if (after) messages[after->message] = {{"role", "assistant"}, {"content", mark}};
-  ASSIGN_OR_RETURN(std::string text, render(messages, /*add_generation_prompt=*/true));
+  ASSIGN_OR_RETURN(std::string text, view.Render(messages, /*add_generation_prompt=*/true));
   if (after) {
     const size_t at = text.find(mark);
     if (at == std::string::npos)

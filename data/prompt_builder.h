@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "cohort/v1/job.pb.h"
 #include "cohort/v1/prompt.pb.h"
-#include "data/answers.h"
+#include "data/answer_tokens.h"
 #include "data/example.h"
 #include "model/config/vision_family.h"
 #include "runtime/base/path_policy.h"
@@ -59,6 +59,14 @@ class PromptBuilder {
   int64_t MostImageTokens() const { return vision_ ? vision_->MostTokens(pixel_limits_) : 0; }
 
  private:
+  // An example's prompt, with a divider in the control tokens that it only spells.
+  struct Rendered {
+    std::optional<ChatView> view;  // Of a chat.
+    Json messages;
+    std::string divider, text;
+    std::vector<int32_t> ids;
+  };
+
   PromptBuilder() = default;
 
   // Adds the example's images, if `ids` has a placeholder for each.
@@ -67,11 +75,13 @@ class PromptBuilder {
                          v1::Prompt& prompt) const;
   // Adds `ids`, with each placeholder repeated for its image.
   void AddTokens(const std::vector<int32_t>& ids, v1::Prompt& prompt) const;
-  // The function takes messages that went through KeptAsText.
-  absl::StatusOr<RenderChat> Renderer(const Example& example, const Json& messages,
-                                      const std::string& divider) const;
-  absl::Status AddSequence(const AnsweredText& text, const std::string& divider,
-                           v1::Prompt& prompt) const;
+  // It takes messages that went through MessagesAsText.
+  absl::StatusOr<ChatView> ViewOf(const Example& example, const Json& messages,
+                                  const std::string& divider) const;
+  absl::Status AddSequences(const Example& example, Rendered rendered, v1::Prompt& prompt) const;
+  absl::Status AddSequence(const AnsweredTokens& tokens, v1::Prompt& prompt) const;
+  // Whether it closes a thought with what is a control token to this tokenizer.
+  bool HasControlMarks(absl::string_view text) const;
   bool IsPlaceholder(int32_t id) const { return vision_ && id == vision_->ids().image; }
   // A plain text has no divider.
   absl::StatusOr<std::vector<int32_t>> Encode(const std::string& text,
@@ -83,6 +93,8 @@ class PromptBuilder {
 
   std::shared_ptr<const Tokenizer> tokenizer_;
   absl::StatusOr<ChatTemplate> template_;  // Its error matters only to chat rows.
+  TemplateHabits habits_;
+  std::string template_name_;
   Json template_arguments_;
   Json tools_;  // The job's schemas, which take the place of a row's. Null if it has none.
   std::shared_ptr<const VisionFamily> vision_;
@@ -91,6 +103,7 @@ class PromptBuilder {
   // What a template writes for an image, and what the processor makes of that. Empty if it stays.
   std::pair<std::string, std::string> image_text_;
   std::vector<int32_t> end_ids_;
+  std::vector<int32_t> mark_ids_;  // Those, and the tags of thoughts and calls.
   bool answers_only_ = true;
   PathPolicy policy_;
   std::time_t now_ = 0;
