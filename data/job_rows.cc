@@ -1,5 +1,6 @@
 #include "data/job_rows.h"
 
+#include <algorithm>
 #include <set>
 
 #include "absl/strings/str_join.h"
@@ -39,7 +40,7 @@ absl::StatusOr<Dataset::Options> FindFiles(const Rows& rows, bool held_out,
                                            const PathPolicy& policy) {
   if (!IsOnHub(rows)) {
     return Dataset::Options{.paths = {rows.path().begin(), rows.path().end()},
-                            .split = {rows.split(), held_out},
+                            .split = {rows.split(), held_out, rows.name()},
                             .policy = policy};
   }
   ASSIGN_OR_RETURN(const HubDataset dataset, FetchRows(rows, held_out, {}));
@@ -76,16 +77,17 @@ std::set<fs::path> FilesOf(const absl::StatusOr<Dataset::Options>& found) {
 
 // A split picks files in a folder. It cannot pick rows in a file.
 absl::Status CheckSplitIsHeldOut(const v1::JobSpec& spec, const PathPolicy& policy) {
-  // A hub dataset with one split gives it for any job that names none.
-  if (spec.eval().has_split() ? spec.eval().split() == spec.dataset().split()
-                              : !IsOnHub(spec.eval()))
+  // Files that are not named for a split are given to any job that names none.
+  const bool has_splits = IsOnHub(spec.eval()) || std::ranges::any_of(spec.eval().path(), IsFolder);
+  if (spec.eval().has_split() ? spec.eval().split() == spec.dataset().split() : !has_splits)
     return absl::OkStatus();
   const std::set<fs::path> training = FilesOf(OptionsOf(spec, false, policy));
   for (const fs::path& file : FilesOf(OptionsOf(spec, true, policy))) {
     if (!training.contains(file)) continue;
-    if (IsOnHub(spec.eval()))
-      return InputError(spec.eval().path(0),
-                        " has no held-out split. Give other rows as eval.path.");
+    if (IsOnHub(spec.eval()) || !spec.eval().has_split()) {
+      return InputError(spec.eval().path(0), " has no held-out split: ", file.filename().string(),
+                        " holds training rows. Give other rows as eval.path.");
+    }
     return InputError("eval.split is ", spec.eval().split(), ", but that gives ", file.string(),
                       ", which holds training rows. Only a folder has splits. Give the held-out ",
                       "rows' own file as eval.path.");

@@ -78,9 +78,10 @@ bool IsOwnRows(const fs::path& name, const fs::path& base) {
 
 template <typename Rows>
 absl::Status CheckHubSettings(const Rows& rows, const char* setting) {
-  if ((!rows.has_name() && !rows.has_revision()) || IsHubDataset(rows.path(0)))
-    return absl::OkStatus();
-  return InputError(setting, rows.has_name() ? ".name" : ".revision",
+  // A folder's card may list configurations too.
+  const bool bad_name = rows.has_name() && !std::ranges::all_of(rows.path(), IsFolder);
+  if ((!bad_name && !rows.has_revision()) || IsHubDataset(rows.path(0))) return absl::OkStatus();
+  return InputError(setting, bad_name ? ".name" : ".revision",
                     " is for a hub id such as openai/gsm8k, but ", setting, ".path is ",
                     rows.path(0), ". Remove it.");
 }

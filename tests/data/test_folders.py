@@ -164,3 +164,20 @@ def test_a_model_beside_the_rows_is_not_read_and_what_is_left_out_is_named(tmp_p
     assert f"leaving out {folder}/a.jsonl" in cohort("check", job, "--gpus=0").stderr
     fill(folder, ["train2.jsonl.xz"])
     assert "train2.jsonl.xz. Unpack it" in cohort("check", job, "--gpus=0", code=2).stderr
+
+
+@pytest.mark.parametrize("names", [["a.jsonl", "b.jsonl"], ["train.jsonl", "train_and_test.jsonl"]])
+def test_no_training_file_is_scored_as_held_out(tmp_path, tiny, names):
+    fill(tmp_path / "all", names)
+    job = write_job(tmp_path, tiny(), dataset={"path": "all"}, eval={"path": "all"})
+    assert "holds training rows" in cohort("check", job, "--gpus=0", code=2).stderr
+    cohort("check", job, "--gpus=0", "--set=dataset.path=rows.jsonl")
+
+
+def test_a_job_names_a_configuration_of_a_folders_card(tmp_path, tiny):
+    folder = fill(tmp_path / "all", ["a/train.jsonl", "b/train1.jsonl", "b/train2.jsonl"])
+    card = {"configs": [{"config_name": name, "data_dir": name} for name in "ab"]}
+    (folder / "README.md").write_text(f"---\n{yaml.safe_dump(card)}---\n")
+    check = ("check", write_job(tmp_path, tiny(), dataset={"path": "all"}), "--gpus=0", "--json")
+    assert "the configurations a, b. Set dataset.name" in cohort(*check, code=2).stderr
+    assert json.loads(cohort(*check, "--set=dataset.name=b").stdout)["rows"] == 2
