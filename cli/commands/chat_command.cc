@@ -92,7 +92,7 @@ class TerminalChat {
                      model.Accept({.chat = {.messages = messages},
                                    .text = flags_.plain ? std::optional(text) : std::nullopt,
                                    .max_tokens = flags_.max_tokens,
-                                   .temperature = flags_.temperature}));
+                                   .temperature = UsableTemperature(flags_.temperature)}));
     AnswerPrinter printer;
     ASSIGN_OR_RETURN(const ChatAnswer answer, pending(std::ref(printer)));
     printer.End(answer);

@@ -115,7 +115,7 @@ struct Findings {
 
   void Print(const v1::JobSpec& job) const {
     for (const BadRow& bad : scan.bad_rows) {
-      PrintLine(absl::StrCat(source->Locate(bad.row), ": ", bad.reason));
+      PrintLine(Hanging(absl::StrCat(source->Locate(bad.row), ": ", bad.reason)));
     }
     std::string line = absl::StrCat(name, ": ", Counted(scan.rows, "row"), ", ",
                                     WithCommas(std::ssize(scan.bad_rows)), " bad");

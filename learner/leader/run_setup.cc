@@ -1,14 +1,13 @@
 #include "learner/leader/run_setup.h"
 
-#include <re2/re2.h>
-
 #include <algorithm>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "data/readers/named_images.h"
+#include "data/row_rules.h"
 #include "job/identity/base_model.h"
 #include "learner/batch/schedule.h"
+#include "learner/leader/earlier_releases.h"
 #include "learner/output/adapter_record.h"
 #include "learner/output/identity.h"
 #include "rewards/spec/episode_spec.h"
@@ -39,6 +38,7 @@ absl::Status OpenInputs(RunSetup& run, const JobControl& control) {
   const PathPolicy& policy = control.paths;
   const v1::JobSpec& spec = run.job.spec;
   v1::RunInputs inputs;
+  inputs.set_row_rules(kRowRules);
   inputs.set_start_time(run.state.has_inputs() ? run.state.inputs().start_time()
                                                : std::time(nullptr));
   const auto open = [&](PromptSource::Split split) {
@@ -71,23 +71,6 @@ absl::Status OpenInputs(RunSetup& run, const JobControl& control) {
   if (run.state.extra_rows() > 0 && !spec.has_max_steps())
     run.total_steps = std::max(run.total_steps, run.state.step());
   return absl::OkStatus();
-}
-
-// A checkpoint of format 1 does not say which files it read. Its release looked in fewer folders
-// than this one, and knew `train` only as a whole word, so it may have had as many other rows.
-std::vector<Change> FilesOfDoubt(const RunSetup& run) {
-  static const LazyRE2 kTakenThen = {R"((data/|train/)?([^/]*[-_. ])?train[-_. /][^/]*)"};
-  const v1::DatasetSpec& dataset = run.job.spec.dataset();
-  if (dataset.has_split()) return {};
-  for (const fs::path& file : run.rows->dataset().Files()) {
-    for (const std::string& folder : dataset.path()) {
-      const std::string name = file.lexically_relative(folder);
-      if (IsWithin(file, folder) && absl::StrContains(name, "train") &&
-          !RE2::FullMatch(name, *kTakenThen))
-        return {{"dataset", "the release that began the run did not read " + file.string()}};
-    }
-  }
-  return {};
 }
 
 // A finished run needs no reward server to be up. Only its best checkpoint depends on their code.
@@ -168,6 +151,8 @@ absl::StatusOr<RunSetup> SetUpRun(ClusterJob& cluster, const v1::JobSpec& spec,
   if (before)
     RETURN_IF_ERROR(
         JudgeChanges(SettingChanges(before->job(), run.job.spec), spec, output, reporter));
+  // Earlier releases wrote this default into their jobs, where it would now refuse `text` rows.
+  if (before && run.job.spec.assistant_only_loss()) run.job.spec.clear_assistant_only_loss();
   // Prompts show the tools' schemas, so their server cannot wait until it is known to be needed.
   const bool starts_early = HasEpisodes(spec);
   if (starts_early) {
@@ -176,9 +161,7 @@ absl::StatusOr<RunSetup> SetUpRun(ClusterJob& cluster, const v1::JobSpec& spec,
   }
   RETURN_IF_ERROR(OpenInputs(run, reporter.control()));
   if (before) {
-    std::vector<Change> changes = RowChanges(*before, run.state);
-    if (changes.empty() && !before->has_inputs()) changes = FilesOfDoubt(run);
-    RETURN_IF_ERROR(JudgeChanges(changes, spec, output, reporter));
+    RETURN_IF_ERROR(JudgeChanges(RowChanges(*before, run.state), spec, output, reporter));
     const std::string change =
         ModelTextChange(before->inputs().model(), run.state.inputs().model());
     if (before->has_inputs() && !change.empty()) return OtherModelError(spec, change);
@@ -186,6 +169,7 @@ absl::StatusOr<RunSetup> SetUpRun(ClusterJob& cluster, const v1::JobSpec& spec,
       return CannotResume(spec, "it is at step ", before->step(), ", past the job's ",
                           run.total_steps, ". Make the job longer, or choose another output_dir.");
     }
+    RETURN_IF_ERROR(JudgeEarlierRelease(*before, run, output, reporter));
   }
 
   const bool seemed_finished = run.Finished() && !starts_early;

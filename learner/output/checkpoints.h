@@ -11,7 +11,7 @@
 
 namespace cohort {
 
-inline constexpr int kCheckpointFormat = 2;
+inline constexpr int kCheckpointFormat = 3;
 inline constexpr const char* kAdapterFiles[] = {"adapter_config.json", "adapter_model.safetensors"};
 
 // Whether the folder is meant as one. It may be damaged.

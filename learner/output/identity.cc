@@ -35,6 +35,7 @@ std::string FileName(const std::string& path) { return std::filesystem::path(pat
 v1::JobSpec WithoutPlaces(v1::JobSpec spec) {
   spec.set_method(std::string(MethodOf(spec).name));
   spec.mutable_dataset()->clear_path();
+  spec.set_use_bias_correction_kl(spec.use_bias_correction_kl());
   if (spec.assistant_only_loss()) spec.clear_assistant_only_loss();  // It trains the same tokens.
   if (spec.teacher().has_adapter()) spec.mutable_teacher()->set_adapter("an adapter");
   if (spec.lora().has_init_from()) spec.mutable_lora()->set_init_from("an adapter");

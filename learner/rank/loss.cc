@@ -83,7 +83,8 @@ void AddKlPenalty(const LossOptions& options, const LossInput& input, const at::
 void AddPolicyLoss(const LossOptions& options, const LossInput& input, TokenLoss& result) {
   const bool learner_baseline = options.baseline == RatioBaseline::kLearner;
   Terms terms{options, input, options.level == RatioLevel::kSequence};
-  const at::Tensor by_token = input.logprobs.sub(learner_baseline ? input.first_pass : input.sampler);
+  const at::Tensor by_token =
+      input.logprobs.sub(learner_baseline ? input.first_pass : input.sampler);
   terms.log_ratio = terms.by_sequence ? SampleMean(by_token, input) : by_token;
   terms.ratio = terms.log_ratio.clamp(-kMaxLogRatio, kMaxLogRatio).exp_();
   terms.factor = input.advantage.mul(input.weight).neg_();

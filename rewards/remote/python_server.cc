@@ -21,6 +21,9 @@ namespace {
 // A reward may load a model as it is imported. The server's own limit on that is a little shorter.
 constexpr absl::Duration kStartTimeout = absl::Minutes(11);
 
+// Raise it, here and in reward_server.py, when either side comes to need more of the other.
+constexpr int kPythonProtocol = 1;
+
 // It takes the working folder off the module path, where a stray grpc.py would shadow the real one.
 constexpr char kBootstrap[] = R"(import sys
 sys.path[:] = [folder for folder in sys.path if folder]
@@ -43,6 +46,11 @@ std::string PackageFolder() {
     }
   }
   return "COHORT_SOURCE_FOLDER/python";
+}
+
+absl::Status OtherPackage(const std::string& python) {
+  return InputError(python, " has the Cohort package of another release. Install this one's with: ",
+                    InstallCommand(python));
 }
 
 PythonServer::Function ToFunction(const Json& said, int port) {
@@ -118,13 +126,10 @@ absl::StatusOr<PythonServer::Function> PythonServer::Await(const std::function<b
       absl::string_view line(output.data(), end);
       if (absl::ConsumePrefix(&line, "cohort-reward-ready ")) {
         ASSIGN_OR_RETURN(const Json said, ParseJson(line));
+        if (said.value("protocol", 0) != kPythonProtocol) return OtherPackage(python_);
         return ToFunction(said, said.at("port"));
       }
-      if (absl::StartsWith(line, "cohort-reward-port ")) {
-        return InputError(python_,
-                          " has the Cohort package of another release. Install this one's with: ",
-                          InstallCommand(python_));
-      }
+      if (absl::StartsWith(line, "cohort-reward-port ")) return OtherPackage(python_);
       if (absl::ConsumePrefix(&line, "cohort-reward-error ")) return InputError(line);
       if (absl::ConsumePrefix(&line, "cohort-reward-missing ")) {
         return InputError(python_, " cannot import Cohort's Python package (", line,

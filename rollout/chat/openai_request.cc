@@ -118,8 +118,7 @@ absl::Status TakeSampling(Json& body, ChatRequest& request) {
   if (seed) request.seed = seed;
   if (request.top_k == -1) request.top_k = 0;
   if (request.top_p) request.top_p = std::max(*request.top_p, 1e-6);
-  if (request.temperature.value_or(1) < 1e-4)
-    request.temperature = 0;  // The logits would overflow.
+  if (request.temperature) request.temperature = UsableTemperature(*request.temperature);
   for (const Json& stop : TakeOut(body, "stop")) {
     const std::string text = stop;
     if (text.size() > kLongestStop || request.stop_strings.size() == kMostStops)

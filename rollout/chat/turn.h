@@ -86,4 +86,7 @@ class Turn {
   const ThoughtMarks* opened_ = nullptr;
 };
 
+// One so low that the logits would overflow takes the likeliest token, as 0 does.
+inline double UsableTemperature(double temperature) { return temperature < 1e-4 ? 0 : temperature; }
+
 }  // namespace cohort

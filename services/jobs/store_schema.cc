@@ -58,6 +58,24 @@ absl::Status UpgradeFrom1(Database& database) {
   return absl::OkStatus();
 }
 
+// Jobs had the default of assistant_only_loss written in, where it would now refuse `text` rows.
+absl::Status UpgradeFrom2(Database& database) {
+  std::vector<std::pair<int64_t, std::string>> jobs;
+  RETURN_IF_ERROR(database.Run("SELECT number, job FROM jobs", {}, [&](const Database::Row& row) {
+    v1::Job job;
+    if (!job.ParseFromString(std::string(row.Bytes(1))) || !job.spec().assistant_only_loss())
+      return true;
+    job.mutable_spec()->clear_assistant_only_loss();
+    jobs.emplace_back(row.Number(0), job.SerializeAsString());
+    return true;
+  }));
+  for (const auto& [number, job] : jobs) {
+    RETURN_IF_ERROR(
+        database.Run("UPDATE jobs SET job = ? WHERE number = ?", {Database::Blob{job}, number}));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status UpgradeStore(Database& database) {
@@ -71,11 +89,14 @@ absl::Status UpgradeStore(Database& database) {
   return database.Transaction(Database::Sync::kNow, [&] {
     if (version == 1) {
       RETURN_IF_ERROR(UpgradeFrom1(database));
-    } else {
+    } else if (version == 0) {
       RETURN_IF_ERROR(database.Run(kJobs));
       for (const char* const sql : kUnchangedSince1) RETURN_IF_ERROR(database.Run(sql));
     }
-    for (const char* const sql : kNewIn2) RETURN_IF_ERROR(database.Run(sql));
+    if (version < 2) {
+      for (const char* const sql : kNewIn2) RETURN_IF_ERROR(database.Run(sql));
+    }
+    RETURN_IF_ERROR(UpgradeFrom2(database));
     return database.Run(absl::StrCat("PRAGMA user_version = ", kStoreFormat));
   });
 }

@@ -31,7 +31,10 @@ CASES = [
     (WHOLE, {"loss_type": "dapo", "epsilon_high": 0.28}),
     (SPREAD, {"loss_type": "dapo", "beta": 0.3, "delta": 1.4}),
     (SPREAD, {"loss_type": "grpo", "beta": 0.3}),
-    (SPREAD, {"importance_sampling_level": "sequence", "beta": 0.3, "use_bias_correction_kl": True}),
+    (
+        SPREAD,
+        {"importance_sampling_level": "sequence", "beta": 0.3, "use_bias_correction_kl": True},
+    ),
     (SPREAD, {"loss_type": "dr_grpo", "scale_rewards": "none"}),
     (SPREAD, {"loss_type": "cispo", "epsilon_high": 1.2, "scale_rewards": "batch"}),
     (SPREAD, {"loss_type": "sapo"}),

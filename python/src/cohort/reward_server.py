@@ -31,6 +31,8 @@ _MAX_REQUEST_BYTES = 512 << 20
 # How long the calls under way get to finish after SIGTERM.
 _GRACE_SECONDS = 20
 
+_PROTOCOL = 1  # kPythonProtocol of the program that starts this server.
+
 
 class _StartError(Exception):
     pass
@@ -160,7 +162,8 @@ async def _serve(args: argparse.Namespace) -> None:
                 raise _StartError(f"cannot listen on {args.http}: {error.strerror}") from None
             line += f", with metrics at http://{args.http._replace(port=http_port)}/metrics"
         if args.announce and pool.loaded:
-            line = "cohort-reward-ready " + json.dumps({"port": port, **asdict(pool.loaded)})
+            ready = {"protocol": _PROTOCOL, "port": port, **asdict(pool.loaded)}
+            line = "cohort-reward-ready " + json.dumps(ready)
         print(line, flush=True)
         await asyncio.Event().wait()
     finally:
