@@ -75,7 +75,7 @@ def trl_settings(workload: str, gpu: bool, quick: bool) -> list[list[str]]:
     if not sizes:  # TRL cannot force a different length on each sample.
         return []
     if "sft" in workload:
-        settings = [[*size, f"--loss={loss}"] for size in sizes for loss in ("nll", "chunked_nll")]
+        settings = [*sizes]
     elif workload == "forms":  # Continuous batching takes no images.
         settings = [*sizes]
     else:
