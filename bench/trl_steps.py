@@ -116,7 +116,7 @@ def time_sft(args: argparse.Namespace, job: dict[str, Any], scratch: Path) -> di
     settings = shared_settings(args, scratch, job["prompts_per_step"])
     # In order, so that each step has the rows that it has in Cohort.
     config = trl.SFTConfig(
-        **settings, max_length=None, train_sampling_strategy="sequential", loss_type=args.loss
+        **settings, max_length=None, train_sampling_strategy="sequential"
     )
     clock = StepClock()
     trl.SFTTrainer(
@@ -172,7 +172,6 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--sampler", choices=SAMPLERS, default="generate")
     parser.add_argument("--liger", action="store_true")
-    parser.add_argument("--loss", choices=["nll", "chunked_nll"], default="nll", help="for sft")
     parser.add_argument("--micro-batch", type=int, default=8, help="completions or rows at once")
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--warmup", type=int, default=1)

@@ -74,9 +74,7 @@ def trl_settings(workload: str, gpu: bool, quick: bool) -> list[list[str]]:
     sizes = [[f"--micro-batch={size}"] for size in MICRO_BATCHES[workload][: 1 if quick else None]]
     if not sizes:  # TRL cannot force a different length on each sample.
         return []
-    if "sft" in workload:
-        settings = [*sizes]
-    elif workload == "forms":  # Continuous batching takes no images.
+    if "sft" in workload or workload == "forms":  # Continuous batching takes no images.
         settings = [*sizes]
     else:
         settings = [*sizes, [*sizes[0], "--sampler=continuous"]]
