@@ -326,7 +326,13 @@ absl::StatusOr<std::vector<AnsweredText>> AnsweredChat::Render() const {
     if (!messages[index]["content"].is_string())
       return InputError("message ", index + 1,
                         " is an answer with an image, which no model writes");
-    ASSIGN_OR_RETURN(OwnText own, AnswerWriter(*this, index).Write());
+    absl::StatusOr<OwnText> written = AnswerWriter(*this, index).Write();
+    // Many templates have no prompt for a greeting, so it could never be sampled.
+    const auto is_user = [](const Json& message) { return message["role"] == "user"; };
+    if (!written.ok() && !texts.empty() &&
+        std::none_of(messages.begin(), messages.begin() + index, is_user))
+      continue;
+    ASSIGN_OR_RETURN(OwnText own, std::move(written));
     const auto range = texts.empty() ? std::nullopt : FindIn(*this, own, texts.back().text);
     if (range) {
       texts.back().answers.push_back(*range);

@@ -75,7 +75,12 @@ absl::StatusOr<Json> Cells::PeekList(const std::string& name) const {
           "'", name,
           "' is written as Python prints it, which is not JSON. Store it with json.dumps.");
     }
-    if (absl::StartsWith(text, "[")) value = ParsePythonJson(text).value_or(Json());
+    if (absl::StartsWith(text, "[")) {
+      absl::StatusOr<Json> list = ParsePythonJson(text);
+      if (!list.ok() && (absl::StartsWith(text, "[{") || absl::StartsWith(text, "[[")))
+        return WithContext(list.status(), absl::StrCat("the list in '", name, "'"));
+      value = std::move(list).value_or(Json());
+    }
   }
   return value.is_array() && !value.empty() ? value : Json();
 }

@@ -18,7 +18,7 @@ namespace {
 // Those that are traced by marks, and those that tell a model nothing: ids, and records of where a
 // message came from.
 constexpr const char* kKnownFields =
-    "role content reasoning_content tool_calls name id tool_call_id call_id message_id parent_id "
+    "role content reasoning_content tool_calls name id "
     "turn turn_identifier index type annotations metadata timestamp created created_at "
     "create_time date language lang country state hashed_ip header toxic redacted model "
     "finish_reason logprobs usage cache_control status source markdown";
@@ -213,8 +213,8 @@ absl::Status ChatView::CheckShown(const Json& messages, bool add_generation_prom
   for (int index = first; index < std::ssize(messages); ++index) {
     RETURN_IF_ERROR(TraceMessage(traced[index], index, !habits.thinks, tracers));
     for (const auto& [field, value] : messages[index].items()) {
-      const bool matters =
-          field == "name" ? named.contains(messages[index]["role"]) : !known->contains(field);
+      const bool matters = field == "name" ? named.contains(messages[index]["role"])
+                                           : !known->contains(field) && !field.ends_with("_id");
       if (!matters || IsAbsent(value) || value == false) continue;
       if (!tried.emplace(StringOf(messages[index]["role"]), field).second) continue;
       Json without = messages;

@@ -1,6 +1,7 @@
 #include "data/conversation.h"
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "absl/algorithm/container.h"
@@ -56,6 +57,19 @@ absl::Status Conversation::Prepend(Conversation earlier) {
 
 void Conversation::Append(Conversation later) {
   turns_.insert(turns_.end(), later.turns_.begin(), later.turns_.end());
+}
+
+bool Conversation::DropRepeated(const Conversation& prompt) {
+  const bool lacks_system = prompt.Find("system") == 0 && Find("system") != 0;
+  const auto said = std::span(prompt.turns_).subspan(lacks_system);
+  const auto same = [](const Turn& a, const Turn& b) {
+    return a.role == b.role && a.Text() == b.Text();
+  };
+  if (said.empty() || turns_.size() <= said.size() ||
+      !std::equal(said.begin(), said.end(), turns_.begin(), same))
+    return false;
+  turns_.erase(turns_.begin(), turns_.begin() + std::ssize(said));
+  return true;
 }
 
 void Conversation::MarkAnswers(bool are_examples) {

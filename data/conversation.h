@@ -18,6 +18,8 @@ class Conversation {
   // A system message of this conversation's own stays first. The earlier one must have no other.
   absl::Status Prepend(Conversation earlier);
   void Append(Conversation later);
+  // Drops the first messages if they say `prompt` again, as preference rows' answers do.
+  bool DropRepeated(const Conversation& prompt);
   // Makes an answer of each assistant message that says something, unless it is masked.
   // Among examples, only one that is marked to be trained on.
   void MarkAnswers(bool are_examples = false);

@@ -5,6 +5,7 @@
 #include "absl/strings/escaping.h"
 #include "data/conversation.h"
 #include "runtime/base/status.h"
+#include "text/thoughts.h"
 
 namespace cohort {
 namespace {
@@ -19,7 +20,9 @@ void EncodeBytes(Json& value) {
 }
 
 // The built-in rewards read the first by default, and ms-swift's read the second.
-void SetReference(const Json& reference, Json& row) {
+void SetReference(Json reference, Json& row) {
+  if (const auto split = reference.is_string() ? SplitThought(StringOf(reference)) : std::nullopt)
+    reference = std::string(split->text);
   for (const char* name : {"answer", "solution"}) {
     if (row[name].is_null()) row[name] = reference;
   }
@@ -73,6 +76,7 @@ absl::Status AddAnswers(Conversation& conversation, RowParts& parts) {
     messages = Json::array({{{"role", "assistant"}, {"content", messages}}});
   absl::StatusOr<Conversation> answer = Conversation::Parse(std::move(messages));
   if (!answer.ok()) return WithContext(answer.status(), parts.completion_column);
+  if (answer->DropRepeated(conversation)) parts.new_rule = "its answer, which repeats the prompt";
   // The programs that have these layouts train on the answers in `history` too.
   conversation.MarkAnswers(/*are_examples=*/!parts.is_instruction);
   answer->MarkAnswers();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 #include <span>
 
 #include "absl/strings/ascii.h"
@@ -33,7 +34,8 @@ const FieldNames kRoleFields = {"role", "from"};
 const FieldNames kContentFields = {"content", "value"};
 const FieldNames kReasoningFields = {"reasoning_content", "reasoning", "thinking", "thought"};
 const FieldNames kCallFields = {"tool_calls", "function_call"};
-const FieldNames kMaskFields = {"train", "training", "loss", "weight", "loss_scale"};
+const FieldNames kMaskFields = {"train",     "training",   "trainable", "loss",
+                                "loss_mask", "loss_scale", "weight"};
 
 // Parquet and Arrow give every message and part each field that any of them has, as null.
 void DropNulls(Json& object) {
@@ -96,7 +98,7 @@ absl::Status ReadMask(Json& fields, Message& message) {
     }
     message.is_masked |= !*on;
     // The others count only for assistants, in the programs that they come from.
-    message.is_forced |= *on && name.starts_with("train");
+    message.is_forced |= *on && (name == "train" || name == "training");
   }
   return absl::OkStatus();
 }
@@ -164,7 +166,18 @@ absl::StatusOr<Json> ReadCall(Json written) {
   if (!function.is_object() || !function.value("name", Json()).is_string() ||
       IsAbsent(function["name"]))
     return InputError("a tool call has no 'name'");
-  ASSIGN_OR_RETURN(Json arguments, TakeField(function, {"arguments", "parameters", "args"}));
+  // The arguments may lie beside the function.
+  for (const auto& [name, value] : written.items()) {
+    if (name != "function" && !function.contains(name)) function[name] = value;
+  }
+  ASSIGN_OR_RETURN(Json arguments,
+                   TakeField(function, {"arguments", "parameters", "args", "input"}));
+  for (const auto& [name, value] : function.items()) {
+    const bool is_label =
+        name == "name" || name == "type" || name == "index" || name.ends_with("id");
+    if (arguments.is_null() && !is_label && !IsAbsent(value))
+      return InputError("a tool call has ", QuoteCell(name), " but no 'arguments'");
+  }
   if (arguments.is_null() || (arguments.is_string() && IsAbsent(arguments)))
     arguments = Json::object();
   // Some files encode them more than once.
@@ -194,6 +207,26 @@ absl::Status AddCalls(Json calls, Message& message) {
   return absl::OkStatus();
 }
 
+// A tool's result may also be a list of records that happen to have a `type` or a `text`.
+bool IsPart(const Json& item) {
+  static const auto* const types = new std::set<std::string>(absl::StrSplit(
+      "text input_text output_text image image_url input_image video audio input_audio file", ' '));
+  static const auto* const fields = new std::set<std::string>(absl::StrSplit(
+      "type text value content annotations cache_control image image_url url path base64 detail "
+      "video audio input_audio file",
+      ' '));
+  if (!item.is_object()) return false;
+  const Json type = item.value("type", Json());
+  if (type.is_null() ? !item.contains("text")
+                     : !type.is_string() || !types->contains(StringOf(type)))
+    return false;
+  for (const auto& [name, value] : item.items()) {
+    if (!value.is_null() && (type.is_null() ? name != "text" : !fields->contains(name)))
+      return false;
+  }
+  return true;
+}
+
 absl::Status AddContent(Json content, Message& message) {
   if (message.role == kCallRole) {
     if (const auto split = content.is_string() ? SplitThought(StringOf(content)) : std::nullopt;
@@ -205,9 +238,11 @@ absl::Status AddContent(Json content, Message& message) {
     return AddCalls(std::move(content), message);
   }
   const bool is_result = message.role == "tool" || message.role == "ipython";
-  const auto is_part = [](const Json& x) { return x.contains("type") || x.contains("text"); };
+  const auto fits = [](const Json& item) { return item.is_string() || IsPart(item); };
   const bool has_parts =
-      content.is_array() && (!is_result || std::ranges::any_of(content, is_part));
+      content.is_array() &&
+      (!is_result || (std::ranges::any_of(content, IsPart) && std::ranges::all_of(content, fits)));
+  message.is_respelt |= content.is_array() && !has_parts;
   if (has_parts) {
     for (Json& part : content) RETURN_IF_ERROR(AddPart(std::move(part), message));
   } else if (content.is_string()) {
@@ -246,6 +281,9 @@ absl::StatusOr<Message> ReadMessage(Json fields) {
     return InputError("its reasoning is a ", reasoning.type_name(), ", not text");
   if (reasoning.is_string()) AddReasoning(StringOf(reasoning), message);
   ASSIGN_OR_RETURN(Json content, TakeField(fields, {"content", "value", "refusal"}));
+  // Some files say the same twice.
+  if (fields.value("text", Json()) == content) fields.erase("text");
+  if (reasoning.is_string()) fields.erase("reasoning_details");
   RETURN_IF_ERROR(AddContent(std::move(content), message));
   ASSIGN_OR_RETURN(Json calls, TakeField(fields, kCallFields));
   RETURN_IF_ERROR(AddCalls(std::move(calls), message));
@@ -253,7 +291,7 @@ absl::StatusOr<Message> ReadMessage(Json fields) {
   const auto is_kept = [&](const auto& field) {
     return nlohmann::json(message.fields.value(field.key(), Json())) == field.value();
   };
-  message.is_respelt = message.is_masked != is_plainly_masked;
+  message.is_respelt |= message.is_masked != is_plainly_masked;
   for (const auto& field : written.items()) message.is_respelt |= !is_kept(field);
   return message;
 }

@@ -1,5 +1,7 @@
 #include "data/row_layout.h"
 
+#include <re2/re2.h>
+
 #include <algorithm>
 #include <span>
 #include <utility>
@@ -78,10 +80,19 @@ absl::StatusOr<Json> UnpackMessages(Json cell) {
   return messages;
 }
 
+// A column with such a name may also hold a title or a transcript.
+bool IsVideoOrSound(const Json& cell) {
+  static const LazyRE2 kFile = {
+      R"((?i)\.(mp4|m4[av]|mov|avi|mkv|webm|mpe?g|wav|mp3|flac|ogg|opus)\W*$)"};
+  return !IsAbsent(cell) && (cell.is_string() ? RE2::PartialMatch(StringOf(cell), *kFile)
+                                              : cell.is_structured() || cell.is_binary());
+}
+
 absl::StatusOr<std::vector<Json>> TakeImages(Cells& cells) {
-  for (const char* name : {"video", "videos", "audios"}) {
-    if (const Json cell = cells.Peek(name); !IsAbsent(cell) && cell.is_structured())
-      return InputError("the row has '", name, "', but only text and images are supported");
+  for (const char* name : {"video", "videos", "audio", "audios"}) {
+    if (!IsVideoOrSound(cells.Peek(name))) continue;
+    return InputError("the row has '", name, "', but only text and images are supported. If the ",
+                      "model need not see it, rename the column.");
   }
   Json images = cells.Take("images");
   if (Json image = cells.Take("image"); IsAbsent(images)) images = std::move(image);
@@ -106,6 +117,11 @@ absl::Status ReadTools(Cells& cells, RowParts& parts) {
   for (const std::string name : {"tools", "functions"}) {
     ASSIGN_OR_RETURN(Json tools, cells.PeekList(name));
     bool is_wrapped = false;
+    if (Json one = cells.Peek(name); tools.is_null()) {
+      if (one.is_string()) one = ParsePythonJson(StringOf(one)).value_or(Json());
+      is_wrapped = one.contains("function") || (one.contains("name") && one.contains("parameters"));
+      if (is_wrapped) tools = Json::array({std::move(one)});
+    }
     for (Json& tool : tools) {
       if (tool.is_string()) tool = ParsePythonJson(StringOf(tool)).value_or(Json());
       if (!tool.contains("name") || (name == "tools" && parts.layout != "ShareGPT")) continue;
@@ -129,7 +145,8 @@ absl::Status ReadEarlier(Cells& cells, RowParts& parts) {
   ASSIGN_OR_RETURN(const Json history, cells.PeekList("history"));
   Json& messages = parts.earlier;
   for (const Json& turn : history) {
-    if (turn.contains("role") || LooksLikeMessage(turn)) {
+    if (turn.contains("role") || turn.contains("human") || LooksLikeMessage(turn)) {
+      if (!turn.contains("role")) parts.new_rule = "its 'history'";
       messages.push_back(turn);
     } else if (turn.is_array() && turn.size() == 2 && turn[0].is_string() && turn[1].is_string()) {
       messages.push_back({{"role", "user"}, {"content", turn[0]}});
@@ -147,8 +164,9 @@ absl::Status ReadEarlier(Cells& cells, RowParts& parts) {
       parts.prompt[0].value("role", Json()) == "system")
     return absl::OkStatus();
   for (const std::string name : {"system", "system_prompt"}) {
-    if (const Json system = cells.Peek(name); !system.is_string() || IsAbsent(system)) continue;
-    if (is_trls || name != "system" || !cells.rest().contains(name))
+    const Json system = cells.Peek(name);
+    if (IsAbsent(system) || !(system.is_string() || system.is_array())) continue;
+    if (is_trls || system.is_array() || name != "system" || !cells.rest().contains(name))
       parts.new_rule = "its '" + name + "'";
     messages.insert(messages.begin(), Json{{"role", "system"}, {"content", cells.Read(name)}});
     break;
@@ -191,6 +209,22 @@ absl::Status ReadCompletion(Cells& cells, const RowLayout& layout, const KnownLa
     ASSIGN_OR_RETURN(parts.completion, AsCompletion(cell, name, parts.prompt.is_array()));
     break;
   }
+  // If messages end with a question, these say that their assistant's turns are only examples.
+  const bool is_whole = parts.prompt.is_array() && parts.column != "prompt";
+  for (const char* name : {"output", "response", "chosen", "answer", "solution"})
+    parts.has_empty_completion |= is_whole && !IsAbsent(cells.Peek(name));
+  return absl::OkStatus();
+}
+
+absl::Status RefuseBadExample(const Cells& cells, const RowParts& parts) {
+  for (const char* name : {"label", "kto_tag"}) {
+    const Json mark = cells.Peek(name);
+    const bool is_false =
+        mark == false || (mark.is_string() && absl::EqualsIgnoreCase(StringOf(mark), "false"));
+    if (!is_false || absl::EqualsIgnoreCase(parts.completion_column, name)) continue;
+    return InputError("its '", name, "' is false, which in KTO's rows marks an answer to avoid. ",
+                      "Leave such rows out or, if it means something else, rename the column.");
+  }
   return absl::OkStatus();
 }
 
@@ -229,6 +263,19 @@ bool Fits(const KnownLayout& known, const Cells& cells) {
          (cell.is_string() && absl::StartsWith(absl::StripAsciiWhitespace(StringOf(cell)), "["));
 }
 
+// Some of Alpaca's copies have a `prompt` that is the whole row as one text.
+bool PromptHasTheAnswer(const Cells& cells) {
+  const auto text = [&](const char* name) {
+    const Json cell = cells.Peek(name);
+    return cell.is_string() ? std::string(absl::StripAsciiWhitespace(StringOf(cell))) : "";
+  };
+  const std::string output = text("output"), instruction = text("instruction");
+  if (output.empty() || instruction.empty()) return false;
+  const std::string prompt = text("prompt"), input = text("input");
+  return prompt.ends_with(output) && absl::StrContains(prompt, instruction) &&
+         !prompt.ends_with(input.empty() ? instruction : input);
+}
+
 // The column that holds the prompt. Empty if none does.
 std::string PromptColumnOf(const Cells& cells, const RowLayout& layout) {
   if (const auto names = layout.PromptColumns(); names.size() == 1)
@@ -244,6 +291,7 @@ std::string PromptColumnOf(const Cells& cells, const RowLayout& layout) {
         return known.prompt;
     }
   }
+  if (!has_completion && PromptHasTheAnswer(cells)) return "instruction";
   const bool has_text = !layout.needs_prompt && cells.IsSet("text");
   for (const KnownLayout& known : KnownLayouts()) {
     // An instruction without an answer only describes the row's `text`.
@@ -301,6 +349,7 @@ absl::StatusOr<RowParts> FindParts(Cells& cells, const RowLayout& layout) {
     parts.completion = std::exchange(parts.prompt, Json());
     return parts;
   }
+  if (layout.has_answers) RETURN_IF_ERROR(RefuseBadExample(cells, parts));
   RETURN_IF_ERROR(ReadTools(cells, parts));
   RETURN_IF_ERROR(ReadEarlier(cells, parts));
   return parts;

@@ -1,6 +1,7 @@
 import functools
 import os
 import re
+import sys
 import tempfile
 from pathlib import Path
 
@@ -9,8 +10,8 @@ import pytest
 # Tests run several processes at once, and threads that spin for a core slow them all.
 os.environ.setdefault("COHORT_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# TRL reports its use to the hub, and bitsandbytes looks there for a kernel as it is imported.
-os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_ENDPOINT": "none://hub"}
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report its use to the hub.
+sys.modules["kernels"] = None  # bitsandbytes would fetch code from the hub with it.
 # These belong to a service that the developer may have running.
 for name in ("COHORT_SERVER", "COHORT_TOKEN", "COHORT_TLS_CA"):
     os.environ.pop(name, None)

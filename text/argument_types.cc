@@ -40,6 +40,15 @@ const Json& MemberOf(const Json& object, const std::string& name) {
   return object.contains(name) ? object[name] : nothing;
 }
 
+// A tuple has a schema for each place, under the name of a newer draft or of an older.
+const Json& ItemOf(const Json& form, size_t place) {
+  for (const char* name : {"prefixItems", "items"}) {
+    const Json& list = MemberOf(form, name);
+    if (list.is_array() && place < list.size()) return list[place];
+  }
+  return MemberOf(form, "items");
+}
+
 // A schema with its unions and references spelt out.
 class ValueSchema {
  public:
@@ -50,16 +59,21 @@ class ValueSchema {
         (is_bare || !Allows(ValueType::kString))) {
       if (std::optional<Json> read = Read(value.get<std::string>(), is_bare)) value = *read;
     }
+    if ((value.is_number() || value.is_binary()) && Allows(ValueType::kString) &&
+        !Allows(TypeOfValue(value)))
+      return DumpJson(value);
     if (!value.is_structured()) return value;
+    size_t place = 0;
     for (const auto& [key, item] : value.items()) {
       ValueSchema inner(Json(), root_);
       for (const Json* form : forms_) {
         const Json& named = MemberOf(MemberOf(*form, "properties"), key);
-        inner.Add(value.is_array()  ? MemberOf(*form, "items")
+        inner.Add(value.is_array()  ? ItemOf(*form, place)
                   : named.is_null() ? MemberOf(*form, "additionalProperties")
                                     : named);
       }
       item = inner.Typed(std::move(item), has_bare_members);
+      ++place;
     }
     return value;
   }

@@ -179,14 +179,16 @@ absl::StatusOr<Json> ChooseConfig(const fs::path& folder, const Json& configs,
                     ". Set ", setting, ".name to one of them.");
 }
 
-// Each list in a card may also be a single string.
-NamesBySplit SplitsByCard(const Json& config, const Names& files) {
+// Each list in a card may also be a single string. `spelt_out` gets the names without wildcards.
+NamesBySplit SplitsByCard(const Json& config, const Names& files, NamesBySplit& spelt_out) {
   NamesBySplit splits;
   for (const Json& entry : config.value("data_files", Json::array())) {
     const bool named = entry.is_object();
-    Names& own = splits[named ? entry.at("split") : Json("train")];
+    const std::string split = named ? entry.at("split") : Json("train");
+    Names& own = splits[split];
     for (const std::string glob : named ? entry.at("path") : entry) {
       const fs::path pattern = fs::path(glob).lexically_normal();
+      if (glob.find_first_of("*?[") == std::string::npos) spelt_out[split].push_back(pattern);
       const std::set<std::string> had(own.begin(), own.end());
       for (const std::string& file : files) {
         if (MatchesGlob(pattern, file) && !had.contains(file)) own.push_back(file);
@@ -199,7 +201,12 @@ NamesBySplit SplitsByCard(const Json& config, const Names& files) {
 absl::StatusOr<SplitFiles> ChooseIn(const fs::path& folder, const Json& config, const Names& files,
                                     const SplitChoice& choice) {
   if (files.empty()) return NoDataFiles(folder.string());
-  NamesBySplit splits = SplitsByCard(config, files);
+  if (config.value("data_files", Json()).is_object()) {
+    return InputError(folder.string(),
+                      " has a card whose data_files are no list. Give each a split and a path.");
+  }
+  NamesBySplit spelt_out;
+  NamesBySplit splits = SplitsByCard(config, files, spelt_out);
   const bool by_card = !splits.empty();
   if (!by_card) splits = SplitsByNames(files);
   // Files without a split's name are `train` to the library, but hold whatever the job says.
@@ -214,6 +221,12 @@ absl::StatusOr<SplitFiles> ChooseIn(const fs::path& folder, const Json& config, 
   ASSIGN_OR_RETURN(found.chosen, KeepOneFormat(folder, std::exchange(splits[split], {})));
   if (found.chosen.empty())
     return NoDataFiles(absl::StrCat(folder.string(), ": its split ", split));
+  const std::set<std::string> chosen(found.chosen.begin(), found.chosen.end());
+  for (const std::string& file : spelt_out[split]) {
+    if (chosen.contains(file)) continue;
+    return InputError(folder.string(), " has a card that names ", file,
+                      ", which is missing or has another format than the rest of its split");
+  }
   if (by_card) return found;
   splits[split] = found.chosen;
   for (const auto& [name, own] : splits) in_a_split.insert(own.begin(), own.end());

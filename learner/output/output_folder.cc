@@ -87,7 +87,9 @@ absl::StatusOr<fs::path> OutputFolder::ClaimTrackersFolder() {
 absl::Status OutputFolder::WriteReport(const std::string& html) {
   if (!logs_) return absl::OkStatus();
   RETURN_IF_ERROR(ownership_.Claim(kReportFile));
-  return WriteFileAtomically(path_ / kReportFile, html);
+  // It may show rows.
+  return FillFileAtomically(
+      path_ / kReportFile, [&](File& file) { return file.Write(html); }, 0600);
 }
 
 void OutputFolder::NoteFailure(const absl::Status& error) {

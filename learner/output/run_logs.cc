@@ -93,8 +93,10 @@ absl::StatusOr<RunLogs> RunLogs::Open(const fs::path& folder, Ownership& ownersh
 absl::StatusOr<File*> RunLogs::Log(const std::string& name) {
   RETURN_IF_ERROR(ownership_->Claim(name));
   if (!files_.contains(name)) {
+    const bool has_rows = name == kCompletionsLog || name == kHeldOutCompletionsLog;
     ASSIGN_OR_RETURN(File file,
-                     File::Open(folder_ / name, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW));
+                     File::Open(folder_ / name, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW,
+                                has_rows ? 0600 : 0666));
     files_.emplace(name, std::move(file));
   }
   return &files_.at(name);

@@ -10,8 +10,8 @@
 namespace cohort {
 namespace {
 
-// Of a row's length.
-constexpr double kLeastDistance = 0.05;
+// Of a row's length, or of a usual row's where the unused ones are all but zero, as in Llama 3.
+constexpr double kLeastDistance = 0.05, kLeastOfUsual = 0.01;
 // The work is done on the CPU, since the memory plan has no room for it.
 constexpr int64_t kRowsAtOnce = 1024;
 
@@ -26,11 +26,14 @@ at::Tensor CountTwins(const at::Tensor& weight, const at::Tensor& banned,
   for (const int64_t row : chosen) own.push_back(on_cpu(row, row + 1));
   const at::Tensor rows = at::cat(own);  // [chosen, hidden]
   const at::Tensor squares = rows.square().sum(1, /*keepdim=*/true);
+  const double usual = on_cpu(0, kRowsAtOnce).square().sum(1).mean().item<double>();
+  const at::Tensor least = (squares * (kLeastDistance * kLeastDistance))
+                               .clamp_min(usual * kLeastOfUsual * kLeastOfUsual);
   at::Tensor twins = at::zeros({rows.size(0)}, at::kLong);
   for (int64_t begin = 0; begin < weight.size(0); begin += kRowsAtOnce) {
     const at::Tensor others = on_cpu(begin, begin + kRowsAtOnce);
     const at::Tensor distances = squares + others.square().sum(1) - 2 * rows.mm(others.t());
-    at::Tensor is_near = distances.le(squares * (kLeastDistance * kLeastDistance));
+    at::Tensor is_near = distances.lt(least);
     if (banned.defined())
       is_near &= banned.slice(0, begin, begin + kRowsAtOnce).cpu().logical_not();
     twins += is_near.sum(1);

@@ -106,10 +106,10 @@ absl::Status WriteFileAtomically(const fs::path& path, absl::string_view bytes) 
 }
 
 absl::Status FillFileAtomically(const fs::path& path,
-                                const std::function<absl::Status(File&)>& fill) {
+                                const std::function<absl::Status(File&)>& fill, int mode) {
   const fs::path partial = absl::StrCat(path.string(), ".partial");
   ::unlink(partial.c_str());
-  ASSIGN_OR_RETURN(File file, File::Open(partial, O_WRONLY | O_CREAT | O_EXCL));
+  ASSIGN_OR_RETURN(File file, File::Open(partial, O_WRONLY | O_CREAT | O_EXCL, mode));
   absl::Status status = Catching([&] { return fill(file); });
   if (status.ok()) status = file.Sync();
   if (status.ok()) status = RenameDurably(partial, path);

@@ -51,7 +51,7 @@ absl::StatusOr<std::string> ReadFile(const fs::path& path, int64_t max_bytes = i
 // clears up what is left. So a path may have only one writer at a time.
 absl::Status WriteFileAtomically(const fs::path& path, absl::string_view bytes);
 absl::Status FillFileAtomically(const fs::path& path,
-                                const std::function<absl::Status(File&)>& fill);
+                                const std::function<absl::Status(File&)>& fill, int mode = 0666);
 
 // As WriteFileAtomically, for a path that other processes may write at the same time.
 absl::Status WriteSharedFile(const fs::path& path, absl::string_view bytes);

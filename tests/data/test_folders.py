@@ -130,6 +130,22 @@ def test_a_folders_card_says_which_files(driver, tmp_path, config):
 
 
 @pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"train": "a.jsonl", "test": "b.jsonl"}, "no list"),
+        ([{"split": "train", "path": ["a.jsonl", "gone.jsonl"]}], "gone.jsonl"),
+        ([{"split": "train", "path": ["a.jsonl", "c.parquet"]}], "a.jsonl"),
+    ],
+)
+def test_no_file_that_a_card_names_is_lost_or_misplaced(driver, tmp_path, files, cause):
+    card = {"configs": [{"config_name": "default", "data_files": files}]}
+    folder = fill(tmp_path, ["a.jsonl", "b.jsonl", "c.parquet"])
+    (folder / "README.md").write_text(f"---\n{yaml.safe_dump(card)}---\n")
+    refusal = taken(driver, folder)
+    assert "has a card" in refusal and cause in refusal
+
+
+@pytest.mark.parametrize(
     "card", ["configs: &a [*a]", "configs: [{data_files: [{}]}]", "configs: ["]
 )
 def test_a_card_that_makes_no_sense_is_an_input_error(driver, tmp_path, card):

@@ -146,6 +146,28 @@ SAME = {
         ),
         PARCEL,
     ),
+    "arguments beside the function": (
+        with_call(
+            answer("", tool_calls=[{"function": {"name": "track"}, "input": CALL["arguments"]}]),
+            {"role": "tool"},
+            tools=json.dumps(TOOLS[0]),
+        ),
+        PARCEL,
+    ),
+    "fields that say nothing new": (
+        {"conversations": [turn | {"text": turn["value"], "openai_id": "a"} for turn in TURNS]}
+        | {"system": "Be brief."},
+        TOTAL,
+    ),
+    "history as ms-swift's pairs": (
+        {"system": "Be brief.", "query": "total?", "response": "12"}
+        | {"history": [{"human": "one?", "assistant": "1"}]},
+        TOTAL,
+    ),
+    "an answer that repeats its prompt": (
+        {"prompt": "total?", "completion": chat("total?", "12")},
+        {"messages": chat("total?", "12")},
+    ),
     "a system column": (
         {"system": "Be brief.", "prompt": "total?", "completion": "12"},
         {"messages": [SYSTEM, *chat("total?", "12")]},
@@ -222,6 +244,7 @@ def test_a_thoughts_control_tokens_stay_text_in_a_users_message(under):
 
 MASKS = [{"train": False}, {"training": False}, {"weight": False}, {"weight": 0}, {"weight": "0"}]
 MASKS += [{"weight": 0.0}, {"loss": 0}, {"loss": False}, {"loss": "false"}, {"loss_scale": 0}]
+MASKS += [{"loss_mask": False}, {"trainable": False}]
 
 
 @pytest.mark.parametrize("settings", [{}, {"assistant_only_loss": False}])
@@ -246,6 +269,14 @@ def test_what_cannot_be_trained_as_it_is_written_is_a_bad_row(under):
     cases += [
         ({"prompt": shots}, "message 2 is only an example"),
         ({"messages": shots, "completion": None}, "only an example"),
+        *(({"messages": shots, name: "4"}, "only an example") for name in ("response", "chosen")),
+        ({"prompt": "a?", "completion": "7", "label": False}, "KTO"),
+        ({"messages": chat("<video>What?", "A cat"), "video": "clips/a.MP4"}, "'video'"),
+        ({"messages": chat("a?", "7"), "tools": json.dumps(TOOLS)[:-3]}, "'tools'"),
+        (
+            with_call(answer("", tool_calls=[{"name": "f", "kwargs": {"x": 1}}]), {"role": "tool"}),
+            "kwargs",
+        ),
         ({"prompt": shots, "completion": [answer("")]}, "no target"),
         ({"prompt": shots, "completion": [answer("4") | {"role": "assistent"}]}, "assistent"),
         ({"messages": [*chat("a?"), answer("7", weight=0.5)]}, "'weight' is 0.5"),
@@ -261,6 +292,32 @@ def test_what_cannot_be_trained_as_it_is_written_is_a_bad_row(under):
     ]
     for prompt, (row, cause) in zip(under().build(*(row for row, _ in cases)), cases, strict=True):
         assert cause in prompt.get("error", ""), row
+
+
+def test_a_tools_records_keep_all_their_fields(under):
+    rows = under()
+    for records in ([{"title": "T", "text": "body"}, {"text": "more"}], [{"type": "flight"}]):
+        messages = [*PARCEL["messages"][:2], {"role": "tool", "content": records}, answer("So")]
+        (prompt,) = rows.build({"messages": messages})
+        shown = prompt["text"].split("<tool_response>")[-1].split("</tool_response>")[0]
+        assert json.loads(shown) == records
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "qwen3_5_think"])
+def test_a_conversation_may_open_with_a_greeting(under, template):
+    rows = under(template)
+    (prompt,) = rows.build({"messages": [answer("Hello"), *chat("total?", "12")]})
+    assert "Hello" in prompt["text"]
+    assert rows.targets(prompt)[-1].endswith("12" + END)
+
+
+def test_sampling_is_shown_no_answer_and_scored_against_no_thought(under):
+    rows, (row, as_messages) = under(), SAME["alpaca"]
+    whole = row | {"prompt": "### Give the colour.\na ripe lime\n### Response:\ngreen"}
+    thinking = {"messages": [as_messages["messages"][0], answer("<think>limes</think>green")]}
+    first, second = rows.build(whole, thinking, method="grpo")
+    assert first["ids"] == second["ids"]
+    assert first["columns"]["answer"] == second["columns"]["answer"] == "green"
 
 
 def test_a_rendering_in_text_does_not_take_an_instructions_place(under):

@@ -90,7 +90,7 @@ def test_a_changed_template_or_end_token_is_refused(tmp_path, model):
 
 
 def test_a_template_that_shows_the_date_shows_that_of_the_runs_start(tmp_path, model):
-    (model / "chat_template.jinja").write_text("{{ strftime_now('%s') }}")
+    (model / "chat_template.jinja").write_text("{{ strftime_now('%s') }}{{ messages[0].content }}")
     job = write_job(tmp_path, model, [{"prompt": [{"role": "user", "content": "When?"}]}])
     train(job, *ONE_PROCESS)
     samples = train(job, *LONGER).completions()

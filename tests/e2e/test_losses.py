@@ -33,7 +33,12 @@ CASES = [
     (SPREAD, {"loss_type": "grpo", "beta": 0.3}),
     (
         SPREAD,
-        {"importance_sampling_level": "sequence", "beta": 1, "use_bias_correction_kl": True},
+        {
+            "loss_type": "sapo",
+            "importance_sampling_level": "sequence",
+            "beta": 0.3,
+            "use_bias_correction_kl": True,
+        },
     ),
     (SPREAD, {"loss_type": "dr_grpo", "scale_rewards": "none"}),
     (SPREAD, {"loss_type": "cispo", "epsilon_high": 1.2, "scale_rewards": "batch"}),

@@ -14,7 +14,7 @@ from cohort.v1.reward_pb2_grpc import RewardServiceStub
 from support.job_service import cohort, finish, submit
 from support.mock_hub import MockHub
 from support.reward_servers import GrpcServer, ServerProcess, closed_port, wait_until
-from support.training import Process, Service
+from support.training import ONE_PROCESS, Process, Service, train, write_job
 
 ROWS = [{"prompt": "The password is swordfish."}]
 CODE = """
@@ -145,3 +145,10 @@ def test_only_a_rank_with_the_token_joins_and_then_the_master_port_closes(tmp_pa
                 follower.wait_for("following rank 0")
                 wait_until(is_closed)
                 assert leader.popen.poll() is None
+
+
+def test_files_that_hold_rows_are_closed_to_other_accounts(tmp_path, tiny):
+    job = write_job(tmp_path, tiny(), ROWS, max_steps=1, eval={"path": "rows.jsonl"})
+    folder = train(job, *ONE_PROCESS).folder
+    for name in ("completions.jsonl", "eval_completions.jsonl", "report.html"):
+        assert (folder / name).stat().st_mode & 0o077 == 0, name

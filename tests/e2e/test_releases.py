@@ -6,6 +6,7 @@ make it again.
 
 import contextlib
 import datetime
+import json
 import shutil
 import sqlite3
 
@@ -44,6 +45,14 @@ def test_a_checkpoint_of_format_2_takes_the_step_that_its_release_took(saved, me
     log = train(saved / f"{method}.yaml", *ONE_PROCESS, "--set=max_steps=3").log
     assert "resuming from step 2" in log
     check_third_step(Run(saved / method), method)
+
+
+def test_a_run_whose_grader_was_corrected_is_told_so_once(saved):
+    job = json.loads((saved / "grpo.yaml").read_text())
+    job |= {"rewards": [{"builtin": "exact_match"}], "allow_changes": ["rewards"]}
+    (saved / "grpo.yaml").write_text(json.dumps(job))
+    logs = [train(saved / "grpo.yaml", *ONE_PROCESS, f"--set=max_steps={n}").log for n in (3, 4)]
+    assert ["answers for exact_match" in log for log in logs] == [True, False]
 
 
 def move_store(folder):

@@ -55,13 +55,14 @@ def test_chat_gives_the_trained_answers(tmp_path, template):
     assert ("add\n" in said.stdout + said.stderr) == (template in THINKING)
 
 
-def test_an_end_token_that_the_base_model_never_saw_is_refused_by_name(tmp_path):
+@pytest.mark.parametrize("shared", [1, 0], ids=["alike", "all but zero"])
+def test_an_end_token_that_the_base_model_never_saw_is_refused_by_name(tmp_path, shared):
     model = model_for("qwen2_5", tmp_path / "model", tie_word_embeddings=False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     weights = safetensors.torch.load_file(model / "model.safetensors")
     head = weights["lm_head.weight"]
     unseen = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|im_start|>", "<|image_pad|>"])
-    head[unseen] = head[unseen[0]] + 1e-3 * head[:3]
+    head[unseen] = shared * head[unseen[0]] + 1e-3 * head[:3]
     safetensors.torch.save_file(weights, model / "model.safetensors", {"format": "pt"})
     tokenizer.eos_token = "<|endoftext|>"
     tokenizer.save_pretrained(model)

@@ -95,6 +95,16 @@ def test_a_python_without_the_package_gets_the_install_command(write_job, score,
     assert "--python or COHORT_PYTHON" in result.stderr
 
 
+def test_the_package_of_another_release_is_refused(write_job, score, tmp_path):
+    """What release 0.2.0 says when it is ready."""
+    said = '{"port": 1, "needs": [], "takes_images": false, "needs_images": false, "code": ""}'
+    python = tmp_path / "python"
+    python.write_text(f"#!/bin/sh\necho 'cohort-reward-ready {said}'\n")
+    python.chmod(0o755)
+    result = score(write_job([{"python": f"{UNRULY}:reward"}]), ["1"], "--python", python, code=2)
+    assert "the Cohort package of another release" in result.stderr
+
+
 def test_a_reward_that_cannot_be_imported_is_wrong_input(write_job, score, tmp_path):
     (tmp_path / "mine.py").write_text("import absent_package\n")
     result = score(write_job([{"python": "mine.py:reward"}]), ["1"], code=2)

@@ -185,6 +185,12 @@ def test_a_call_that_a_published_template_writes_is_read_back_exactly(tmp_path, 
         ({"type": "array", "items": {"type": "boolean"}}, "('False', True,)", [False, True]),
         ({"type": ["string", "null"]}, "12", "12"),
         ({"$ref": "#/properties/x"}, "12", 12),
+        ({"type": "array", "items": {"type": "string"}}, "[1, 2.5]", ["1", "2.5"]),
+        (
+            {"type": "array", "prefixItems": [{"type": "integer"}, {"type": "boolean"}]},
+            '["1", "False"]',
+            [1, False],
+        ),
     ],
 )
 def test_other_spellings_take_the_schemas_type(tmp_path, schema, text, value):

@@ -50,12 +50,13 @@ TEST_F(JobFileTest, FillsInTheDocumentedDefaults) {
     if (field->is_repeated() || job.GetReflection()->HasField(job, field)) continue;
     unset.push_back(field->name());
   }
-  EXPECT_THAT(unset, ElementsAre("model_revision", "load_in_4bit", "eval", "run_name", "teacher",
-                                 "max_steps", "chat_template_kwargs", "min_pixels", "max_pixels",
-                                 "chat_template", "chat_template_text", "environment", "agent",
-                                 "max_tool_calling_iterations", "tool_schemas", "delta",
-                                 "assistant_only_loss", "routing_replay", "gradient_checkpointing",
-                                 "tensor_parallel_size", "metric_for_best_model", "benchmark"));
+  EXPECT_THAT(
+      unset, ElementsAre("model_revision", "load_in_4bit", "eval", "run_name", "teacher",
+                         "max_steps", "chat_template_kwargs", "min_pixels", "max_pixels",
+                         "chat_template", "chat_template_text", "environment", "agent",
+                         "max_tool_calling_iterations", "tool_schemas", "use_bias_correction_kl",
+                         "delta", "assistant_only_loss", "routing_replay", "gradient_checkpointing",
+                         "tensor_parallel_size", "metric_for_best_model", "benchmark"));
 }
 
 TEST_F(JobFileTest, SomeDefaultsFollowOtherSettings) {
