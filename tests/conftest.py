@@ -1,7 +1,6 @@
 import functools
 import os
 import re
-import sys
 import tempfile
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import pytest
 os.environ.setdefault("COHORT_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report its use to the hub.
-sys.modules["kernels"] = None  # bitsandbytes would fetch code from the hub with it.
 # These belong to a service that the developer may have running.
 for name in ("COHORT_SERVER", "COHORT_TOKEN", "COHORT_TLS_CA"):
     os.environ.pop(name, None)
