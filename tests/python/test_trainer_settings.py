@@ -3,11 +3,13 @@
 The names come from TRL, PEFT and transformers themselves, so a new one fails until it is placed.
 """
 
+import ast
 import dataclasses
 import fnmatch
 import inspect
 import json
 import re
+import textwrap
 from pathlib import Path
 
 import cohort
@@ -427,3 +429,36 @@ def test_other_ways_to_override(monkeypatch):
     with pytest.raises(ValueError, match="overrides compute_loss"):
         trainer.train()
     assert not Path("trainer_output/checkpoints").exists()
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "SFT"])
+def test_every_attribute_of_trls_trainers_is_cohorts_too_or_cannot_be_set(kind):
+    names = {
+        node.attr
+        for owner in (getattr(trl, f"{kind}Trainer"), transformers.Trainer)
+        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(owner.__init__))))
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if ast.unparse(node.value) == "self"
+    }
+    read = {"args", "train_dataset", "eval_dataset", "processing_class", "state"}
+    read |= {"reward_funcs", "tools"} if kind == "GRPO" else set()
+    trainer = make(kind)
+    assert names.intersection(vars(trainer)) == read
+    for name in names - read - {"model"}:
+        with pytest.raises(ValueError, match=name):
+            setattr(trainer, name, 1)
+    with pytest.raises(AttributeError):
+        trainer.model = 1
+
+
+def test_a_chat_template_path_is_a_file_or_is_refused_at_once(tiny_chat):
+    for path in ("Qwen/Qwen3-0.6B", tiny_chat(), "missing.jinja"):
+        with pytest.raises(ValueError, match=r"chat_template_path .* \.jinja file"):
+            make("SFT", settings={"chat_template_path": path})
+    (file := Path("chat.jinja").absolute()).write_text("{{ messages[0].content }}")
+    assert make("SFT", settings={"chat_template_path": file.name}).job["chat_template"] == str(file)
+
+
+def test_the_advice_on_uploading_names_a_folder_without_logs():
+    with pytest.raises(ValueError, match=r"save_model\(.*new folder.*Keep output_dir to yourself"):
+        make("SFT").push_to_hub()

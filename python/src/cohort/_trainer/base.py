@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cohort._trainer import output, overrides, program, row_files, settings
+from cohort._trainer import output, overrides, program, resuming, row_files, settings
 from cohort._trainer.configs import Config, FullTrainingRate
 from cohort._trainer.inputs import Inputs
 from cohort._trainer.progress import Progress, TrainerState
@@ -185,26 +185,24 @@ class Trainer:
             job.setdefault("dtype", "float32")
         self._set_job(job)
 
-    def _go_on_as(self, stored: Settings) -> None:
-        """What a trainer chose by itself for a stored run does not stop it from being resumed."""
-        job = dict(self.job)
-        if self._model.stands_for_all_weights and isinstance(
-            self.args.learning_rate, FullTrainingRate
-        ):
-            job["learning_rate"] = stored.get("learning_rate", job["learning_rate"])
-        name = "use_bias_correction_kl"
-        if name in job and name not in settings.given_settings(self.args):
-            job[name] = stored.get(name, False)
-        # Code that lies in the output folder has no fingerprint to compare.
-        unknown = [
-            name
-            for name in ("rewards", "tools", "environment")
-            if "/inputs/code-" in json.dumps(stored.get(name))
-        ]
-        if unknown:
-            allowed = job.get("allow_changes", [])
-            job["allow_changes"] = unknown + ([allowed] if isinstance(allowed, str) else allowed)
-        self._set_job(job)
+    def _earlier_settings(self) -> Settings:
+        """What releases before 0.3.0 made of this script, as `resuming.as_stored` takes it."""
+        given = settings.given_settings(self.args)
+        earlier: Settings = {}
+        if "use_bias_correction_kl" in self.job:
+            earlier["use_bias_correction_kl"] = False
+        if given.get("vllm_importance_sampling_mode") == "token_truncate":
+            earlier |= {"ratio_baseline": "sampler", "importance_cap": 2}
+        earlier = {name: value for name, value in earlier.items() if name not in given}
+        earlier["seed"] = given["seed"]
+        if "train_sampling_strategy" in given:
+            earlier["shuffle_dataset"] = given["train_sampling_strategy"] != "sequential"
+        is_default_rate = isinstance(given["learning_rate"], FullTrainingRate)
+        if self._model.stands_for_all_weights and is_default_rate:
+            earlier["learning_rate"] = ...
+        if (targets := self._model.overruled_targets) is not None:
+            earlier["target_modules"] = targets
+        return earlier
 
     def _set_job(self, job: Settings) -> None:
         if getattr(self.args, "disable_dropout", False):
@@ -249,7 +247,7 @@ class Trainer:
                 resume = getattr(self.args, "resume_from_checkpoint", None)
             self._make_job()
             if resume:
-                self._go_on_as(output.stored_job(self._folder))
+                self._set_job(resuming.as_stored(self.job, self._folder, self._earlier_settings()))
             self._add_weights(self._folder if resume else None)
             self._run("check", "--settings-only")
             self._prepare_folder(resume)
@@ -318,4 +316,7 @@ class Trainer:
         raise _refuse("callbacks")
 
     def push_to_hub(self, *arguments: Any, **options: Any) -> None:
-        raise ValueError("Cohort uploads nothing. Give save_model a new folder to `hf upload`.")
+        raise ValueError(
+            'Cohort uploads nothing. Call save_model("adapter") with a new folder, and give only'
+            " that one to `hf upload`. Keep output_dir to yourself: its logs can hold your rows."
+        )

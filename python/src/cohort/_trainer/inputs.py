@@ -72,7 +72,7 @@ class Inputs:
         self._output_dir = output_dir
 
     def keep(self, kind: str, write: Callable[[Path], object]) -> Path:
-        """Outside the output folder, which gets uploaded. Code may hold a key in its globals."""
+        """Outside the output folder, which may be shared. Code may hold a key in its globals."""
         return _keep(_private_folder(self._output_dir), kind, write)
 
     def keep_weights(self, kind: str, write: Callable[[Path], object]) -> Path:

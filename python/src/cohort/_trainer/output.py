@@ -1,6 +1,5 @@
 """What a script does to an output folder."""
 
-import contextlib
 import fcntl
 import itertools
 import json
@@ -17,14 +16,6 @@ from cohort._trainer.settings import Settings
 def newest_checkpoint(folder: Path) -> Path | None:
     found = (path for path in folder.glob("checkpoints/step-*") if path.name[5:].isdigit())
     return max(found, key=lambda path: int(path.name[5:]), default=None)
-
-
-def stored_job(folder: Path) -> Settings:
-    """Empty if there is none. The program says what is wrong with a checkpoint."""
-    if checkpoint := newest_checkpoint(folder):
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            return dict(json.loads((checkpoint / "state.json").read_bytes())["job"])
-    return {}
 
 
 def set_earlier_run_aside(folder: Path) -> Path | None:

@@ -36,14 +36,34 @@ _METHODS = frozenset(
     _prepare_packed_dataloader compute_liger_loss prediction_loop
     """.split()  # noqa: SIM905
 )
-# What TRL's trainers take from their arguments, and read as they train.
+# What TRL's trainers set when they are made, and read as they train.
 _ATTRIBUTES = frozenset(
     """
-    beta callback_handler chat_template_kwargs completion_only_loss compute_loss_func
-    compute_metrics data_collator epsilon_high epsilon_low generation_config generation_kwargs
-    importance_sampling_level loss_type lr_scheduler mask_truncated_completions
-    max_completion_length min_p num_generations num_iterations optimizer ref_model
-    repetition_penalty reward_weights rollout_func scale_rewards temperature top_k top_p
+    _buffered_inputs _created_lr_scheduler _current_train_step_time _dist _entropy_bonus_enabled
+    _entropy_window_stats _env_tools _environment_pool _formatting_func _has_async_funcs
+    _is_vision_dataset _is_vlm _last_loaded_step _last_world_entropy _loggers_initialized _logs
+    _loss_shifts_labels _memory_tracker _metrics _mixed_mesh_grads _multi_environment
+    _pending_extra_logs _pending_metrics _signature_columns _skip_prepare_dataset _standalone_tools
+    _step _tokenizer _total_train_tokens _tp_size _train_batch_size async_loop
+    async_loop_ready_event async_loop_thread aux_loss_enabled beta callback_handler can_return_loss
+    chat_template chat_template_kwargs commit_scheduler completion_only_loss compute_loss_func
+    compute_metrics continuous_batching_config control current_flos data_collator deepspeed
+    entropy_coef environment_factories environments eos_token_id eos_token_ids epsilon_high
+    epsilon_low generation_config generation_kwargs hp_name hp_search_backend hub_model_id
+    importance_sampling_level is_distributed_loading_by_transformers is_fsdp_xla_enabled
+    is_fsdp_xla_v1_enabled is_fsdp_xla_v2_enabled is_in_train is_model_parallel label_names
+    label_smoother log_completions log_multimodal log_unique_prompts loss_type lr_scheduler
+    mask_truncated_completions max_completion_length max_prompt_length max_tool_calling_iterations
+    maybe_activation_offload_context min_p model_accepts_loss_kwargs model_init model_wrapped
+    multi_objective_aggregation neftune_noise_alpha num_completions_to_print num_generations
+    num_generations_eval num_iterations off_policy_mask_threshold optimizer optimizer_cls_and_kwargs
+    pad_to_multiple_of padding_free place_model_on_device preprocess_logits_for_metrics ref_model
+    repetition_penalty reward_func_names reward_processing_classes reward_weights rollout_func
+    router_aux_loss_coef scale_rewards shuffle_dataset temperature top_entropy_quantile top_k top_p
+    use_adaptive_entropy use_transformers_continuous_batching use_vllm vllm_generation
+    vllm_gpu_memory_utilization vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min
+    vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_mode
+    vllm_tensor_parallel_size
     """.split()  # noqa: SIM905
 )
 

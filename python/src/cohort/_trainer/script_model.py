@@ -23,6 +23,7 @@ class ScriptModel:
         self.loaded: Any = None if self._named else model
         self.trained: Trained | None = None  # By this trainer.
         self._wrapped_to_show = False
+        self.overruled_targets = self._named.overruled_targets if self._named else None
         self._lora = None if peft_config is None else settings.translate_lora(peft_config)
         if self._named:
             has_adapter = "lora" in self._named.job or self._named.trained is not None

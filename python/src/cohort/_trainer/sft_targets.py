@@ -13,7 +13,7 @@ def first_row(rows: Any) -> Any:
     return next(iter(rows), {})
 
 
-def _is_pair(row: Any) -> bool:
+def has_pair(row: Any) -> bool:
     return "prompt" in row and "completion" in row
 
 
@@ -38,7 +38,7 @@ class Texts:
                     "formatting_func must take one row and return one string, as in TRL."
                 )
             return self.formatting_func
-        others = "messages" if "messages" in first else "a completion" if _is_pair(first) else ""
+        others = "messages" if "messages" in first else "a completion" if has_pair(first) else ""
         if isinstance(first.get(self.field), str) and (self.beside_messages or not others):
             return lambda row: row.get(self.field)
         if first and self.field not in ("text", "", "messages", "conversations"):
@@ -62,7 +62,7 @@ class Texts:
 def translate_masks(job: Settings, first: Any, is_text: bool) -> None:
     """A job without assistant_only_loss trains on answers, whether or not they have a role."""
     completion_only = job.pop("completion_only_loss", None)
-    is_pair = _is_pair(first) and not is_text
+    is_pair = has_pair(first) and not is_text
     is_conversation = not is_pair and not {"messages", "conversations"}.isdisjoint(first)
     if job["assistant_only_loss"] and is_text:
         raise ValueError(

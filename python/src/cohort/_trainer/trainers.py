@@ -27,6 +27,16 @@ def _reward_name(function: Any, taken: set[str]) -> str:
     return name
 
 
+def _template_file(path: str) -> str:
+    if not os.path.isfile(path):
+        raise ValueError(
+            f"chat_template_path is {path!r}, which is no file. From a tokenizer, TRL would also take"
+            " new tokens and the eos_token, which Cohort cannot. Write that tokenizer's"
+            " chat_template to a .jinja file, and give the file."
+        )
+    return os.path.abspath(path)
+
+
 class GRPOTrainer(Trainer):
     config_type = GRPOConfig
     _lora_rate = 2e-5
@@ -141,6 +151,15 @@ class SFTTrainer(Trainer):
             return dataset
         return self._texts.of(dataset)
 
+    def _earlier_settings(self) -> Settings:
+        earlier = super()._earlier_settings()
+        asks = (
+            getattr(self.args, "completion_only_loss", None) and not self.args.assistant_only_loss
+        )
+        if asks and not sft_targets.has_pair(sft_targets.first_row(self.train_dataset)):
+            earlier["assistant_only_loss"] = False
+        return earlier
+
     def _translate(self, job: Settings) -> None:
         assign(job, "method", "sft", "SFTTrainer")
         # SFTConfig's own shuffle_dataset only adds to the shuffling of each epoch.
@@ -155,7 +174,7 @@ class SFTTrainer(Trainer):
         if any(limits):
             job["max_prompt_length"] = min(filter(None, limits))
         if "chat_template_path" in job:
-            path = os.path.abspath(job.pop("chat_template_path"))
+            path = _template_file(job.pop("chat_template_path"))
             assign(job, "chat_template", path, "chat_template_path")
         if job.get("dataset_kwargs") in ({}, {"skip_prepare_dataset": True}):
             del job["dataset_kwargs"]

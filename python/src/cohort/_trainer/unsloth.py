@@ -39,8 +39,9 @@ def _targets(given: Any, vision: bool, attention: bool, feed_forward: bool) -> A
 class NamedModel:
     """Stands for a model in a trainer's arguments, and saves what that has trained."""
 
-    def __init__(self, job: Settings) -> None:
+    def __init__(self, job: Settings, overruled_targets: Any = None) -> None:
         self.job = job
+        self.overruled_targets = overruled_targets  # If the finetune_ arguments changed them.
         self.trained: output.Trained | None = None
 
     def _export(self, folder: str | os.PathLike[str], merge: bool) -> None:
@@ -133,7 +134,7 @@ class FastModel:
         if random_state != _USUAL_RANDOM_STATE:
             job["random_state"] = random_state
         if model.trained is None:
-            return NamedModel(job)
+            return NamedModel(job, None if targets == target_modules else target_modules)
         if job != model.job:
             raise ValueError("the model has another adapter, which is trained. Load it afresh.")
         return model
