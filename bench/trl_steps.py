@@ -115,7 +115,9 @@ def time_sft(args: argparse.Namespace, job: dict[str, Any], scratch: Path) -> di
     model, processor, dataset = load_inputs(args.folder)
     settings = shared_settings(args, scratch, job["prompts_per_step"])
     # In order, so that each step has the rows that it has in Cohort.
-    config = trl.SFTConfig(**settings, max_length=None, train_sampling_strategy="sequential")
+    config = trl.SFTConfig(
+        **settings, max_length=None, train_sampling_strategy="sequential"
+    )
     clock = StepClock()
     trl.SFTTrainer(
         model,

@@ -49,7 +49,7 @@ def test_cispos_cap_is_trls(tiny):
     assert yaml.safe_load(Path("out/job.yaml").read_text())["epsilon_high"] == theirs.epsilon_high
 
 
-def test_the_history_ends_with_trls_summary_and_holds_a_resumed_runs_steps(tiny_chat):
+def test_the_history_ends_with_trls_summary_and_holds_a_resumed_runs_steps(tiny_chat, monkeypatch):
     settings = {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
     rows = datasets.Dataset.from_list(TEXTS)
     args = trl.SFTConfig("trl", use_cpu=True, bf16=False, **settings)
@@ -66,7 +66,8 @@ def test_the_history_ends_with_trls_summary_and_holds_a_resumed_runs_steps(tiny_
     assert summary["train_loss"] == pytest.approx(sum(losses) / 2)
     assert summary["train_samples_per_second"] == pytest.approx(16 / summary["train_runtime"])
 
-    # The stored run's rate stays, though a new run without a peft_config would get another.
+    # An earlier release's run keeps its rate, though a new one without a peft_config gets another.
+    monkeypatch.setattr("cohort._trainer.resuming._FORMAT", float("inf"))
     trainer = make("SFT", tiny_chat(), **settings | {"max_steps": 3})
     trainer.train(resume_from_checkpoint=True)
     history, metrics = trainer.state.log_history, Run("out").metrics

@@ -30,8 +30,8 @@ def _reward_name(function: Any, taken: set[str]) -> str:
 def _template_file(path: str) -> str:
     if not os.path.isfile(path):
         raise ValueError(
-            f"chat_template_path is {path!r}, which is no file. From a tokenizer, TRL would also take"
-            " new tokens and the eos_token, which Cohort cannot. Write that tokenizer's"
+            f"chat_template_path is {path!r}, which is no file. From a tokenizer, TRL would also"
+            " take new tokens and the eos_token, which Cohort cannot. Write that tokenizer's"
             " chat_template to a .jinja file, and give the file."
         )
     return os.path.abspath(path)
