@@ -108,6 +108,10 @@ def test_random_turns_are_read_as_transformers_reads_them(tmp_path, template, ca
         theirs = parse_response(tokenizer, ids, prefix=prompt, tools=tools)
         if not theirs.get("reasoning_content"):
             theirs.pop("reasoning_content", None)
+        # It also hands a number to a parameter whose schema says string.
+        for arguments in arguments_of(theirs):
+            if isinstance(arguments, dict) and type(arguments.get("y")) in (int, float):
+                arguments["y"] = json.dumps(arguments["y"])
         # A call that is malformed or unfinished is text, and does not undo the thought before it.
         is_text = theirs["content"] == tokenizer.decode(ids, skip_special_tokens=True)
         is_cut = call is xml and re.search(
