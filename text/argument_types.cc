@@ -61,7 +61,7 @@ class ValueSchema {
     }
     if ((value.is_number() || value.is_binary()) && Allows(ValueType::kString) &&
         !Allows(TypeOfValue(value)))
-      return DumpJson(value);
+      return ExactJson(value);
     if (!value.is_structured()) return value;
     size_t place = 0;
     for (const auto& [key, item] : value.items()) {

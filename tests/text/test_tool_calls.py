@@ -190,6 +190,7 @@ def test_a_call_that_a_published_template_writes_is_read_back_exactly(tmp_path, 
         ({"type": ["string", "null"]}, "12", "12"),
         ({"$ref": "#/properties/x"}, "12", 12),
         ({"type": "array", "items": {"type": "string"}}, "[1, 2.5]", ["1", "2.5"]),
+        ({"type": "array", "items": {"type": "string"}}, f"[{10**22}]", [str(10**22)]),
         (
             {"type": "array", "prefixItems": [{"type": "integer"}, {"type": "boolean"}]},
             '["1", "False"]',
