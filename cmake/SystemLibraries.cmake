@@ -8,6 +8,7 @@ pkg_check_modules(codecs REQUIRED IMPORTED_TARGET
   libjpeg zlib libpng libwebp libwebpdemux libtiff-4>=4.5 libexif)
 pkg_check_modules(curl REQUIRED IMPORTED_TARGET libcurl)
 pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++)
+pkg_check_modules(highway REQUIRED IMPORTED_TARGET libhwy)
 pkg_check_modules(httplib REQUIRED IMPORTED_TARGET cpp-httplib)
 pkg_check_modules(icu REQUIRED icu-uc) # Only the macros in its headers.
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8>=10.40)

@@ -5,6 +5,7 @@
 
 #include "absl/strings/string_view.h"
 #include "cohort/v1/job.pb.h"
+#include "kernels/cpu/instructions.h"
 #include "runtime/base/status.h"
 
 // The settings that are one of a few words. A job stores the word, and code reads the enum.
@@ -35,7 +36,7 @@ Enum Chosen(const absl::string_view (&words)[N], absl::string_view word) {
 inline Dtype DtypeOf(const v1::JobSpec& job, bool gpu) {
   const auto dtype = Chosen<Dtype>(kDtypes, job.dtype());
   if (dtype != Dtype::kAuto) return dtype;
-  return gpu ? Dtype::kBFloat16 : Dtype::kFloat32;
+  return gpu || kernels::cpu::GetInstructions().bfloat16 ? Dtype::kBFloat16 : Dtype::kFloat32;
 }
 
 inline int BytesOf(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }

@@ -11,6 +11,7 @@
 #include "kernels/cuda/cuda_ops.h"
 #include "kernels/ops.h"
 #include "kernels/packed_plan.h"
+#include "kernels/pointers.h"
 
 namespace cohort::kernels {
 namespace {
@@ -20,14 +21,17 @@ std::atomic<Backend> chosen_backend = Backend::kFused;
 // Checks an op's tensors against its first one, whose device and type the others share.
 class Call {
  public:
-  Call(const char* op, const at::Tensor& first, int dims, bool rows_may_lie_apart = false)
+  enum Strides { kContiguous, kRowsApart, kAny };
+
+  Call(const char* op, const at::Tensor& first, int dims, Strides strides = kContiguous)
       : op_(op), first_(first) {
     if (profiled_.isActive()) profiled_.before(op);
     TORCH_CHECK(first.defined() && first.dim() == dims, op, " needs an input with ", dims,
                 " dimensions");
     TORCH_CHECK(first.scalar_type() == at::kFloat || first.scalar_type() == at::kBFloat16, op,
                 " takes float32 or bfloat16, not ", first.scalar_type());
-    rows_may_lie_apart ? CheckRows("the input", first) : Check("the input", first, first.sizes());
+    if (strides == kContiguous) Check("the input", first, first.sizes());
+    if (strides == kRowsApart) CheckRows("the input", first);
   }
 
   void Check(const char* name, const at::Tensor& tensor, at::IntArrayRef sizes,
@@ -80,13 +84,31 @@ class Call {
     Check("scales", matrix.scales, {rows, (columns + matrix.group - 1) / matrix.group}, at::kFloat);
   }
 
+  void CheckMatrix(const char* name, const Matrix& matrix, int64_t rows, int64_t columns) const {
+    const at::ScalarType type = first_.scalar_type();
+    if (const auto* const plain = std::get_if<at::Tensor>(&matrix))
+      return CheckKind(name, *plain, {rows, columns}, type);
+    if (const auto* const codes = std::get_if<QuantizedMatrix>(&matrix))
+      return CheckQuantized(*codes, rows, columns);
+    const auto& packed = std::get<PackedMatrix>(matrix);
+    CheckKind(name, packed.panels, packed.panels.sizes(), type);
+    TORCH_CHECK(packed.rows == rows && packed.columns == columns, op_, ": ", name, " must be ",
+                rows, " by ", columns);
+  }
+
   void CheckPacked(const Qkv& qkv, const PackedPlan& plan) const {
     Check("q", qkv.q, {plan.tokens, qkv.q.size(1), qkv.q.size(2)});
     Check("k", qkv.k, {plan.tokens, qkv.k.size(1), qkv.q.size(2)});
     Check("v", qkv.v, qkv.k.sizes());
+    TORCH_CHECK(plan.cached == 0, op_, ": the plan has cached rows");
+    CheckPlan(plan, qkv.k.size(1));
+  }
+
+  void CheckPlan(const PackedPlan& plan, int64_t kv_heads) const {
+    TORCH_CHECK(first_.size(2) % 2 == 0, op_, " needs an even head_dim");
     TORCH_CHECK(plan.tables.tokens.device() == first_.device(), op_,
                 ": the plan was made for another device");
-    TORCH_CHECK(qkv.q.size(1) % qkv.k.size(1) == 0, op_, ": kv_heads must divide heads");
+    TORCH_CHECK(first_.size(1) % kv_heads == 0, op_, ": kv_heads must divide heads");
   }
 
   void CheckBanned(const LogitOptions& options, int64_t vocabulary) const {
@@ -187,6 +209,25 @@ at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt, f
   return call.ops().Dropout(x, keys, salt, probability);
 }
 
+void Product(const at::Tensor& x, const Matrix& matrix, const at::Tensor& out,
+             const ProductOptions& options) {
+  const Call call(__func__, x, 2, Call::kAny);
+  const int64_t outputs = options.backward ? ColumnsOf(matrix) : RowsOf(matrix);
+  const auto check_side = [&](const char* name, const Matrix& side, int64_t depth) {
+    options.backward ? call.CheckMatrix(name, side, depth, outputs)
+                     : call.CheckMatrix(name, side, outputs, depth);
+  };
+  check_side("the matrix", matrix, x.size(1));
+  call.CheckKind("out", out, {x.size(0), outputs}, IsFloat32(out) ? at::kFloat : x.scalar_type());
+  TORCH_CHECK(out.stride(1) == 1 || outputs == 1, "Product: each row of out must be contiguous");
+  call.CheckIfGiven("the bias", options.bias, {outputs});
+  if (const at::Tensor& low_rank = options.low_rank; low_rank.defined()) {
+    call.CheckKind("low_rank", low_rank, {x.size(0), low_rank.size(1)}, out.scalar_type());
+    check_side("the factor", options.factor, low_rank.size(1));
+  }
+  call.ops().Product(x, matrix, out, options);
+}
+
 void Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) {
   const Call call(__func__, out, 2);
   call.CheckQuantized(matrix, out.size(0), out.size(1));
@@ -195,7 +236,7 @@ void Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) {
 
 at::Tensor LowRankByRow(const at::Tensor& x, const FactorTable& table, const at::Tensor& adapters,
                         int64_t outputs) {
-  const Call call(__func__, x, 2, /*rows_may_lie_apart=*/true);
+  const Call call(__func__, x, 2, Call::kRowsApart);
   call.Check("adapters", adapters, {x.size(0)}, at::kInt);
   call.Check("addresses", table.addresses, {std::ssize(table.factors), 5}, at::kLong);
   for (const auto& [a, b] : table.factors) {
@@ -209,7 +250,7 @@ at::Tensor LowRankByRow(const at::Tensor& x, const FactorTable& table, const at:
 
 void AddQuantizedProduct(const at::Tensor& x, const QuantizedMatrix& matrix,
                          const at::Tensor& sum) {
-  const Call call(__func__, x, 2, /*rows_may_lie_apart=*/true);
+  const Call call(__func__, x, 2, Call::kRowsApart);
   call.CheckQuantized(matrix, matrix.rows(), x.size(1));
   call.CheckKind("sum", sum, {x.size(0), matrix.rows()}, x.scalar_type());
   TORCH_CHECK(sum.stride(1) == 1, "AddQuantizedProduct: each row of sum must be contiguous");
@@ -256,13 +297,13 @@ Samples Sample(const at::Tensor& logits, const at::Tensor& keys, const SamplingO
   return call.ops().Sample(logits, keys, options);
 }
 
-TokenLogProbs FusedLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
+TokenLogProbs FusedLogProbs(const at::Tensor& hidden, const Matrix& weight,
                             const at::Tensor& targets, const LogitOptions& options,
                             bool with_grad) {
   const Call call(__func__, hidden, 2);
-  call.Check("the weight", weight, {weight.size(0), hidden.size(1)});
+  call.CheckMatrix("the weight", weight, RowsOf(weight), hidden.size(1));
   call.Check("targets", targets, {hidden.size(0)}, at::kLong);
-  call.CheckBanned(options, weight.size(0));
+  call.CheckBanned(options, RowsOf(weight));
   TORCH_CHECK(options.temperature > 0, "FusedLogProbs needs a temperature above 0");
   return call.ops().FusedLogProbs(hidden, weight, targets, options, with_grad);
 }
@@ -297,6 +338,17 @@ AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
   AttentionOutput output = call.ops().PackedAttention(qkv, plan, options);
   AttendWithinSpans(qkv, plan, options, output.out);
   return output;
+}
+
+at::Tensor AttendAfterCache(const at::Tensor& q, const KvPages& cache, const at::Tensor& slots,
+                            const PackedPlan& plan, const AttentionOptions& options) {
+  const Call call(__func__, q, 3);
+  call.Check("q", q, {plan.tokens - plan.cached, q.size(1), q.size(2)});
+  call.Check("slots", slots, {plan.tokens}, at::kLong);
+  call.CheckCache(cache, cache.keys.size(1), q.size(2));
+  call.CheckPlan(plan, cache.keys.size(1));
+  TORCH_CHECK(plan.cached > 0, "AttendAfterCache needs a plan with cached rows");
+  return call.ops().AttendAfterCache(q, cache, slots, plan, options);
 }
 
 Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,

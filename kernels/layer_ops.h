@@ -79,9 +79,4 @@ at::Tensor GatedActivationBackward(const at::Tensor& grad, const at::Tensor& gat
 // backward.
 at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt, float probability);
 
-// a @ b for matrices of any strides, with a float32 result that is never rounded to their type.
-at::Tensor MatmulFloat(const at::Tensor& a, const at::Tensor& b);
-// Adds scale * a @ b to the float32 matrix `sum`, within the product.
-void AddMatmulFloat(at::Tensor sum, const at::Tensor& a, const at::Tensor& b, double scale = 1);
-
 }  // namespace cohort::kernels

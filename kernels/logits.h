@@ -2,6 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "kernels/matrix.h"
+
 // The two readers of the output layer. Both use log_softmax(softcap(logits) / temperature) over the
 // ids that are not banned, so that sampler and learner see one policy.
 namespace cohort::kernels {
@@ -42,9 +44,9 @@ struct TokenLogProbs {
 };
 
 // The log-probs of targets: [tokens] int64 under hidden: [tokens, width] and the frozen output
-// layer weight: [vocabulary, width]. It works through chunks of rows and never holds all the
-// logits.
-TokenLogProbs FusedLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
+// layer weight: [vocabulary, width], which is not quantised. It works through chunks of rows and
+// never holds all the logits.
+TokenLogProbs FusedLogProbs(const at::Tensor& hidden, const Matrix& weight,
                             const at::Tensor& targets, const LogitOptions& options, bool with_grad);
 
 }  // namespace cohort::kernels

@@ -2,6 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "kernels/pointers.h"
+
 namespace cohort::kernels {
 
 // Spare columns beside each row of an op's result. LoRA's low-rank product is written there, so
@@ -15,7 +17,8 @@ struct Margins {
 
 // A new [rows, width] matrix with the type and the device of `like`.
 inline at::Tensor EmptyRows(const at::Tensor& like, int64_t rows, int64_t width, Margins margins) {
-  return like.new_empty({rows, width + margins.total()}).narrow(1, margins.before, width);
+  at::Tensor whole = Empty(like, {rows, width + margins.total()});
+  return margins.total() == 0 ? whole : whole.narrow(1, margins.before, width);
 }
 
 // `x` itself if no margins are wanted, or else a copy that has them. A row is all of x[i].

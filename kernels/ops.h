@@ -8,6 +8,7 @@
 #include "kernels/layer_ops.h"
 #include "kernels/logits.h"
 #include "kernels/packed_attention.h"
+#include "kernels/products.h"
 #include "kernels/quantized.h"
 #include "kernels/row_adapters.h"
 
@@ -37,6 +38,8 @@ class Ops {
                                              Activation activation, Margins margins = {}) const;
   virtual at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt,
                              float probability) const;
+  virtual void Product(const at::Tensor& x, const Matrix& matrix, const at::Tensor& out,
+                       const ProductOptions& options) const;
   virtual void Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) const;
   virtual void AddQuantizedProduct(const at::Tensor& x, const QuantizedMatrix& matrix,
                                    const at::Tensor& sum) const;
@@ -50,7 +53,7 @@ class Ops {
 
   virtual Samples Sample(const at::Tensor& logits, const at::Tensor& keys,
                          const SamplingOptions& options) const;
-  virtual TokenLogProbs FusedLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
+  virtual TokenLogProbs FusedLogProbs(const at::Tensor& hidden, const Matrix& weight,
                                       const at::Tensor& targets, const LogitOptions& options,
                                       bool with_grad) const;
 
@@ -59,6 +62,9 @@ class Ops {
                                      Margins margins = {}) const;
   virtual AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
                                           const AttentionOptions& options) const;
+  virtual at::Tensor AttendAfterCache(const at::Tensor& q, const KvPages& cache,
+                                      const at::Tensor& slots, const PackedPlan& plan,
+                                      const AttentionOptions& options) const;
   virtual Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
                                       const AttentionOutput& output, const PackedPlan& plan,
                                       const AttentionOptions& options) const;

@@ -25,6 +25,7 @@ struct Segment {
   int length = 0;
   int prefix_begin = 0;
   int prefix_length = 0;
+  int cached = 0;  // So many of its first rows have keys but no queries. For AttendAfterCache.
 };
 
 // Rows within one segment that also see each other ahead, as those of Gemma's images do.
@@ -47,6 +48,15 @@ struct AttentionOutput {
 
 AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
                                 const AttentionOptions& options);
+
+// Prefill for rows that continue what the cache holds. q and the result have only the plan's rows
+// that are not cached. slots: [all its rows] int64, where each segment begins a page and fills
+// pages in order.
+at::Tensor AttendAfterCache(const at::Tensor& q, const KvPages& cache, const at::Tensor& slots,
+                            const PackedPlan& plan, const AttentionOptions& options);
+
+// The plan's rows that are not cached, as int64 on its device. Undefined if none is cached.
+const at::Tensor& NewRows(const PackedPlan& plan);
 
 Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
                             const AttentionOutput& output, const PackedPlan& plan,

@@ -32,7 +32,7 @@ void PlanTiles(const std::vector<Segment>& segments, at::Device device, PackedTa
     }
     for (int i = 0; i < segment.length; ++i) {
       tokens.push_back({segment.prefix_length + i, index, last + 1 - index});
-      if (i % cuda::kBlockTokens != 0) continue;
+      if (i < segment.cached || (i - segment.cached) % cuda::kBlockTokens != 0) continue;
       blocks.push_back({segment.begin + i, std::min(segment.length - i, cuda::kBlockTokens),
                         segment.begin, segment.prefix_begin, segment.prefix_length,
                         segments[last].begin + segments[last].length});
@@ -83,6 +83,14 @@ void PlanCopies(const PackedPlan& plan, at::Device device, PackedTables& tables)
   if (keys > plan.tokens) tables.key_rows = Upload(key_rows, device);
 }
 
+void PlanNewRows(at::Device device, PackedPlan& plan) {
+  std::vector<int64_t> rows;
+  for (const Segment& segment : plan.segments) {
+    for (int i = segment.cached; i < segment.length; ++i) rows.push_back(segment.begin + i);
+  }
+  plan.new_rows = Upload(rows, device).flatten().view(at::kLong);
+}
+
 }  // namespace
 
 const at::Tensor& PackedPlan::CudnnOffsets(int heads, int kv_heads, int head_dim) const {
@@ -117,14 +125,20 @@ std::shared_ptr<const PackedPlan> PlanPackedAttention(std::span<const Segment> s
     TORCH_CHECK(segment.prefix_length == 0 || (segment.prefix_begin == prefix.begin &&
                                                segment.prefix_length == prefix.length),
                 "The segment at row ", segment.begin, " does not follow its prefix");
+    TORCH_CHECK(segment.cached >= 0 && segment.cached <= segment.length, "The segment at row ",
+                segment.begin, " has fewer rows than are cached");
     plan->tokens += segment.length;
+    plan->cached += segment.cached;
   }
   plan->segments.assign(segments.begin(), segments.end());
   plan->training = training;
   plan->spans.assign(spans.begin(), spans.end());
   PlanTiles(plan->segments, device, plan->tables);
-  PlanCopies(*plan, device, plan->tables);
+  // The libraries would compute every row, and copy the keys once more.
+  plan->cached == 0 ? PlanCopies(*plan, device, plan->tables) : PlanNewRows(device, *plan);
   return plan;
 }
+
+const at::Tensor& NewRows(const PackedPlan& plan) { return plan.new_rows; }
 
 }  // namespace cohort::kernels

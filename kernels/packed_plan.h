@@ -29,7 +29,8 @@ struct PackedPlan {
 
   std::vector<Segment> segments;
   std::vector<Span> spans;
-  int tokens = 0;
+  int tokens = 0, cached = 0;
+  at::Tensor new_rows;
   bool training = true;
   PackedTables tables;
   mutable std::map<std::array<int, 3>, at::Tensor> cudnn_offsets;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 
 namespace cohort::kernels {
@@ -19,6 +20,13 @@ inline int Stride(const at::Tensor& matrix) {
 
 inline bool IsFloat32(const at::Tensor& tensor) { return tensor.scalar_type() == at::kFloat; }
 
-inline at::Tensor EmptyLike(const at::Tensor& tensor) { return tensor.new_empty(tensor.sizes()); }
+// With the type and the device of `like`. A CPU's decode step is short enough for ATen's dispatch
+// to count.
+inline at::Tensor Empty(const at::Tensor& like, at::IntArrayRef sizes) {
+  if (like.is_cpu()) return at::detail::empty_cpu(sizes, like.scalar_type());
+  return like.new_empty(sizes);
+}
+
+inline at::Tensor EmptyLike(const at::Tensor& tensor) { return Empty(tensor, tensor.sizes()); }
 
 }  // namespace cohort::kernels

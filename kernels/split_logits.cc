@@ -110,18 +110,18 @@ Samples SampleSplit(const at::Tensor& logits, const at::Tensor& keys,
 // own stands in, whose score then gives the shard's log-sum-exp. With w as the shard's share of the
 // probability, the gradient is the sum over shards of w · (the kernel's), less w · (that of the
 // score of the id that it took), plus the gradient of the target's score.
-TokenLogProbs SplitLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
+TokenLogProbs SplitLogProbs(const at::Tensor& hidden, const Matrix& weight,
                             const at::Tensor& targets, const LogitOptions& options, bool with_grad,
                             const SplitVocabulary& vocabulary) {
   const at::Tensor places = targets.sub(vocabulary.first);
-  const at::Tensor owns = places.ge(0).logical_and_(places.lt(weight.size(0)));
+  const at::Tensor owns = places.ge(0).logical_and_(places.lt(RowsOf(weight)));
   const at::Tensor banned =
-      options.banned.defined() ? options.banned : owns.new_zeros({weight.size(0)});
+      options.banned.defined() ? options.banned : owns.new_zeros({RowsOf(weight)});
   const at::Tensor taken = places.where(owns, banned.to(at::kByte).argmin());
   const at::Tensor is_empty = banned.all();
   const TokenLogProbs own = FusedLogProbs(hidden, weight, taken, options, with_grad);
 
-  const at::Tensor rows = weight.index_select(0, taken);
+  const at::Tensor rows = SelectRows(weight, taken);
   const at::Tensor capped = reference::Capped(RowProducts(hidden, rows), options.softcap);
   const at::Tensor mass = capped.div(options.temperature).sub_(own.logprobs);
   const at::Tensor all = vocabulary.shards.Stack(

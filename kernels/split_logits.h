@@ -20,7 +20,7 @@ Samples SampleSplit(const at::Tensor& logits, const at::Tensor& keys,
                     bool narrows);
 
 // `weight` and options.banned have this shard's ids, and `targets` any.
-TokenLogProbs SplitLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
+TokenLogProbs SplitLogProbs(const at::Tensor& hidden, const Matrix& weight,
                             const at::Tensor& targets, const LogitOptions& options, bool with_grad,
                             const SplitVocabulary& vocabulary);
 

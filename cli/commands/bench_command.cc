@@ -7,11 +7,15 @@
 #include "cli/bench/workloads.h"
 #include "cli/process_flags.h"
 #include "cli/stop_signal.h"
+#include "job/choice_settings.h"
 #include "job/file/job_file.h"
+#include "kernels/cpu/ceilings.h"
 #include "runtime/base/files.h"
+#include "runtime/base/host.h"
 #include "runtime/base/json.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
+#include "runtime/device/device.h"
 #include "services/node/job_plan.h"
 #include "services/node/local_cluster.h"
 
@@ -31,15 +35,38 @@ struct BenchFlags {
   LocalClusterOptions cluster;
 };
 
-// The least time that a step can take on a card with these ceilings, if its two halves take turns.
+// The ceilings that were given, or else a CPU's own for the job's type. None for a GPU's job.
+absl::StatusOr<std::optional<Card>> CeilingsFor(v1::JobSpec& spec, const BenchFlags& flags,
+                                                Json& result) {
+  constexpr int64_t kAmpleBytes = int64_t{1} << 50;
+  if (flags.tflops > 0 && flags.tb_per_s > 0)
+    return Card{kAmpleBytes, flags.tflops * 1e12, flags.tb_per_s * 1e12};
+  const ProcessOptions& process = flags.cluster.process;
+  if (flags.steps == 0 || process.device.starts_with("cuda")) return std::nullopt;
+  ASSIGN_OR_RETURN(const Gpus gpus, process.device == "cpu" ? Gpus() : FindGpus());
+  if (gpus.count > 0) return std::nullopt;
+  ResolveDtype(spec, /*gpu=*/false);
+  SetCpuThreads(process.threads > 0 ? process.threads : UsableCpus());
+  const auto [flops, bandwidth] = kernels::cpu::MeasureCeilings(
+      DtypeOf(spec, /*gpu=*/false) == Dtype::kBFloat16 ? at::kBFloat16 : at::kFloat);
+  result["tflops"] = flops / 1e12;
+  result["tb_per_s"] = bandwidth / 1e12;
+  return Card{
+      .memory_bytes = kAmpleBytes, .flops = flops, .bandwidth = bandwidth, .float32_slowdown = 1};
+}
+
+// The least time that a step can take under the ceilings, if its two halves take turns.
 absl::Status AddFloor(v1::JobSpec spec, const BenchFlags& flags, Json& result) {
+  ASSIGN_OR_RETURN(const std::optional<Card> card, CeilingsFor(spec, flags, result));
+  if (!card) return absl::OkStatus();
   spec.set_max_staleness(0);
-  const Card card{int64_t{1} << 50, flags.tflops * 1e12, flags.tb_per_s * 1e12};
-  ASSIGN_OR_RETURN(const CostModel plan, PlanJob(spec, card, Rows::kSample, kIdeal));
+  ASSIGN_OR_RETURN(const CostModel plan, PlanJob(spec, *card, Rows::kSample, kIdeal));
   const Prediction floor = plan.Predict({});
   result["floor_s"] = floor.step;
   result["rollout_floor_s"] = floor.rollout;
   result["learn_floor_s"] = floor.learn;
+  if (result.contains("step_s"))
+    result["times_floor"] = result["step_s"].get<double>() / floor.step;
   return absl::OkStatus();
 }
 
@@ -143,7 +170,7 @@ absl::Status Bench(BenchFlags& flags) {
   Json result = Json::object();
   StepProfile profile;
   if (flags.steps > 0) RETURN_IF_ERROR(AddTimes(spec, flags, result, profile));
-  if (flags.tflops > 0 && flags.tb_per_s > 0) RETURN_IF_ERROR(AddFloor(spec, flags, result));
+  RETURN_IF_ERROR(AddFloor(spec, flags, result));
   if (flags.json) {
     for (const auto& [name, calls, seconds] : profile.entries)
       result["profile"].push_back({{"name", name}, {"calls", calls}, {"seconds", seconds}});
@@ -167,7 +194,8 @@ void DefineBench(Command& command) {
   command.Add("--warmup", &flags.warmup, "How many steps to run before those",
               {.range = {0, 1000}});
   command.Add("--keep", &flags.keep, "Write the model's config, the rows and the job here");
-  command.Add("--tflops", &flags.tflops, "The GPU's bfloat16 matrix rate, to work out the floor");
+  command.Add("--tflops", &flags.tflops,
+              "The GPU's bfloat16 matrix rate, to work out the floor. A CPU's is measured");
   command.Add("--tb-per-s", &flags.tb_per_s,
               "The GPU's copy rate, read plus written, for the same");
   command.Add("--profile", &flags.profile,

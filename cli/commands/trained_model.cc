@@ -31,7 +31,7 @@ void TrainedModel::AddFlags(Command& command) {
   command.Add("RUN", &run_, "An output folder, a checkpoint in it, or a PEFT folder");
   command.Add("--max-context", &max_context_, "The most tokens of a prompt and its answer together",
               {.range = {2, 1 << 20}});
-  command.Add("--dtype", &dtype_, "auto is bfloat16 on a GPU and float32 on a CPU",
+  command.Add("--dtype", &dtype_, "auto is bfloat16, except on a CPU without instructions for it",
               {.choices = {"auto", "bfloat16", "float32"}});
   command.Add("--base", &base_, "Where the base model is, if it has moved",
               {.value_name = "MODEL"});

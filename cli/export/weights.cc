@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "kernels/matrix.h"
 #include "model/lora/base_weights.h"
 #include "model/lora/peft.h"
 #include "model/weights/quantized.h"
@@ -84,13 +85,13 @@ class Merger {
   absl::StatusOr<at::Tensor> BaseValues(const std::string& name) {
     if (IsQuantized(base_, name)) {
       ASSIGN_OR_RETURN(const kernels::QuantizedMatrix matrix, ReadQuantized(base_, name));
-      return Dequantized(matrix, at::kFloat);
+      return kernels::ValuesOf(matrix, at::kFloat);
     }
     ASSIGN_OR_RETURN(at::Tensor stored, base_.GetStored(name));
     const bool on_load = model_.quantization && model_.quantization->on_load;
     if (!on_load || stored.dim() < 2) return stored;
     if (!linear_.contains(InPeft(name)) && !absl::StrContains(name, ".experts.")) return stored;
-    return Dequantized(QuantizeNf4(stored.flatten(0, -2), at::kCPU), at::kFloat)
+    return kernels::ValuesOf(QuantizeNf4(stored.flatten(0, -2), at::kCPU), at::kFloat)
         .view(stored.sizes());
   }
 

@@ -33,7 +33,7 @@ Footprint::Footprint(const ModelConfig& whole, const v1::JobSpec& job, const v1:
       longest_completion_(
           Generates(job) ? std::max(job.max_completion_length(), job.eval().max_completion_length())
                          : 0),
-      twins_(process.twins || (!process.gpu && value_ == 2)) {
+      twins_(process.twins) {
   const ModelConfig& model = model_;
   for (const PartShape& part : parts_) {
     state_ = std::max(state_, kFloat * part.state);
@@ -45,7 +45,8 @@ Footprint::Footprint(const ModelConfig& whole, const v1::JobSpec& job, const v1:
     if (kernels::FitsTensorCores(dim))
       cudnn_queries_ = std::max<int64_t>(cudnn_queries_, int64_t{model.num_heads} * dim);
   }
-  if (process.has_room && !model_.quantization) {
+  // A CPU's kernels pack the weights, and add the adapter's term without a room.
+  if (process.has_room && !model_.quantization && (process.gpu || process.twins)) {
     const bool learner = process.learns && lora_.dropout == 0;
     room_ =
         AdapterRoom::For(model, lora_, learner, process.generates && !(learner && takes_turns()));

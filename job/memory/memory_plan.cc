@@ -93,7 +93,7 @@ int64_t BytesBesideTensors(const ProcessKind& process, int shards) {
          (shards > 1 ? kShardNcclBytes : 0);
 }
 
-int64_t ShortestKeptPrefix(const ProcessKind& process) { return process.gpu ? 512 : 128; }
+int64_t ShortestKeptPrefix(const ProcessKind& process) { return process.gpu ? 512 : 32; }
 
 void MemoryParts::Add(const MemoryParts& other) {
   own += other.own;

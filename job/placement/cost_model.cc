@@ -115,7 +115,7 @@ CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1:
       teacher_(teacher),
       samples_(MethodOf(job).samples ? job.num_generations() : 1) {
   value_bytes_ = BytesOf(DtypeOf(job, /*gpu=*/true));
-  flops_ = ShardsOf(job) * card.flops / (value_bytes_ == 4 ? 14 : 1);  // Without tensor cores.
+  flops_ = ShardsOf(job) * card.flops / (value_bytes_ == 4 ? card.float32_slowdown : 1);
   bandwidth_ = ShardsOf(job) * card.bandwidth;
 
   head_ = 1.0 * model.hidden_size * model.vocab_size;

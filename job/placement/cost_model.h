@@ -24,6 +24,7 @@ struct Card {
   double network_bandwidth = 10e9;
   int gpus_per_node = 8;
   bool hopper = false;
+  double float32_slowdown = 14;  // It has no tensor cores.
 };
 
 // The ceilings that follow from a card's specification, with nothing run on it.

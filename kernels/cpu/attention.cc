@@ -1,273 +1,173 @@
-// Both kinds of attention as small matrix products that stay in the cache. The query heads that
-// share a KV head are rows of one product, and keys and values are read where they lie.
+// Attention's forward passes. They differ only in where queries and keys lie.
 
 #include <algorithm>
-#include <cmath>
-#include <span>
-#include <vector>
 
 #include "kernels/cpu/cpu_ops.h"
+#include "kernels/cpu/heads.h"
 #include "kernels/cpu/parallel.h"
-#include "kernels/cpu/rows.h"
-#include "kernels/packed_plan.h"
+#include "kernels/cpu/queries.h"
 #include "kernels/pointers.h"
 
-// The BLAS inside LibTorch. A tensor op costs more than these products, and may not run in
-// at::parallel_for.
-extern "C" void sgemm_(const char* transpose_a, const char* transpose_b, const int* m, const int* n,
-                       const int* k, const float* alpha, const float* a, const int* a_stride,
-                       const float* b, const int* b_stride, const float* beta, float* c,
-                       const int* c_stride);
-
 namespace cohort::kernels {
+namespace cpu {
 namespace {
 
-struct Matrix {
-  float* data;
-  int rows, columns, stride;
-  bool is_transposed = false;
+// So many query rows share the work of putting keys into panels.
+constexpr int kTaskRows = 768;
 
-  float* operator[](int64_t row) const { return data + row * stride; }
-  Matrix Rows(int first, int count) const { return {(*this)[first], count, columns, stride}; }
-  Matrix Columns(int first, int count) const { return {data + first, rows, count, stride}; }
-  Matrix T() const { return {data, columns, rows, stride, true}; }
+KeyRows PageOf(const KvPages& cache, int64_t page, int kv_head) {
+  const auto rows = [&](const at::Tensor& pages) {
+    return Rows{RowsIn(pages)[page] + kv_head * pages.stride(1), pages.size(3)};
+  };
+  return {rows(cache.keys), rows(cache.values)};
+}
+
+// Some of a family's queries: for each segment, the rows that it has in the task.
+struct PackedTask {
+  struct Part {
+    Segment segment;
+    int begin, count;  // Among the plan's rows.
+  };
+
+  Segment prefix;
+  int first_query = 0, queries = 0;
+  std::vector<Part> parts;
 };
 
-// c = factor * a b + keep * c. BLAS is column-major, so it is given the transposed equation.
-void Product(const Matrix& a, const Matrix& b, float factor, float keep, const Matrix& c) {
-  sgemm_(b.is_transposed ? "T" : "N", a.is_transposed ? "T" : "N", &c.columns, &c.rows, &a.columns,
-         &factor, b.data, &b.stride, a.data, &a.stride, &keep, c.data, &c.stride);
-}
-
-Matrix Zeros(std::vector<float>& storage, int rows, int columns) {
-  storage.assign(static_cast<size_t>(rows) * columns, 0);
-  return {storage.data(), rows, columns, columns};
-}
-
-// The heads of x: [tokens, heads, head_dim] that belong to one KV head, with a row per token.
-Matrix HeadsOf(const at::Tensor& x, int kv_head, int kv_heads) {
-  const int stride = x.size(1) * x.size(2);
-  const int width = stride / kv_heads;
-  return {Data(x) + kv_head * width, static_cast<int>(x.size(0)), width, stride};
-}
-
-// Copies HeadsOf's rows into a matrix with a row per head, and back.
-Matrix Gather(const Matrix& heads, int head_dim, std::vector<float>& storage) {
-  const Matrix out = Zeros(storage, heads.rows * heads.columns / head_dim, head_dim);
-  for (int64_t t = 0; t < heads.rows; ++t) {
-    std::copy_n(heads[t], heads.columns, out.data + t * heads.columns);
-  }
-  return out;
-}
-void Scatter(const Matrix& gathered, const Matrix& heads) {
-  for (int64_t t = 0; t < heads.rows; ++t) {
-    std::copy_n(gathered.data + t * heads.columns, heads.columns, heads[t]);
-  }
-}
-
-// The columns [first, first + count) that the query in `column` sees.
-std::pair<int, int> Visible(int column, const AttentionOptions& options) {
-  const int count = options.window > 0 ? std::min(column + 1, options.window) : column + 1;
-  return {column + 1 - count, count};
-}
-
-// Turns a row of scores into weights, which are 0 where the query does not see. Returns the
-// log-sum-exp. `slope` gets the soft-cap's derivative, from the first visible column on.
-float Softmax(float* row, int columns, int column, const AttentionOptions& options,
-              float* slope = nullptr) {
-  const auto [first, count] = Visible(column, options);
-  float* const seen = row + first;
-  if (options.softcap > 0) cpu::Softcap(seen, count, options.softcap, slope);
-  const float top = cpu::Max(seen, count);
-  const float sum = cpu::Exponentiate(seen, count, top, seen);
-  cpu::Scale(seen, count, 1 / sum);
-  std::fill(row, seen, 0);
-  std::fill(seen + count, row + columns, 0);
-  return top + std::log(sum);
-}
-
-// Consecutive queries of one segment. Their keys are the prefix, then the segment up to the last.
-struct Tile {
-  Segment segment;
-  int begin, count;
-
-  int Keys() const { return Column(count); }
-  int Column(int query) const { return segment.prefix_length + begin - segment.begin + query; }
-
-  // Calls visit(first row, first column, count) for each run of keys.
-  void ForEachRun(absl::FunctionRef<void(int, int, int)> visit) const {
-    if (segment.prefix_length > 0) visit(segment.prefix_begin, 0, segment.prefix_length);
-    visit(segment.begin, segment.prefix_length, Keys() - segment.prefix_length);
-  }
-
-  // a times the transposed keys or values.
-  Matrix Scores(const Matrix& a, const Matrix& keys, float factor,
-                std::vector<float>& storage) const {
-    const Matrix scores = Zeros(storage, a.rows, Keys());
-    ForEachRun([&](int row, int column, int n) {
-      Product(a, keys.Rows(row, n).T(), factor, 1, scores.Columns(column, n));
-    });
-    return scores;
-  }
-
-  // `weights` times the keys or values.
-  Matrix Mix(const Matrix& weights, const Matrix& values, std::vector<float>& storage) const {
-    const Matrix out = Zeros(storage, weights.rows, values.columns);
-    ForEachRun([&](int row, int column, int n) {
-      Product(weights.Columns(column, n), values.Rows(row, n), 1, 1, out);
-    });
-    return out;
-  }
-};
-
-std::vector<Tile> Tiles(const PackedPlan& plan) {
-  constexpr int kTileQueries = 32;
-  std::vector<Tile> tiles;
-  for (const Segment& segment : plan.segments) {
-    for (int done = 0; done < segment.length; done += kTileQueries) {
-      tiles.push_back(
-          {segment, segment.begin + done, std::min(kTileQueries, segment.length - done)});
+std::vector<PackedTask> TasksOf(const PackedPlan& plan, int most_queries) {
+  std::vector<PackedTask> tasks;
+  int query = 0;
+  for (const std::span<const Segment> family : Families(plan)) {
+    bool is_open = false;
+    for (const Segment& segment : family) {
+      for (int done = segment.cached; done < segment.length;) {
+        if (!is_open) tasks.push_back({family[0], query});
+        PackedTask& task = tasks.back();
+        const int count = std::min(segment.length - done, most_queries - task.queries);
+        task.parts.push_back({segment, segment.begin + done, count});
+        task.queries += count;
+        is_open = task.queries < most_queries;
+        done += count;
+        query += count;
+      }
     }
   }
-  return tiles;
+  return tasks;
 }
 
-struct Scratch {
-  std::vector<float> queries, weights, result, upstream, grad_scores, slope;
-};
-
-Scratch& ThreadScratch() {
-  thread_local Scratch scratch;
-  return scratch;
+// q has the plan's rows that are not cached. keys_at(row, kv_head) is as KeyRun::at. `lse` may be
+// null.
+at::Tensor AttendInSegments(const at::Tensor& q, int kv_heads, const PackedPlan& plan,
+                            const AttentionOptions& options,
+                            absl::FunctionRef<KeyRows(int, int)> keys_at, float* lse) {
+  const HeadShape shape = ShapeOf(q, kv_heads, options);
+  at::Tensor out = EmptyLike(q);
+  const std::vector<PackedTask> tasks = TasksOf(plan, DivideUp(kTaskRows, shape.sharing));
+  ParallelFor(std::ssize(tasks) * kv_heads, kCostOfAHead, [&](int64_t index) {
+    // The last tasks of a sequence have the most keys, so they begin first.
+    const PackedTask& task = tasks[tasks.size() - 1 - index / kv_heads];
+    const int kv_head = index % kv_heads, head = kv_head * shape.sharing;
+    const Rows from = HeadsFrom(q, head).From(task.first_query);
+    Queries& queries = Queries::Begin(shape, task.queries);
+    const auto attend = [&](const Segment& segment, int begin, int end) {
+      queries.Attend({segment.prefix_length, segment.length, begin, end,
+                      [&](int key) { return keys_at(segment.begin + key, kv_head); }});
+    };
+    for (const auto& [segment, begin, count] : task.parts) {
+      for (int i = 0; i < count; ++i)
+        queries.Add(from[queries.size()], segment.prefix_length + begin + i - segment.begin);
+    }
+    attend(task.prefix, 0, task.queries);
+    int done = 0;
+    for (const auto& [segment, begin, count] : task.parts) {
+      if (segment.prefix_length > 0) attend(segment, done, done + count);
+      done += count;
+    }
+    const Rows to = HeadsFrom(out, head);
+    for (int i = 0, row = task.first_query; i < task.queries; ++i, ++row)
+      queries.Write(i, to[row], lse ? lse + head * q.size(0) + row : nullptr, q.size(0));
+  });
+  return out;
 }
-
-constexpr int64_t kCostOfATask = 1 << 16;
 
 }  // namespace
+}  // namespace cpu
 
 at::Tensor CpuOps::DecodeAttention(const at::Tensor& q, const KvPages& cache,
                                    const DecodeLayout& layout, const AttentionOptions& options,
                                    Margins margins) const {
-  if (!IsFloat32(q)) return Ops::DecodeAttention(q, cache, layout, options, margins);
-  const int kv_heads = cache.keys.size(1), sharing = q.size(1) / kv_heads, dim = q.size(2);
+  const int64_t rows = q.size(0), kv_heads = cache.keys.size(1);
+  const cpu::HeadShape shape = cpu::ShapeOf(q, kv_heads, options);
   const int* const starts = Data<int>(layout.group_starts);
-  const int groups = std::lower_bound(starts, starts + q.size(0), starts[q.size(0)]) - starts;
-  at::Tensor out = q.new_zeros(q.sizes());
-  cpu::ParallelFor(int64_t{groups} * kv_heads, kCostOfATask, [&](int64_t task) {
-    const int group = task / kv_heads, kv_head = task % kv_heads;
+  const int groups = std::lower_bound(starts, starts + rows, starts[rows]) - starts;
+  at::Tensor out = EmptyLike(q);
+  cpu::Clear(cpu::RowsIn(out)[starts[rows]], (rows - starts[rows]) * out.stride(0));
+  cpu::ParallelFor(groups * kv_heads, cpu::kCostOfAHead, [&](int64_t task) {
+    const int group = task / kv_heads, kv_head = task % kv_heads, head = kv_head * shape.sharing;
     const int first = starts[group], samples = starts[group + 1] - first;
     const int prompt = Data<int>(layout.prompt_lengths)[group];
     const int* const own = Data<int>(layout.own_lengths) + first;
-
-    // Calls visit(first query row, query rows, first column, tokens) for each page of `pages`.
-    const auto for_each_page = [&](const at::Tensor& pages, const auto& visit) {
-      const auto walk = [&](const at::Tensor& tables, int table, int length, int row, int rows,
-                            int column) {
-        const int* page = Data<int>(tables) + table * tables.size(1);
-        for (int done = 0; done < length; done += kPageTokens, ++page) {
-          float* const data =
-              Data(pages) + (int64_t{*page} * kv_heads + kv_head) * kPageTokens * dim;
-          visit(row, rows, column + done,
-                Matrix{data, std::min(kPageTokens, length - done), dim, dim});
-        }
-      };
-      walk(layout.prompt_pages, group, prompt, 0, samples * sharing, 0);
-      for (int s = 0; s < samples; ++s) {
-        walk(layout.own_pages, first + s, own[s], s * sharing, sharing, prompt);
-      }
+    cpu::Queries& queries = cpu::Queries::Begin(shape, samples);
+    const auto attend = [&](const at::Tensor& tables, int table, int position, int length,
+                            int begin, int end) {
+      const int* const pages = Data<int>(tables) + table * tables.size(1);
+      queries.Attend({position, length, begin, end, [&](int key) {
+                        return cpu::PageOf(cache, pages[key / kPageTokens], kv_head);
+                      }});
     };
-
-    Scratch& scratch = ThreadScratch();
-    const Matrix queries =
-        Gather(HeadsOf(q, kv_head, kv_heads).Rows(first, samples), dim, scratch.queries);
-    const Matrix weights =
-        Zeros(scratch.weights, queries.rows, prompt + *std::max_element(own, own + samples));
-    for_each_page(cache.keys, [&](int row, int rows, int column, const Matrix& keys) {
-      Product(queries.Rows(row, rows), keys.T(), options.scale, 1,
-              weights.Rows(row, rows).Columns(column, keys.rows));
-    });
-    for (int row = 0; row < weights.rows; ++row) {
-      Softmax(weights[row], weights.columns, prompt + own[row / sharing] - 1, options);
+    const cpu::Rows from = cpu::HeadsFrom(q, head), to = cpu::HeadsFrom(out, head);
+    for (int s = 0; s < samples; ++s) queries.Add(from[first + s], prompt + own[s] - 1);
+    attend(layout.prompt_pages, group, 0, prompt, 0, samples);
+    for (int s = 0; s < samples; ++s) {
+      attend(layout.own_pages, first + s, prompt, own[s], s, s + 1);
+      queries.Write(s, to[first + s]);
     }
-    const Matrix result = Zeros(scratch.result, queries.rows, dim);
-    for_each_page(cache.values, [&](int row, int rows, int column, const Matrix& values) {
-      Product(weights.Rows(row, rows).Columns(column, values.rows), values, 1, 1,
-              result.Rows(row, rows));
-    });
-    Scatter(result, HeadsOf(out, kv_head, kv_heads).Rows(first, samples));
   });
   return CopyWithMargins(out, margins);
 }
 
 AttentionOutput CpuOps::PackedAttention(const Qkv& qkv, const PackedPlan& plan,
                                         const AttentionOptions& options) const {
-  if (!IsFloat32(qkv.q)) return Ops::PackedAttention(qkv, plan, options);
-  const int kv_heads = qkv.k.size(1), sharing = qkv.q.size(1) / kv_heads, dim = qkv.q.size(2);
-  AttentionOutput result = {.out = EmptyLike(qkv.q),
-                            .lse = qkv.q.new_empty({qkv.q.size(1), plan.tokens})};
-  const Matrix lse = {Data(result.lse), kv_heads * sharing, plan.tokens, plan.tokens};
-  const std::vector<Tile> tiles = Tiles(plan);
-  cpu::ParallelFor(tiles.size() * kv_heads, kCostOfATask, [&](int64_t task) {
-    const Tile& tile = tiles[task % tiles.size()];
-    const int kv_head = task / tiles.size();
-    const auto heads = [&](const at::Tensor& x) { return HeadsOf(x, kv_head, kv_heads); };
-    Scratch& scratch = ThreadScratch();
-    const Matrix queries = Gather(heads(qkv.q).Rows(tile.begin, tile.count), dim, scratch.queries);
-    const Matrix weights = tile.Scores(queries, heads(qkv.k), options.scale, scratch.weights);
-    for (int row = 0; row < weights.rows; ++row) {
-      lse[kv_head * sharing + row % sharing][tile.begin + row / sharing] =
-          Softmax(weights[row], weights.columns, tile.Column(row / sharing), options);
-    }
-    Scatter(tile.Mix(weights, heads(qkv.v), scratch.result),
-            heads(result.out).Rows(tile.begin, tile.count));
-  });
-  return result;
+  const at::Tensor lse = qkv.q.new_empty({qkv.q.size(1), plan.tokens}, at::kFloat);
+  const auto keys_at = [&](int row, int kv_head) {
+    return cpu::KeyRows{cpu::HeadsFrom(qkv.k, kv_head).From(row),
+                        cpu::HeadsFrom(qkv.v, kv_head).From(row)};
+  };
+  return {cpu::AttendInSegments(qkv.q, Size(qkv.k, 1), plan, options, keys_at, Data(lse)), lse};
 }
 
-Qkv CpuOps::PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
-                                    const AttentionOutput& output, const PackedPlan& plan,
+at::Tensor CpuOps::AttendAfterCache(const at::Tensor& q, const KvPages& cache,
+                                    const at::Tensor& slots, const PackedPlan& plan,
                                     const AttentionOptions& options) const {
-  if (!IsFloat32(qkv.q)) return Ops::PackedAttentionBackward(grad_out, qkv, output, plan, options);
-  const int kv_heads = qkv.k.size(1), sharing = qkv.q.size(1) / kv_heads, dim = qkv.q.size(2);
-  Qkv grad = {EmptyLike(qkv.q), qkv.k.new_zeros(qkv.k.sizes()), qkv.v.new_zeros(qkv.v.sizes())};
+  if (!plan.spans.empty()) return ReferenceOps().AttendAfterCache(q, cache, slots, plan, options);
+  const auto keys_at = [&](int row, int kv_head) {
+    const int64_t slot = Data<int64_t>(slots)[row];
+    TORCH_CHECK(slot % kPageTokens == 0 && slot >= 0 && slot / kPageTokens < cache.keys.size(0),
+                "Slot ", slot, " does not begin a page of the cache");
+    return cpu::PageOf(cache, slot / kPageTokens, kv_head);
+  };
+  return cpu::AttendInSegments(q, Size(cache.keys, 1), plan, options, keys_at, nullptr);
+}
 
-  // A prefix and its samples add to the same key gradients, so one thread takes them all.
-  const std::vector<Tile> tiles = Tiles(plan);
-  std::vector<size_t> families;
-  for (size_t i = 0; i < tiles.size(); ++i) {
-    if (tiles[i].Column(0) == 0) families.push_back(i);
-  }
-  families.push_back(tiles.size());
-
-  cpu::ParallelFor((families.size() - 1) * kv_heads, kCostOfATask, [&](int64_t task) {
-    const int family = task / kv_heads, kv_head = task % kv_heads;
-    const auto heads = [&](const at::Tensor& x) { return HeadsOf(x, kv_head, kv_heads); };
-    Scratch& scratch = ThreadScratch();
-    for (size_t i = families[family]; i < families[family + 1]; ++i) {
-      const Tile& tile = tiles[i];
-      const auto own = [&](const at::Tensor& x) { return heads(x).Rows(tile.begin, tile.count); };
-      const Matrix queries = Gather(own(qkv.q), dim, scratch.queries);
-      const Matrix upstream = Gather(own(grad_out), dim, scratch.upstream);
-      const Matrix weights = tile.Scores(queries, heads(qkv.k), options.scale, scratch.weights);
-      const Matrix grad_scores = tile.Scores(upstream, heads(qkv.v), 1, scratch.grad_scores);
-      scratch.slope.resize(weights.columns);
-      for (int row = 0; row < weights.rows; ++row) {
-        const int column = tile.Column(row / sharing);
-        Softmax(weights[row], weights.columns, column, options, scratch.slope.data());
-        cpu::SoftmaxBackward(weights[row], cpu::Dot(weights[row], grad_scores[row], column + 1),
-                             options.scale, weights.columns, grad_scores[row]);
-        if (options.softcap == 0) continue;
-        const auto [first, count] = Visible(column, options);
-        cpu::Multiply(grad_scores[row] + first, scratch.slope.data(), count);
-      }
-      Scatter(tile.Mix(grad_scores, heads(qkv.k), scratch.result), own(grad.q));
-      tile.ForEachRun([&](int row, int column, int n) {
-        Product(grad_scores.Columns(column, n).T(), queries, 1, 1, heads(grad.k).Rows(row, n));
-        Product(weights.Columns(column, n).T(), upstream, 1, 1, heads(grad.v).Rows(row, n));
-      });
-    }
+at::Tensor CpuOps::WindowAttention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) {
+  const int heads = Size(q, 1), patches = Size(q, 2), dim = Size(q, 3);
+  const cpu::HeadShape shape = {1, dim, !IsFloat32(q), {.scale = 1 / std::sqrt(1.f * dim)}};
+  at::Tensor out = Empty(q, {q.size(0), patches, heads, dim}).transpose(1, 2);
+  const int64_t parts = cpu::DivideUp(patches, cpu::kTaskRows);
+  cpu::ParallelFor(q.size(0) * heads * parts, cpu::kCostOfAHead, [&](int64_t task) {
+    const auto rows = [&](const at::Tensor& x) {
+      return cpu::Rows{cpu::HeadsFrom(x, task / parts % heads)[task / parts / heads], x.stride(2)};
+    };
+    const int first = task % parts * cpu::kTaskRows;
+    const int count = std::min(cpu::kTaskRows, patches - first);
+    const cpu::Rows from = rows(q), to = rows(out);
+    cpu::Queries& queries = cpu::Queries::Begin(shape, count);
+    for (int i = 0; i < count; ++i) queries.Add(from[first + i], patches - 1);
+    queries.Attend({0, patches, 0, count,
+                    [&](int key) { return cpu::KeyRows{rows(k).From(key), rows(v).From(key)}; }});
+    for (int i = 0; i < count; ++i) queries.Write(i, to[first + i]);
   });
-  return grad;
+  return out;
 }
 
 }  // namespace cohort::kernels

@@ -4,8 +4,7 @@
 
 namespace cohort::kernels {
 
-// Float32 kernels for the CPU, on LibTorch's threads. Results do not depend on how many there are,
-// except through LibTorch's own matrix products. bfloat16 goes to the twins.
+// Kernels for the CPU, on LibTorch's threads. Results do not depend on how many there are.
 class CpuOps final : public Ops {
  public:
   NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual, const Norm& norm,
@@ -24,6 +23,10 @@ class CpuOps final : public Ops {
                                      Activation activation, Margins margins) const override;
   at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt,
                      float probability) const override;
+  void Product(const at::Tensor& x, const Matrix& matrix, const at::Tensor& out,
+               const ProductOptions& options) const override;
+  void AddQuantizedProduct(const at::Tensor& x, const QuantizedMatrix& matrix,
+                           const at::Tensor& sum) const override;
   void Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) const override;
   at::Tensor DeltaNetStep(const at::Tensor& joined, const DeltaNetWeights& weights,
                           const DeltaStates& states, const at::Tensor& sources,
@@ -31,7 +34,7 @@ class CpuOps final : public Ops {
 
   Samples Sample(const at::Tensor& logits, const at::Tensor& keys,
                  const SamplingOptions& options) const override;
-  TokenLogProbs FusedLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
+  TokenLogProbs FusedLogProbs(const at::Tensor& hidden, const Matrix& weight,
                               const at::Tensor& targets, const LogitOptions& options,
                               bool with_grad) const override;
 
@@ -39,9 +42,15 @@ class CpuOps final : public Ops {
                              const AttentionOptions& options, Margins margins) const override;
   AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
                                   const AttentionOptions& options) const override;
+  at::Tensor AttendAfterCache(const at::Tensor& q, const KvPages& cache, const at::Tensor& slots,
+                              const PackedPlan& plan,
+                              const AttentionOptions& options) const override;
   Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
                               const AttentionOutput& output, const PackedPlan& plan,
                               const AttentionOptions& options) const override;
+
+  // FullAttention without autograd, for an even head_dim whose values are adjacent.
+  static at::Tensor WindowAttention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v);
 };
 
 }  // namespace cohort::kernels

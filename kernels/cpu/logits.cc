@@ -1,6 +1,5 @@
-#include <ATen/ops/mm.h>
-
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <functional>
 #include <span>
@@ -9,11 +8,14 @@
 #include "kernels/cpu/cpu_ops.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/rows.h"
+#include "kernels/cpu/scores.h"
 #include "kernels/draws.h"
 #include "kernels/pointers.h"
 
 namespace cohort::kernels {
 namespace {
+
+using cpu::LoopsOfScores;
 
 std::span<float> Block(std::span<float> row, size_t block) {
   const size_t first = block * kSampleBlock;
@@ -25,13 +27,9 @@ size_t BlockCount(std::span<float> row) { return (row.size() + kSampleBlock - 1)
 // Each block's log-sum-exp.
 std::vector<float> BlockMasses(std::span<float> scores) {
   std::vector<float> masses(BlockCount(scores));
-  float unused[kSampleBlock];
   for (size_t b = 0; b < masses.size(); ++b) {
     const std::span<float> block = Block(scores, b);
-    const float top = cpu::Max(block.data(), block.size());
-    masses[b] = top == -INFINITY
-                    ? top
-                    : top + std::log(cpu::Exponentiate(block.data(), block.size(), top, unused));
+    masses[b] = LoopsOfScores().LogSumExp(block.data(), block.size());
   }
   return masses;
 }
@@ -70,6 +68,8 @@ int NoisyArgmax(std::span<const float> scores, uint64_t key, int first) {
   int best = 0;
   float top = -INFINITY;
   for (int i = 0; i < scores.size(); ++i) {
+    // The noise is below -log(uniform), which the uniform's leading zeros bound.
+    if (scores[i] + 0.7f * (std::countl_zero(Derive(key, first + i)) + 1) < top) continue;
     const float noisy = scores[i] + Gumbel(key, first + i);
     if (noisy > top) {
       top = noisy;
@@ -83,19 +83,20 @@ std::pair<int64_t, float> SampleRow(std::span<float> row, uint64_t key, const bo
                                     float softcap, const RowSampling& options) {
   const int n = row.size();
   const float temperature = options.temperature;
-  if (!cpu::AllBelowInfinity(row.data(), n)) return {-1, NAN};
-  if (softcap > 0) cpu::Softcap(row.data(), n, softcap);
-  cpu::ScaleAndBan(row.data(), banned, n, temperature == 0 ? 1 : 1 / temperature);
+  if (!LoopsOfScores().AllBelowInfinity(row.data(), n)) return {-1, NAN};
+  if (softcap > 0) LoopsOfScores().Softcap(row.data(), n, 1, softcap, nullptr);
+  const float top =
+      LoopsOfScores().ScaleAndBan(row.data(), banned, n, temperature == 0 ? 1 : 1 / temperature);
   std::vector<float> masses = BlockMasses(row);
   const double total = LogSumExp(masses);
   if (!std::isfinite(total)) return {-1, NAN};
 
   int token = 0;
   if (temperature == 0) {
-    token = std::ranges::find(row, cpu::Max(row.data(), n)) - row.begin();
+    token = std::ranges::find(row, top) - row.begin();
   } else {
     const auto ban_below = [&](float lowest) {
-      cpu::BanBelow(row.data(), n, lowest);
+      LoopsOfScores().BanBelow(row.data(), n, lowest);
       masses = BlockMasses(row);
     };
     if (options.top_k > 0 && options.top_k < n) ban_below(LowestOfTopK(row, options.top_k));
@@ -106,25 +107,25 @@ std::pair<int64_t, float> SampleRow(std::span<float> row, uint64_t key, const bo
   return {token, row[token] - total};
 }
 
-// Returns the log-prob and the entropy. `with_grad` leaves d logprob / d logits in the row.
+// Returns the log-prob and the entropy. Writes d logprob / d logits to `grad`, if given, which may
+// begin where the row does.
 std::pair<float, float> ReduceRow(std::span<float> row, int64_t target, const bool* banned,
-                                  const LogitOptions& options, bool with_grad) {
+                                  const LogitOptions& options, cpu::Row grad) {
   const int n = row.size();
   std::vector<float> slope(options.softcap > 0 ? n : 0);
-  if (options.softcap > 0) cpu::Softcap(row.data(), n, options.softcap, slope.data());
-  cpu::ScaleAndBan(row.data(), banned, n, 1 / options.temperature);
-  const float top = cpu::Max(row.data(), n);
+  if (options.softcap > 0) LoopsOfScores().Softcap(row.data(), n, 1, options.softcap, slope.data());
+  const float top = LoopsOfScores().ScaleAndBan(row.data(), banned, n, 1 / options.temperature);
   const float target_score = row[target] - top;
   double sum = 0;
   double moment = 0;
   for (size_t b = 0; b < BlockCount(row); ++b) {  // By block, so that no float32 sum grows long.
     const std::span<float> block = Block(row, b);
-    sum += cpu::ExponentiateWithMoment(block.data(), block.size(), top, moment);
+    sum += LoopsOfScores().Exponentiate(block.data(), block.size(), top, moment);
   }
-  if (with_grad) {
+  if (grad) {
     row[target] -= sum;
-    cpu::Scale(row.data(), n, -1 / (sum * options.temperature));
-    if (options.softcap > 0) cpu::Multiply(row.data(), slope.data(), n);
+    if (options.softcap > 0) cpu::Loops().Multiply(row.data(), slope.data(), n, row.data());
+    cpu::Loops().Scale(row.data(), n, -1 / (sum * options.temperature), grad);
   }
   return {target_score - std::log(sum), std::log(sum) - moment / sum};
 }
@@ -143,38 +144,38 @@ Samples CpuOps::Sample(const at::Tensor& logits, const at::Tensor& keys,
   return result;
 }
 
-TokenLogProbs CpuOps::FusedLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
+TokenLogProbs CpuOps::FusedLogProbs(const at::Tensor& hidden, const Matrix& weight,
                                     const at::Tensor& targets, const LogitOptions& options,
                                     bool with_grad) const {
-  if (!IsFloat32(hidden)) return Ops::FusedLogProbs(hidden, weight, targets, options, with_grad);
-  const int64_t tokens = hidden.size(0);
-  const int64_t vocabulary = weight.size(0);
-  TokenLogProbs result = {.logprobs = hidden.new_empty({tokens}),
-                          .entropy = hidden.new_empty({tokens})};
+  const int64_t tokens = hidden.size(0), vocabulary = RowsOf(weight);
+  TokenLogProbs result = {.logprobs = hidden.new_empty({tokens}, at::kFloat),
+                          .entropy = hidden.new_empty({tokens}, at::kFloat)};
   if (with_grad) result.grad_hidden = EmptyLike(hidden);
+  if (tokens == 0) return result;
 
-  const int64_t chunk = LogitChunkRows(vocabulary, sizeof(float), hidden.device());
-  const at::Tensor scratch = hidden.new_empty({std::min(chunk, tokens), vocabulary});
+  // An odd number of cache lines apart, the rows do not evict each other.
+  const int64_t stride = cpu::RoundUp(vocabulary, 32) + 16;
+  const int64_t most = std::max<int64_t>(LogitScratchBytes(vocabulary, false) / (4 * stride), 1);
+  const int64_t chunk = cpu::DivideUp(tokens, cpu::DivideUp(tokens, most));
+  const at::Tensor scratch = hidden.new_empty({chunk, stride}, at::kFloat);
   for (int64_t begin = 0; begin < tokens; begin += chunk) {
     const int64_t rows = std::min(chunk, tokens - begin);
-    at::Tensor logits = scratch.narrow(0, 0, rows);
-    at::mm_out(logits, hidden.narrow(0, begin, rows), weight.t());
+    const auto part = [&](const at::Tensor& all) {
+      return all.narrow(0, 0, rows).narrow(1, 0, vocabulary);
+    };
+    Product(hidden.narrow(0, begin, rows), weight, part(scratch), {});
     cpu::ParallelFor(rows, vocabulary, [&](int64_t r) {
       const int64_t target = Data<int64_t>(targets)[begin + r];
       TORCH_CHECK(target >= 0 && target < vocabulary, "Token ", target,
                   " is not in the vocabulary");
+      float* const row = Data(scratch) + r * stride;
       std::tie(Data(result.logprobs)[begin + r], Data(result.entropy)[begin + r]) =
-          ReduceRow({Data(logits) + r * vocabulary, static_cast<size_t>(vocabulary)}, target,
-                    Data<bool>(options.banned), options, with_grad);
+          ReduceRow({row, static_cast<size_t>(vocabulary)}, target, Data<bool>(options.banned),
+                    options, with_grad ? cpu::Row(row, !IsFloat32(hidden)) : cpu::Row());
     });
     if (!with_grad) continue;
-    // One float32 sum over a whole vocabulary would round its many small terms away.
-    constexpr int64_t kTerms = 1024;
-    const at::Tensor grad = hidden.new_zeros({rows, hidden.size(1)}, at::kDouble);
-    for (int64_t id = 0; id < vocabulary; id += kTerms) {
-      grad.add_(logits.slice(1, id, id + kTerms).mm(weight.slice(0, id, id + kTerms)));
-    }
-    result.grad_hidden.narrow(0, begin, rows).copy_(grad);
+    Product(part(scratch.view(hidden.scalar_type())), weight,
+            result.grad_hidden.narrow(0, begin, rows), {.backward = true});
   }
   return result;
 }

@@ -6,256 +6,181 @@
 
 #include "kernels/draws.h"
 
-// The loader picks the widest version that the processor has.
-#ifdef __x86_64__
-#define COHORT_VECTORIZED \
-  [[gnu::flatten, gnu::target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")]]
-#else
-#define COHORT_VECTORIZED
-#endif
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/rows.cc"
+#include <hwy/foreach_target.h>  // Before all other headers that use Highway.
 
-namespace cohort::kernels::cpu {
+#include "kernels/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cohort::kernels::cpu::HWY_NAMESPACE {
 namespace {
-
-// Below this, Exp gives 0. Denormal weights would slow the matrix products that read them.
-constexpr float kLowestExponent = -80;
-
-// exp(x) to about one unit in the last place, in a form that compilers vectorise. It keeps NaN.
-[[gnu::always_inline]] inline float Exp(float x) {
-  const float bounded = x < kLowestExponent ? kLowestExponent : x > 88 ? 88 : x;
-  constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
-  const float shifted = bounded * 1.44269504f + kRounder;
-  const float power = shifted - kRounder;
-  const float r = bounded - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2, in two parts.
-  float series = 1.f / 5040;
-  series = series * r + 1.f / 720;
-  series = series * r + 1.f / 120;
-  series = series * r + 1.f / 24;
-  series = series * r + 1.f / 6;
-  series = series * r + 1.f / 2;
-  series = series * r + 1;
-  series = series * r + 1;
-  const float two_to_power =
-      __builtin_bit_cast(float, (__builtin_bit_cast(uint32_t, shifted) + 127) << 23);
-  return x < kLowestExponent ? 0 : series * two_to_power;
-}
-
-[[gnu::always_inline]] inline float Tanh(float x) {
-  // The closed form cancels near 0, where the series is exact enough.
-  const float s = x * x;
-  const float series =
-      x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
-  return s < 0.08f ? series : 1 - 2 / (Exp(2 * x) + 1);
-}
 
 // Both activations are x * sigmoid(linear * x + cubic * x^3).
 struct GateCurve {
-  explicit GateCurve(bool is_gelu)
-      : linear(is_gelu ? 1.5957691216f : 1), cubic(is_gelu ? 0.0713548163f : 0) {}
-  [[gnu::always_inline]] float Sigmoid(float x) const {
-    return 1 / (1 + Exp(-x * (linear + cubic * x * x)));
+  HWY_INLINE explicit GateCurve(bool is_gelu)
+      : linear(All(is_gelu ? 1.5957691216f : 1)), cubic(All(is_gelu ? 0.0713548163f : 0)) {}
+  HWY_INLINE Floats Sigmoid(Floats x) const {
+    return All(1) / (All(1) + Exp(hn::Neg(x) * hn::MulAdd(cubic * x, x, linear)));
   }
-  float linear, cubic;
+  Floats linear, cubic;
+};
+
+class Vectorized final : public RowLoops {
+ public:
+  void Add(Row a, Row b, int n, Row out) const override {
+    for (Place at(n); at; ++at) at.Put(at(a) + at(b), out);
+  }
+
+  float Dot(Row a, Row b, int n) const override {
+    Floats sum = All(0);
+    for (Place at(n); at; ++at) sum = hn::MulAdd(at(a), at(b), sum);
+    return Total(sum);
+  }
+
+  void Scale(Row x, int n, float factor, Row out) const override {
+    for (Place at(n); at; ++at) at.Put(at(x) * All(factor), out);
+  }
+
+  void Multiply(Row a, Row b, int n, Row out) const override {
+    for (Place at(n); at; ++at) at.Put(at(a) * at(b), out);
+  }
+
+  void EndProduct(Rows sums, int rows, int n, const Ending& ending, Rows out) const override {
+    const auto [scale, adds, bias] = ending;
+    for (int row = 0; row < rows; ++row) {
+      const Row from(static_cast<const float*>(sums[row].data)), to = out[row];
+      for (Place at(n); at; ++at) {
+        Floats value = at(from) * All(scale);
+        if (adds) value += at(to);
+        if (bias) value += at(bias);
+        at.Put(value, to);
+      }
+    }
+  }
+
+  void Normalize(Row x, const Norm& norm, int n, Row out) const override {
+    const auto [weight, epsilon, offset] = norm;
+    const Floats inverse = All(1 / std::sqrt(Dot(x, x, n) / n + epsilon));
+    for (Place at(n); at; ++at) at.Put(at(x) * inverse * (All(offset) + at(weight)), out);
+  }
+
+  void NormalizeBackward(Row grad, Row x, const Norm& norm, Row added, int n,
+                         Row out) const override {
+    const auto [weight, epsilon, offset] = norm;
+    Floats squares = All(0), along = All(0);
+    for (Place at(n); at; ++at) {
+      const Floats value = at(x);
+      squares = hn::MulAdd(value, value, squares);
+      along = hn::MulAdd(at(grad) * (All(offset) + at(weight)), value, along);
+    }
+    const float inverse = 1 / std::sqrt(Total(squares) / n + epsilon);
+    const Floats pull = All(Total(along) / n * inverse * inverse);
+    for (Place at(n); at; ++at) {
+      const Floats value =
+          hn::NegMulAdd(at(x), pull, at(grad) * (All(offset) + at(weight))) * All(inverse);
+      at.Put(added ? value + at(added) : value, out);
+    }
+  }
+
+  void Rotate(Row x, Row cos, Row sin, float direction, int half, Row out) const override {
+    for (Place at(half); at; ++at) {
+      const Floats first = at(x), second = at(x + half);
+      const Floats along = at(cos), across = at(sin) * All(direction);
+      at.Put(hn::NegMulAdd(second, across, first * along), out);
+      at.Put(hn::MulAdd(first, across, second * along), out + half);
+    }
+  }
+
+  void Gate(Row gate_up, bool is_gelu, int n, Row out) const override {
+    const GateCurve curve(is_gelu);
+    for (Place at(n); at; ++at) {
+      const Floats x = at(gate_up);
+      at.Put(x * curve.Sigmoid(x) * at(gate_up + n), out);
+    }
+  }
+
+  void GateBackward(Row grad, Row gate_up, bool is_gelu, int n, Row out) const override {
+    const GateCurve curve(is_gelu);
+    for (Place at(n); at; ++at) {
+      const Floats x = at(gate_up), up = at(gate_up + n), upstream = at(grad);
+      const Floats sigmoid = curve.Sigmoid(x);
+      const Floats inner = hn::MulAdd(All(3) * curve.cubic * x, x, curve.linear);
+      at.Put(upstream * up * sigmoid * hn::MulAdd(x * (All(1) - sigmoid), inner, All(1)), out);
+      at.Put(upstream * x * sigmoid, out + n);
+    }
+  }
+
+  void ConvolveWithSilu(const float* earlier, const float* x, const float* weights, int history,
+                        int n, float* out) const override {
+    for (Place at(n); at; ++at) {
+      Floats sum = All(0);
+      for (int row = 0; row <= history; ++row)
+        sum = hn::MulAdd(at(row < history ? earlier + row * n : x), at(weights + row * n), sum);
+      at.Put(sum / (All(1) + Exp(hn::Neg(sum))), out);
+    }
+  }
+
+  void DeltaStep(const DeltaToken& token, const float* state, int keys, int values, float* next,
+                 float* out) const override {
+    const auto [q, k, v, decay, beta] = token;
+    // The state's columns do not meet, so a wide one goes in parts.
+    constexpr int kMostValues = 256;
+    float error[kMostValues];
+    for (int first = 0; first < values; first += kMostValues) {
+      const int n = std::min(kMostValues, values - first);
+      std::copy_n(v + first, n, error);
+      for (int row = 0; row < keys; ++row) {
+        const Floats key = All(k[row] * decay);
+        for (Place at(n); at; ++at)
+          at.Put(hn::NegMulAdd(key, at(state + row * values + first), at(error)), error);
+      }
+      std::fill_n(out + first, n, 0.f);
+      for (int row = 0; row < keys; ++row) {
+        const Floats key = All(k[row] * beta), query = All(q[row]);
+        for (Place at(n); at; ++at) {
+          const Floats value =
+              hn::MulAdd(key, at(error), at(state + row * values + first) * All(decay));
+          at.Put(value, next + row * values + first);
+          at.Put(hn::MulAdd(query, value, at(out + first)), out + first);
+        }
+      }
+    }
+  }
+
+  void Drop(Row x, uint64_t key, uint32_t threshold, float factor, int n, Row out) const override {
+    static_assert(std::endian::native == std::endian::little && kDropoutBits == 16);
+    constexpr int kDraws = 16, kColumns = kDraws * kDropoutsPerDraw;
+    for (int first = 0; first < n; first += kColumns) {
+      uint64_t draws[kDraws];
+      for (int i = 0; i < kDraws; ++i) draws[i] = Derive(key, first / kDropoutsPerDraw + i);
+      uint16_t bits[kColumns];
+      std::memcpy(bits, draws, sizeof(bits));
+      for (Place at(std::min(kColumns, n - first)); at; ++at) {
+        const auto dropped = LoadHalves(bits + at.index()) < hn::Set(kWords, threshold);
+        at.Put(hn::IfThenZeroElse(hn::RebindMask(kFloats, dropped), at(x + first) * All(factor)),
+               out + first);
+      }
+    }
+  }
 };
 
 }  // namespace
 
-COHORT_VECTORIZED void Add(const float* a, const float* b, int n, float* out) {
-#pragma omp simd
-  for (int i = 0; i < n; ++i) out[i] = a[i] + b[i];
-}
+const RowLoops* NewRowLoops() { return new Vectorized; }
 
-COHORT_VECTORIZED float Dot(const float* a, const float* b, int n) {
-  float sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (int i = 0; i < n; ++i) sum += a[i] * b[i];
-  return sum;
-}
+}  // namespace cohort::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
 
-COHORT_VECTORIZED void Scale(float* x, int n, float factor) {
-#pragma omp simd
-  for (int i = 0; i < n; ++i) x[i] *= factor;
-}
+#if HWY_ONCE
+namespace cohort::kernels::cpu {
 
-COHORT_VECTORIZED void Normalize(const float* x, const RowNorm& norm, int n, float* out) {
-  const float inverse = 1 / std::sqrt(Dot(x, x, n) / n + norm.epsilon);
-  const float* const weight = norm.weight;
-  const float offset = norm.offset;
-#pragma omp simd
-  for (int i = 0; i < n; ++i) out[i] = x[i] * inverse * (offset + weight[i]);
-}
+HWY_EXPORT(NewRowLoops);
 
-COHORT_VECTORIZED void NormalizeBackward(const float* grad, const float* x, const RowNorm& norm,
-                                         int n, float* out) {
-  const float* const weight = norm.weight;
-  const float offset = norm.offset;
-  float squares = 0;
-  float along = 0;
-#pragma omp simd reduction(+ : squares, along)
-  for (int i = 0; i < n; ++i) {
-    squares += x[i] * x[i];
-    along += grad[i] * (offset + weight[i]) * x[i];
-  }
-  const float inverse = 1 / std::sqrt(squares / n + norm.epsilon);
-  const float pull = along / n * inverse * inverse;
-#pragma omp simd
-  for (int i = 0; i < n; ++i) out[i] = (grad[i] * (offset + weight[i]) - x[i] * pull) * inverse;
-}
-
-COHORT_VECTORIZED void Rotate(const float* x, const float* cos, const float* sin, float direction,
-                              int half, float* out) {
-#pragma omp simd
-  for (int i = 0; i < half; ++i) {
-    const float first = x[i];
-    const float second = x[half + i];
-    out[i] = first * cos[i] - second * sin[i] * direction;
-    out[half + i] = second * cos[i] + first * sin[i] * direction;
-  }
-}
-
-COHORT_VECTORIZED void Gate(const float* gate_up, bool is_gelu, int n, float* out) {
-  const GateCurve curve(is_gelu);
-#pragma omp simd
-  for (int i = 0; i < n; ++i) out[i] = gate_up[i] * curve.Sigmoid(gate_up[i]) * gate_up[n + i];
-}
-
-COHORT_VECTORIZED void GateBackward(const float* grad, const float* gate_up, bool is_gelu, int n,
-                                    float* out) {
-  const GateCurve curve(is_gelu);
-#pragma omp simd
-  for (int i = 0; i < n; ++i) {
-    const float x = gate_up[i];
-    const float sigmoid = curve.Sigmoid(x);
-    const float slope =
-        sigmoid * (1 + x * (1 - sigmoid) * (curve.linear + 3 * curve.cubic * x * x));
-    out[i] = grad[i] * gate_up[n + i] * slope;
-    out[n + i] = grad[i] * x * sigmoid;
-  }
-}
-
-COHORT_VECTORIZED void ConvolveWithSilu(const float* earlier, const float* x, const float* weights,
-                                        int history, int n, float* out) {
-  std::fill_n(out, n, 0.f);
-  for (int row = 0; row <= history; ++row, weights += n, earlier += n) {
-    const float* const input = row < history ? earlier : x;
-#pragma omp simd
-    for (int i = 0; i < n; ++i) out[i] += input[i] * weights[i];
-  }
-#pragma omp simd
-  for (int i = 0; i < n; ++i) out[i] /= 1 + Exp(-out[i]);
-}
-
-COHORT_VECTORIZED void DeltaStep(const DeltaToken& token, const float* state, int keys, int values,
-                                 float* next, float* out) {
-  float* const error = token.v;
-  const float decay = token.decay;
-  for (int row = 0; row < keys; ++row) {
-    const float key = token.k[row] * decay;
-#pragma omp simd
-    for (int i = 0; i < values; ++i) error[i] -= key * state[row * values + i];
-  }
-  std::fill_n(out, values, 0.f);
-  for (int row = 0; row < keys; ++row, state += values, next += values) {
-    const float key = token.k[row] * token.beta, query = token.q[row];
-#pragma omp simd
-    for (int i = 0; i < values; ++i) {
-      const float value = state[i] * decay + key * error[i];
-      next[i] = value;
-      out[i] += query * value;
-    }
-  }
-}
-
-COHORT_VECTORIZED void Drop(const float* x, uint64_t key, uint32_t threshold, float factor, int n,
-                            float* out) {
-  static_assert(std::endian::native == std::endian::little && kDropoutBits == 16);
-  constexpr int kDraws = 16;
-  constexpr int kColumns = kDraws * kDropoutsPerDraw;
-  for (int first = 0; first < n; first += kColumns) {
-    uint64_t draws[kDraws];
-    for (int i = 0; i < kDraws; ++i) draws[i] = Derive(key, first / kDropoutsPerDraw + i);
-    uint16_t bits[kColumns];
-    __builtin_memcpy(bits, draws, sizeof(bits));
-    const int count = std::min(kColumns, n - first);
-#pragma omp simd
-    for (int i = 0; i < count; ++i) {
-      const float kept = x[first + i] * factor;
-      out[first + i] = bits[i] >= threshold ? kept : 0;
-    }
-  }
-}
-
-COHORT_VECTORIZED void Softcap(float* x, int n, float cap, float* slope) {
-#pragma omp simd
-  for (int i = 0; i < n; ++i) x[i] = cap * Tanh(x[i] / cap);
-  if (slope == nullptr) return;
-#pragma omp simd
-  for (int i = 0; i < n; ++i) slope[i] = 1 - x[i] * x[i] / (cap * cap);
-}
-
-COHORT_VECTORIZED void Multiply(float* x, const float* factors, int n) {
-#pragma omp simd
-  for (int i = 0; i < n; ++i) x[i] *= factors[i];
-}
-
-COHORT_VECTORIZED bool AllBelowInfinity(const float* x, int n) {
-  int count = 0;
-#pragma omp simd reduction(+ : count)
-  for (int i = 0; i < n; ++i) count += x[i] < INFINITY;
-  return count == n;
-}
-
-COHORT_VECTORIZED void ScaleAndBan(float* x, const bool* banned, int n, float factor) {
-  if (banned == nullptr) return Scale(x, n, factor);
-  const auto* const bytes = reinterpret_cast<const uint8_t*>(banned);  // bool does not vectorise.
-#pragma omp simd
-  for (int i = 0; i < n; ++i) {
-    const float scaled = x[i] * factor;
-    x[i] = bytes[i] != 0 ? -INFINITY : scaled;
-  }
-}
-
-COHORT_VECTORIZED void BanBelow(float* x, int n, float lowest) {
-#pragma omp simd
-  for (int i = 0; i < n; ++i) x[i] = x[i] < lowest ? -INFINITY : x[i];
-}
-
-COHORT_VECTORIZED float Max(const float* x, int n) {
-  float top = -INFINITY;
-#pragma omp simd reduction(max : top)
-  for (int i = 0; i < n; ++i) top = x[i] > top ? x[i] : top;
-  return top;
-}
-
-COHORT_VECTORIZED float Exponentiate(const float* x, int n, float shift, float* out) {
-  float sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (int i = 0; i < n; ++i) {
-    out[i] = Exp(x[i] - shift);
-    sum += out[i];
-  }
-  return sum;
-}
-
-COHORT_VECTORIZED float ExponentiateWithMoment(float* x, int n, float shift, double& moment) {
-  float sum = 0;
-  float weighted = 0;
-#pragma omp simd reduction(+ : sum, weighted)
-  for (int i = 0; i < n; ++i) {
-    const float exponent = x[i] - shift;
-    const float value = Exp(exponent);
-    x[i] = value;
-    sum += value;
-    weighted += value * (exponent < kLowestExponent ? 0 : exponent);
-  }
-  moment += weighted;
-  return sum;
-}
-
-COHORT_VECTORIZED void SoftmaxBackward(const float* weights, float expected, float factor, int n,
-                                       float* grad) {
-#pragma omp simd
-  for (int i = 0; i < n; ++i) grad[i] = weights[i] * (grad[i] - expected) * factor;
+const RowLoops& Loops() {
+  static const RowLoops* const loops = HWY_DYNAMIC_DISPATCH(NewRowLoops)();
+  return *loops;
 }
 
 }  // namespace cohort::kernels::cpu
+#endif

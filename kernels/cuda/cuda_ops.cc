@@ -221,7 +221,7 @@ Samples CudaOps::Sample(const at::Tensor& logits, const at::Tensor& keys,
   return samples;
 }
 
-TokenLogProbs CudaOps::FusedLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
+TokenLogProbs CudaOps::FusedLogProbs(const at::Tensor& hidden, const Matrix& weight,
                                      const at::Tensor& targets, const LogitOptions& options,
                                      bool with_grad) const {
   const int64_t tokens = hidden.size(0);
@@ -230,10 +230,10 @@ TokenLogProbs CudaOps::FusedLogProbs(const at::Tensor& hidden, const at::Tensor&
   if (with_grad) result.grad_hidden = EmptyLike(hidden);
 
   const int bytes_per_logit = sizeof(float) + (with_grad ? hidden.element_size() : 0);
-  const int64_t chunk = LogitChunkRows(weight.size(0), bytes_per_logit, hidden.device());
+  const int64_t chunk = LogitChunkRows(RowsOf(weight), bytes_per_logit, hidden.device());
   for (int64_t begin = 0; begin < tokens; begin += chunk) {
     const auto rows = [&](const at::Tensor& all) { return all.slice(0, begin, begin + chunk); };
-    const at::Tensor logits = MatmulFloat(rows(hidden), weight.t());
+    const at::Tensor logits = ProjectFloat(rows(hidden), weight);
     const at::Tensor grad = with_grad ? hidden.new_empty(logits.sizes()) : at::Tensor();
     const at::Tensor factors = with_grad ? logits.new_empty({logits.size(0), 1}) : at::Tensor();
     Launch(cuda::LogProbsCall{.logits = Describe(logits, options),
@@ -246,7 +246,7 @@ TokenLogProbs CudaOps::FusedLogProbs(const at::Tensor& hidden, const at::Tensor&
            hidden.device());
     if (!with_grad) continue;
     at::Tensor grad_hidden = rows(result.grad_hidden);
-    at::mul_out(grad_hidden, MatmulFloat(grad, weight), factors);
+    at::mul_out(grad_hidden, MatmulFloat(grad, std::get<at::Tensor>(weight)), factors);
   }
   return result;
 }

@@ -43,7 +43,7 @@ class CudaOps : public Ops {
 
   Samples Sample(const at::Tensor& logits, const at::Tensor& keys,
                  const SamplingOptions& options) const override;
-  TokenLogProbs FusedLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
+  TokenLogProbs FusedLogProbs(const at::Tensor& hidden, const Matrix& weight,
                               const at::Tensor& targets, const LogitOptions& options,
                               bool with_grad) const override;
 

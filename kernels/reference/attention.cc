@@ -64,7 +64,7 @@ std::vector<QueryBlock> Blocks(const PackedPlan& plan) {
   std::vector<QueryBlock> blocks;
   for (const Segment& segment : plan.segments) {
     const int end = segment.begin + segment.length;
-    for (int begin = segment.begin; begin < end; begin += kTwinBlockQueries) {
+    for (int begin = segment.begin + segment.cached; begin < end; begin += kTwinBlockQueries) {
       blocks.push_back({segment, begin, std::min(begin + kTwinBlockQueries, end)});
     }
   }
@@ -154,6 +154,21 @@ AttentionOutput Ops::PackedAttention(const Qkv& qkv, const PackedPlan& plan,
     block.Queries(result.lse.t()).copy_(ByToken(scores.logsumexp(-1)));
   }
   return result;
+}
+
+at::Tensor Ops::AttendAfterCache(const at::Tensor& q, const KvPages& cache, const at::Tensor& slots,
+                                 const PackedPlan& plan, const AttentionOptions& options) const {
+  const at::Tensor page = slots.floor_divide(kPageTokens), place = slots.remainder(kPageTokens);
+  const auto gather = [&](const at::Tensor& pages) {
+    return pages.transpose(1, 2).index({page, place}).contiguous();
+  };
+  // The cached rows of the queries, and of the result, are never touched.
+  const Qkv all = {
+      q.new_empty({plan.tokens, q.size(1), q.size(2)}).index_copy_(0, plan.new_rows, q),
+      gather(cache.keys), gather(cache.values)};
+  const at::Tensor out = PackedAttention(all, plan, options).out;
+  AttendWithinSpans(all, plan, options, out);
+  return out.index_select(0, plan.new_rows);
 }
 
 Qkv Ops::PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,

@@ -1,9 +1,7 @@
-#include <ATen/ops/addmm.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
-#include <ATen/ops/mm.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/silu_backward.h>
 
@@ -58,11 +56,6 @@ void Store(const at::Tensor& pages, const at::Tensor& slots, const at::Tensor& r
 
 at::Tensor Activate(const at::Tensor& gate, Activation activation) {
   return activation == Activation::kSilu ? at::silu(gate) : at::gelu(gate, "tanh");
-}
-
-// Whether the library multiplies these as they are, and gives a float32 result.
-bool WidensItself(const at::Tensor& a, const at::Tensor& b) {
-  return a.is_cuda() && a.scalar_type() == at::kBFloat16 && b.scalar_type() == at::kBFloat16;
 }
 
 }  // namespace
@@ -140,18 +133,6 @@ at::Tensor Ops::Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t sa
   const at::Tensor dropped =
       bits.flatten(1).narrow(1, 0, width).lt(int64_t{DropoutThreshold(probability)});
   return Float(x).mul(1 / (1 - probability)).masked_fill_(dropped, 0).to(x.scalar_type());
-}
-
-at::Tensor MatmulFloat(const at::Tensor& a, const at::Tensor& b) {
-  return WidensItself(a, b) ? at::mm(a, b, at::kFloat) : at::mm(Float(a), Float(b));
-}
-
-void AddMatmulFloat(at::Tensor sum, const at::Tensor& a, const at::Tensor& b, double scale) {
-  if (WidensItself(a, b)) {
-    at::addmm_out(sum, sum, a, b, at::kFloat, /*beta=*/1, scale);
-  } else {
-    sum.addmm_(Float(a), Float(b), /*beta=*/1, scale);
-  }
 }
 
 }  // namespace cohort::kernels

@@ -63,7 +63,7 @@ Samples Ops::Sample(const at::Tensor& logits, const at::Tensor& keys,
           .logprobs = logprobs.masked_fill(is_broken, NAN)};
 }
 
-TokenLogProbs Ops::FusedLogProbs(const at::Tensor& hidden, const at::Tensor& weight,
+TokenLogProbs Ops::FusedLogProbs(const at::Tensor& hidden, const Matrix& weight,
                                  const at::Tensor& targets, const LogitOptions& options,
                                  bool with_grad) const {
   const int64_t tokens = hidden.size(0);
@@ -71,13 +71,16 @@ TokenLogProbs Ops::FusedLogProbs(const at::Tensor& hidden, const at::Tensor& wei
                           .entropy = hidden.new_empty({tokens}, at::kFloat)};
   if (with_grad) result.grad_hidden = hidden.new_empty(hidden.sizes());
 
-  // MatmulFloat would convert the weight on the CPU again for each chunk.
-  const at::Tensor layer = weight.is_cpu() ? weight.to(at::kFloat) : weight;
-  const int64_t chunk = LogitChunkRows(weight.size(0), 6 * sizeof(float), hidden.device());
+  // A CPU's product has no float32 result for bfloat16.
+  const at::ScalarType type = hidden.is_cpu() ? at::kFloat : hidden.scalar_type();
+  const at::Tensor layer = ValuesOf(weight, type).to(type);
+  const int64_t chunk = LogitChunkRows(layer.size(0), 6 * sizeof(float), hidden.device());
   for (int64_t begin = 0; begin < tokens; begin += chunk) {
     const auto rows = [&](const at::Tensor& all) { return all.slice(0, begin, begin + chunk); };
     const at::Tensor ids = rows(targets).unsqueeze(1);
-    const at::Tensor capped = Capped(MatmulFloat(rows(hidden), layer.t()), options.softcap);
+    at::Tensor capped = hidden.new_empty({ids.size(0), layer.size(0)}, at::kFloat);
+    Product(rows(hidden).to(type), layer, capped, {});
+    capped = Capped(capped, options.softcap);
     const at::Tensor logprobs = Scores(capped, options.temperature, options.banned).log_softmax(1);
     const at::Tensor probabilities = logprobs.exp();
     rows(result.logprobs).copy_(logprobs.gather(1, ids).squeeze(1));

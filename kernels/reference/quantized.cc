@@ -1,4 +1,3 @@
-#include <ATen/ops/mm.h>
 #include <ATen/ops/stack.h>
 
 #include "kernels/ops.h"
@@ -40,13 +39,11 @@ at::Tensor Ops::ExpertProduct(const at::Tensor& x, const Experts& experts, const
     const int64_t end =
         expert + 1 < experts.count ? on_host.const_data_ptr<int>()[expert] : x.size(0);
     if (end == begin) continue;
-    const at::Tensor values = experts.is_quantized()
-                                  ? x.new_empty({outputs, experts.inputs()})
-                                  : experts.values.narrow(0, expert * outputs, outputs);
-    if (experts.is_quantized())
-      Dequantize(experts.quantized.Rows(expert * outputs, (expert + 1) * outputs), values);
-    at::Tensor part = out.slice(0, begin, end);
-    at::mm_out(part, x.slice(0, begin, end), backward ? values : values.t());
+    const int64_t first = expert * outputs;
+    Product(x.slice(0, begin, end),
+            experts.is_quantized() ? Matrix(experts.quantized.Rows(first, first + outputs))
+                                   : Matrix(experts.values.narrow(0, first, outputs)),
+            out.slice(0, begin, end), {.backward = backward});
     begin = end;
   }
   return out;

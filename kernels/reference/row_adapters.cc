@@ -1,4 +1,3 @@
-#include <ATen/ops/mm.h>
 #include <ATen/ops/zeros.h>
 
 #include "kernels/cuda/calls.h"
@@ -34,7 +33,9 @@ at::Tensor Ops::LowRankByRow(const at::Tensor& x, const FactorTable& table,
       part.zero_();
     } else {
       const auto& [a, b] = table.factors[of_row[begin]];
-      at::mm_out(part, x.slice(0, begin, end).mm(a.t()), b.t());
+      const at::Tensor low_rank = x.new_empty({end - begin, a.size(0)});
+      Product(x.slice(0, begin, end), a, low_rank, {});
+      Product(low_rank, b, part, {});
     }
   }
   return out;

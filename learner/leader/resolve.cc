@@ -127,6 +127,9 @@ v1::StartLearning ResolvedJob::StartCommand() const {
 
 absl::StatusOr<ResolvedJob> ResolveJob(v1::JobSpec spec, const v1::JobSpec* before, bool gpu,
                                        const std::function<bool()>& cancelled) {
+  // On a CPU, a run keeps its type whatever instructions this one has.
+  if (!gpu && before != nullptr && Chosen<Dtype>(kDtypes, spec.dtype()) == Dtype::kAuto)
+    spec.set_dtype(before->dtype());
   ResolveDtype(spec, gpu);
   if (spec.has_chat_template()) {
     const absl::StatusOr<std::string> text = ChatTemplate::ReadSource(spec.chat_template());

@@ -1,6 +1,7 @@
 #include "learner/rank/untrained_tokens.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
 
@@ -16,10 +17,13 @@ constexpr double kLeastDistance = 0.05, kLeastOfUsual = 0.01;
 constexpr int64_t kRowsAtOnce = 1024;
 
 // For each of the `chosen` rows, how many rows are as good as equal to it, with itself.
-at::Tensor CountTwins(const at::Tensor& weight, const at::Tensor& banned,
+at::Tensor CountTwins(const Matrix& weight, const at::Tensor& banned,
                       const std::vector<int64_t>& chosen) {
   const auto on_cpu = [&](int64_t begin, int64_t end) {
-    return weight.slice(0, begin, end).cpu().to(at::kFloat);
+    const at::Tensor ids = at::arange(begin, std::min(end, kernels::RowsOf(weight)), at::kLong);
+    const auto* const plain = std::get_if<at::Tensor>(&weight);
+    return (plain ? plain->slice(0, begin, end).cpu() : kernels::SelectRows(weight, ids))
+        .to(at::kFloat);
   };
   std::vector<at::Tensor> own;
   own.reserve(chosen.size());
@@ -30,9 +34,10 @@ at::Tensor CountTwins(const at::Tensor& weight, const at::Tensor& banned,
   const at::Tensor least = (squares * (kLeastDistance * kLeastDistance))
                                .clamp_min(usual * kLeastOfUsual * kLeastOfUsual);
   at::Tensor twins = at::zeros({rows.size(0)}, at::kLong);
-  for (int64_t begin = 0; begin < weight.size(0); begin += kRowsAtOnce) {
+  for (int64_t begin = 0; begin < kernels::RowsOf(weight); begin += kRowsAtOnce) {
     const at::Tensor others = on_cpu(begin, begin + kRowsAtOnce);
-    const at::Tensor distances = squares + others.square().sum(1) - 2 * rows.mm(others.t());
+    const at::Tensor distances =
+        squares + others.square().sum(1) - 2 * kernels::Project(rows, others);
     at::Tensor is_near = distances.lt(least);
     if (banned.defined())
       is_near &= banned.slice(0, begin, begin + kRowsAtOnce).cpu().logical_not();

@@ -14,21 +14,6 @@
 namespace cohort {
 namespace {
 
-// The new rows attend to prefixes that only the cache holds. Those get queries of zero.
-at::Tensor AttendAfterCache(const at::Tensor& q, const kernels::KvPages& cache,
-                            const DecoderInput& input, const kernels::AttentionOptions& options) {
-  const at::Tensor page = input.packed_slots.floor_divide(kernels::kPageTokens);
-  const at::Tensor place = input.packed_slots.remainder(kernels::kPageTokens);
-  const auto gather = [&](const at::Tensor& pages) {
-    return pages.transpose(1, 2).index({page, place}).contiguous();
-  };
-  const at::Tensor queries =
-      q.new_zeros({page.size(0), q.size(1), q.size(2)}).index_copy_(0, input.packed_rows, q);
-  const kernels::Qkv all = {queries, gather(cache.keys), gather(cache.values)};
-  return kernels::PackedAttention(all, *input.packed, options)
-      .out.index_select(0, input.packed_rows);
-}
-
 // SplitAndRotate pairs a head's value i with i + head_dim / 2. Where only the first values turn,
 // this order makes those such pairs. Queries and keys both take it, so no score changes.
 at::Tensor PairedOrder(const Part::Source& source) {
@@ -94,7 +79,8 @@ class Attention : public Part {
       saved.attention.out =
           kernels::DecodeAttention(saved.qkv.q, *cache, *input.decode, options_, margins);
     } else if (input.packed_slots.defined()) {
-      saved.attention.out = AttendAfterCache(saved.qkv.q, *cache, input, options_);
+      saved.attention.out = kernels::AttendAfterCache(saved.qkv.q, *cache, input.packed_slots,
+                                                      *input.packed, options_);
     } else {
       saved.attention = kernels::PackedAttention(saved.qkv, *input.packed, options_);
     }

@@ -1,8 +1,6 @@
 #include "model/decoder/base_matrix.h"
 
-#include <ATen/ops/addmm.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/linear.h>
 
 #include "kernels/choices.h"
 #include "runtime/base/status.h"
@@ -15,79 +13,111 @@ absl::StatusOr<BaseMatrix> BaseMatrix::Load(const ModelConfig& config, int index
   const auto name_of = [&](const LinearSite::Module& module) {
     return config.tensor_prefix + site.parent + module.name + ".weight";
   };
+  BaseMatrix matrix;
   if (config.quantization) {
     COHORT_CHECK(room.Width(index) == 0);
-    BaseMatrix matrix(at::empty({0, site.inputs}, weights.options()));
     for (const LinearSite::Module& module : site.modules) {
-      ASSIGN_OR_RETURN(Matrix loaded, LoadMatrix(weights, name_of(module), module.cut,
-                                                 config.quantization->on_load));
-      matrix.modules_.emplace_back(module.outputs, std::move(loaded));
+      ASSIGN_OR_RETURN(const Matrix loaded, LoadMatrix(weights, name_of(module), module.cut,
+                                                       config.quantization->on_load));
+      const auto* const plain = std::get_if<at::Tensor>(&loaded);
+      matrix.modules_.push_back(plain ? kernels::Pack(*plain) : loaded);
     }
     return matrix;
   }
   const at::Tensor whole = at::empty(
       {site.outputs() + room.Below(index), room.Before(index) + site.inputs + room.After(index)},
       weights.options());
-  BaseMatrix matrix(whole.narrow(0, 0, site.outputs()).narrow(1, room.Before(index), site.inputs));
-  matrix.with_room_ = whole;
+  const at::Tensor values =
+      whole.narrow(0, 0, site.outputs()).narrow(1, room.Before(index), site.inputs);
   int64_t first_row = 0;
   for (const LinearSite::Module& module : site.modules) {
     ASSIGN_OR_RETURN(const at::Tensor part, weights.GetPart(name_of(module), module.cut));
-    matrix.values_.narrow(0, first_row, module.outputs).copy_(part);
+    values.narrow(0, first_row, module.outputs).copy_(part);
     first_row += module.outputs;
   }
+  if (room.widths.empty()) return BaseMatrix(kernels::Pack(values));
+  matrix.modules_ = {values};
+  matrix.with_room_ = whole;
   return matrix;
 }
 
-at::Tensor BaseMatrix::Product(const at::Tensor& x, at::Tensor sum, const at::Tensor& bias) const {
-  const bool adds = sum.defined();
-  // A tower that trains has autograd, which takes no tensor to write into.
-  if (!adds && x.requires_grad()) return at::linear(x, Values(), bias);
-  if (!adds) sum = x.new_empty({x.size(0), rows()});
-  ProductInto(sum, adds, x, bias);
-  return sum;
+void BaseMatrix::Product(const at::Tensor& x, const at::Tensor& out,
+                         kernels::ProductOptions options) const {
+  const bool is_plain =
+      modules_.size() == 1 && !std::get_if<kernels::QuantizedMatrix>(&modules_[0]);
+  if (is_plain) return kernels::Product(x, modules_[0], out, options);
+  if (x.is_cpu()) return CpuProduct(x, out, options);
+  if (options.backward || x.size(0) > kernels::GetChoices().quantized_rows)
+    return kernels::Product(x, Values(x), out, options);
+  if (options.low_rank.defined()) {
+    kernels::Product(options.low_rank, options.factor, out, {.adds = options.adds});
+  } else if (!options.adds) {
+    out.zero_();
+  }
+  int64_t first = 0;
+  for (const Matrix& module : modules_) {
+    const at::Tensor part = out.narrow(1, first, kernels::RowsOf(module));
+    first += part.size(1);
+    const auto* const codes = std::get_if<kernels::QuantizedMatrix>(&module);
+    codes ? kernels::AddQuantizedProduct(x, *codes, part)
+          : kernels::Product(x, module, part, {.adds = true});
+  }
+  if (options.bias.defined()) out.add_(options.bias);
 }
 
-void BaseMatrix::ProductInto(at::Tensor sum, bool adds, const at::Tensor& x,
-                             const at::Tensor& bias) const {
-  if (modules_.empty() || x.size(0) > kernels::GetChoices().quantized_rows) {
-    if (!adds && bias.defined()) {
-      at::addmm_out(sum, bias, x, Values().t());
-      return;
+// A CPU multiplies any number of rows straight from the codes, one module at a time.
+void BaseMatrix::CpuProduct(const at::Tensor& x, const at::Tensor& out,
+                            const kernels::ProductOptions& options) const {
+  if (modules_.size() == 1) return kernels::Product(x, modules_[0], out, options);
+  // Backward, the modules' terms add up before they are rounded.
+  const at::Tensor sum =
+      options.backward && out.scalar_type() != at::kFloat
+          ? (options.adds ? out.to(at::kFloat) : out.new_empty(out.sizes(), at::kFloat))
+          : out;
+  if (options.backward && options.low_rank.defined())
+    kernels::Product(options.low_rank, options.factor, sum,
+                     {.backward = true, .adds = options.adds});
+  int64_t first = 0;
+  for (const Matrix& module : modules_) {
+    const auto own = [&](const at::Tensor& all, int dim) {
+      return all.defined() ? all.narrow(dim, first, kernels::RowsOf(module)) : all;
+    };
+    if (options.backward) {
+      const bool adds = options.adds || options.low_rank.defined() || first > 0;
+      kernels::Product(own(x, 1), module, sum, {.backward = true, .adds = adds});
+    } else {
+      kernels::Product(x, module, own(out, 1),
+                       {.adds = options.adds,
+                        .low_rank = options.low_rank,
+                        .factor = own(options.factor, 0),
+                        .bias = own(options.bias, 0)});
     }
-    sum.addmm_(x, Values().t(), /*beta=*/adds ? 1 : 0);
-  } else {
-    if (!adds) sum.zero_();
-    int64_t first = 0;
-    for (const auto& [outputs, module] : modules_) {
-      const at::Tensor part = sum.narrow(1, std::exchange(first, first + outputs), outputs);
-      if (const auto* const plain = std::get_if<at::Tensor>(&module)) {
-        part.addmm_(x, plain->t());
-      } else {
-        kernels::AddQuantizedProduct(x, std::get<kernels::QuantizedMatrix>(module), part);
-      }
-    }
+    first += kernels::RowsOf(module);
   }
-  if (bias.defined()) sum.add_(bias);
+  if (!sum.is_same(out)) out.copy_(sum);
+}
+
+BaseMatrix BaseMatrix::ForSeveral(const at::Tensor& like) const {
+  return like.is_cpu() ? *this : BaseMatrix(Values(like));
 }
 
 int64_t BaseMatrix::rows() const {
-  int64_t rows = values_.size(0);
-  for (const auto& [outputs, module] : modules_) rows += outputs;
+  int64_t rows = 0;
+  for (const Matrix& module : modules_) rows += kernels::RowsOf(module);
   return rows;
 }
 
-at::Tensor BaseMatrix::Values() const {
-  if (modules_.empty()) return values_;
-  at::Tensor values = values_.new_empty({rows(), values_.size(1)});
+at::Tensor BaseMatrix::Values(const at::Tensor& like) const {
+  if (modules_.size() == 1) return kernels::ValuesOf(modules_[0], like.scalar_type());
+  at::Tensor values = like.new_empty({rows(), columns()});
   int64_t first_row = 0;
-  for (const auto& [outputs, module] : modules_) {
-    const at::Tensor part = values.narrow(0, first_row, outputs);
-    first_row += outputs;
-    if (const auto* const plain = std::get_if<at::Tensor>(&module)) {
-      part.copy_(*plain);
+  for (const Matrix& module : modules_) {
+    const at::Tensor part = values.narrow(0, first_row, kernels::RowsOf(module));
+    first_row += part.size(0);
+    if (const auto* const codes = std::get_if<kernels::QuantizedMatrix>(&module)) {
+      kernels::Dequantize(*codes, part);
     } else {
-      kernels::Dequantize(std::get<kernels::QuantizedMatrix>(module), part);
+      part.copy_(kernels::ValuesOf(module, like.scalar_type()));
     }
   }
   return values;

@@ -2,8 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <vector>
-
+#include "absl/container/inlined_vector.h"
+#include "kernels/products.h"
 #include "model/config/adapter_room.h"
 #include "model/weights/matrices.h"
 
@@ -16,23 +16,28 @@ class BaseMatrix {
   static absl::StatusOr<BaseMatrix> Load(const ModelConfig& config, int index,
                                          const LinearSite& site, const AdapterRoom& room,
                                          WeightSource& weights);
-  explicit BaseMatrix(at::Tensor values) : values_(std::move(values)) {}
+  explicit BaseMatrix(Matrix values) : modules_{std::move(values)} {}
 
-  // In the activations' type. Quantised weights are written to new memory in each call.
-  at::Tensor Values() const;
-  // x @ Values()'. It is added to `sum` before it is rounded, and `bias` after. Either may be
-  // undefined.
-  at::Tensor Product(const at::Tensor& x, at::Tensor sum, const at::Tensor& bias) const;
-  // The same into `sum`, whose values count only if `adds`.
-  void ProductInto(at::Tensor sum, bool adds, const at::Tensor& x, const at::Tensor& bias) const;
+  // As kernels::Product.
+  void Product(const at::Tensor& x, const at::Tensor& out, kernels::ProductOptions options) const;
+  // For several products in a row. A GPU would dequantise for each.
+  BaseMatrix ForSeveral(const at::Tensor& like) const;
+  // In the type of `like`. Unless they are one tensor, they are written to new memory in each call.
+  at::Tensor Values(const at::Tensor& like) const;
+
   const at::Tensor& with_room() const { return with_room_; }
   int64_t rows() const;
+  int64_t columns() const { return kernels::ColumnsOf(modules_.front()); }
 
  private:
-  at::Tensor values_;  // Without rows if `modules_` holds them.
+  BaseMatrix() = default;
+
+  void CpuProduct(const at::Tensor& x, const at::Tensor& out,
+                  const kernels::ProductOptions& options) const;
+
+  // One below the other. Only a quantised model has several, and may leave some unquantised.
+  absl::InlinedVector<Matrix, 1> modules_;
   at::Tensor with_room_;
-  // Each with its outputs. A checkpoint may leave some of them unquantised.
-  std::vector<std::pair<int, Matrix>> modules_;
 };
 
 }  // namespace cohort

@@ -111,11 +111,11 @@ std::optional<int> Decoder::FeatureAfter(int layer, const DecoderInput& input) c
 }
 
 at::Tensor Decoder::Embed(const at::Tensor& tokens) const {
-  if (config_.shard.count == 1) return embeddings_.index_select(0, tokens);
+  if (config_.shard.count == 1) return kernels::SelectRows(embeddings_, tokens);
   const at::Tensor places = tokens.sub(config_.OwnIds().begin);
-  const at::Tensor own = places.clamp(0, embeddings_.size(0) - 1);
+  const at::Tensor own = places.clamp(0, kernels::RowsOf(embeddings_) - 1);
   return shards_->Sum(
-      embeddings_.index_select(0, own).masked_fill_(own.ne(places).unsqueeze(1), 0));
+      kernels::SelectRows(embeddings_, own).masked_fill_(own.ne(places).unsqueeze(1), 0));
 }
 
 Decoder::Stream Decoder::RunLayers(const DecoderInput& input, PartPass::Until until,
@@ -165,7 +165,7 @@ void Decoder::Recompute(int layer, const DecoderInput& input, Tape& tape) const 
   Stream stream = {.update = tape.blocks[first].input};
   if (tape.offload) {
     stream.update = Restore(tape.offloaded[layer],
-                            embeddings_.new_empty({input.tokens.size(0), config_.hidden_size}));
+                            at::empty({input.tokens.size(0), config_.hidden_size}, options_));
   }
   for (int block = first; block <= last; ++block) {
     // A norm of the output needs that output again.

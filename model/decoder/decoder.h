@@ -57,7 +57,7 @@ class Decoder {
   std::vector<at::Tensor> Backward(const DecoderInput& input, Tape tape,
                                    const at::Tensor& grad_hidden, const at::Tensor& gradient) const;
 
-  const at::Tensor& output_weight() const { return output_weight_; }  // [own ids, hidden]
+  const Matrix& output_weight() const { return output_weight_; }  // [own ids, hidden]
   const ShardGroup& shards() const { return *shards_; }
 
  private:
@@ -103,14 +103,15 @@ class Decoder {
   // Whether an adapter lies on the right, and on the left.
   using Taken = std::array<std::atomic<bool>, 2>;
   std::shared_ptr<Taken> taken_ = std::make_shared<Taken>();
-  at::Tensor embeddings_;
+  at::TensorOptions options_;
+  Matrix embeddings_;
   double embedding_scale_ = 1;
   std::map<int, RopeTable> ropes_;  // Those of ModelConfig::ropes that a layer uses.
   std::vector<Block> blocks_;       // As PartShapes.
   std::vector<double> layer_scalars_;
   int last_cached_layer_ = 0;
   kernels::Norm last_norm_;
-  at::Tensor output_weight_;
+  Matrix output_weight_;
 };
 
 }  // namespace cohort

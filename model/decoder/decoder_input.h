@@ -38,9 +38,8 @@ struct DecoderInput {
   // With a cache, one entry for each layer, keys and values are stored at slots: [tokens] int64.
   std::span<const LayerCache> cache;
   at::Tensor slots;
-  // If `packed` also covers prefixes that only the cache holds: the slot of each of its rows, and
-  // which of them are the rows of this batch. Both int64.
-  at::Tensor packed_slots, packed_rows;
+  // If `packed` also covers prefixes that only the cache holds: the slot of each of its rows.
+  at::Tensor packed_slots;
 
   // For DeltaNet: the runs of packed rows, or else each decoded row's slots as int32.
   std::shared_ptr<const kernels::DeltaPlan> runs;

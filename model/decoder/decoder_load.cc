@@ -82,12 +82,16 @@ absl::StatusOr<Decoder> Decoder::Load(const ModelConfig& published, const Adapte
   config.tensor_prefix = TensorPrefix(config, weights);
   const Cut table = {
       config.vocab_size, config.hidden_size, {config.OwnIds()}, {0, config.hidden_size}};
+  decoder.options_ = weights.options();
   ASSIGN_OR_RETURN(decoder.embeddings_,
                    weights.GetPart(config.tensor_prefix + "embed_tokens.weight", table));
-  decoder.output_weight_ = decoder.embeddings_;
   ASSIGN_OR_RETURN(const std::optional<std::string> head, OwnHead(config, weights));
   if (head) {
-    ASSIGN_OR_RETURN(decoder.output_weight_, weights.GetPart(*head, table));
+    ASSIGN_OR_RETURN(const at::Tensor own, weights.GetPart(*head, table));
+    decoder.output_weight_ = kernels::Pack(own);
+  } else {
+    decoder.output_weight_ = decoder.embeddings_ =
+        kernels::Pack(std::get<at::Tensor>(decoder.embeddings_));
   }
   // Gemma was trained with this factor rounded to the type of its weights.
   decoder.embedding_scale_ =
@@ -118,7 +122,7 @@ absl::StatusOr<Decoder> Decoder::Load(const ModelConfig& published, const Adapte
 }
 
 AdapterWeights Decoder::NewAdapter(const LoraConfig& lora, Role role) const {
-  if (role == Role::kApart) return {config_, lora, embeddings_.options()};
+  if (role == Role::kApart) return {config_, lora, options_};
   const bool learner = role == Role::kLearner;
   AdapterSlot slot{.room = room_, .before = learner && room_.sampler, .backward = learner};
   if (role == Role::kSamplerInTurn && room_.learner && !room_.sampler) {
@@ -128,7 +132,7 @@ AdapterWeights Decoder::NewAdapter(const LoraConfig& lora, Role role) const {
     slot.matrices = matrices_;
     slot.lease = {nullptr, [taken = taken_, side = slot.before](void*) { (*taken)[side] = false; }};
   }
-  return {config_, lora, embeddings_.options(), std::move(slot)};
+  return {config_, lora, options_, std::move(slot)};
 }
 
 }  // namespace cohort

@@ -28,7 +28,7 @@ absl::StatusOr<RoutedExperts> RoutedExperts::Load(const Part::Source& source, at
 
 void RoutedExperts::Route(const at::Tensor& seen, const PartPass& pass, Saved& saved) const {
   const DecoderInput& input = pass.input;
-  saved.logits = kernels::MatmulFloat(seen, router_.t());
+  saved.logits = kernels::ProjectFloat(seen, router_);
   saved.chosen = input.given_routing.defined()
                      ? pass.Select(input.given_routing.select(1, layer_)).to(at::kLong)
                      : std::get<1>(saved.logits.topk(config_.chosen, 1));
@@ -90,7 +90,7 @@ std::pair<at::Tensor, at::Tensor> RoutedExperts::Backward(const at::Tensor& grad
           ? saved.logits.new_zeros(saved.logits.sizes())
                 .scatter_add_(1, saved.chosen, along.addcmul(shares, total, -1))
           : saved.logits.softmax(1).mul_(total.neg()).scatter_add_(1, saved.chosen, along);
-  return {grad_logits.to(grad.scalar_type()).mm(router_), flow};
+  return {kernels::Matmul(grad_logits.to(grad.scalar_type()), router_), flow};
 }
 
 }  // namespace cohort

@@ -1,7 +1,6 @@
 // Gemma 4's embedding for one layer, which the residual stream gates.
 
 #include <ATen/ops/cat.h>
-#include <ATen/ops/linear.h>
 
 #include <cmath>
 #include <numbers>
@@ -27,7 +26,7 @@ class LayerInput : public Part {
 
   at::Tensor Forward(const at::Tensor& x, const PartPass& pass, std::any& kept) const override {
     Saved& saved = kept.emplace<Saved>();
-    const at::Tensor projected = at::linear(pass.Select(pass.state.embeddings), projection_)
+    const at::Tensor projected = kernels::Project(pass.Select(pass.state.embeddings), projection_)
                                      .div_(std::sqrt(projection_.size(1)));
     const at::Tensor own = table_.index_select(0, pass.Select(pass.input.tokens))
                                .mul_(std::sqrt(table_.size(1)))

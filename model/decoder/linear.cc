@@ -2,7 +2,7 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/mm.h>
+#include <ATen/ops/linear.h>
 
 #include "kernels/layer_ops.h"
 #include "runtime/base/status.h"
@@ -28,7 +28,7 @@ at::Tensor Extend(const at::Tensor& x, const AdapterWeights::Folded& folded, at:
   const at::Tensor whole = kernels::IncludingMargins(x, folded.margins);
   if (!whole.defined()) return {};
   low_rank = whole.narrow(1, folded.margins.before > 0 ? 0 : x.size(1), folded.down.size(1));
-  at::mm_out(low_rank, x, folded.down);
+  kernels::Product(x, folded.down, low_rank, {.backward = true});
   return whole.narrow(1, 0, folded.matrix.size(0));
 }
 
@@ -62,66 +62,83 @@ kernels::Margins Linear::GradientMargins(const LoraPass& lora) const {
   return lora.weights->factors(site_).backward.margins;
 }
 
-at::Tensor Linear::Product(const BaseMatrix& weight, const at::Tensor& x, at::Tensor sum,
-                           const KeptProducts* kept) const {
-  if (kept == nullptr || !kept->by_site[site_].defined()) return weight.Product(x, sum, bias_);
-  const at::Tensor& store = kept->by_site[site_];
-  if (!kept->known) {
-    sum = weight.Product(x, sum, bias_);
-    for (const auto& [row, slot, count] : kept->runs)
-      store.narrow(0, slot, count).copy_(sum.narrow(0, row, count));
-    return sum;
+at::Tensor Linear::Product(const BaseMatrix& weight, const at::Tensor& x, const KeptProducts* kept,
+                           const at::Tensor& low_rank, const at::Tensor& b) const {
+  // A tower that trains has autograd, which takes no tensor to write into.
+  if (x.requires_grad()) {
+    if (!low_rank.defined()) return at::linear(x, weight.Values(x), bias_);
+    at::Tensor sum = low_rank.mm(b.t()).addmm_(x, weight.Values(x).t());
+    return bias_.defined() ? sum.add_(bias_) : sum;
   }
-  const BaseMatrix plain(weight.Values());  // Dequantised once for all the runs.
-  const bool adds = sum.defined();
-  if (!adds) sum = x.new_empty({x.size(0), plain.rows()});
+  at::Tensor out = kernels::Empty(x, {x.size(0), weight.rows()});
+  const bool keeps = kept != nullptr && kept->by_site[site_].defined();
+  if (!keeps || !kept->known) {
+    weight.Product(x, out, {.low_rank = low_rank, .factor = b, .bias = bias_});
+    if (!keeps) return out;
+    for (const auto& [row, slot, count] : kept->runs)
+      kept->by_site[site_].narrow(0, slot, count).copy_(out.narrow(0, row, count));
+    return out;
+  }
+  const BaseMatrix ready = weight.ForSeveral(x);
   int64_t next = 0;
   const auto compute_until = [&](int64_t end) {
-    if (next < end) plain.ProductInto(sum.slice(0, next, end), adds, x.slice(0, next, end), bias_);
+    const auto part = [&](const at::Tensor& all) {
+      return all.defined() ? all.slice(0, next, end) : all;
+    };
+    if (next == end) return;
+    ready.Product(part(x), part(out), {.low_rank = part(low_rank), .factor = b, .bias = bias_});
   };
   for (const auto& [row, slot, count] : kept->runs) {
     compute_until(row);
-    sum.narrow(0, row, count).copy_(store.narrow(0, slot, count));
+    out.narrow(0, row, count).copy_(kept->by_site[site_].narrow(0, slot, count));
     next = row + count;
   }
   compute_until(x.size(0));
-  return sum;
+  return out;
+}
+
+at::Tensor Linear::InputGradient(const at::Tensor& grad, at::Tensor out,
+                                 kernels::ProductOptions options) const {
+  options.backward = true;
+  options.adds = out.defined();
+  if (!out.defined()) out = kernels::Empty(grad, {grad.size(0), weight_.columns()});
+  weight_.Product(grad, out, options);
+  return out;
 }
 
 at::Tensor Linear::Forward(const at::Tensor& x, const LoraPass& lora, Saved& saved,
                            bool result) const {
   if (lora.table != nullptr) {
-    return weight_.Product(
-        x, kernels::LowRankByRow(x, lora.table->site(site_), lora.row_adapters, weight_.rows()),
-        bias_);
+    at::Tensor out =
+        kernels::LowRankByRow(x, lora.table->site(site_), lora.row_adapters, weight_.rows());
+    weight_.Product(x, out, {.adds = true, .bias = bias_});
+    return out;
   }
   const KeptProducts* const kept = lora.kept.get();
   if (lora.weights == nullptr || !lora.weights->factors(site_).a.defined()) {
-    return result ? Product(weight_, x, {}, kept) : at::Tensor();
+    return result ? Product(weight_, x, kept) : at::Tensor();
   }
   const AdapterWeights::Factors& factors = lora.weights->factors(site_);
   saved.input = x;
   if (lora.dropout_keys.defined()) {
     const auto modules = lora.weights->layout().modules(site_);
     std::vector<at::Tensor> parts = factors.a.chunk(std::ssize(modules));
-    for (size_t i = 0; i < parts.size(); ++i) parts[i] = Drop(x, lora, modules[i]).mm(parts[i].t());
+    for (size_t i = 0; i < parts.size(); ++i)
+      parts[i] = kernels::Project(Drop(x, lora, modules[i]), parts[i]);
     saved.low_rank = at::cat(parts, 1);
   } else if (const at::Tensor both = Extend(x, factors.forward, saved.low_rank); both.defined()) {
-    return result ? Product(BaseMatrix(factors.forward.matrix.t()), both, {}, kept) : at::Tensor();
+    return result ? Product(BaseMatrix(factors.forward.matrix.t()), both, kept) : at::Tensor();
   } else {
-    saved.low_rank = x.mm(factors.a.t());
+    saved.low_rank = kernels::Project(x, factors.a);
   }
-  if (!result) return {};
-  // The small term goes first, so that the large product adds it in float32 before rounding. Added
-  // to a rounded bfloat16 output, or to the bias, a small update would vanish.
-  return Product(weight_, x, saved.low_rank.mm(factors.b.t()), kept);
+  return result ? Product(weight_, x, kept, saved.low_rank, factors.b) : at::Tensor();
 }
 
 at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const Saved& saved,
                             const at::Tensor& gradient, bool result) const {
   const AdapterLayout& layout = lora.weights->layout();
   const auto modules = layout.modules(site_);
-  if (modules.empty()) return result ? grad.mm(weight_.Values()) : at::Tensor();
+  if (modules.empty()) return result ? InputGradient(grad, {}, {}) : at::Tensor();
   const AdapterWeights::Factors& factors = lora.weights->factors(site_);
   const int64_t rank = layout.config().rank;
   for (int64_t i = 0; i < std::ssize(modules); ++i) {
@@ -133,13 +150,14 @@ at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const 
 
   at::Tensor grad_low_rank;
   const at::Tensor both = Extend(grad, factors.backward, grad_low_rank);
-  grad_low_rank =
-      both.defined() ? grad_low_rank.narrow(1, 0, factors.a.size(0)) : grad.mm(factors.b);
+  grad_low_rank = both.defined() ? grad_low_rank.narrow(1, 0, factors.a.size(0))
+                                 : kernels::Matmul(grad, factors.b);
   if (!lora.dropout_keys.defined()) {
     kernels::AddMatmulFloat(layout.OwnA(gradient, modules), grad_low_rank.t(), saved.input);
     if (!result) return {};
-    return both.defined() ? both.mm(factors.backward.matrix)
-                          : grad_low_rank.mm(factors.a).addmm_(grad, weight_.Values());
+    return both.defined()
+               ? kernels::Matmul(both, factors.backward.matrix)
+               : InputGradient(grad, {}, {.low_rank = grad_low_rank, .factor = factors.a});
   }
   at::Tensor grad_input;
   for (int64_t i = 0; i < std::ssize(modules); ++i) {
@@ -147,10 +165,11 @@ at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const 
     kernels::AddMatmulFloat(layout.OwnA(gradient, modules.subspan(i, 1)), part.t(),
                             Drop(saved.input, lora, modules[i]));
     if (!result) continue;
-    const at::Tensor through = Drop(part.mm(factors.a.narrow(0, i * rank, rank)), lora, modules[i]);
+    const at::Tensor through =
+        Drop(kernels::Matmul(part, factors.a.narrow(0, i * rank, rank)), lora, modules[i]);
     grad_input = i == 0 ? through : grad_input.add_(through);
   }
-  return result ? grad_input.addmm_(grad, weight_.Values()) : at::Tensor();
+  return result ? InputGradient(grad, grad_input, {}) : at::Tensor();
 }
 
 }  // namespace cohort

@@ -66,9 +66,12 @@ class Linear {
                       const at::Tensor& gradient, bool result = true) const;
 
  private:
-  // As BaseMatrix::Product, with the bias, and without computing the rows that are known.
-  at::Tensor Product(const BaseMatrix& weight, const at::Tensor& x, at::Tensor sum,
-                     const KeptProducts* kept) const;
+  // With the bias and the adapter's term, if `low_rank` is defined. Rows that are known are copied.
+  at::Tensor Product(const BaseMatrix& weight, const at::Tensor& x, const KeptProducts* kept,
+                     const at::Tensor& low_rank = {}, const at::Tensor& b = {}) const;
+  // The input's gradient. `out` is undefined unless it is added to.
+  at::Tensor InputGradient(const at::Tensor& grad, at::Tensor out,
+                           kernels::ProductOptions options) const;
 
   int site_;
   BaseMatrix weight_;

@@ -27,7 +27,7 @@ class Mixture : public Part {
     PartPass whole = pass;
     whole.until = PartPass::Until::kOutput;  // The gate's gradient needs it.
     saved.output = shared_->Forward(x, whole, saved.shared);
-    saved.gate = x.mm(gate_.t()).sigmoid_();
+    saved.gate = kernels::Project(x, gate_).sigmoid_();
     return out.defined() ? out.addcmul_(saved.output, saved.gate) : out;
   }
 

@@ -64,7 +64,7 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Load(const ModelRequest& req
 
 kernels::Samples Model::Sample(const at::Tensor& hidden, const at::Tensor& keys,
                                const at::Tensor& rows, bool narrows) const {
-  const at::Tensor logits = kernels::MatmulFloat(hidden, decoder.output_weight().t());
+  const at::Tensor logits = kernels::ProjectFloat(hidden, decoder.output_weight());
   const kernels::SamplingOptions sampling = {rows, config.logit_softcap, banned};
   if (config.shard.count == 1) return kernels::Sample(logits, keys, sampling);
   return kernels::SampleSplit(logits, keys, sampling,
@@ -74,7 +74,7 @@ kernels::Samples Model::Sample(const at::Tensor& hidden, const at::Tensor& keys,
 
 kernels::TokenLogProbs Model::LogProbs(const at::Tensor& hidden, const at::Tensor& targets,
                                        const kernels::LogitOptions& logits, bool with_grad) const {
-  const at::Tensor& weight = decoder.output_weight();
+  const Matrix& weight = decoder.output_weight();
   if (config.shard.count == 1)
     return kernels::FusedLogProbs(hidden, weight, targets, logits, with_grad);
   return kernels::SplitLogProbs(hidden, weight, targets, logits, with_grad,

@@ -60,8 +60,9 @@ int64_t PositionInCompletion(const ModelConfig& config, int64_t last_position,
 }
 
 void RowPacker::AddSegment(kernels::Segment segment, int cached) {
+  segment.cached = cached;
   if (segment.length > 0) segments_.push_back(segment);
-  for (int i = cached; i < segment.length; ++i) packed_rows_.push_back(packed_size_ + i);
+  cached_rows_ += cached;
   packed_size_ += segment.length;
 }
 
@@ -72,8 +73,7 @@ void RowPacker::AddImage(const ModelPrompt::Image& image, int first_row) {
       model_.images->Encode(image.key, images_.back(), adapter_);
   const auto tokens = static_cast<int>(features.front().size(0));
   for (int i = 0; i < tokens; ++i) image_rows_.push_back(first_row + i);
-  if (model_.config.vision->is_gemma())
-    spans_.push_back({static_cast<int>(packed_rows_[first_row]), tokens});
+  if (model_.config.vision->is_gemma()) spans_.push_back({cached_rows_ + first_row, tokens});
   features_.resize(features.size());
   for (size_t i = 0; i < features.size(); ++i) features_[i].push_back(features[i]);
 }
@@ -140,7 +140,6 @@ DecoderInput RowPacker::Finish(bool training) {
                      .positions = Upload(positions_, device).view({-1, 3}),
                      .packed = kernels::PlanPackedAttention(segments_, device, training, spans_),
                      .lora = {adapter_}};
-  if (packed_size_ > rows()) input.packed_rows = Upload(packed_rows_, device);
   if (model_.config.is_recurrent())
     input.runs = kernels::PlanDeltaNet(runs_, model_.config.delta_net.history, device);
   if (!routing_.empty()) input.given_routing = UploadRouting();

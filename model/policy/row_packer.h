@@ -75,7 +75,7 @@ class RowPacker {
   std::vector<int64_t> tokens_, positions_, image_rows_;
   // Attention's rows include those of cached prefixes. These are the places of the others.
   int packed_size_ = 0;
-  std::vector<int64_t> packed_rows_;
+  int cached_rows_ = 0;
   std::vector<ImageView> images_;
   std::vector<std::vector<at::Tensor>> features_;
   std::vector<kernels::Segment> segments_;

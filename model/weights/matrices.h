@@ -1,10 +1,10 @@
 #pragma once
 
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "kernels/experts.h"
+#include "kernels/matrix.h"
 #include "model/config/linear_site.h"
 #include "model/weights/weight_source.h"
 
@@ -12,7 +12,7 @@
 // checkpoint has plain is quantised to NF4.
 namespace cohort {
 
-using Matrix = std::variant<at::Tensor, kernels::QuantizedMatrix>;
+using kernels::Matrix;
 
 absl::StatusOr<Matrix> LoadMatrix(WeightSource& weights, const std::string& name, const Cut& cut,
                                   bool quantize);

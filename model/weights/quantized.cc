@@ -234,10 +234,4 @@ QuantizedMatrix QuantizeNf4(const at::Tensor& matrix, at::Device device) {
                     scales, table, matrix.size(0), matrix.size(1), kNf4Block);
 }
 
-at::Tensor Dequantized(const QuantizedMatrix& matrix, at::ScalarType type) {
-  at::Tensor values = matrix.scales.new_empty({matrix.rows(), matrix.columns()}, type);
-  kernels::Dequantize(matrix, values);
-  return values;
-}
-
 }  // namespace cohort

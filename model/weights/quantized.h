@@ -28,6 +28,4 @@ std::optional<std::string> PlainName(const std::string& tensor);
 // only a part of `matrix` at a time.
 kernels::QuantizedMatrix QuantizeNf4(const at::Tensor& matrix, at::Device device);
 
-at::Tensor Dequantized(const kernels::QuantizedMatrix& matrix, at::ScalarType type);
-
 }  // namespace cohort

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <set>
 
+#include "kernels/matrix.h"
 #include "model/weights/quantized.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/json.h"
@@ -137,7 +138,7 @@ absl::StatusOr<at::Tensor> WeightSource::GetPlain(const std::string& name, at::I
 absl::StatusOr<at::Tensor> WeightSource::GetPart(const std::string& name, const Cut& cut) {
   if (IsQuantized(*this, name)) {
     ASSIGN_OR_RETURN(const kernels::QuantizedMatrix matrix, ReadQuantized(*this, name, cut));
-    return Dequantized(matrix, at::kFloat).to(options_);
+    return kernels::ValuesOf(matrix, at::kFloat).to(options_);
   }
   ASSIGN_OR_RETURN(const at::Tensor part, GetPlain(name, {cut.whole_rows, cut.whole_columns}, cut));
   return part.to(options_);

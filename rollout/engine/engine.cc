@@ -207,9 +207,9 @@ void Engine::Prefill(Job& job, const std::vector<Scheduler::Prefill>& prefills) 
   DecoderInput input = packer.Finish(/*training=*/false);
   input.cache = cache_.layers();
   input.slots = Upload(slots, model_->device());
-  if (input.packed_rows.defined()) {
+  if (const at::Tensor& rows = kernels::NewRows(*input.packed); rows.defined()) {
     input.packed_slots = input.slots;
-    input.slots = input.packed_slots.index_select(0, input.packed_rows);
+    input.slots = input.packed_slots.index_select(0, rows);
   }
   if (!unrouted.empty())
     input.routing = ZeroRouting(model_->config, packer.rows(), model_->options);

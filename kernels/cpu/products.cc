@@ -1,0 +1,177 @@
+// Cuts a product into tiles that stay in the caches, and shares them out among threads.
+
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+
+#include "absl/container/inlined_vector.h"
+#include "kernels/cpu/buffer.h"
+#include "kernels/cpu/cpu_ops.h"
+#include "kernels/cpu/panel_source.h"
+#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/rows.h"
+#include "kernels/cpu/tensor_rows.h"
+#include "kernels/cpu/tile.h"
+#include "kernels/pointers.h"
+
+namespace cohort::kernels {
+namespace cpu {
+namespace {
+
+// Up to so many rows, a product waits for its weights, and reads them once from end to end.
+constexpr int kFewRows = 128;
+// Otherwise a block of the result is this large at most, and a tile has so many of its rows.
+constexpr int kBlockPanels = 4, kBlockRows = 768, kTileRows = 48;
+constexpr int kSumsStride = kBlockPanels * kPanelWidth + kColumnStep;
+// For few rows, a panel that has to be written first stays in the first-level cache.
+constexpr int kFewPanelWords = 64;
+
+// One of the products that add up to the result.
+struct Term {
+  Term(const at::Tensor& x, const Matrix& matrix, bool backward)
+      : right(matrix, backward, x.scalar_type()), left(x) {
+    const int64_t depth = x.size(1);
+    // oneDNN compiles for each stride, so those of copies are few.
+    if (x.stride(1) != 1 || (!IsFloat32(x) && depth % 2 != 0)) {
+      left = x.new_empty({x.size(0), RoundUp(depth + 1, 8 * kPanelWidth) + kPanelWidth});
+      left.narrow(1, 0, depth).copy_(x);
+      left.select(1, depth).zero_();
+    }
+  }
+
+  // Equal parts of the depth, in values.
+  int Chunk(int most_words) const {
+    const int64_t most = IsFloat32(left) ? most_words : 2 * most_words;
+    return RoundUp(DivideUp(right.depth(), DivideUp(right.depth(), most)), kPanelWidth);
+  }
+
+  PanelSource right;
+  at::Tensor left;
+};
+
+class Blocks {
+ public:
+  Blocks(const at::Tensor& x, const Matrix& matrix, const at::Tensor& out,
+         const ProductOptions& options)
+      : rows_(out.size(0)),
+        width_(out.size(1)),
+        is_bfloat16_(!IsFloat32(x)),
+        out_(RowsIn(out)),
+        ending_{options.scale, options.adds, RowOf(options.bias)} {
+    if (options.low_rank.defined())
+      terms_.emplace_back(options.low_rank, options.factor, options.backward);
+    terms_.emplace_back(x, matrix, options.backward);
+  }
+
+  void Run() const {
+    const int64_t panels = DivideUp(width_, kPanelWidth), threads = at::get_num_threads();
+    const int64_t depth = terms_.back().right.depth();
+    // A weight takes about as long to fetch as to multiply by 16 rows.
+    const auto cost = [&](int64_t rows, int64_t count) {
+      return std::max<int64_t>(rows, 16) * count * kPanelWidth * depth / 32;
+    };
+    if (rows_ <= kFewRows && terms_.back().right.is_packed()) {
+      const int64_t parts = std::min(panels, threads);
+      return ParallelFor(parts, cost(rows_, panels / parts), [&](int64_t part) {
+        for (int64_t panel = panels * part / parts; panel < panels * (part + 1) / parts; ++panel)
+          Compute(0, rows_, panel, 1);
+        EndTiles();
+      });
+    }
+    // With threads, there are enough blocks for them to end at about the same time.
+    const int64_t wanted = threads == 1 ? 1 : 6 * threads;
+    const int64_t widest =
+        rows_ <= kFewRows ? std::clamp<int64_t>(panels / wanted, 1, kBlockPanels) : kBlockPanels;
+    const int64_t across = DivideUp(panels, widest), tiles = DivideUp(rows_, kTileRows);
+    const int64_t down = std::max(DivideUp(rows_, kBlockRows),
+                                  std::min(DivideUp(wanted, across), DivideUp(rows_, kFewRows)));
+    ParallelFor(down * across, cost(rows_ / down, panels / across), [&](int64_t block) {
+      const auto row = [&](int64_t i) { return std::min(tiles * i / down * kTileRows, rows_); };
+      const auto panel = [&](int64_t i) { return panels * i / across; };
+      const int64_t i = block / across, j = block % across;
+      if (rows_ > kFewRows) {
+        Compute(row(i), row(i + 1) - row(i), panel(j), panel(j + 1) - panel(j));
+      } else {
+        for (int64_t one = panel(j); one < panel(j + 1); ++one) Compute(0, rows_, one, 1);
+      }
+      EndTiles();
+    });
+  }
+
+ private:
+  void Compute(int64_t first_row, int rows, int64_t first_panel, int panels) const {
+    thread_local Buffer<float> sums_buffer;
+    thread_local Buffer<Word> panel_buffer;
+    const bool few = rows_ <= kFewRows;
+    const int stride = few ? kPanelWidth : kSumsStride, step = few ? rows : kTileRows;
+    float* const sums = sums_buffer.Get(int64_t{rows} * stride);
+    Word* const scratch = panel_buffer.Get(kBlockPanels * kMostPanelWords * kPanelWidth);
+    const int64_t column = first_panel * kPanelWidth;
+    const int columns = std::min<int64_t>(panels * kPanelWidth, width_ - column);
+    bool adds = false;
+    for (const Term& term : terms_) {
+      const Rows left = RowsIn(term.left).From(first_row);
+      const bool streams = few && term.right.is_packed();
+      const int chunk = term.Chunk(few && !streams ? kFewPanelWords : kMostPanelWords);
+      for (int64_t first = 0; first < term.right.depth(); first += chunk, adds = true) {
+        const int depth = std::min<int64_t>(chunk, term.right.depth() - first);
+        const int words = WordsOf(depth, is_bfloat16_);
+        const Word* right[kBlockPanels];
+        for (int p = 0; p < panels; ++p) {
+          right[p] = term.right.Panel(column + p * kPanelWidth, first, depth,
+                                      scratch + p * words * kPanelWidth);
+        }
+        for (int row = 0; row < rows; row += step) {
+          const int count = std::min(step, rows - row);
+          for (int p = 0; p < panels; ++p) {
+            Multiply({.left = left.From(row, first),
+                      .panel = right[p],
+                      .rows = count,
+                      .columns = std::min(kPanelWidth, columns - p * kPanelWidth),
+                      .words = words,
+                      .sums = sums + row * stride + p * kPanelWidth,
+                      .sums_stride = stride,
+                      .adds = adds,
+                      .ahead = streams ? right[p] + words * kPanelWidth : nullptr});
+          }
+          if (&term != &terms_.back() || first + depth < term.right.depth()) continue;
+          RowLoops::Ending ending = ending_;
+          if (ending.bias) ending.bias = ending.bias + column;
+          Loops().EndProduct({sums + row * stride, stride}, count, columns, ending,
+                             out_.From(first_row + row, column));
+        }
+      }
+    }
+  }
+
+  absl::InlinedVector<Term, 2> terms_;
+  int64_t rows_, width_;
+  bool is_bfloat16_;
+  Rows out_;
+  RowLoops::Ending ending_;
+};
+
+}  // namespace
+}  // namespace cpu
+
+void CpuOps::Product(const at::Tensor& x, const Matrix& matrix, const at::Tensor& out,
+                     const ProductOptions& options) const {
+  if (out.numel() == 0 || x.size(1) == 0) return Ops::Product(x, matrix, out, options);
+  // The gradient of an adapter's B: only the narrow side is worth copying.
+  const auto* const plain = std::get_if<at::Tensor>(&matrix);
+  if (plain && x.stride(1) != 1 && out.size(0) > out.size(1) && IsFloat32(out) && options.adds &&
+      !options.low_rank.defined() && !options.bias.defined()) {
+    const at::Tensor turned = Empty(out, {out.size(1), out.size(0)});
+    cpu::Blocks(options.backward ? plain->t() : *plain, x, turned, {}).Run();
+    out.add_(turned.t(), options.scale);
+    return;
+  }
+  cpu::Blocks(x, matrix, out, options).Run();
+}
+
+void CpuOps::AddQuantizedProduct(const at::Tensor& x, const QuantizedMatrix& matrix,
+                                 const at::Tensor& sum) const {
+  Product(x, matrix, sum, {.adds = true});
+}
+
+}  // namespace cohort::kernels
