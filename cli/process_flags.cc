@@ -23,6 +23,8 @@ void AddProcessFlags(Command& command, ProcessOptions& options) {
               {.range = {1, 86400}});
   command.Add("--profile-folder", &options.profile_folder, "Set by the leader, for `cohort bench`",
               {.hidden = true});
+  command.Add("--cpu-board", &options.cpu_board, "Set by the leader, for its CPU processes",
+              {.range = {-1, INT32_MAX}, .hidden = true});
 }
 
 void AddLocalClusterFlags(Command& command, ProcessOptions& process, LayoutOptions& layout) {

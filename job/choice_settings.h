@@ -5,7 +5,6 @@
 
 #include "absl/strings/string_view.h"
 #include "cohort/v1/job.pb.h"
-#include "kernels/cpu/instructions.h"
 #include "runtime/base/status.h"
 
 // The settings that are one of a few words. A job stores the word, and code reads the enum.
@@ -32,17 +31,17 @@ Enum Chosen(const absl::string_view (&words)[N], absl::string_view word) {
   return static_cast<Enum>(index);
 }
 
-// Never kAuto.
-inline Dtype DtypeOf(const v1::JobSpec& job, bool gpu) {
+// Never kAuto. `has_bfloat16` says whether the device has instructions for it, as every GPU does.
+inline Dtype DtypeOf(const v1::JobSpec& job, bool has_bfloat16) {
   const auto dtype = Chosen<Dtype>(kDtypes, job.dtype());
   if (dtype != Dtype::kAuto) return dtype;
-  return gpu || kernels::cpu::GetInstructions().bfloat16 ? Dtype::kBFloat16 : Dtype::kFloat32;
+  return has_bfloat16 ? Dtype::kBFloat16 : Dtype::kFloat32;
 }
 
 inline int BytesOf(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
-inline void ResolveDtype(v1::JobSpec& job, bool gpu) {
-  job.set_dtype(std::string(kDtypes[static_cast<int>(DtypeOf(job, gpu))]));
+inline void ResolveDtype(v1::JobSpec& job, bool has_bfloat16) {
+  job.set_dtype(std::string(kDtypes[static_cast<int>(DtypeOf(job, has_bfloat16))]));
 }
 
 inline RewardScale RewardScaleOf(const v1::JobSpec& job) {

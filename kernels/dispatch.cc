@@ -91,7 +91,7 @@ class Call {
     if (const auto* const codes = std::get_if<QuantizedMatrix>(&matrix))
       return CheckQuantized(*codes, rows, columns);
     const auto& packed = std::get<PackedMatrix>(matrix);
-    CheckKind(name, packed.panels, packed.panels.sizes(), type);
+    CheckKind(name, packed.panels, packed.panels.sizes(), packed.is_quantized() ? at::kByte : type);
     TORCH_CHECK(packed.rows == rows && packed.columns == columns, op_, ": ", name, " must be ",
                 rows, " by ", columns);
   }
@@ -263,8 +263,8 @@ at::Tensor ExpertProduct(const at::Tensor& x, const Experts& experts, const at::
   const int64_t rows = experts.count * experts.outputs(), inputs = experts.inputs();
   call.Check("x", x, {x.size(0), pass == ExpertPass::kBackward ? experts.outputs() : inputs});
   call.Check("ends", ends, {experts.count}, at::kInt);
-  if (experts.is_quantized()) call.CheckQuantized(experts.quantized, rows, inputs);
-  call.CheckIfGiven("the experts", experts.values, {rows, inputs});
+  experts.packed.empty() ? call.CheckMatrix("the experts", experts.All(), rows, inputs)
+                         : call.CheckMatrix("an expert", experts.Of(0), experts.outputs(), inputs);
   return call.ops().ExpertProduct(x, experts, ends, pass);
 }
 

@@ -2,20 +2,29 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "kernels/quantized.h"
+#include <vector>
+
+#include "kernels/matrix.h"
 
 namespace cohort::kernels {
 
 // A matrix of [outputs, inputs] for each expert, one below the other.
 struct Experts {
-  bool is_quantized() const { return !values.defined(); }
-  int64_t outputs() const { return (is_quantized() ? quantized.rows() : values.size(0)) / count; }
-  int64_t inputs() const { return is_quantized() ? quantized.columns() : values.size(1); }
+  bool is_quantized() const { return quantized.codes.defined(); }
+  int64_t outputs() const { return packed.empty() ? RowsOf(All()) / count : RowsOf(packed[0]); }
+  int64_t inputs() const { return ColumnsOf(packed.empty() ? All() : packed[0]); }
+  Matrix All() const { return is_quantized() ? Matrix(quantized) : Matrix(values); }
+  Matrix Of(int64_t expert) const;
 
   int count = 0;
-  at::Tensor values;  // In the activations' type. Undefined if `quantized` holds them.
+  // Only one of these holds them.
+  at::Tensor values;  // In the activations' type.
   QuantizedMatrix quantized;
+  std::vector<Matrix> packed;  // By expert.
 };
+
+// As for a Matrix.
+Experts Pack(const Experts& experts);
 
 // Only kDecode never waits for the host, so that a CUDA graph can capture it.
 enum class ExpertPass { kDecode, kForward, kBackward };

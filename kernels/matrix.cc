@@ -5,9 +5,12 @@
 
 namespace cohort::kernels {
 
-Matrix Pack(const at::Tensor& values) {
-  if (!values.is_cpu() || GetBackend() != Backend::kFused) return values;
-  return cpu::PackPanels(values);
+Matrix Pack(const Matrix& matrix) {
+  if (GetBackend() != Backend::kFused) return matrix;
+  if (const auto* const plain = std::get_if<at::Tensor>(&matrix); plain && plain->is_cpu())
+    return cpu::PackValues(matrix, plain->scalar_type());
+  const auto* const codes = std::get_if<QuantizedMatrix>(&matrix);
+  return codes && codes->codes.is_cpu() && cpu::CanPack(*codes) ? cpu::PackCodes(*codes) : matrix;
 }
 
 int64_t RowsOf(const Matrix& matrix) {
@@ -25,6 +28,7 @@ int64_t ColumnsOf(const Matrix& matrix) {
 at::Tensor ValuesOf(const Matrix& matrix, at::ScalarType type) {
   if (const auto* const plain = std::get_if<at::Tensor>(&matrix)) return *plain;
   if (const auto* const packed = std::get_if<PackedMatrix>(&matrix)) {
+    if (packed->is_quantized()) return ValuesOf(cpu::PackValues(matrix, type), type);
     const at::Tensor padded = packed->panels.transpose(1, 2).flatten(2).flatten(0, 1);
     return padded.narrow(0, 0, packed->rows).narrow(1, 0, packed->columns).contiguous();
   }

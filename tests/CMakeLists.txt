@@ -39,6 +39,14 @@ endfunction()
 
 unit_test(runtime_test cohort_runtime runtime/*_test.cc)
 unit_test(kernels_test cohort_kernels kernels/*.cc)
+# The CPU's kernels once more, as on processors with fewer instructions.
+foreach(level AVX512_CORE AVX2 SSE41)
+  add_test(NAME kernels_${level}_test COMMAND kernels_test --gtest_filter=*/Cpu*)
+  set_tests_properties(kernels_${level}_test PROPERTIES TIMEOUT 900
+    ENVIRONMENT "OMP_WAIT_POLICY=passive;ONEDNN_MAX_CPU_ISA=${level}")
+endforeach()
+set_property(TEST kernels_AVX2_test APPEND PROPERTY ENVIRONMENT ATEN_CPU_CAPABILITY=avx2)
+set_property(TEST kernels_SSE41_test APPEND PROPERTY ENVIRONMENT ATEN_CPU_CAPABILITY=default)
 unit_test(model_test cohort_model model/*_test.cc)
 unit_test(rewards_test without_tensors rewards/*_test.cc)
 unit_test(job_test without_tensors job/*_test.cc)

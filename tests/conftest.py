@@ -9,6 +9,8 @@ import pytest
 # Tests run several processes at once, and threads that spin for a core slow them all.
 os.environ.setdefault("COHORT_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# `dtype: auto` is then float32 on every CPU, which results are compared in. See native_bfloat16.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report its use to the hub.
 # These belong to a service that the developer may have running.
 for name in ("COHORT_SERVER", "COHORT_TOKEN", "COHORT_TLS_CA"):
@@ -25,6 +27,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if slow.search(item.nodeid):
             item.add_marker("slow")
+
+
+@pytest.fixture
+def native_bfloat16(monkeypatch):
+    """Gives Cohort all of this CPU's instructions. True if some are for bfloat16."""
+    monkeypatch.delenv("ONEDNN_MAX_CPU_ISA")
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 
 @pytest.fixture(scope="session")

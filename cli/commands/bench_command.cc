@@ -10,6 +10,7 @@
 #include "job/choice_settings.h"
 #include "job/file/job_file.h"
 #include "kernels/cpu/ceilings.h"
+#include "kernels/cpu/instructions.h"
 #include "runtime/base/files.h"
 #include "runtime/base/host.h"
 #include "runtime/base/json.h"
@@ -45,10 +46,10 @@ absl::StatusOr<std::optional<Card>> CeilingsFor(v1::JobSpec& spec, const BenchFl
   if (flags.steps == 0 || process.device.starts_with("cuda")) return std::nullopt;
   ASSIGN_OR_RETURN(const Gpus gpus, process.device == "cpu" ? Gpus() : FindGpus());
   if (gpus.count > 0) return std::nullopt;
-  ResolveDtype(spec, /*gpu=*/false);
+  ResolveDtype(spec, kernels::cpu::GetInstructions().bfloat16);
   SetCpuThreads(process.threads > 0 ? process.threads : UsableCpus());
   const auto [flops, bandwidth] = kernels::cpu::MeasureCeilings(
-      DtypeOf(spec, /*gpu=*/false) == Dtype::kBFloat16 ? at::kBFloat16 : at::kFloat);
+      Chosen<Dtype>(kDtypes, spec.dtype()) == Dtype::kBFloat16 ? at::kBFloat16 : at::kFloat);
   result["tflops"] = flops / 1e12;
   result["tb_per_s"] = bandwidth / 1e12;
   return Card{

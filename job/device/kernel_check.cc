@@ -18,7 +18,7 @@ namespace {
 
 kernels::KernelShapes ShapesOf(const ModelConfig& model, int layer, const v1::JobSpec& job,
                                const ProcessKind& process, bool shared) {
-  kernels::KernelShapes shapes{.bfloat16 = DtypeOf(job, /*gpu=*/true) == Dtype::kBFloat16,
+  kernels::KernelShapes shapes{.bfloat16 = DtypeOf(job, /*has_bfloat16=*/true) == Dtype::kBFloat16,
                                .hidden = model.hidden_size,
                                .inner = std::max(model.intermediate_size, model.mixture.inner),
                                .vocabulary = model.vocab_size,

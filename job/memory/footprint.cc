@@ -204,7 +204,9 @@ double Footprint::Attention(double tokens, bool training) const {
       ((training ? 6 : 4) * (block * queries_ + longest * (block * model_.num_heads + keys_)) +
        tokens * 2 * keys_);
   const double spans = has_spans ? twin + tokens * queries_ * value_ : 0;
-  if (!process_.gpu || twins_ || value_ == 4 || !kernels::FitsTensorCores(model_.head_dim))
+  // A CPU's backward pass sums the queries' gradients in float32.
+  if (!process_.gpu && !twins_) return spans + (training ? tokens * queries_ * kFloat : 0);
+  if (twins_ || value_ == 4 || !kernels::FitsTensorCores(model_.head_dim))
     return std::max(twin, spans);
   return std::max(TensorCoreAttention(tokens, training) + spans, on_tensor_cores_ ? 0 : twin);
 }

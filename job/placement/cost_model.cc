@@ -114,7 +114,7 @@ CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1:
       efficiency_(efficiency),
       teacher_(teacher),
       samples_(MethodOf(job).samples ? job.num_generations() : 1) {
-  value_bytes_ = BytesOf(DtypeOf(job, /*gpu=*/true));
+  value_bytes_ = BytesOf(DtypeOf(job, /*has_bfloat16=*/true));
   flops_ = ShardsOf(job) * card.flops / (value_bytes_ == 4 ? card.float32_slowdown : 1);
   bandwidth_ = ShardsOf(job) * card.bandwidth;
 

@@ -13,6 +13,7 @@ struct ProcessOptions {
   double gpu_memory_gib = 0;  // 0 is no limit.
   double heartbeat_seconds = 30;
   std::string profile_folder;  // Empty unless it is profiled.
+  int cpu_board = -1;  // The number of a CpuBoard, by which `threads` changes as the job runs.
 };
 
 // How a command that starts its own processes spreads them.

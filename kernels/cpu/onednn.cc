@@ -10,7 +10,7 @@ void MultiplyWithOneDnn(const Tile& tile) {
   const auto multiply = [&]<typename T>(const T* left) {
     constexpr int kPerWord = sizeof(Word) / sizeof(T);
     at::native::cpublas::brgemm(tile.rows, tile.columns, tile.words * kPerWord, tile.left.stride,
-                                kPanelWidth, tile.sums_stride, tile.adds, left,
+                                tile.panel_stride, tile.sums_stride, tile.adds, left,
                                 reinterpret_cast<const T*>(tile.panel), tile.sums,
                                 /*is_vnni=*/kPerWord == 2);
   };

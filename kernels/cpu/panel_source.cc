@@ -1,11 +1,11 @@
 #include "kernels/cpu/panel_source.h"
 
+#include <ATen/ops/empty.h>
 #include <c10/util/Float8_e4m3fn.h>
 
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/cpu/buffer.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/tensor_rows.h"
 #include "kernels/pointers.h"
@@ -21,7 +21,27 @@ bool IsE4m3(const float* table) {
   return true;
 }
 
-int CodesPerWord(const QuantizedMatrix& matrix) { return matrix.has_nibbles() ? 8 : 4; }
+at::Tensor NewPanels(int64_t rows, int64_t words, at::ScalarType type) {
+  const int64_t per_word = sizeof(Word) / c10::elementSize(type);
+  const at::Tensor panels =
+      at::empty({DivideUp(rows, kPanelWidth), words, kPanelWidth, per_word}, type);
+  if (rows % kPanelWidth != 0) panels[-1].zero_();
+  return panels;
+}
+
+// Of a contiguous matrix whose rows are whole words.
+at::Tensor WordsInPanels(const at::Tensor& matrix) {
+  const int64_t rows = matrix.size(0), bytes = matrix.size(1) * matrix.element_size();
+  const int64_t words = bytes / sizeof(Word);
+  at::Tensor panels = NewPanels(rows, words, matrix.scalar_type());
+  ParallelFor(panels.size(0), words * kPanelWidth, [&](int64_t panel) {
+    const int64_t row = panel * kPanelWidth;
+    TransposeWords(Data<char>(matrix) + row * bytes, bytes,
+                   std::min<int64_t>(kPanelWidth, rows - row), bytes,
+                   Data<Word>(panels) + row * words);
+  });
+  return panels;
+}
 
 }  // namespace
 
@@ -29,21 +49,19 @@ PanelSource::PanelSource(const Matrix& matrix, bool backward, at::ScalarType typ
     : is_bfloat16_(type == at::kBFloat16), width_(RowsOf(matrix)), depth_(ColumnsOf(matrix)) {
   if (backward) std::swap(width_, depth_);
   const auto* const codes = std::get_if<QuantizedMatrix>(&matrix);
-  if (const auto* const packed = std::get_if<PackedMatrix>(&matrix)) {
+  const auto* const packed = std::get_if<PackedMatrix>(&matrix);
+  if (packed && !packed->is_quantized()) {
     form_ = Form::kPacked;
-    turned_ = backward;
     tensor_ = packed->panels;
     rows_ = RowsIn(tensor_);
-  } else if (codes &&
-             std::gcd<int64_t>(codes->columns(), codes->group) % CodesPerWord(*codes) == 0) {
+  } else if (packed || (codes && CanPack(*codes))) {
     form_ = Form::kCodes;
-    turned_ = backward;
-    codes_ = *codes;
-    if (!codes->has_nibbles())
-      format_ = IsE4m3(Data(codes->table)) ? PanelCodes::kE4m3 : PanelCodes::kBytes;
+    codes_ = packed ? *packed : PackCodes(*codes);
   } else {
     ReadTensor(ValuesOf(matrix, type), backward);
+    return;
   }
+  turned_ = backward;
 }
 
 void PanelSource::ReadTensor(const at::Tensor& values, bool backward) {
@@ -56,31 +74,29 @@ void PanelSource::ReadTensor(const at::Tensor& values, bool backward) {
 const Word* PanelSource::StoredPanel(int64_t row, int64_t first, int depth, Word* scratch) const {
   if (form_ == Form::kPacked)
     return static_cast<const Word*>((rows_[row / kPanelWidth] + first * kPanelWidth).data);
-  const int rows = std::min<int64_t>(kPanelWidth, codes_.rows() - row);
-  const int per_byte = codes_.has_nibbles() ? 2 : 1;
-  const int64_t bytes = codes_.codes.size(1), groups = codes_.scales.size(1);
-  const int64_t group = first / codes_.group;
-  const int used_groups = DivideUp(first + depth, codes_.group) - group;
-  const int words = depth / CodesPerWord(codes_);
-  thread_local Buffer<Word> buffer;
-  Word* const codes = buffer.Get(int64_t{words + used_groups} * kPanelWidth);
-  Word* const scales = codes + words * kPanelWidth;
-  TransposeWords(Data<char>(codes_.codes) + row * bytes + first / per_byte, bytes, rows,
-                 depth / per_byte, codes);
-  TransposeWords(Data(codes_.scales) + row * groups + group, groups * sizeof(float), rows,
-                 used_groups * sizeof(float), scales);
-  PanelFromCodes({format_, Data(codes_.table), codes, reinterpret_cast<const float*>(scales),
-                  codes_.group, static_cast<int>(first % codes_.group), depth},
-                 is_bfloat16_, scratch);
+  const bool has_nibbles = codes_.table.size(0) == 16;
+  const int64_t word = first / (has_nibbles ? 8 : 4), group = first / codes_.group;
+  PanelFromCodes(
+      {.format = has_nibbles      ? PanelCodes::kNibbles
+                 : codes_.is_e4m3 ? PanelCodes::kE4m3
+                                  : PanelCodes::kBytes,
+       .table = Data(codes_.table),
+       .codes = Data<Word>(codes_.panels) + row * codes_.panels.size(1) + word * kPanelWidth,
+       .scales = Data(codes_.scales) + row * codes_.scales.size(1) + group * kPanelWidth,
+       .group = codes_.group,
+       .first = static_cast<int>(first % codes_.group),
+       .depth = depth},
+      is_bfloat16_, scratch);
   return scratch;
 }
 
-const Word* PanelSource::Panel(int64_t column, int64_t first, int depth, Word* scratch) const {
+const Word* PanelSource::Panel(int64_t column, int64_t first, int depth, Word* scratch,
+                               int stride) const {
   const int columns = std::min<int64_t>(kPanelWidth, width_ - column);
   if (form_ == Form::kColumns) {
-    PanelFromColumns(rows_.From(column, first), columns, depth, scratch);
+    PanelFromColumns(rows_.From(column, first), columns, depth, scratch, stride);
   } else if (form_ == Form::kRows) {
-    PanelFromRows(rows_.From(first, column), depth, columns, scratch);
+    PanelFromRows(rows_.From(first, column), depth, columns, scratch, stride);
   } else if (!turned_) {
     return StoredPanel(column, first, depth, scratch);
   } else {
@@ -98,18 +114,31 @@ const Word* PanelSource::Panel(int64_t column, int64_t first, int depth, Word* s
   return scratch;
 }
 
-PackedMatrix PackPanels(const at::Tensor& values) {
-  const PanelSource source(values, /*backward=*/false, values.scalar_type());
-  const int64_t per_word = sizeof(Word) / values.element_size();
+PackedMatrix PackValues(const Matrix& matrix, at::ScalarType type) {
+  const PanelSource source(matrix, /*backward=*/false, type);
   const at::Tensor panels =
-      values.new_empty({DivideUp(source.width(), kPanelWidth), DivideUp(source.depth(), per_word),
-                        kPanelWidth, per_word});
-  if (source.width() % kPanelWidth != 0) panels[-1].zero_();
+      NewPanels(source.width(), WordsOf(source.depth(), type == at::kBFloat16), type);
   const Rows to = RowsIn(panels);
   ParallelFor(panels.size(0), to.stride, [&](int64_t panel) {
-    source.Panel(panel * kPanelWidth, 0, source.depth(), static_cast<Word*>(to[panel].data));
+    source.Panel(panel * kPanelWidth, 0, source.depth(), static_cast<Word*>(to[panel].data),
+                 kPanelWidth);
   });
   return {panels, source.width(), source.depth()};
+}
+
+bool CanPack(const QuantizedMatrix& matrix) {
+  const int per_word = matrix.has_nibbles() ? 8 : 4;
+  return matrix.columns() % per_word == 0 && matrix.group % per_word == 0;
+}
+
+PackedMatrix PackCodes(const QuantizedMatrix& matrix) {
+  return {WordsInPanels(matrix.codes.contiguous()),
+          matrix.rows(),
+          matrix.columns(),
+          WordsInPanels(matrix.scales.contiguous()).squeeze(3),
+          matrix.table,
+          matrix.group,
+          !matrix.has_nibbles() && IsE4m3(Data(matrix.table))};
 }
 
 at::Tensor UnpackRows(const PackedMatrix& matrix, const at::Tensor& ids) {

@@ -14,12 +14,21 @@ class PanelSource {
 
   int64_t width() const { return width_; }
   int64_t depth() const { return depth_; }
-  // Whether the panels lie ready, one after the other.
+  // Whether the panels, or their codes, lie one after the other.
+  bool is_in_order() const { return (form_ == Form::kPacked || form_ == Form::kCodes) && !turned_; }
+  // Whether they need no writing, too.
   bool is_packed() const { return form_ == Form::kPacked && !turned_; }
 
+  // Between a panel's rows. Those of a narrow side lie close, or they would crowd a few of the
+  // cache's sets.
+  int stride() const {
+    const bool is_tensor = form_ == Form::kColumns || form_ == Form::kRows;
+    return is_tensor && width_ < kPanelWidth ? RoundUp(width_, kColumnStep) : kPanelWidth;
+  }
+
   // The panel from `column` on, for `depth` values from `first` on. Both places are multiples of
-  // kPanelWidth. Unless it lies ready, it is written to `scratch`.
-  const Word* Panel(int64_t column, int64_t first, int depth, Word* scratch) const;
+  // kPanelWidth. Unless it lies ready, it is written to `scratch`, with stride() or kPanelWidth.
+  const Word* Panel(int64_t column, int64_t first, int depth, Word* scratch, int stride) const;
 
  private:
   enum class Form { kColumns, kRows, kPacked, kCodes };
@@ -34,14 +43,13 @@ class PanelSource {
   int64_t width_, depth_;
   at::Tensor tensor_;
   Rows rows_;
-  QuantizedMatrix codes_;
-  PanelCodes::Format format_ = PanelCodes::kNibbles;
+  PackedMatrix codes_;
 };
 
-// The most words of a panel that may be asked for at once.
-inline constexpr int kMostPanelWords = 384;
-
-PackedMatrix PackPanels(const at::Tensor& values);
+PackedMatrix PackValues(const Matrix& matrix, at::ScalarType type);
+// Whether each group has whole words of codes.
+bool CanPack(const QuantizedMatrix& matrix);
+PackedMatrix PackCodes(const QuantizedMatrix& matrix);
 at::Tensor UnpackRows(const PackedMatrix& matrix, const at::Tensor& ids);
 
 }  // namespace cohort::kernels::cpu

@@ -80,12 +80,15 @@ HWY_INLINE Words Paired(Floats first, Floats second) {
 template <PanelCodes::Format kFormat>
 void Expand(PanelCodes from, bool is_bfloat16, Word* HWY_RESTRICT panel) {
   constexpr int kPerWord = kFormat == PanelCodes::kNibbles ? 8 : 4;
+  constexpr int kWordsAhead = 16, kGroupsAhead = 2;
   for (int done = 0, place = from.first; done < from.depth; done += kPerWord, place += kPerWord) {
     if (place == from.group) {
       place = 0;
       from.scales += kPanelWidth;
     }
     for (int column = 0; column < kPanelWidth; column += kLanes) {
+      FetchLine(from.codes + kWordsAhead * kPanelWidth + column);
+      FetchLine(from.scales + kGroupsAhead * kPanelWidth + column);
       const Words codes = hn::LoadU(kWords, from.codes + column);
       const Floats scale = hn::LoadU(kFloats, from.scales + column);
       Floats values[kPerWord];
@@ -137,11 +140,11 @@ void TransposeWords(const void* from, int64_t stride, int count, int64_t bytes, 
   }
 }
 
-void PanelFromRows(Rows from, int depth, int columns, Word* panel) {
+void PanelFromRows(Rows from, int depth, int columns, Word* panel, int stride) {
   constexpr int kRowsAhead = 16;
   const int step = from.first.is_bfloat16 ? 2 : 1;
   const int bytes = columns * from.first.value_bytes();
-  for (int row = 0; row < depth; row += step, panel += kPanelWidth) {
+  for (int row = 0; row < depth; row += step, panel += stride) {
     for (int i = 0; i < step; ++i) {
       for (int offset = 0; offset < bytes; offset += kLineBytes)
         FetchLine(from[row + kRowsAhead + i].bytes() + offset);
@@ -177,8 +180,8 @@ void TransposeWords(const void* from, int64_t stride_bytes, int rows, int64_t ro
   HWY_DYNAMIC_DISPATCH(TransposeWords)(from, stride_bytes, rows, row_bytes, to, to_stride);
 }
 
-void PanelFromRows(Rows from, int depth, int columns, Word* panel) {
-  HWY_DYNAMIC_DISPATCH(PanelFromRows)(from, depth, columns, panel);
+void PanelFromRows(Rows from, int depth, int columns, Word* panel, int stride) {
+  HWY_DYNAMIC_DISPATCH(PanelFromRows)(from, depth, columns, panel, stride);
 }
 
 void PanelFromCodes(const PanelCodes& from, bool is_bfloat16, Word* panel) {

@@ -17,23 +17,24 @@ inline int64_t WordsOf(int64_t values, bool is_bfloat16) {
   return is_bfloat16 ? (values + 1) / 2 : values;
 }
 
-// Into the second-level cache. Any address will do.
-inline void FetchLine(const char* address) { __builtin_prefetch(address, 0, 2); }
+// Any address will do.
+inline void FetchLine(const void* address) { __builtin_prefetch(address); }
 
 // Row i of `from` becomes column i of `to`, whose rows are `to_stride` words apart.
 void TransposeWords(const void* from, int64_t stride_bytes, int rows, int64_t row_bytes, Word* to,
                     int to_stride = kPanelWidth);
 
 // from: [columns, depth].
-inline void PanelFromColumns(Rows from, int columns, int depth, Word* panel) {
+inline void PanelFromColumns(Rows from, int columns, int depth, Word* panel,
+                             int stride = kPanelWidth) {
   TransposeWords(from.first.data, from.stride_bytes(), columns,
-                 int64_t{depth} * from.first.value_bytes(), panel);
+                 int64_t{depth} * from.first.value_bytes(), panel, stride);
 }
 
 // from: [depth, columns].
-void PanelFromRows(Rows from, int depth, int columns, Word* panel);
+void PanelFromRows(Rows from, int depth, int columns, Word* panel, int stride = kPanelWidth);
 
-// Part of a QuantizedMatrix, in the order of a panel.
+// Part of a QuantizedMatrix, in the order of a panel. What lies behind the codes is wanted next.
 struct PanelCodes {
   enum Format { kNibbles, kE4m3, kBytes };
 

@@ -23,8 +23,9 @@ constexpr int kFewRows = 128;
 // Otherwise a block of the result is this large at most, and a tile has so many of its rows.
 constexpr int kBlockPanels = 4, kBlockRows = 768, kTileRows = 48;
 constexpr int kSumsStride = kBlockPanels * kPanelWidth + kColumnStep;
-// For few rows, a panel that has to be written first stays in the first-level cache.
-constexpr int kFewPanelWords = 64;
+// For few rows, a panel that has to be written first stays in the first-level cache, and otherwise
+// a block's panels in the second.
+constexpr int kFewPanelWords = 64, kMostPanelWords = 384;
 
 // One of the products that add up to the result.
 struct Term {
@@ -70,7 +71,7 @@ class Blocks {
     const auto cost = [&](int64_t rows, int64_t count) {
       return std::max<int64_t>(rows, 16) * count * kPanelWidth * depth / 32;
     };
-    if (rows_ <= kFewRows && terms_.back().right.is_packed()) {
+    if (rows_ <= kFewRows && terms_.back().right.is_in_order()) {
       const int64_t parts = std::min(panels, threads);
       return ParallelFor(parts, cost(rows_, panels / parts), [&](int64_t part) {
         for (int64_t panel = panels * part / parts; panel < panels * (part + 1) / parts; ++panel)
@@ -89,11 +90,7 @@ class Blocks {
       const auto row = [&](int64_t i) { return std::min(tiles * i / down * kTileRows, rows_); };
       const auto panel = [&](int64_t i) { return panels * i / across; };
       const int64_t i = block / across, j = block % across;
-      if (rows_ > kFewRows) {
-        Compute(row(i), row(i + 1) - row(i), panel(j), panel(j + 1) - panel(j));
-      } else {
-        for (int64_t one = panel(j); one < panel(j + 1); ++one) Compute(0, rows_, one, 1);
-      }
+      Compute(row(i), row(i + 1) - row(i), panel(j), panel(j + 1) - panel(j));
       EndTiles();
     });
   }
@@ -103,7 +100,7 @@ class Blocks {
     thread_local Buffer<float> sums_buffer;
     thread_local Buffer<Word> panel_buffer;
     const bool few = rows_ <= kFewRows;
-    const int stride = few ? kPanelWidth : kSumsStride, step = few ? rows : kTileRows;
+    const int stride = panels == 1 ? kPanelWidth : kSumsStride, step = few ? rows : kTileRows;
     float* const sums = sums_buffer.Get(int64_t{rows} * stride);
     Word* const scratch = panel_buffer.Get(kBlockPanels * kMostPanelWords * kPanelWidth);
     const int64_t column = first_panel * kPanelWidth;
@@ -111,28 +108,29 @@ class Blocks {
     bool adds = false;
     for (const Term& term : terms_) {
       const Rows left = RowsIn(term.left).From(first_row);
-      const bool streams = few && term.right.is_packed();
-      const int chunk = term.Chunk(few && !streams ? kFewPanelWords : kMostPanelWords);
+      const bool is_packed = term.right.is_packed();
+      const int chunk = term.Chunk(few && !is_packed ? kFewPanelWords : kMostPanelWords);
       for (int64_t first = 0; first < term.right.depth(); first += chunk, adds = true) {
         const int depth = std::min<int64_t>(chunk, term.right.depth() - first);
         const int words = WordsOf(depth, is_bfloat16_);
         const Word* right[kBlockPanels];
         for (int p = 0; p < panels; ++p) {
           right[p] = term.right.Panel(column + p * kPanelWidth, first, depth,
-                                      scratch + p * words * kPanelWidth);
+                                      scratch + p * words * kPanelWidth, term.right.stride());
         }
         for (int row = 0; row < rows; row += step) {
           const int count = std::min(step, rows - row);
           for (int p = 0; p < panels; ++p) {
             Multiply({.left = left.From(row, first),
                       .panel = right[p],
+                      .panel_stride = term.right.stride(),
                       .rows = count,
                       .columns = std::min(kPanelWidth, columns - p * kPanelWidth),
                       .words = words,
                       .sums = sums + row * stride + p * kPanelWidth,
                       .sums_stride = stride,
                       .adds = adds,
-                      .ahead = streams ? right[p] + words * kPanelWidth : nullptr});
+                      .streams = is_packed && row == 0});
           }
           if (&term != &terms_.back() || first + depth < term.right.depth()) continue;
           RowLoops::Ending ending = ending_;

@@ -7,6 +7,23 @@
 
 namespace cohort::kernels::cpu {
 
+namespace {
+
+// A cache's pages lie too far apart for the processor to foresee them.
+void Fetch(const HeadShape& shape, const KeyRun& run, const KeyBlock& block) {
+  for (int done = 0; done < block.count; done += kPageTokens) {
+    const auto [keys, values] = run.at(block.first + done);
+    if (keys.stride != shape.dim) return;
+    const int64_t bytes = std::min(kPageTokens, block.count - done) * keys.stride_bytes();
+    for (int64_t offset = 0; offset < bytes; offset += kLineBytes) {
+      FetchLine(keys.first.bytes() + offset);
+      FetchLine(values.first.bytes() + offset);
+    }
+  }
+}
+
+}  // namespace
+
 Queries& Queries::Begin(const HeadShape& shape, int tokens) {
   thread_local Queries own;
   const int64_t rows = int64_t{tokens} * shape.sharing;
@@ -28,6 +45,7 @@ void Queries::Add(Row heads, int position) {
 
 void Queries::Attend(const KeyRun& run) {
   ForEachBlock(shape_, run, positions_, [&](const KeyBlock& block) {
+    Fetch(shape_, run, block);
     keys_.Put(run, block, &KeyRows::keys);
     values_.Put(run, block, &KeyRows::values);
     ForEachTile(shape_, run, block, positions_,

@@ -26,10 +26,16 @@ constexpr int MostRows(int vectors) {
   return vectors == 3 ? kSums / 4 : std::min(kSums / vectors, 12);
 }
 
-// The passes over a panel share out the fetching of the next.
-struct Fetch {
+// A panel that streams past so few rows goes in parts that stay in the first-level cache.
+constexpr int kWaitingRows = 24, kPartWords = 48;
+
+// One pass over a panel, for some of a tile's rows and columns.
+struct Pass {
+  int row, column;
+  const float* begun;  // Sums to go on from, as a panel's rows. May be null.
+  // The passes share out the fetching of the next panel: `step` bytes for each word.
   const char* next;
-  int step;  // Bytes for each word of a pass.
+  int step;
 };
 
 template <Kind kKind>
@@ -51,23 +57,28 @@ HWY_INLINE Floats AddProduct(Floats a, Floats b, Floats sum) {
 }
 
 template <Kind kKind, int kVectors, int kRows>
-void Pass(const Tile& tile, int row, int column, Fetch fetch) {
+void Run(const Tile& tile, const Pass& pass) {
+  auto [row, column, begun, next, step] = pass;
   Floats sums[kRows][kVectors];
 #pragma GCC unroll 24
-  for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = All(0);
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    const int r = i / kVectors, v = i % kVectors;
+    sums[r][v] =
+        begun ? hn::LoadU(kFloats, begun + (row + r) * kPanelWidth + column + v * kLanes) : All(0);
+  }
   const char* left = tile.left[row].bytes();
-  const int64_t stride = tile.left.stride_bytes();
+  const int64_t stride = tile.left.stride_bytes(), panel_stride = tile.panel_stride;
   const auto* right = reinterpret_cast<const float*>(tile.panel) + column;
-  for (int word = tile.words; word > 0; --word, left += sizeof(Word), right += kPanelWidth) {
-    FetchLine(fetch.next);
-    if (fetch.step > kLineBytes) {
-      FetchLine(fetch.next + kLineBytes);
-      if (fetch.step > 2 * kLineBytes) {
-        FetchLine(fetch.next + 2 * kLineBytes);
-        FetchLine(fetch.next + 3 * kLineBytes);
+  for (int word = tile.words; word > 0; --word, left += sizeof(Word), right += panel_stride) {
+    FetchLine(next);
+    if (step > kLineBytes) {
+      FetchLine(next + kLineBytes);
+      if (step > 2 * kLineBytes) {
+        FetchLine(next + 2 * kLineBytes);
+        FetchLine(next + 3 * kLineBytes);
       }
     }
-    fetch.next += fetch.step;
+    next += step;
 #pragma GCC unroll 2
     for (int half = 0; half < (kKind == Kind::kWidenedPair ? 2 : 1); ++half) {
       Floats b[kVectors];
@@ -99,36 +110,48 @@ void Pass(const Tile& tile, int row, int column, Fetch fetch) {
 
 // With `vectors` and `rows` for the template's arguments.
 template <Kind kKind, int kVectors = kMostVectors, int kRows = MostRows(kVectors)>
-HWY_INLINE void PassOf(int vectors, int rows, const Tile& tile, int row, int column, Fetch fetch) {
+HWY_INLINE void RunWith(int vectors, int rows, const Tile& tile, const Pass& pass) {
   if constexpr (kVectors > 1 && kRows == MostRows(kVectors)) {
-    if (vectors < kVectors)
-      return PassOf<kKind, kVectors - 1>(vectors, rows, tile, row, column, fetch);
+    if (vectors < kVectors) return RunWith<kKind, kVectors - 1>(vectors, rows, tile, pass);
   }
   if constexpr (kRows > 1) {
-    if (rows < kRows)
-      return PassOf<kKind, kVectors, kRows - 1>(vectors, rows, tile, row, column, fetch);
+    if (rows < kRows) return RunWith<kKind, kVectors, kRows - 1>(vectors, rows, tile, pass);
   }
-  Pass<kKind, kVectors, kRows>(tile, row, column, fetch);
+  Run<kKind, kVectors, kRows>(tile, pass);
 }
 
 template <Kind kKind>
 void Passes(const Tile& tile) {
-  const int all_vectors = DivideUp(tile.columns, kLanes);
+  const int vectors = DivideUp(tile.columns, kLanes);
   const int widest = kLanes == 16 || tile.rows <= MostRows(kMostVectors) ? kMostVectors : 2;
-  const int strip = std::min(all_vectors, widest);
+  const int strip = std::min(vectors, widest);
   const int blocks = DivideUp(tile.rows, MostRows(strip));
-  Fetch fetch = {reinterpret_cast<const char*>(tile.panel), 0};
-  if (tile.ahead != nullptr) {
-    const int passes = blocks * DivideUp(all_vectors, strip);
-    fetch = {reinterpret_cast<const char*>(tile.ahead),
-             static_cast<int>(DivideUp(kPanelWidth * sizeof(Word), passes))};
-  }
-  for (int vector = 0; vector < all_vectors; vector += strip) {
-    for (int block = blocks, row = 0; block > 0; --block) {
-      const int rows = DivideUp(tile.rows - row, block);
-      PassOf<kKind>(std::min(strip, all_vectors - vector), rows, tile, row, vector * kLanes, fetch);
-      fetch.next += fetch.step * tile.words;
-      row += rows;
+  const int passes = blocks * DivideUp(vectors, strip);
+  const int rows = tile.rows / blocks, larger = tile.rows % blocks;
+  const int step = tile.streams ? DivideUp(kPanelWidth * sizeof(Word), passes) : 0;
+  const int part_words = tile.streams && tile.rows <= kWaitingRows ? kPartWords : tile.words;
+  // Each part goes on from the last, so the sums are the same for any number of rows.
+  alignas(kLineBytes) float begun[kWaitingRows * kPanelWidth];
+  for (int done = 0; done < tile.words; done += part_words) {
+    Tile part = tile;
+    part.left.first.data = tile.left.first.bytes() + done * sizeof(Word);
+    part.panel += done * tile.panel_stride;
+    part.words = std::min(part_words, tile.words - done);
+    if (done + part.words < tile.words) {
+      part.sums = begun;
+      part.sums_stride = kPanelWidth;
+      part.adds = false;
+    }
+    const Word* const next = part.panel + (tile.streams ? part_words * kPanelWidth : 0);
+    Pass pass = {0, 0, done > 0 ? begun : nullptr, reinterpret_cast<const char*>(next), step};
+    for (int vector = 0; vector < vectors; vector += strip) {
+      pass.row = 0;
+      pass.column = vector * kLanes;
+      for (int block = 0; block < blocks; ++block) {
+        RunWith<kKind>(std::min(strip, vectors - vector), rows + (block < larger), part, pass);
+        pass.next += step * part.words;
+        pass.row += rows + (block < larger);
+      }
     }
   }
 }
@@ -156,9 +179,7 @@ void Multiply(Tile tile) {
   const bool is_bfloat16 = tile.left.first.is_bfloat16;
   // Without AMX, oneDNN's kernels take six rows at a time, and do not fetch the next panel.
   const int step = is_bfloat16 && has.amx ? kTileStep : 3 * kTileStep;
-  const bool suits =
-      (is_bfloat16 && has.amx) ||
-      (tile.ahead == nullptr && tile.columns == kPanelWidth && (!is_bfloat16 || has.bfloat16));
+  const bool suits = is_bfloat16 ? has.amx || (has.bfloat16 && !tile.streams) : !tile.streams;
   if (suits && tile.words % kTileStep == 0 && tile.rows >= step) {
     Tile whole = tile;
     whole.rows -= tile.rows % step;
@@ -167,7 +188,7 @@ void Multiply(Tile tile) {
     tile.left = tile.left.From(whole.rows);
     tile.sums += int64_t{whole.rows} * tile.sums_stride;
     tile.rows -= whole.rows;
-    tile.ahead = nullptr;
+    tile.streams = false;
   }
   if (tile.rows > 0) HWY_DYNAMIC_DISPATCH(MultiplyInRegisters)(tile);
 }

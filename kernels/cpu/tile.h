@@ -8,12 +8,13 @@ namespace cohort::kernels::cpu {
 struct Tile {
   Rows left;  // [rows, words]. Its type is the panel's.
   const Word* panel;
+  int panel_stride = kPanelWidth;
   int rows, columns, words;
   float* sums;  // [rows, columns rounded up to kColumnStep]
   int sums_stride;
   bool adds = false;  // The product is finished first, so that no float32 sum grows long.
-  // The next panel to be read from memory, which is fetched as this one is multiplied.
-  const Word* ahead = nullptr;
+  // The panel comes from memory, and what lies behind it is wanted next. That is fetched meanwhile.
+  bool streams = false;
 };
 
 // oneDNN takes tiles in steps of so many rows and words.

@@ -39,11 +39,8 @@ at::Tensor Ops::ExpertProduct(const at::Tensor& x, const Experts& experts, const
     const int64_t end =
         expert + 1 < experts.count ? on_host.const_data_ptr<int>()[expert] : x.size(0);
     if (end == begin) continue;
-    const int64_t first = expert * outputs;
-    Product(x.slice(0, begin, end),
-            experts.is_quantized() ? Matrix(experts.quantized.Rows(first, first + outputs))
-                                   : Matrix(experts.values.narrow(0, first, outputs)),
-            out.slice(0, begin, end), {.backward = backward});
+    Product(x.slice(0, begin, end), experts.Of(expert), out.slice(0, begin, end),
+            {.backward = backward});
     begin = end;
   }
   return out;

@@ -7,6 +7,7 @@
 #include "job/identity/base_model.h"
 #include "job/lora_options.h"
 #include "job/methods.h"
+#include "kernels/cpu/instructions.h"
 #include "learner/leader/teacher.h"
 #include "learner/output/adapter_record.h"
 #include "model/config/sharding.h"
@@ -130,7 +131,7 @@ absl::StatusOr<ResolvedJob> ResolveJob(v1::JobSpec spec, const v1::JobSpec* befo
   // On a CPU, a run keeps its type whatever instructions this one has.
   if (!gpu && before != nullptr && Chosen<Dtype>(kDtypes, spec.dtype()) == Dtype::kAuto)
     spec.set_dtype(before->dtype());
-  ResolveDtype(spec, gpu);
+  ResolveDtype(spec, gpu || kernels::cpu::GetInstructions().bfloat16);
   if (spec.has_chat_template()) {
     const absl::StatusOr<std::string> text = ChatTemplate::ReadSource(spec.chat_template());
     RETURN_IF_ERROR(WithContext(text.status(), "chat_template"));

@@ -19,8 +19,7 @@ absl::StatusOr<BaseMatrix> BaseMatrix::Load(const ModelConfig& config, int index
     for (const LinearSite::Module& module : site.modules) {
       ASSIGN_OR_RETURN(const Matrix loaded, LoadMatrix(weights, name_of(module), module.cut,
                                                        config.quantization->on_load));
-      const auto* const plain = std::get_if<at::Tensor>(&loaded);
-      matrix.modules_.push_back(plain ? kernels::Pack(*plain) : loaded);
+      matrix.modules_.push_back(kernels::Pack(loaded));
     }
     return matrix;
   }

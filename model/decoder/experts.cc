@@ -23,6 +23,8 @@ absl::StatusOr<RoutedExperts> RoutedExperts::Load(const Part::Source& source, at
   };
   ASSIGN_OR_RETURN(result.gate_up_, load(source.shape.expert[0], "gate_up_proj"));
   ASSIGN_OR_RETURN(result.down_, load(source.shape.expert[1], "down_proj"));
+  for (kernels::Experts* const experts : {&result.gate_up_, &result.down_})
+    *experts = kernels::Pack(*experts);
   return result;
 }
 

@@ -8,6 +8,7 @@
 #include "job/choice_settings.h"
 #include "job/device/job_device.h"
 #include "job/lora_options.h"
+#include "kernels/cpu/instructions.h"
 #include "model/hub/hub.h"
 #include "model/lora/peft.h"
 #include "rollout/engine/engine.h"
@@ -193,7 +194,7 @@ class EngineChatModel : public ChatModel {
 absl::StatusOr<std::unique_ptr<ChatModel>> ChatModel::Load(JobDevice& device, v1::JobSpec job,
                                                            int max_context,
                                                            const std::function<bool()>& cancelled) {
-  ResolveDtype(job, device.device().is_cuda());
+  ResolveDtype(job, device.device().is_cuda() || kernels::cpu::GetInstructions().bfloat16);
   ASSIGN_OR_RETURN(const ModelFolder folder,
                    FindModel(job.model(), {job.model_revision(), /*weights=*/false, cancelled}));
   ASSIGN_OR_RETURN(const ModelConfig config, LoadModelConfig(folder.path));

@@ -5,6 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "job/methods.h"
 #include "job/placement/placement.h"
+#include "runtime/base/cpu_board.h"
 #include "runtime/base/host.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
@@ -27,16 +28,28 @@ double TensorGibOnSharedCard(const v1::MachineReadings& machine, const std::stri
   return static_cast<double>(std::max<int64_t>(part - beside, 1 << 20)) / (1 << 30);
 }
 
+// On-policy, learners and workers take turns, so each side can have all the CPUs.
+bool TakeTurns(const Placement& placement, const v1::JobSpec& spec) {
+  return placement.colocated ? placement.workers.empty() : spec.max_staleness() == 0;
+}
+
+// Sides that run at once seldom have equal work, so the CPUs go to whichever is computing.
+LocalClusterOptions WithCpuBoard(LocalClusterOptions options, const Placement& placement,
+                                 const v1::JobSpec& spec) {
+  ProcessOptions& process = options.process;
+  if (process.threads == 0 && placement.learners[0] == "cpu" && !TakeTurns(placement, spec))
+    process.cpu_board = CpuBoard::Create(UsableCpus()).value_or(-1);
+  return options;
+}
+
 // What one process of a placement is told.
 ProcessOptions OptionsFor(const std::string& device, bool learner, const Placement& placement,
                           const v1::MachineReadings& machine, const v1::JobSpec& spec,
                           ProcessOptions options) {
   options.device = device;
-  // On-policy, learners and workers take turns, so each side can have all the CPUs.
   const size_t own = learner ? placement.learners.size() : placement.workers.size();
   const size_t all = placement.learners.size() + std::max<size_t>(placement.workers.size(), 1);
-  const bool in_turns = placement.colocated ? placement.workers.empty() : spec.max_staleness() == 0;
-  const auto rivals = static_cast<int>(in_turns ? own : all);
+  const auto rivals = static_cast<int>(TakeTurns(placement, spec) ? own : all);
   if (options.threads == 0) options.threads = std::max(UsableCpus() / rivals, 1);
   if (const int sharing = placement.Sharing(device);
       device.starts_with("cuda:") && sharing > 1 && options.gpu_memory_gib == 0) {
@@ -75,11 +88,12 @@ class Children {
           OptionsFor((learner ? placement.learners : placement.workers)[index], learner, placement,
                      machine, spec, options.process);
       arguments.insert(arguments.begin(), std::filesystem::read_symlink("/proc/self/exe"));
-      arguments.insert(arguments.end(),
-                       {"--child", "--device=" + own.device, "--kernels=" + own.kernels,
-                        absl::StrCat("--threads=", own.threads),
-                        absl::StrCat("--gpu-memory-gib=", own.gpu_memory_gib),
-                        absl::StrCat("--heartbeat-timeout=", own.heartbeat_seconds)});
+      arguments.insert(
+          arguments.end(),
+          {"--child", "--device=" + own.device, "--kernels=" + own.kernels,
+           absl::StrCat("--threads=", own.threads), absl::StrCat("--cpu-board=", own.cpu_board),
+           absl::StrCat("--gpu-memory-gib=", own.gpu_memory_gib),
+           absl::StrCat("--heartbeat-timeout=", own.heartbeat_seconds)});
       if (learner && placement.colocated) arguments.emplace_back("--colocate");
       if (!own.profile_folder.empty())
         arguments.push_back("--profile-folder=" + own.profile_folder);
@@ -161,12 +175,13 @@ absl::StatusOr<Placement> PlaceJob(const LocalClusterOptions& options,
 
 }  // namespace
 
-absl::Status WithLocalCluster(const LocalClusterOptions& options, v1::JobSpec& spec,
+absl::Status WithLocalCluster(const LocalClusterOptions& given, v1::JobSpec& spec,
                               const std::function<bool()>& stop_requested,
                               const std::function<absl::Status(LeaderNode&, Monitor&)>& work) {
   v1::MachineReadings machine;  // Before any of the processes takes memory.
-  if (options.process.device != "cpu") ReadGpus(machine);
-  ASSIGN_OR_RETURN(const Placement placement, PlaceJob(options, machine, spec));
+  if (given.process.device != "cpu") ReadGpus(machine);
+  ASSIGN_OR_RETURN(const Placement placement, PlaceJob(given, machine, spec));
+  const LocalClusterOptions options = WithCpuBoard(given, placement, spec);
   if (placement.shards > 1) spec.set_tensor_parallel_size(placement.shards);
   for (const auto& [name, value] : NcclEnvironment(placement, "learner rank 0")) {
     ::setenv(name.c_str(), value.c_str(), /*overwrite=*/1);

@@ -4,6 +4,7 @@
 #include "kernels/backend.h"
 #include "learner/rank/rank.h"
 #include "rollout/worker/worker.h"
+#include "runtime/base/cpu_board.h"
 #include "runtime/base/host.h"
 #include "runtime/base/status.h"
 #include "runtime/device/device.h"
@@ -24,6 +25,7 @@ absl::StatusOr<std::unique_ptr<Process>> Process::Start(const ProcessOptions& op
     ASSIGN_OR_RETURN(process->machine_, QuickChecks(options.device != "cpu", folders));
   }
   SetCpuThreads(options.threads > 0 ? options.threads : UsableCpus());
+  if (options.cpu_board >= 0) RETURN_IF_ERROR(CpuBoard::Join(options.cpu_board));
   kernels::SetBackend(options.kernels == "reference" ? kernels::Backend::kReference
                                                      : kernels::Backend::kFused);
   ASSIGN_OR_RETURN(const at::Device device, ChooseDevice(options.device, local_rank));

@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "kernels/cuda/cuda_ops.h"
+#include "kernels/full_attention.h"
+#include "kernels/packed_plan.h"
 #include "tests/kernels/fixture.h"
 
 namespace cohort::kernels {
@@ -235,12 +237,68 @@ TEST_P(AttentionTest, PackedHandlesPromptsAloneAndSingleTokens) {
   ExpectPacked({4, 2, 64}, {{1, {1, 1}}, {1, {}}});
 }
 
+TEST_P(AttentionTest, RowsAfterTheCacheAttendToAllOfIt) {
+  // A cached prompt with two turns that go on and one that begins, and then a new prompt.
+  const std::vector<Segment> segments = {{0, 70, 0, 0, 70},  {70, 300, 0, 70, 261},
+                                         {370, 5, 0, 70, 4}, {375, 40, 0, 70, 0},
+                                         {415, 33},          {448, 9, 415, 33, 2}};
+  const auto plan = PlanPackedAttention(segments, device(), /*training=*/false);
+  for (const Shape& shape : {Shape{6, 2, 32}, {2, 1, 64, 3, 50}, {2, 2, 6}}) {
+    SCOPED_TRACE(shape);
+    constexpr int kPages = 20;
+    const at::Tensor keys = Random({kPages, shape.kv_heads, kPageTokens, shape.head_dim});
+    const at::Tensor values = Random(keys.sizes()),
+                     order = at::randperm(kPages, generator_, at::kLong);
+    std::vector<int64_t> slots;
+    std::vector<at::Tensor> queries, expected;
+    int page = -1;
+    for (const Segment& s : segments) {
+      for (int i = 0; i < s.length; ++i) {
+        page += i % kPageTokens == 0;
+        slots.push_back(order[page].item<int64_t>() * kPageTokens + i % kPageTokens);
+      }
+      const auto sequence = [&](const at::Tensor& pages) {
+        const at::Tensor x = pages.transpose(1, 2).flatten(0, 1).index_select(0, at::tensor(slots));
+        return at::cat(
+            {x.narrow(0, s.prefix_begin, s.prefix_length), x.narrow(0, s.begin, s.length)});
+      };
+      queries.push_back(Random({s.length - s.cached, shape.heads, shape.head_dim}));
+      expected.push_back(
+          Formula(queries.back(), sequence(keys), sequence(values), shape.Options()));
+    }
+    const at::Tensor out = ops().AttendAfterCache(Put(at::cat(queries)), {Put(keys), Put(values)},
+                                                  Put(at::tensor(slots)), *plan, shape.Options());
+    EXPECT_LT(RelativeError(out, at::cat(expected)), Tolerance());
+  }
+}
+
+TEST_P(AttentionTest, ATowersPatchesSeeTheirWholeWindow) {
+  if (subject() != Subject::kCpu) GTEST_SKIP() << "Elsewhere it is ATen's";
+  for (const auto& [windows, patches, dim] : {std::tuple(1, 801, 72), {3, 17, 10}}) {
+    const at::Tensor joined = Random({windows, patches, 3, 2, dim});
+    const auto exact = joined.transpose(1, 3).unbind(2),
+               given = Put(joined).transpose(1, 3).unbind(2);
+    const at::Tensor weights = exact[0].matmul(exact[1].mT()).div(std::sqrt(dim)).softmax(-1);
+    EXPECT_LT(RelativeError(FullAttention(given[0], given[1], given[2]), weights.matmul(exact[2])),
+              Tolerance());
+  }
+}
+
+TEST(PackedPlanTest, AGpuGetsBlocksOnlyForRowsThatAreNotCached) {
+  for (const int cached : {100, 10000}) {
+    const std::vector<Segment> segments = {{0, 500, 0, 0, 500}, {500, cached + 70, 0, 500, cached}};
+    const auto plan = PlanPackedAttention(segments, at::kCPU, /*training=*/false);
+    EXPECT_EQ(plan->tables.blocks.size(0), 2);
+    EXPECT_FALSE(plan->tables.suits_flash);
+  }
+}
+
 TEST(PackedPlanTest, RefusesSegmentsThatBreakTheContract) {
   using Segments = std::vector<Segment>;
   EXPECT_NO_THROW(PlanPackedAttention(Segments{{0, 3}, {3, 2, 0, 3}}, at::kCPU));
   for (const Segments& segments :
-       {Segments{{0, 3}, {4, 2}}, Segments{{0, 0}}, Segments{{0, 3}, {3, 2, 0, 2}},
-        Segments{{0, 3}, {3, 1}, {4, 2, 0, 3}}}) {
+       {Segments{{0, 3}, {4, 2}}, Segments{{0, 0}}, Segments{{0, 3, 0, 0, 4}},
+        Segments{{0, 3}, {3, 2, 0, 2}}, Segments{{0, 3}, {3, 1}, {4, 2, 0, 3}}}) {
     EXPECT_THROW(PlanPackedAttention(segments, at::kCPU), c10::Error);
   }
 }
