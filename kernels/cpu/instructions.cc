@@ -13,11 +13,13 @@ Instructions FindInstructions() {
   const std::string widest = at::get_cpu_capability();
   if (widest != "AVX512") {
     hwy::DisableTargets(HWY_AVX3 | (widest == "AVX2" ? 0 : HWY_AVX2));
-  } else if (__builtin_cpu_supports("avx512bf16") && OneDnnMultipliesPairs()) {
-    return {.bfloat16 = true, .amx = OneDnnHasAmx()};
+    return {.avx2 = widest == "AVX2"};
   }
-#endif
+  const bool bfloat16 = __builtin_cpu_supports("avx512bf16") && OneDnnMultipliesPairs();
+  return {.avx2 = true, .bfloat16 = bfloat16, .amx = bfloat16 && OneDnnHasAmx()};
+#else
   return {};
+#endif
 }
 
 }  // namespace

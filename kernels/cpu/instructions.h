@@ -4,6 +4,7 @@
 namespace cohort::kernels::cpu {
 
 struct Instructions {
+  bool avx2 = false;
   bool bfloat16 = false;  // AVX-512's products of bfloat16 pairs.
   bool amx = false;
 };

@@ -1,3 +1,5 @@
+#include <ATen/ops/from_blob.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -5,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "kernels/cpu/buffer.h"
 #include "kernels/cpu/cpu_ops.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/rows.h"
@@ -157,7 +160,9 @@ TokenLogProbs CpuOps::FusedLogProbs(const at::Tensor& hidden, const Matrix& weig
   const int64_t stride = cpu::RoundUp(vocabulary, 32) + 16;
   const int64_t most = std::max<int64_t>(LogitScratchBytes(vocabulary, false) / (4 * stride), 1);
   const int64_t chunk = cpu::DivideUp(tokens, cpu::DivideUp(tokens, most));
-  const at::Tensor scratch = hidden.new_empty({chunk, stride}, at::kFloat);
+  // Memory of this size would be mapped afresh in each call, and fault in page by page.
+  thread_local cpu::Buffer<float> buffer;
+  const at::Tensor scratch = at::from_blob(buffer.Get(most * stride), {chunk, stride}, at::kFloat);
   for (int64_t begin = 0; begin < tokens; begin += chunk) {
     const int64_t rows = std::min(chunk, tokens - begin);
     const auto part = [&](const at::Tensor& all) {

@@ -143,16 +143,22 @@ void TransposeWords(const void* from, int64_t stride, int count, int64_t bytes, 
 void PanelFromRows(Rows from, int depth, int columns, Word* panel, int stride) {
   constexpr int kRowsAhead = 16;
   const int step = from.first.is_bfloat16 ? 2 : 1;
-  const int bytes = columns * from.first.value_bytes();
   for (int row = 0; row < depth; row += step, panel += stride) {
-    for (int i = 0; i < step; ++i) {
-      for (int offset = 0; offset < bytes; offset += kLineBytes)
-        FetchLine(from[row + kRowsAhead + i].bytes() + offset);
+    FetchRows(from.From(row + kRowsAhead), step, columns);
+    const Row first = from[row], second = from[row + 1];
+    if (step == 2 && row + 1 < depth && columns == kPanelWidth) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kPanelWidth; i += kLanes) {
+        const Words low = LoadHalves(first.bytes() + 2 * i),
+                    high = LoadHalves(second.bytes() + 2 * i);
+        hn::StoreU(low | hn::ShiftLeft<16>(high), kWords, panel + i);
+      }
+      continue;
     }
     for (Place at(columns); at; ++at) {
-      Words words = AsWords(at(from[row]));
+      Words words = AsWords(at(first));
       if (step == 2) words = hn::ShiftRight<16>(words);
-      if (step == 2 && row + 1 < depth) words = words | AsWords(at(from[row + 1]));
+      if (step == 2 && row + 1 < depth) words = words | AsWords(at(second));
       hn::StoreU(words, kWords, panel + at.index());
     }
   }

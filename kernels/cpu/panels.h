@@ -20,6 +20,13 @@ inline int64_t WordsOf(int64_t values, bool is_bfloat16) {
 // Any address will do.
 inline void FetchLine(const void* address) { __builtin_prefetch(address); }
 
+inline void FetchRows(Rows rows, int count, int width) {
+  for (int row = 0; row < count; ++row) {
+    for (int offset = 0; offset < width * rows.first.value_bytes(); offset += kLineBytes)
+      FetchLine(rows[row].bytes() + offset);
+  }
+}
+
 // Row i of `from` becomes column i of `to`, whose rows are `to_stride` words apart.
 void TransposeWords(const void* from, int64_t stride_bytes, int rows, int64_t row_bytes, Word* to,
                     int to_stride = kPanelWidth);

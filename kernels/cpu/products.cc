@@ -3,8 +3,8 @@
 #include <ATen/Parallel.h>
 
 #include <algorithm>
+#include <optional>
 
-#include "absl/container/inlined_vector.h"
 #include "kernels/cpu/buffer.h"
 #include "kernels/cpu/cpu_ops.h"
 #include "kernels/cpu/panel_source.h"
@@ -21,7 +21,7 @@ namespace {
 // Up to so many rows, a product waits for its weights, and reads them once from end to end.
 constexpr int kFewRows = 128;
 // Otherwise a block of the result is this large at most, and a tile has so many of its rows.
-constexpr int kBlockPanels = 4, kBlockRows = 768, kTileRows = 48;
+constexpr int kBlockPanels = 4, kBlockRows = 1536, kTileRows = 48;
 constexpr int kSumsStride = kBlockPanels * kPanelWidth + kColumnStep;
 // For few rows, a panel that has to be written first stays in the first-level cache, and otherwise
 // a block's panels in the second.
@@ -50,28 +50,63 @@ struct Term {
   at::Tensor left;
 };
 
+// A term's panels for one block of columns and one part of the depth.
+class Strip {
+ public:
+  Strip(const Term& term, int64_t column, int columns, int64_t first, int depth,
+        Buffer<Word>& buffer)
+      : left_(RowsIn(term.left).From(0, first)),
+        columns_(columns),
+        words_(WordsOf(depth, left_.first.is_bfloat16)),
+        stride_(term.right.stride()) {
+    Word* const scratch = buffer.Get(RoundUp(columns, kPanelWidth) * words_);
+    for (int done = 0; done < columns; done += kPanelWidth) {
+      panels_[done / kPanelWidth] =
+          term.right.Panel(column + done, first, depth, scratch + done * words_, stride_);
+    }
+  }
+
+  // For the panel that begins at `column`. `sums` are the whole strip's.
+  void Multiply(int64_t row, int rows, int column, Rows sums, bool adds, bool streams) const {
+    cpu::Multiply({.left = left_.From(row),
+                   .panel = panels_[column / kPanelWidth],
+                   .panel_stride = stride_,
+                   .rows = rows,
+                   .columns = std::min(kPanelWidth, columns_ - column),
+                   .words = words_,
+                   .sums = static_cast<float*>(sums.first.data) + column,
+                   .sums_stride = static_cast<int>(sums.stride),
+                   .adds = adds,
+                   .streams = streams});
+  }
+
+ private:
+  Rows left_;
+  int columns_, words_, stride_;
+  const Word* panels_[kBlockPanels];
+};
+
 class Blocks {
  public:
   Blocks(const at::Tensor& x, const Matrix& matrix, const at::Tensor& out,
          const ProductOptions& options)
-      : rows_(out.size(0)),
+      : large_(x, matrix, options.backward),
+        rows_(out.size(0)),
         width_(out.size(1)),
-        is_bfloat16_(!IsFloat32(x)),
         out_(RowsIn(out)),
         ending_{options.scale, options.adds, RowOf(options.bias)} {
     if (options.low_rank.defined())
-      terms_.emplace_back(options.low_rank, options.factor, options.backward);
-    terms_.emplace_back(x, matrix, options.backward);
+      small_.emplace(options.low_rank, options.factor, options.backward);
   }
 
   void Run() const {
     const int64_t panels = DivideUp(width_, kPanelWidth), threads = at::get_num_threads();
-    const int64_t depth = terms_.back().right.depth();
+    const int64_t depth = large_.right.depth();
     // A weight takes about as long to fetch as to multiply by 16 rows.
     const auto cost = [&](int64_t rows, int64_t count) {
       return std::max<int64_t>(rows, 16) * count * kPanelWidth * depth / 32;
     };
-    if (rows_ <= kFewRows && terms_.back().right.is_in_order()) {
+    if (rows_ <= kFewRows && large_.right.is_in_order()) {
       const int64_t parts = std::min(panels, threads);
       return ParallelFor(parts, cost(rows_, panels / parts), [&](int64_t part) {
         for (int64_t panel = panels * part / parts; panel < panels * (part + 1) / parts; ++panel)
@@ -98,53 +133,38 @@ class Blocks {
  private:
   void Compute(int64_t first_row, int rows, int64_t first_panel, int panels) const {
     thread_local Buffer<float> sums_buffer;
-    thread_local Buffer<Word> panel_buffer;
-    const bool few = rows_ <= kFewRows;
-    const int stride = panels == 1 ? kPanelWidth : kSumsStride, step = few ? rows : kTileRows;
-    float* const sums = sums_buffer.Get(int64_t{rows} * stride);
-    Word* const scratch = panel_buffer.Get(kBlockPanels * kMostPanelWords * kPanelWidth);
-    const int64_t column = first_panel * kPanelWidth;
+    thread_local Buffer<Word> large_buffer, small_buffer;
+    const bool few = rows_ <= kFewRows, is_packed = large_.right.is_packed();
+    const int64_t column = first_panel * kPanelWidth, depth = large_.right.depth();
     const int columns = std::min<int64_t>(panels * kPanelWidth, width_ - column);
-    bool adds = false;
-    for (const Term& term : terms_) {
-      const Rows left = RowsIn(term.left).From(first_row);
-      const bool is_packed = term.right.is_packed();
-      const int chunk = term.Chunk(few && !is_packed ? kFewPanelWords : kMostPanelWords);
-      for (int64_t first = 0; first < term.right.depth(); first += chunk, adds = true) {
-        const int depth = std::min<int64_t>(chunk, term.right.depth() - first);
-        const int words = WordsOf(depth, is_bfloat16_);
-        const Word* right[kBlockPanels];
-        for (int p = 0; p < panels; ++p) {
-          right[p] = term.right.Panel(column + p * kPanelWidth, first, depth,
-                                      scratch + p * words * kPanelWidth, term.right.stride());
+    const int chunk = large_.Chunk(few && !is_packed ? kFewPanelWords : kMostPanelWords);
+    const int stride = panels == 1 ? kPanelWidth : kSumsStride, step = few ? rows : kTileRows;
+    const Rows all_sums = {sums_buffer.Get(int64_t{rows} * stride), stride};
+    RowLoops::Ending ending = ending_;
+    if (ending.bias) ending.bias = ending.bias + column;
+    std::optional<Strip> small;
+    if (small_) small.emplace(*small_, column, columns, 0, small_->right.depth(), small_buffer);
+    for (int64_t first = 0; first < depth; first += chunk) {
+      const bool is_last = first + chunk >= depth;
+      const Strip large(large_, column, columns, first, is_last ? depth - first : chunk,
+                        large_buffer);
+      for (int done = 0; done < rows; done += step) {
+        const int64_t row = first_row + done;
+        const int count = std::min(step, rows - done);
+        const Rows sums = all_sums.From(chunk >= depth ? 0 : done), out = out_.From(row, column);
+        for (int own = 0; own < columns; own += kPanelWidth) {
+          if (is_last && !few) FetchRows(out.From(0, own), count, kPanelWidth);
+          if (first == 0 && small) small->Multiply(row, count, own, sums, false, false);
+          large.Multiply(row, count, own, sums, first > 0 || small, is_packed && done == 0);
         }
-        for (int row = 0; row < rows; row += step) {
-          const int count = std::min(step, rows - row);
-          for (int p = 0; p < panels; ++p) {
-            Multiply({.left = left.From(row, first),
-                      .panel = right[p],
-                      .panel_stride = term.right.stride(),
-                      .rows = count,
-                      .columns = std::min(kPanelWidth, columns - p * kPanelWidth),
-                      .words = words,
-                      .sums = sums + row * stride + p * kPanelWidth,
-                      .sums_stride = stride,
-                      .adds = adds,
-                      .streams = is_packed && row == 0});
-          }
-          if (&term != &terms_.back() || first + depth < term.right.depth()) continue;
-          RowLoops::Ending ending = ending_;
-          if (ending.bias) ending.bias = ending.bias + column;
-          Loops().EndProduct({sums + row * stride, stride}, count, columns, ending,
-                             out_.From(first_row + row, column));
-        }
+        if (is_last) Loops().EndProduct(sums, count, columns, ending, out);
       }
     }
   }
 
-  absl::InlinedVector<Term, 2> terms_;
+  Term large_;
+  std::optional<Term> small_;  // The adapter's.
   int64_t rows_, width_;
-  bool is_bfloat16_;
   Rows out_;
   RowLoops::Ending ending_;
 };

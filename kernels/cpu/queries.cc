@@ -14,11 +14,8 @@ void Fetch(const HeadShape& shape, const KeyRun& run, const KeyBlock& block) {
   for (int done = 0; done < block.count; done += kPageTokens) {
     const auto [keys, values] = run.at(block.first + done);
     if (keys.stride != shape.dim) return;
-    const int64_t bytes = std::min(kPageTokens, block.count - done) * keys.stride_bytes();
-    for (int64_t offset = 0; offset < bytes; offset += kLineBytes) {
-      FetchLine(keys.first.bytes() + offset);
-      FetchLine(values.first.bytes() + offset);
-    }
+    for (const Rows& rows : {keys, values})
+      FetchRows(rows, std::min(kPageTokens, block.count - done), shape.dim);
   }
 }
 

@@ -179,7 +179,8 @@ void Multiply(Tile tile) {
   const bool is_bfloat16 = tile.left.first.is_bfloat16;
   // Without AMX, oneDNN's kernels take six rows at a time, and do not fetch the next panel.
   const int step = is_bfloat16 && has.amx ? kTileStep : 3 * kTileStep;
-  const bool suits = is_bfloat16 ? has.amx || (has.bfloat16 && !tile.streams) : !tile.streams;
+  const bool suits =
+      is_bfloat16 ? has.amx || (has.bfloat16 && !tile.streams) : !tile.streams && has.avx2;
   if (suits && tile.words % kTileStep == 0 && tile.rows >= step) {
     Tile whole = tile;
     whole.rows -= tile.rows % step;

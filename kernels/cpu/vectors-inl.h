@@ -113,12 +113,15 @@ HWY_INLINE Floats Exp(Floats x) {
   // ln 2, in two parts.
   const Floats r =
       hn::MulAdd(power, All(2.12194440e-4f), hn::NegMulAdd(power, All(0.693359375f), bounded));
-  Floats series = All(1.f / 5040);
-#pragma GCC unroll 7
-  for (const float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f})
-    series = hn::MulAdd(series, r, All(term));
+  // Taylor's series, in pairs of terms that do not wait for each other.
+  const Floats square = r * r;
+  const Floats low = hn::MulAdd(All(1.f / 6), r, All(1.f / 2));
+  const Floats middle = hn::MulAdd(All(1.f / 120), r, All(1.f / 24));
+  const Floats high = hn::MulAdd(All(1.f / 5040), r, All(1.f / 720));
+  const Floats rest = hn::MulAdd(hn::MulAdd(high, square, middle), square, low);
   const Floats two_to_power = AsFloats(hn::ShiftLeft<23>(AsWords(shifted) + hn::Set(kWords, 127)));
-  return hn::IfThenZeroElse(x < All(kLowestExponent), series * two_to_power);
+  return hn::IfThenZeroElse(x < All(kLowestExponent),
+                            hn::MulAdd(hn::MulAdd(rest, square, r), two_to_power, two_to_power));
 }
 
 }  // namespace cohort::kernels::cpu::HWY_NAMESPACE
