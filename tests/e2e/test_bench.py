@@ -44,6 +44,11 @@ def test_a_step_is_timed():
     assert result["step_s"] == pytest.approx(sum(parts))
     assert result["logprob_gap"] < 1e-4
     assert result["peak_gpu_gib"] == 0
+    # A CPU's ceilings are measured. The prompt's 96 tokens and the samples' 3 are learned from.
+    body, head = 30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536), 576 * 49152
+    arithmetic = result["learn_floor_s"] * result["tflops"] * 1e12
+    assert arithmetic == pytest.approx(4 * (99 * body + 3 * head), rel=0.05)
+    assert result["times_floor"] == pytest.approx(result["step_s"] / result["floor_s"])
 
 
 @pytest.mark.parametrize("workers", [0, 1])
