@@ -2,6 +2,8 @@
 
 Each has the shape of `cohort bench small`. Arguments go to `cohort train`. It fails unless
 generating is twice as fast together, and the whole is faster too.
+
+With `--beside SECONDS` it times a small job beside a huge one instead, through the service.
 """
 
 import json
@@ -11,6 +13,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+import crowded_service
 
 BUILD = Path(os.environ.get("COHORT_BUILD", Path(__file__).resolve().parent.parent / "build"))
 COHORT = BUILD / "cohort"
@@ -31,6 +35,8 @@ def measure(folder: Path, at_once: int) -> tuple[float, float]:
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["--beside"]:
+        sys.exit(not crowded_service.compare(float(sys.argv[2])))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         subprocess.run([COHORT, "bench", "small", "--steps=0", "--keep", folder], check=True)

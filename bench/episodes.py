@@ -65,8 +65,13 @@ def main() -> None:
     add("--tokens", type=int, default=16, help="the most that a turn samples")
     add("--delay", type=float, default=0.2, help="seconds a tool")
     add("--warmup", type=int, default=1, help="steps before the timed one")
+    add("--turns", type=int, nargs=2, help="instead, compare two lengths on a tiny model")
     add("flags", nargs="*", help="for `cohort train`, after --")
     args = parser.parse_args()
+    if args.turns:
+        from long_episodes import compare
+
+        return compare(args.cohort, args.turns, args.flags)
     for groups in args.groups:
         instant, slow = (measure(args, groups, delay) for delay in (0, args.delay))
         rates = [run["completion_tokens"] / run["time/rollout"] for run in (instant, slow)]

@@ -31,10 +31,12 @@ class Cursor {
 
   absl::StatusOr<Place> Find(size_t byte) {
     if (byte == 0) return Place();
+    const bool is_anchored = SkipTo(byte);
     if (byte_ > 0 && byte_ <= byte) {
       ASSIGN_OR_RETURN(const Ids part, encoder_.encode_part(text_.substr(byte_, byte - byte_)));
-      if (SharedIds(part, std::span(ids_).subspan(index_)) == part.size())
-        return MoveTo(byte, index_ + part.size());
+      const size_t shared = SharedIds(part, std::span(ids_).subspan(index_));
+      if (shared == part.size()) return MoveTo(byte, index_ + shared);
+      if (is_anchored) return Place{index_ + shared, /*is_inside=*/true};
     }
     ASSIGN_OR_RETURN(const Ids before, encoder_.encode(text_.substr(0, byte)));
     const size_t shared = SharedIds(before, ids_);
@@ -42,6 +44,23 @@ class Cursor {
   }
 
  private:
+  // Moves to the last control token up to this byte, as far as the tokens spell the text. Nothing
+  // before a control token changes the tokens after it. Returns whether it stands on one, from
+  // which they spell the text up to the byte.
+  bool SkipTo(size_t byte) {
+    const auto is_control = [this](int32_t id) { return encoder_.tokenizer.IsControl(id); };
+    while (byte_ < byte && index_ < ids_.size()) {
+      const auto from = ids_.begin() + static_cast<int64_t>(index_);
+      const auto next = std::find_if(from + 1, ids_.end(), is_control);
+      const std::string spelt = encoder_.tokenizer.Decode({from, next}, false);
+      if (text_.compare(byte_, spelt.size(), spelt) != 0) return false;
+      if (byte_ + spelt.size() > byte || next == ids_.end())
+        return is_control(*from) && byte_ + spelt.size() >= byte;
+      MoveTo(byte_ + spelt.size(), next - ids_.begin());
+    }
+    return false;
+  }
+
   Place MoveTo(size_t byte, size_t index) {
     byte_ = byte;
     return {index_ = index};

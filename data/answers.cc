@@ -92,10 +92,11 @@ class AnswerWriter {
   }
 
  private:
-  absl::StatusOr<std::string> Ending(Json message) const {
-    Json messages = before_;
-    messages.push_back(std::move(message));
-    return view_.Render(std::move(messages), /*add_generation_prompt=*/false);
+  absl::StatusOr<std::string> Ending(Json message) {
+    before_.push_back(std::move(message));
+    absl::StatusOr<std::string> text = view_.Render(before_, /*add_generation_prompt=*/false);
+    before_.erase(index_);
+    return text;
   }
 
   // The message without its thought, and with this content.
@@ -107,7 +108,7 @@ class AnswerWriter {
   }
 
   // Empty unless the template writes all of the answer straight after the generation prompt.
-  std::optional<OwnText> AsTheTemplateHasIt() const {
+  std::optional<OwnText> AsTheTemplateHasIt() {
     std::string text = Ending(message_).value_or("");
     const std::optional<ByteRange> range = Changed(text, probe_, chat_.mark);
     if (!range || range->end <= prompt_.size() || !text.starts_with(prompt_)) return std::nullopt;
@@ -148,7 +149,7 @@ class AnswerWriter {
   }
 
   // Many templates open a thought only in the generation prompt, or drop an answer's.
-  absl::StatusOr<OwnText> AfterThePrompt() const {
+  absl::StatusOr<OwnText> AfterThePrompt() {
     const bool only_calls = said_.text.empty() && message_.contains("tool_calls");
     ASSIGN_OR_RETURN(const std::string bare, Ending(Without(only_calls ? "" : chat_.mark)));
     const std::optional<ByteRange> range = Changed(bare, probe_, chat_.mark);
@@ -167,7 +168,7 @@ class AnswerWriter {
   const int index_;
   const Json& message_;
   const Said said_;
-  const Json before_;
+  Json before_;
   std::string prompt_, probe_;
 };
 
@@ -223,8 +224,7 @@ bool MarkPlainRun(const AnsweredChat& chat, std::span<const int> run, AnsweredTe
   if (!first) return false;
   Json next = Json::array_t(chat.messages.begin(), chat.messages.begin() + run[0] + 1);
   next.push_back({{"role", "user"}, {"content", chat.mark}});
-  const std::string probe =
-      chat.view.Render(std::move(next), /*add_generation_prompt=*/true).value_or("");
+  const std::string probe = chat.view.Render(next, /*add_generation_prompt=*/true).value_or("");
   const size_t at = probe.find(chat.mark, first->end);
   if (at == std::string::npos || !absl::StartsWith(probe, text.substr(0, first->end))) return false;
   const std::string to_user = probe.substr(first->end, at - first->end);
@@ -280,7 +280,7 @@ class MessageFinder {
   absl::StatusOr<std::string> With(int index, Json message) const {
     Json messages = shown_;
     messages[index] = std::move(message);
-    return chat_.view.Render(std::move(messages), add_generation_prompt_);
+    return chat_.view.Render(messages, add_generation_prompt_);
   }
 
   // They end with what follows the last one's arguments where no message does.
@@ -288,7 +288,7 @@ class MessageFinder {
     Json alone = Json::array_t(shown_.begin(), shown_.begin() + index + 1);
     alone[index]["tool_calls"].back()["function"]["arguments"] = {{"last", chat_.mark}};
     ASSIGN_OR_RETURN(const std::string probe, With(index, alone[index]));
-    ASSIGN_OR_RETURN(const std::string ending, chat_.view.Render(std::move(alone), false));
+    ASSIGN_OR_RETURN(const std::string ending, chat_.view.Render(alone, false));
     const absl::string_view rest = absl::ClippedSubstr(probe, probe.find(chat_.mark));
     const size_t own = SharedBytes(rest, absl::ClippedSubstr(ending, ending.find(chat_.mark)));
     size_t end = text.size() - std::min(rest.size() - own, SharedBytes(std::views::reverse(probe),

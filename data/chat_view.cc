@@ -119,6 +119,22 @@ const char* RoleFor(const TemplateHabits& habits, const Json& message) {
   return role == "ipython" && !habits.shows_ipython ? "tool" : nullptr;
 }
 
+Json Adapted(const TemplateHabits& habits, Json messages) {
+  for (Json& message : messages) {
+    if (const char* const role = RoleFor(habits, message)) message["role"] = role;
+    // Some templates read only this name.
+    if (message.contains("reasoning_content"))
+      message["reasoning"] = Json(message["reasoning_content"]);
+    if (!message.contains("tool_calls")) continue;
+    if (habits.calls_without_content && IsAbsent(message["content"])) message["content"] = nullptr;
+    for (Json& call : message["tool_calls"]) {
+      Json& written = call["function"]["arguments"];
+      if (habits.arguments_as_text && !written.is_string()) written = SpacedJson(written);
+    }
+  }
+  return messages;
+}
+
 Json TrialMessage(const char* role, const char* content) {
   return {{"role", role}, {"content", content}};
 }
@@ -171,21 +187,13 @@ TemplateHabits TemplateHabits::Of(const ChatTemplate& chat_template) {
   return habits;
 }
 
-absl::StatusOr<std::string> ChatView::Render(Json messages, bool add_generation_prompt) const {
-  for (Json& message : messages) {
-    if (const char* const role = RoleFor(habits, message)) message["role"] = role;
-    // Some templates read only this name.
-    if (message.contains("reasoning_content"))
-      message["reasoning"] = Json(message["reasoning_content"]);
-    if (!message.contains("tool_calls")) continue;
-    if (habits.calls_without_content && IsAbsent(message["content"])) message["content"] = nullptr;
-    for (Json& call : message["tool_calls"]) {
-      Json& written = call["function"]["arguments"];
-      if (habits.arguments_as_text && !written.is_string()) written = SpacedJson(written);
-    }
-  }
+absl::StatusOr<std::string> ChatView::Render(const Json& messages,
+                                             bool add_generation_prompt) const {
+  const auto reasons = [](const Json& message) { return message.contains("reasoning_content"); };
+  const bool differs = Adapts(messages) || std::ranges::any_of(messages, reasons);
+  const Json adapted = differs ? Adapted(habits, messages) : Json();
   absl::StatusOr<std::string> text =
-      chat_template.Render(messages, arguments, add_generation_prompt, now);
+      chat_template.Render(differs ? adapted : messages, arguments, add_generation_prompt, now);
   absl::string_view error = text.status().message();
   if (absl::ConsumePrefix(&error, "chat template ")) return InputError(name, ", ", error);
   return text;
@@ -219,12 +227,11 @@ absl::Status ChatView::CheckShown(const Json& messages, bool add_generation_prom
       if (!tried.emplace(StringOf(messages[index]["role"]), field).second) continue;
       Json without = messages;
       without[index].erase(field);
-      if (Render(std::move(without), add_generation_prompt) ==
-          Render(messages, add_generation_prompt))
+      if (Render(without, add_generation_prompt) == Render(messages, add_generation_prompt))
         return NotShown(absl::StrCat("the field ", QuoteCell(field)), index);
     }
   }
-  ASSIGN_OR_RETURN(const std::string text, Render(std::move(traced), add_generation_prompt));
+  ASSIGN_OR_RETURN(const std::string text, Render(traced, add_generation_prompt));
   const auto* const missing = tracers.FirstMissing(text);
   return missing == nullptr ? absl::OkStatus() : NotShown(missing->first, missing->second);
 }

@@ -24,7 +24,7 @@ struct TemplateHabits {
 
 // A chat template with one row's arguments, for messages as an Example has them.
 struct ChatView {
-  absl::StatusOr<std::string> Render(Json messages, bool add_generation_prompt) const;
+  absl::StatusOr<std::string> Render(const Json& messages, bool add_generation_prompt) const;
 
   // Whether the template gets a role or a call in another form than the messages have.
   bool Adapts(const Json& messages) const;

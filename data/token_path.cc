@@ -32,4 +32,11 @@ void Append(const v1::Prompt& more, v1::Prompt& path) {
   path.mutable_token_ids()->MergeFrom(more.token_ids());
 }
 
+void CopyRest(const v1::Prompt& path, int shared, v1::Prompt& copy) {
+  copy.mutable_token_ids()->Truncate(shared);
+  while (!copy.images().empty() && copy.images().rbegin()->first_token() >= shared)
+    copy.mutable_images()->RemoveLast();
+  Append(Slice(path, shared, path.token_ids_size()), copy);
+}
+
 }  // namespace cohort

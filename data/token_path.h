@@ -12,5 +12,7 @@ int SharedLength(const v1::Prompt& a, const v1::Prompt& b);
 v1::Prompt Slice(const v1::Prompt& path, int begin, int end);
 
 void Append(const v1::Prompt& more, v1::Prompt& path);
+// Makes `copy` equal to `path`, whose first `shared` tokens it has already.
+void CopyRest(const v1::Prompt& path, int shared, v1::Prompt& copy);
 
 }  // namespace cohort

@@ -24,6 +24,9 @@ class ClusterJob {
 
   // Fails if the job is asked to stop while it waits. Those ahead of it all have deadlines.
   absl::StatusOr<Turn> AwaitTurn(FairShare::Work work);
+  // As FairShare's, for a job that has the turn.
+  absl::Duration TimeToPause() { return cluster_.turns_.TimeToPause(id_, control_.weight()); }
+  void Pause() { cluster_.turns_.Pause(id_, control_.weight(), control_.stop_requested); }
   // Returns once the jobs that now want the ranks have had them.
   void AwaitOthersTurns() { cluster_.turns_.AwaitOthers(id_, control_.stop_requested); }
 

@@ -10,6 +10,11 @@ namespace {
 // Between two steps a job is away for a moment, to log one and gather the next. The turn waits this
 // long for it, or two jobs would alternate whatever their weights.
 constexpr absl::Duration kMoment = absl::Milliseconds(50);
+// A job keeps another waiting for up to this many of that one's steps, scaled by their weights. So
+// the jobs of a sweep never pause for each other.
+constexpr double kPatience = 2;
+// Each pause makes the ranks wait for the slowest, but a job that arrives waits for the next.
+constexpr absl::Duration kLongestStretch = absl::Seconds(1);
 
 }  // namespace
 
@@ -47,20 +52,56 @@ bool FairShare::Acquire(uint64_t id, Work work, const Stop& stop) {
   job.turns += !granted;
   if (!granted) return false;
   holder_ = id;
-  holder_came_soon_ = soon && work == Work::kStep;
+  holder_steps_ = work == Work::kStep;
+  holder_came_soon_ = soon && holder_steps_;
   acquired_ = absl::Now();
   if (work == Work::kStep) clock_ = std::max(clock_, job.used);
   return true;
 }
 
-void FairShare::Release(uint64_t id, double weight) {
-  absl::MutexLock lock(&mutex_);
+void FairShare::Leave(uint64_t id, double weight, bool pauses) {
   Job& job = jobs_.at(id);
   job.left = absl::Now();
-  job.used += absl::ToDoubleSeconds(job.left - acquired_) / weight;
-  job.returns_soon = holder_came_soon_;
+  const double used = absl::ToDoubleSeconds(job.left - acquired_) / weight;
+  job.used += used;
+  job.before_pause += used;
+  if (holder_steps_ && !pauses) job.step = job.before_pause;
+  if (!pauses) job.before_pause = 0;
+  job.has_paused = pauses;
+  job.returns_soon = holder_came_soon_ || pauses;
   ++job.turns;
   holder_.reset();
+}
+
+void FairShare::Release(uint64_t id, double weight) {
+  absl::MutexLock lock(&mutex_);
+  Leave(id, weight, /*pauses=*/false);
+}
+
+absl::Duration FairShare::TimeLeft(uint64_t id, double weight) const {
+  absl::Duration most = absl::InfiniteDuration();
+  for (const auto& [other, job] : jobs_) {
+    if (other == id) continue;
+    const absl::Duration patience =
+        absl::Seconds(kPatience * std::max(job.step, job.before_pause) * weight);
+    // One that has long been away is not about to return.
+    most = std::min(most, job.wants ? patience : std::max(patience, acquired_ - job.left));
+  }
+  return most - (absl::Now() - acquired_);
+}
+
+absl::Duration FairShare::TimeToPause(uint64_t id, double weight) {
+  absl::MutexLock lock(&mutex_);
+  return std::clamp(TimeLeft(id, weight), absl::ZeroDuration(), kLongestStretch);
+}
+
+void FairShare::Pause(uint64_t id, double weight, const Stop& stop) {
+  {
+    absl::MutexLock lock(&mutex_);
+    if (TimeLeft(id, weight) > absl::ZeroDuration()) return;
+    Leave(id, weight, /*pauses=*/true);
+  }
+  if (!Acquire(id, Work::kStep, stop)) Acquire(id, Work::kBrief, {});
 }
 
 void FairShare::AwaitOthers(uint64_t id, const Stop& stop) {
@@ -68,7 +109,7 @@ void FairShare::AwaitOthers(uint64_t id, const Stop& stop) {
   jobs_[id].returns_soon = false;
   std::map<uint64_t, int64_t> ahead;
   for (const auto& [other, job] : jobs_) {
-    if (job.wants || holder_ == other) ahead[other] = job.turns;
+    if ((job.wants || holder_ == other) && !job.has_paused) ahead[other] = job.turns;
   }
   Await(
       [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {

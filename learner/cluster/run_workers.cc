@@ -150,6 +150,7 @@ void RunWorkers::Invite(Peer& peer, int shard, const std::string& meeting) {
   *message.mutable_start() = start_;
   message.mutable_start()->set_shard(shard);
   message.mutable_start()->set_meeting(meeting);
+  message.mutable_start()->set_weight(weight_);
   Tell(peer, std::move(message));
 }
 
@@ -378,6 +379,16 @@ bool RunWorkers::AwaitAdapters(absl::Duration wait) {
   mutex_.AwaitWithTimeout(absl::Condition(&confirmed), wait);
   EnforceDeadlines();
   return confirmed();
+}
+
+void RunWorkers::SetWeight(double weight) {
+  absl::MutexLock lock(&mutex_);
+  if (std::exchange(weight_, weight) == weight) return;
+  v1::LeaderMessage message;
+  message.set_weight(weight);
+  for (auto& [id, peer] : peers_) {
+    if (peer.shards.size() == 1) Tell(peer, message);  // A sharded job runs alone.
+  }
 }
 
 void RunWorkers::Submit(const Assignments& assignments, std::span<const uint64_t> due) {

@@ -70,6 +70,8 @@ class RunWorkers {
   // True once no confirmation is outstanding.
   bool AwaitAdapters(absl::Duration wait);
 
+  // The job's claim on each worker, against the other jobs'.
+  void SetWeight(double weight);
   // `due` has the groups, of these or of earlier ones, that the next learning waits for.
   void Submit(const Assignments& assignments, std::span<const uint64_t> due);
   // Returns early for a group or a new member. Fails if every worker has, or a group keeps being
@@ -132,6 +134,7 @@ class RunWorkers {
   Dispatcher dispatcher_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, Pending> pending_ ABSL_GUARDED_BY(mutex_);
   News news_ ABSL_GUARDED_BY(mutex_);
+  double weight_ ABSL_GUARDED_BY(mutex_) = start_.weight();
   bool new_member_ ABSL_GUARDED_BY(mutex_) = false;
   int shard_faults_ ABSL_GUARDED_BY(mutex_) = 0;  // Since a group last arrived.
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);

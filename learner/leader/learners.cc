@@ -129,6 +129,7 @@ absl::StatusOr<StepResult> Learners::Learn(const v1::CheckpointState& state,
   std::vector<double> seconds(size());
 
   for (int iteration = 0; iteration < spec.num_iterations(); ++iteration) {
+    if (iteration > 0) cluster_.Pause();
     std::vector<v1::ComputeGradient> work = std::exchange(batch.work, {});
     work.resize(size());
     for (v1::ComputeGradient& share : work) share.set_iteration(iteration);
@@ -171,19 +172,37 @@ absl::Status Learners::Score(const v1::JobSpec& spec, std::span<const Rollout> r
 
 absl::StatusOr<std::vector<v1::RankResult>> Learners::Compute(
     std::vector<v1::ComputeGradient> work) {
-  for (v1::ComputeGradient& share : work) share.set_policy_version(adapter_.number);
   std::vector<v1::RankCommand> commands(ranks_.size());
   for (int rank = 0; rank < ranks_.size(); ++rank) {
     if (rank % shards_ == 0) *commands[rank].mutable_compute() = std::move(work[rank / shards_]);
     if (rank % shards_ != 0) commands[rank] = commands[rank - 1];
   }
-  ASSIGN_OR_RETURN(auto results,
-                   cluster_.Run(std::move(commands), reporter_.control().stop_requested));
-  Charge(results, /*tokens=*/0);
-  for (int index = 1; index < size() && shards_ > 1; ++index)
-    results[index] = results[index * shards_];
-  results.resize(size());
-  return results;
+  // Shards could not agree on a time, and their job runs alone.
+  const bool may_pause = cluster_.options().most_jobs > 1 && shards_ == 1;
+  std::vector<v1::RankResult> results(size());
+  while (true) {
+    for (v1::RankCommand& command : commands) {
+      if (!command.has_compute()) continue;
+      v1::ComputeGradient& share = *command.mutable_compute();
+      share.set_policy_version(adapter_.number);
+      share.set_weight(reporter_.control().weight());
+      if (may_pause) share.set_seconds(absl::ToDoubleSeconds(cluster_.TimeToPause()));
+    }
+    ASSIGN_OR_RETURN(
+        const auto replies,
+        cluster_.Run(std::exchange(commands, std::vector<v1::RankCommand>(ranks_.size())),
+                     reporter_.control().stop_requested));
+    Charge(replies, /*tokens=*/0);
+    for (int index = 0; index < size(); ++index) {
+      const v1::RankResult& reply = replies[index * shards_];
+      results[index].set_seconds(results[index].seconds() + reply.seconds());
+      if (reply.has_sums()) *results[index].mutable_sums() = reply.sums();
+      if (reply.sums().paused()) commands[index].mutable_compute()->set_resumes(true);
+    }
+    if (std::ranges::none_of(commands, &v1::RankCommand::has_compute)) return results;
+    cluster_.Pause();
+    RETURN_IF_ERROR(reporter_.CheckStop());
+  }
 }
 
 void Learners::Charge(const std::vector<v1::RankResult>& results, int64_t tokens) const {

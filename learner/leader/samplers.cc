@@ -23,6 +23,7 @@ void Samplers::Begin(const v1::JobSpec& job, const v1::StartLearning& learning, 
   *start.mutable_rows() = learning.rows();
   *start.mutable_kernel_winners() = learning.kernel_winners();
   start.set_start_time(start_time);
+  start.set_weight(reporter_.control().weight());
   start.set_most_jobs(cluster_.options().most_jobs);
   workers_ = &cluster_.workers().BeginRun(cluster_.id(), std::move(start), vocabulary);
   sync_.emplace(cluster_, *workers_, shards_ > 1 && cluster_.options().colocated);
@@ -76,6 +77,7 @@ void Samplers::SubmitAhead(const Assignments& assignments, std::span<const uint6
 
 absl::StatusOr<std::vector<v1::Group>> Samplers::Collect() {
   RETURN_IF_ERROR(Check());
+  workers_->SetWeight(reporter_.control().weight());
   ASSIGN_OR_RETURN(RunWorkers::News news, workers_->Poll(kPollInterval));
   if (!news.groups.empty()) reporter_.control().charge(news.usage);
   for (const std::string& warning : news.warnings) reporter_.Warn(warning);

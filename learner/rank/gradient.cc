@@ -2,6 +2,7 @@
 
 #include <ATen/ops/stack.h>
 
+#include "absl/time/clock.h"
 #include "data/model_input/model_input.h"
 #include "job/methods.h"
 #include "runtime/base/host.h"
@@ -210,13 +211,19 @@ absl::Status GradientPass::Agreed(const absl::Status& own) const {
 }
 
 absl::StatusOr<v1::LossSums> GradientPass::Run(int iteration, const at::Tensor& gradient,
-                                               const std::function<bool()>& interrupted) {
-  v1::LossSums sums;
-  at::Tensor totals;
+                                               const std::function<bool()>& interrupted,
+                                               absl::Time pause) {
+  auto [first, sums, totals] = std::exchange(paused_, {});
   // Shards stop only between micro-batches, where they can agree to.
   const auto within = [&] { return context_.model.config.shard.count == 1 && interrupted(); };
   const bool is_last = work_.held_out() || iteration + 1 == context_.spec.num_iterations();
-  for (int index = 0; index < work_.micro_batches_size(); ++index) {
+  for (int index = first; index < work_.micro_batches_size(); ++index) {
+    if (index > first && absl::Now() > pause) {
+      Synchronize(context_.model.device());
+      paused_ = {index, sums, totals};
+      sums.set_paused(true);
+      return sums;
+    }
     const v1::MicroBatch& batch = work_.micro_batches(index);
     RETURN_IF_ERROR(Agreed(interrupted() ? Interrupted() : AwaitPrompts(batch)));
     Targets targets = TargetsOf(batch, iteration);

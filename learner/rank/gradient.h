@@ -5,6 +5,7 @@
 #include <map>
 #include <vector>
 
+#include "absl/time/time.h"
 #include "cohort/v1/rank.pb.h"
 #include "learner/rank/loss.h"
 #include "model/policy/prompt_cache.h"
@@ -30,9 +31,10 @@ class GradientPass {
   GradientPass(const Context& context, v1::ComputeGradient work);
 
   // Adds to the flat buffer `gradient`. Waits for the device at the end, and after a micro-batch
-  // that kept inputs on the host.
+  // that kept inputs on the host. Past `pause` it returns early, and the next call goes on.
   absl::StatusOr<v1::LossSums> Run(int iteration, const at::Tensor& gradient,
-                                   const std::function<bool()>& interrupted);
+                                   const std::function<bool()>& interrupted,
+                                   absl::Time pause = absl::InfiniteFuture());
 
  private:
   // What the loss needs of a micro-batch, whichever model computes it.
@@ -52,6 +54,12 @@ class GradientPass {
     at::Tensor terms;  // Those of LossSums from `loss` to `teacher_kl`, in their order.
     int64_t kept_prompt_tokens = 0;
   };
+  // Where an iteration stands.
+  struct Progress {
+    int next = 0;
+    v1::LossSums sums;
+    at::Tensor totals;
+  };
 
   absl::Status AwaitPrompts(const v1::MicroBatch& batch);
   // An error in every shard if there is one in any.
@@ -68,6 +76,7 @@ class GradientPass {
 
   const Context context_;
   const v1::ComputeGradient work_;
+  Progress paused_;
   std::vector<Baselines> baselines_;
   std::vector<int> last_use_;  // For each prompt, its last micro-batch.
   std::vector<ModelPrompt> prompts_;

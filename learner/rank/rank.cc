@@ -25,8 +25,16 @@ Rank::~Rank() = default;
 
 absl::StatusOr<v1::RankResult> Rank::Execute(v1::RankCommand command,
                                              const std::function<bool()>& interrupted) {
-  std::unique_lock turn(device_.turn(), std::defer_lock);
-  if (command.has_compute() && device_.takes_turns()) turn.lock();
+  std::unique_lock<DeviceTurn> turn;
+  if (command.has_compute() && device_.takes_turns()) {
+    v1::ComputeGradient& work = *command.mutable_compute();
+    const absl::Time asked = absl::Now();
+    device_.turn().lock(work.weight());
+    turn = {device_.turn(), std::adopt_lock};
+    // After a pause it may have to wait as long again.
+    if (work.has_seconds())
+      work.set_seconds(std::max(work.seconds(), absl::ToDoubleSeconds(absl::Now() - asked)));
+  }
   const absl::Time began = absl::Now();
   v1::RankResult result;
   RETURN_IF_ERROR(Catching([&] {

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "absl/time/clock.h"
 #include "job/lora_options.h"
 #include "model/lora/peft.h"
 #include "runtime/base/status.h"
@@ -86,6 +87,9 @@ absl::Status Trainer::Save(const fs::path& folder) const {
 
 absl::StatusOr<v1::LossSums> Trainer::ComputeGradient(v1::ComputeGradient work,
                                                       const std::function<bool()>& interrupted) {
+  const absl::Time pause =
+      work.has_seconds() ? absl::Now() + absl::Seconds(work.seconds()) : absl::InfiniteFuture();
+  if (work.resumes()) return pass_->Run(iteration_, gradient_, interrupted, pause);
   iteration_ = work.iteration();
   if (iteration_ == 0) {
     const GradientPass::Context context = {*model_,
@@ -99,7 +103,7 @@ absl::StatusOr<v1::LossSums> Trainer::ComputeGradient(v1::ComputeGradient work,
                                            prompts_.get()};
     pass_ = std::make_unique<GradientPass>(context, std::move(work));
   }
-  return pass_->Run(iteration_, gradient_.zero_(), interrupted);
+  return pass_->Run(iteration_, gradient_.zero_(), interrupted, pause);
 }
 
 absl::StatusOr<double> Trainer::Update(const v1::Update& update, Collective* ranks) {

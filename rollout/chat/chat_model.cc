@@ -81,7 +81,7 @@ class EngineChatModel : public ChatModel {
     const std::string& system = job_.dataset().system_prompt();
     if (!system.empty() && chat.messages.at(0).at("role") != "system")
       chat.messages.insert(chat.messages.begin(), Json{{"role", "system"}, {"content", system}});
-    const Transcript transcript(builder_, *model_->tokenizer, syntax_, Json::object());
+    Transcript transcript(builder_, *model_->tokenizer, syntax_, Json::object());
     ASSIGN_OR_RETURN(Transcript::Input input, transcript.Read(chat));
     return std::move(input.path);
   }

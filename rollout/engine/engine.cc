@@ -73,6 +73,7 @@ void Engine::DropGroups(uint64_t job) {
 
 void Engine::RemoveJob(uint64_t id) {
   DropGroups(id);
+  scheduler_.RemoveJob(id);
   const Job& job = jobs_.at(id);
   if (!job.joined) runner_.ForgetGraphs();
   adapters_.Remove(job.number);
@@ -117,7 +118,8 @@ absl::Status Engine::Add(Request request) {
   const int prefix = request.prompt.prefix_length();
   RETURN_IF_ERROR(CheckFits(prefix, request.sampling.max_tokens()));
   Announce(v1::EngineCall::ADD, request);
-  scheduler_.Add(request.id, prefix, request.sampling.max_tokens(), request.sampling.samples());
+  scheduler_.Add(request.id, prefix, request.sampling.max_tokens(), request.sampling.samples(),
+                 JobOf(request.id));
   Active& active = Activate(std::move(request));
   for (int index = 0; index < std::ssize(active.samples); ++index) {
     Own& own = active.samples[index];
@@ -137,7 +139,8 @@ void Engine::Withdraw(uint64_t id) {
 
 void Engine::Open(Request request) {
   Announce(v1::EngineCall::OPEN, request);
-  scheduler_.AddEpisodes(request.id, request.prompt.prefix_length(), request.sampling.samples());
+  scheduler_.AddEpisodes(request.id, request.prompt.prefix_length(), request.sampling.samples(),
+                         JobOf(request.id));
   Activate(std::move(request));
 }
 
@@ -281,8 +284,11 @@ bool Engine::Append(Active& active, int index, int32_t token, float logprob) con
   const bool stops = unwanted || Stops(*active.job, own, index);
   sample.set_truncated(!stops && sample.token_ids_size() == own.turn.max_tokens);
   if (!stops && !sample.truncated()) return false;
-  sample.set_routing(own.turn.done ? active.routing + own.routing : std::move(own.routing));
-  if (own.turn.done) {
+  if (!own.turn.done) {
+    sample.set_routing(std::move(own.routing));
+  } else {
+    const size_t known = own.turn.known_routing, in_prefix = std::min(known, active.routing.size());
+    sample.set_routing(active.routing.substr(in_prefix) + own.routing.substr(known - in_prefix));
     own.answer.prefilled_tokens = std::exchange(active.prefilled_tokens, 0);
     own.turn.done(std::exchange(own.answer, {}));
   }

@@ -53,6 +53,7 @@ class Engine {
     uint64_t random_key = 0;
     std::vector<std::string> stop_strings;  // Besides the job's.
     std::function<void(Answer)> done;       // Called by Step.
+    size_t known_routing = 0;  // The bytes that the answer's routing leaves out, from its start.
   };
 
   struct Outcome {
@@ -71,6 +72,8 @@ class Engine {
               std::shared_ptr<PromptCache> prompts = nullptr);
   // Drops its groups too.
   void RemoveJob(uint64_t job);
+  // Its claim against the other jobs. Shards have only one job, so they need not be told.
+  void SetWeight(uint64_t job, double weight) { scheduler_.SetWeight(job, weight); }
 
   // Shards each have an engine, and the same calls keep them in step. So the first passes each of
   // the calls below to `mirror` before it acts, and the others Repeat them.

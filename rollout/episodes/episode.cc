@@ -136,8 +136,9 @@ absl::StatusOr<ChatAnswer> Episode::TakeTurn(int max_tokens) {
       [&](const v1::Prompt& path, int most,
           const std::vector<std::string>& stop_strings) -> absl::StatusOr<v1::Sample> {
     ASSIGN_OR_RETURN(Engine::Answer drawn,
-                     sampler_.Sample(path, most, std::exchange(key, Derive(key, 1)), stop_strings));
-    transcript_.Record({path, input.prompt_length, input.key}, drawn.sample, drawn.versions);
+                     sampler_.Sample(path, most, std::exchange(key, Derive(key, 1)), stop_strings,
+                                     transcript_.KnownRouting(path)));
+    transcript_.Record(path, input.prompt_length, drawn.sample, drawn.versions);
     sample_.set_policy_version(std::min(sample_.policy_version(), drawn.sample.policy_version()));
     episode.set_prefilled_tokens(episode.prefilled_tokens() + drawn.prefilled_tokens);
     return std::move(drawn.sample);
@@ -197,15 +198,16 @@ absl::Status Episode::PlayWithTools() {
     }
     ASSIGN_OR_RETURN(const Json results, RunCalls(answer.calls));
     if (results.is_null()) break;
-    Chat next = request_.chat;
-    next.messages.insert(next.messages.end(), results.begin(), results.end());
-    absl::StatusOr<Transcript::Input> input = transcript_.Read(next);
+    Json& messages = request_.chat.messages;
+    messages.insert(messages.end(), results.begin(), results.end());
+    absl::StatusOr<Transcript::Input> input = transcript_.Read(request_.chat, /*only_grew=*/true);
+    const bool fits = input.ok() && Room(*input) >= 0;
+    if (!fits) messages.erase(messages.end() - std::ssize(results), messages.end());
     RETURN_IF_ERROR(WithContext(input.status(), "a tool's result"));
-    if (Room(*input) < 0) break;
-    request_.chat = std::move(next);
+    if (!fits) break;
     input_ = *std::move(input);
     if (Room(*input_) > 0) continue;
-    transcript_.Record(*input_, {}, {});
+    transcript_.Record(input_->path, input_->prompt_length, {}, {});
     sample_.set_truncated(true);
     break;
   }

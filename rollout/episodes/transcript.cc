@@ -81,19 +81,32 @@ Json WithoutImageFiles(Json messages) {
   return messages;
 }
 
-absl::StatusOr<Transcript::Input> Transcript::Read(const Chat& chat) const {
-  if (!chat.tools.is_null() && syntax_ == CallSyntax::kNone) {
-    return InputError(
-        "there are tools, but the chat template writes no call that Cohort can read. Set "
-        "chat_template.");
+uint64_t Transcript::Index(const Chat& chat, bool only_grew) {
+  const uint64_t start = Checksum(DumpJson(chat.tools) + DumpJson(chat.template_arguments));
+  if (keys_.empty() || keys_[0] != start) {
+    keys_ = {start};
+    messages_.clear();
   }
+  if (!only_grew)
+    messages_.erase(std::ranges::mismatch(messages_, chat.messages).in1, messages_.end());
+  keys_.resize(messages_.size() + 1);
+  while (!answered_.empty() && answered_.back() >= std::ssize(messages_)) answered_.pop_back();
+  for (int index = static_cast<int>(messages_.size()); index < std::ssize(chat.messages); ++index) {
+    keys_.push_back(WithMessage(keys_.back(), chat.messages[index]));
+    messages_.push_back(chat.messages[index]);
+    if (answers_.contains(keys_.back())) answered_.push_back(index);
+  }
+  return keys_.back();
+}
+
+absl::StatusOr<Example> Transcript::ExampleOf(const Chat& chat, Json messages) const {
   Example example = {.columns = columns_, .tools = chat.tools};
   if (!chat.template_arguments.is_null()) {
     Json& arguments = example.columns["chat_template_kwargs"];
     if (!arguments.is_object()) arguments = Json::object();
     arguments.update(chat.template_arguments);
   }
-  ASSIGN_OR_RETURN(Conversation conversation, Conversation::Parse(chat.messages));
+  ASSIGN_OR_RETURN(Conversation conversation, Conversation::Parse(std::move(messages)));
   example.messages = std::move(conversation).ToMessages(example.images);
   if (!example.images.empty() && !builder_.takes_images())
     return InputError("it has an image, but the model takes only text");
@@ -103,18 +116,23 @@ absl::StatusOr<Transcript::Input> Transcript::Read(const Chat& chat) const {
   };
   if (!std::ranges::all_of(example.images, is_file))
     return InputError("an image must be a data URI");
+  return example;
+}
 
-  Input input = {.key = Checksum(DumpJson(chat.tools) + DumpJson(chat.template_arguments))};
-  const AnswerEnd* earlier = nullptr;
-  int answered = -1;
-  for (int index = 0; index < std::ssize(chat.messages); ++index) {
-    input.key = WithMessage(input.key, chat.messages[index]);
-    const auto found = answers_.find(input.key);
-    if (found == answers_.end()) continue;
-    earlier = &found->second;
-    answered = index;
+absl::StatusOr<Transcript::Input> Transcript::Read(const Chat& chat, bool only_grew) {
+  if (!chat.tools.is_null() && syntax_ == CallSyntax::kNone) {
+    return InputError(
+        "there are tools, but the chat template writes no call that Cohort can read. Set "
+        "chat_template.");
   }
-  ASSIGN_OR_RETURN(const v1::Prompt added, Following(std::move(example), answered, earlier));
+  Input input = {.key = Index(chat, only_grew)};
+  const AnswerEnd* const earlier =
+      answered_.empty() ? nullptr : &answers_.at(keys_[answered_.back() + 1]);
+  const auto render = [&](Json messages, int answer) -> absl::StatusOr<v1::Prompt> {
+    ASSIGN_OR_RETURN(Example example, ExampleOf(chat, std::move(messages)));
+    return Following(std::move(example), answer, earlier);
+  };
+  ASSIGN_OR_RETURN(const v1::Prompt added, abridger_.Following(chat.messages, answered_, render));
   if (earlier != nullptr)
     input.path = Slice(branches_[earlier->branch].input.path, 0, earlier->end);
   Append(added, input.path);
@@ -154,23 +172,34 @@ absl::StatusOr<v1::Prompt> Transcript::FollowingGemmaCalls(Example example, int 
   return InputError("the chat template's ", kGemmaCallClose, " is no token of the model's");
 }
 
-void Transcript::Record(Input input, const v1::Sample& drawn, std::span<const int32_t> versions) {
+size_t Transcript::BranchOf(const v1::Prompt& path) const {
   const auto goes_on = [&](const Branch& branch) {
-    return SharedLength(branch.input.path, input.path) == branch.input.path.token_ids_size();
+    return SharedLength(branch.input.path, path) == branch.input.path.token_ids_size();
   };
-  last_branch_ = std::ranges::find_if(branches_, goes_on) - branches_.begin();
+  return std::ranges::find_if(branches_, goes_on) - branches_.begin();
+}
+
+size_t Transcript::KnownRouting(const v1::Prompt& path) const {
+  if (branches_.empty() || branches_[0].routing.empty()) return 0;
+  const size_t branch = BranchOf(path);
+  return branch == branches_.size() ? 0 : branches_[branch].routing.size();
+}
+
+void Transcript::Record(const v1::Prompt& path, int prompt_length, const v1::Sample& drawn,
+                        std::span<const int32_t> versions) {
+  last_branch_ = BranchOf(path);
   if (last_branch_ == branches_.size()) branches_.emplace_back();
   Branch& branch = branches_[last_branch_];
-  if (!branch.targets.empty()) input.prompt_length = branch.input.prompt_length;
+  if (branch.targets.empty()) branch.input.prompt_length = prompt_length;
+  v1::Prompt& own = branch.input.path;
+  CopyRest(path, own.token_ids_size(), own);
   for (const int32_t id : drawn.token_ids()) {
-    branch.targets.push_back(input.path.token_ids_size());
-    input.path.add_token_ids(id);
+    branch.targets.push_back(own.token_ids_size());
+    own.add_token_ids(id);
   }
   branch.logprobs.insert(branch.logprobs.end(), drawn.logprobs().begin(), drawn.logprobs().end());
-  if (drawn.routing().size() > branch.routing.size())
-    branch.routing.append(drawn.routing(), branch.routing.size());
+  branch.routing += drawn.routing();
   branch.versions.insert(branch.versions.end(), versions.begin(), versions.end());
-  branch.input = std::move(input);
 }
 
 void Transcript::EndAnswer(const Input& input, const ChatAnswer& answer) {

@@ -6,6 +6,7 @@
 #include "cohort/v1/rollout.pb.h"
 #include "data/prompt_builder.h"
 #include "rollout/chat/turn.h"
+#include "rollout/episodes/abridger.h"
 
 namespace cohort {
 
@@ -28,9 +29,14 @@ class Transcript {
              Json columns)
       : builder_(builder), tokenizer_(tokenizer), syntax_(syntax), columns_(std::move(columns)) {}
 
-  absl::StatusOr<Input> Read(const Chat& chat) const;
-  // Adds the tokens that were drawn after an input. There may be none.
-  void Record(Input input, const v1::Sample& drawn, std::span<const int32_t> versions);
+  // `only_grew` promises that the chat starts with the one that was read last.
+  absl::StatusOr<Input> Read(const Chat& chat, bool only_grew = false);
+  // The bytes of routing that it has already for an input with this path.
+  size_t KnownRouting(const v1::Prompt& path) const;
+  // Adds the tokens that were drawn after an input. There may be none. Their routing starts after
+  // KnownRouting.
+  void Record(const v1::Prompt& path, int prompt_length, const v1::Sample& drawn,
+              std::span<const int32_t> versions);
   // Notes that the last of those ended this answer to the chat of `input`.
   void EndAnswer(const Input& input, const ChatAnswer& answer);
 
@@ -62,6 +68,11 @@ class Transcript {
     std::optional<int32_t> end_token;
   };
 
+  // Brings the members that describe the last chat up to this one. Returns its key.
+  uint64_t Index(const Chat& chat, bool only_grew);
+  // The branch that this path goes on from, or their number.
+  size_t BranchOf(const v1::Prompt& path) const;
+  absl::StatusOr<Example> ExampleOf(const Chat& chat, Json messages) const;
   // What the model reads after the answer in message `index`, or all of it without `earlier`.
   absl::StatusOr<v1::Prompt> Following(Example example, int index, const AnswerEnd* earlier) const;
   absl::StatusOr<v1::Prompt> FollowingGemmaCalls(Example example, int index,
@@ -74,6 +85,12 @@ class Transcript {
   std::vector<Branch> branches_;
   size_t last_branch_ = 0;
   std::map<uint64_t, AnswerEnd> answers_;  // By the key of the chat with that answer.
+  Abridger abridger_;
+  // Of the chat that was read last: its messages, its key before each and after all, and where it
+  // has answers of its own.
+  Json::array_t messages_;
+  std::vector<uint64_t> keys_;
+  std::vector<int> answered_;
 };
 
 }  // namespace cohort

@@ -23,7 +23,8 @@ absl::Status TurnSampler::Share(std::span<TurnSampler* const> samplers, const v1
 
 absl::StatusOr<Engine::Answer> TurnSampler::Sample(const v1::Prompt& input, int max_tokens,
                                                    uint64_t random_key,
-                                                   std::vector<std::string> stop_strings) {
+                                                   std::vector<std::string> stop_strings,
+                                                   size_t known_routing) {
   Slot* slot = nullptr;
   int shared = 0;
   for (Slot& candidate : slots_) {
@@ -39,6 +40,7 @@ absl::StatusOr<Engine::Answer> TurnSampler::Sample(const v1::Prompt& input, int 
   }
   Engine::Turn turn = {slot->group, slot->sample, shared - slot->prompt_length, {},
                        max_tokens,  random_key,   std::move(stop_strings)};
+  turn.known_routing = known_routing;
   if (shared < input.token_ids_size()) {
     ASSIGN_OR_RETURN(turn.added,
                      ToModelPrompt(Slice(input, shared, input.token_ids_size()), context_.model));
@@ -53,7 +55,7 @@ absl::StatusOr<Engine::Answer> TurnSampler::Sample(const v1::Prompt& input, int 
     return engine.Continue(std::move(turn));
   });
   ASSIGN_OR_RETURN(Engine::Answer answer, context_.Await(std::move(result)));
-  slot->held = input;
+  CopyRest(input, shared, slot->held);
   slot->held.mutable_token_ids()->MergeFrom(answer.sample.token_ids());
   return answer;
 }

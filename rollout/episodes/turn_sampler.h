@@ -15,7 +15,8 @@ class TurnSampler {
   static absl::Status Share(std::span<TurnSampler* const> samplers, const v1::Prompt& prompt);
 
   absl::StatusOr<Engine::Answer> Sample(const v1::Prompt& input, int max_tokens,
-                                        uint64_t random_key, std::vector<std::string> stop_strings);
+                                        uint64_t random_key, std::vector<std::string> stop_strings,
+                                        size_t known_routing);
   // Returns once the engine has freed the episode's pages.
   void Close();
 

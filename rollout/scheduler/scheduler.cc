@@ -1,7 +1,6 @@
 #include "rollout/scheduler/scheduler.h"
 
 #include <algorithm>
-#include <ranges>
 #include <utility>
 
 #include "runtime/base/status.h"
@@ -17,68 +16,98 @@ bool Scheduler::Fits(int prefix_length, int max_tokens) const {
   return PagesFor(prefix_length) + PagesFor(max_tokens) <= options_.pages;
 }
 
-void Scheduler::Add(uint64_t id, int prefix_length, int max_tokens, int samples) {
-  groups_.push_back(
-      {id, prefix_length, false, {}, std::vector(samples, Sample{.limit = max_tokens})});
-  active_ += samples;
+void Scheduler::List(const Row& row, int sign) {
+  Group& group = *row.group;
+  Job& job = jobs_.at(group.job);
+  const Sample& sample = SampleOf(row);
+  const auto enter = [&](std::set<Row, Older>& list) {
+    sign > 0 ? void(list.insert(row)) : void(list.erase(row));
+  };
+  const int pages = static_cast<int>(sample.pages.size());
+  job.held.pages += sign * pages;
+  job.held.states += sign * (sample.state_slot != 0);
+  if (sample.state == State::kRunning) {
+    enter(job.running);
+    running_ += sign;
+    const bool is_only = group.running == (sign > 0 ? 0 : 1);
+    group.running += sign;
+    job.busy_pages += sign * (pages + (is_only ? PagesFor(group.prefix_length) : 0));
+    return;
+  }
+  if (pages > 0) enter(job.idle);
+  if (sample.state != State::kWaiting) return;
+  enter(job.waiting);
+  waiting_ += sign;
 }
 
-std::vector<uint64_t> Scheduler::Unstarted() const {
-  const auto is_new = [](const Sample& sample) {
-    return sample.state == State::kWaiting && sample.generated == 0;
-  };
+template <typename Function>
+void Scheduler::Change(Row row, const Function& change) {
+  List(row, -1);
+  change(SampleOf(row));
+  List(row, 1);
+}
+
+Scheduler::Group& Scheduler::NewGroup(Group group) {
+  group.serial = ++arrivals_;
+  jobs_.try_emplace(group.job);
+  const auto [place, is_new] = groups_.try_emplace(group.id);
+  COHORT_CHECK(is_new);
+  return place->second = std::move(group);
+}
+
+void Scheduler::Add(uint64_t id, int prefix_length, int max_tokens, int samples, uint64_t job) {
+  Group& group = NewGroup({.id = id,
+                           .prefix_length = prefix_length,
+                           .samples = std::vector(samples, Sample{.limit = max_tokens}),
+                           .job = job});
+  jobs_.at(job).unstarted.insert(&group);
+  for (int index = 0; index < samples; ++index) List({&group, index}, 1);
+}
+
+std::vector<uint64_t> Scheduler::Unstarted(uint64_t job, size_t most) const {
   std::vector<uint64_t> ids;
-  if (running_ == active_) return ids;
-  for (const Group& group : groups_) {
-    if (!group.has_turns && std::ranges::all_of(group.samples, is_new)) ids.push_back(group.id);
+  if (!jobs_.contains(job)) return ids;
+  for (const Group* group : jobs_.at(job).unstarted) {
+    if (ids.size() == most) break;
+    ids.push_back(group->id);
   }
   return ids;
 }
 
 void Scheduler::Withdraw(uint64_t id) {
-  Group& group = Find(id);
-  for (const Sample& sample : group.samples) {
-    running_ -= sample.state == State::kRunning;
-    active_ -= sample.state == State::kRunning || sample.state == State::kWaiting;
-  }
-  for (size_t index = 0; !End(group, group.samples[index]);) ++index;
-}
-
-void Scheduler::EvictAll() {
-  while (std::ssize(free_) < options_.pages) EvictNewest(nullptr, nullptr);
+  Group& group = groups_.at(id);
+  for (int index = 0; !End({&group, index});) ++index;
 }
 
 int Scheduler::Room(int samples) const {
-  if (active_ > running_ || (running_ > 0 && cache_use() > 0.5)) return 0;
+  if (waiting_ > 0 || (running_ > 0 && cache_use() > 0.5)) return 0;
   return std::max((options_.max_rows - running_) / samples, running_ == 0 ? 1 : 0);
 }
 
-void Scheduler::AddEpisodes(uint64_t id, int prefix_length, int samples) {
-  groups_.push_back({id, prefix_length, true, {}, std::vector(samples, Sample{State::kPaused})});
-}
-
-Scheduler::Group& Scheduler::Find(uint64_t id) {
-  return *std::ranges::find(groups_, id, &Group::id);
+void Scheduler::AddEpisodes(uint64_t id, int prefix_length, int samples, uint64_t job) {
+  NewGroup({.id = id,
+            .prefix_length = prefix_length,
+            .has_turns = true,
+            .samples = std::vector(samples, Sample{State::kPaused}),
+            .job = job});
 }
 
 void Scheduler::Resume(uint64_t id, int index, int length, int unchanged, int limit) {
-  Sample& sample = Find(id).samples[index];
-  sample.state = State::kWaiting;
-  sample.turn_start = sample.generated = length;
-  // A state cannot go back to an earlier row.
-  const int kept = std::min({sample.cached, unchanged, length});
-  sample.cached = options_.states > 0 && kept < sample.cached ? 0 : kept;
-  if (sample.cached == 0) Release(sample.pages, sample.state_slot);
-  sample.limit = limit;
-  for (; std::ssize(sample.pages) > PagesFor(sample.cached); sample.pages.pop_back())
-    free_.push_back(sample.pages.back());
-  ++active_;
+  Change({&groups_.at(id), index}, [&](Sample& sample) {
+    progress_ += std::max(length - unchanged, 0);
+    sample.state = State::kWaiting;
+    sample.turn_start = sample.generated = length;
+    // A state cannot go back to an earlier row.
+    const int kept = std::min({sample.cached, unchanged, length});
+    sample.cached = options_.states > 0 && kept < sample.cached ? 0 : kept;
+    if (sample.cached == 0) Release(sample.pages, sample.state_slot);
+    sample.limit = limit;
+    for (; std::ssize(sample.pages) > PagesFor(sample.cached); sample.pages.pop_back())
+      free_.push_back(sample.pages.back());
+  });
 }
 
-bool Scheduler::Finish(uint64_t id, int index) {
-  Group& group = Find(id);
-  return End(group, group.samples[index]);
-}
+bool Scheduler::Finish(uint64_t id, int index) { return End({&groups_.at(id), index}); }
 
 void Scheduler::Take(int count, std::vector<int32_t>& pages) {
   pages.insert(pages.end(), free_.rbegin(), free_.rbegin() + count);
@@ -97,93 +126,60 @@ void Scheduler::Release(std::vector<int32_t>& pages, int& state) {
   pages.clear();
 }
 
-bool Scheduler::EvictIdle(const Sample* spared, const Group* newer) {
-  for (auto group = groups_.rbegin(); group != groups_.rend() && &*group != newer; ++group) {
-    for (Sample& sample : std::views::reverse(group->samples)) {
-      if (sample.state == State::kRunning || sample.pages.empty() || &sample == spared) continue;
-      Release(sample.pages, sample.state_slot);
-      sample.cached = 0;
-      ++preemptions_;
-      return true;
-    }
+void Scheduler::Start(Row row) {
+  Group& group = *row.group;
+  Job& job = jobs_.at(group.job);
+  if (job.unstarted.erase(&group) > 0) progress_ += group.prefix_length;
+  if (group.prefix_pages.empty() && group.prefix_length > 0) {
+    Take(PagesFor(group.prefix_length), group.prefix_pages);
+    TakeState(group.prefix_state);
+    job.with_prefix.insert(&group);
+    job.held.pages += PagesFor(group.prefix_length);
+    job.held.states += group.prefix_state != 0;
   }
-  return false;
+  const int pages = Lacks(row).pages;
+  Change(row, [&](Sample& sample) {
+    Take(pages, sample.pages);
+    TakeState(sample.state_slot);
+    sample.state = State::kRunning;
+  });
 }
 
-// Takes pages from an idle sample, or else from the newest group that has any: a sample's, or the
-// prefix's once none runs.
-void Scheduler::EvictNewest(const Group* spared_group, const Sample* spared) {
-  if (EvictIdle(spared, nullptr)) return;
-  for (auto group = groups_.rbegin(); group != groups_.rend(); ++group) {
-    for (auto sample = group->samples.rbegin(); sample != group->samples.rend(); ++sample) {
-      if (sample->state != State::kRunning) continue;
-      sample->state = State::kWaiting;
-      sample->cached = 0;
-      Release(sample->pages, sample->state_slot);
-      --running_;
-      ++preemptions_;
-      return;
-    }
-    if (!group->prefix_pages.empty() && &*group != spared_group)
-      return Release(group->prefix_pages, group->prefix_state);
-  }
-  COHORT_CHECK(!"a group was added that does not fit");
+void Scheduler::Suspend(Row row) {
+  Change(row, [](Sample& sample) { sample.state = State::kWaiting; });
+}
+
+void Scheduler::Evict(Row row) {
+  Change(row, [this](Sample& sample) {
+    if (sample.state == State::kRunning) sample.state = State::kWaiting;
+    sample.cached = 0;
+    Release(sample.pages, sample.state_slot);
+  });
+  ++preemptions_;
+}
+
+void Scheduler::ReleasePrefix(Group& group) {
+  Job& job = jobs_.at(group.job);
+  job.with_prefix.erase(&group);
+  job.held.pages -= static_cast<int>(group.prefix_pages.size());
+  job.held.states -= group.prefix_state != 0;
+  group.prefix_cached = false;
+  Release(group.prefix_pages, group.prefix_state);
 }
 
 void Scheduler::GrowRunning() {
-  for (Group& group : groups_) {
-    for (Sample& sample : group.samples) {
-      while (sample.state == State::kRunning &&
-             std::ssize(sample.pages) < PagesFor(sample.generated + 1)) {
+  for (auto& [id, job] : jobs_) {
+    // Evictions change the list.
+    for (const Row& row : std::vector(job.running.begin(), job.running.end())) {
+      while (SampleOf(row).state == State::kRunning && Lacks(row).pages > 0) {
         if (free_.empty()) {
-          EvictNewest(nullptr, nullptr);
+          COHORT_CHECK(EvictAny({}, /*kept=*/1) || EvictAny({}, /*kept=*/0));
         } else {
-          Take(1, sample.pages);
+          Change(row, [this](Sample& sample) { Take(1, sample.pages); });
         }
       }
     }
   }
-}
-
-bool Scheduler::Admit(std::vector<Prefill>& prefills) {
-  int budget = options_.prefill_tokens;
-  for (Group& group : groups_) {
-    for (int index = 0; index < std::ssize(group.samples); ++index) {
-      Sample& sample = group.samples[index];
-      if (sample.state != State::kWaiting) continue;
-      if (running_ == options_.max_rows) return true;
-      const int prefix_pages = group.prefix_pages.empty() ? PagesFor(group.prefix_length) : 0;
-      const int own_pages = PagesFor(sample.generated + 1) - static_cast<int>(sample.pages.size());
-      const bool needs_prefill = prefix_pages > 0 || sample.generated > sample.cached;
-      if (needs_prefill && budget <= 0) return false;
-      const int states = options_.states > 0 ? (prefix_pages > 0) + (sample.state_slot == 0) : 0;
-      // A spare page for each running sample keeps it from being evicted at once.
-      const auto lacks_room = [&] {
-        return std::ssize(free_) < prefix_pages + own_pages + running_ ||
-               std::ssize(free_states_) < states;
-      };
-      while (running_ == 0 && lacks_room()) EvictNewest(&group, &sample);
-      while (lacks_room()) {
-        if (!EvictIdle(nullptr, /*newer=*/&group)) return true;
-      }
-
-      if (needs_prefill && (prefills.empty() || prefills.back().group != &group)) {
-        prefills.push_back({&group, /*cache_prefix=*/prefix_pages > 0});
-        budget -= group.prefix_length;
-      }
-      if (sample.generated > sample.cached) {
-        prefills.back().resumed.push_back(index);
-        budget -= sample.generated;  // Attention also gathers the rows that are cached.
-      }
-      Take(prefix_pages, group.prefix_pages);
-      Take(own_pages, sample.pages);
-      if (prefix_pages > 0) TakeState(group.prefix_state);
-      TakeState(sample.state_slot);
-      sample.state = State::kRunning;
-      ++running_;
-    }
-  }
-  return true;
 }
 
 // Takes the pages for further steps, as far as that evicts nothing.
@@ -198,7 +194,7 @@ int Scheduler::LookAhead(const std::vector<Row>& rows) {
                                      sample.limit - sample.generated));
   }
   const auto missing = [&](const Row& row) {
-    const Sample& sample = row.group->samples[row.sample];
+    const Sample& sample = SampleOf(row);
     const int tokens = std::min(sample.generated + steps, sample.limit);
     return std::max(PagesFor(tokens) - static_cast<int>(sample.pages.size()), 0);
   };
@@ -207,46 +203,56 @@ int Scheduler::LookAhead(const std::vector<Row>& rows) {
     for (const Row& row : rows) pages += missing(row);
     if (pages <= std::ssize(free_)) break;
   }
-  for (const Row& row : rows) Take(missing(row), row.group->samples[row.sample].pages);
+  for (const Row& row : rows) {
+    if (const int pages = missing(row); pages > 0)
+      Change(row, [&](Sample& sample) { Take(pages, sample.pages); });
+  }
   return steps;
 }
 
 Scheduler::Step Scheduler::Plan() {
   Step step;
   GrowRunning();
-  const bool settled = Admit(step.prefills);
-  for (Group& group : groups_) {
-    for (int index = 0; index < std::ssize(group.samples); ++index) {
-      if (group.samples[index].state == State::kRunning) step.rows.push_back({&group, index});
-    }
+  const bool settled = Admit();
+  for (const auto& [id, job] : jobs_)
+    step.rows.insert(step.rows.end(), job.running.begin(), job.running.end());
+  for (const auto& [group, index] : step.rows) {
+    const bool cache_prefix =
+        !std::exchange(group->prefix_cached, true) && group->prefix_length > 0;
+    const bool resumes = group->samples[index].generated > group->samples[index].cached;
+    if (!cache_prefix && !resumes) continue;
+    if (step.prefills.empty() || step.prefills.back().group != group)
+      step.prefills.push_back({group, cache_prefix});
+    if (resumes) step.prefills.back().resumed.push_back(index);
   }
-  full_ = settled && active_ > running_;
+  full_ = settled && waiting_ > 0;
   if (settled) step.steps = LookAhead(step.rows);
   return step;
 }
 
 bool Scheduler::Advance(const Row& row, bool finished) {
-  Group& group = *row.group;
-  Sample& sample = group.samples[row.sample];
-  ++sample.generated;
+  ++progress_;
+  SampleOf(row).cached = ++SampleOf(row).generated;
   if (!finished) return false;
-  --running_;
-  --active_;
-  if (!group.has_turns) return End(group, sample);
-  sample.state = State::kPaused;
-  // A plan's steps past the limit write over the last row.
-  sample.cached =
-      options_.states > 0 ? sample.generated : std::min(sample.generated, sample.limit - 1);
+  if (!row.group->has_turns) return End(row);
+  Change(row, [this](Sample& sample) {
+    sample.state = State::kPaused;
+    // A plan's steps past the limit write over the last row.
+    if (options_.states == 0) sample.cached = std::min(sample.generated, sample.limit - 1);
+  });
   return false;
 }
 
-bool Scheduler::End(Group& group, Sample& sample) {
-  sample.state = State::kFinished;
-  Release(sample.pages, sample.state_slot);
-  const auto is_finished = [](const Sample& other) { return other.state == State::kFinished; };
-  if (!std::ranges::all_of(group.samples, is_finished)) return false;
-  Release(group.prefix_pages, group.prefix_state);
-  groups_.erase(std::ranges::find(groups_, group.id, &Group::id));
+bool Scheduler::End(Row row) {
+  Group& group = *row.group;
+  Change(row, [&](Sample& sample) {
+    group.finished += std::exchange(sample.state, State::kFinished) != State::kFinished;
+    Release(sample.pages, sample.state_slot);
+  });
+  if (group.finished < std::ssize(group.samples)) return false;
+  ReleasePrefix(group);
+  jobs_.at(group.job).unstarted.erase(&group);
+  groups_.erase(uint64_t{group.id});
   return true;
 }
 

@@ -10,7 +10,7 @@
 namespace cohort {
 namespace {
 
-// How long one job's learning waits for the others' samples to end, before they give their cache
+// The longest that one job's learning waits for the others' samples, before they give their cache
 // up. It waits only briefly for episodes that are themselves waiting.
 constexpr absl::Duration kWaitForDecoding = absl::Seconds(20);
 constexpr absl::Duration kWaitForEpisodes = absl::Milliseconds(200);
@@ -177,10 +177,19 @@ void DecodeLoop::TakeTurn(Turn& turn) {
   tell(false);
 }
 
-bool DecodeLoop::MustYield(const Engine& engine) const {
-  return plan_.takes_turns && plan_.most_jobs > 1 &&
-         device_.turn().LongestWait() >
-             (engine.scheduler().has_work() ? kWaitForDecoding : kWaitForEpisodes);
+bool DecodeLoop::MustYield(const Scheduler& scheduler) {
+  // Shards would fall out of step, and have no other job to yield to.
+  if (!plan_.takes_turns || plan_.most_jobs == 1 || line_) return false;
+  const std::optional<DeviceTurn::Wait> next = device_.turn().Next();
+  if (!next) {
+    unopposed_progress_ = scheduler.progress();
+    return false;
+  }
+  const absl::Duration waited = absl::Now() - next->since;
+  if (!scheduler.has_work()) return waited > kWaitForEpisodes;
+  return waited > kWaitForDecoding ||
+         static_cast<double>(scheduler.progress() - unopposed_progress_) >=
+             scheduler.PriceOfEviction(next->weight);
 }
 
 absl::Status DecodeLoop::Decode(Engine& engine, Turn& turn) {
@@ -198,11 +207,12 @@ absl::Status DecodeLoop::Decode(Engine& engine, Turn& turn) {
     }
     if (!turn && scheduler.has_work()) {
       TakeTurn(turn);
+      unopposed_progress_ = scheduler.progress();
       continue;  // More groups may have come meanwhile.
     }
     Engine::Outcome outcome = engine.Step();
     for (const auto& [id, fault] : outcome.faults) Drop(engine, id, fault);
-    if (turn && (scheduler.empty() || MustYield(engine))) {
+    if (turn && (scheduler.empty() || MustYield(scheduler))) {
       if (!scheduler.empty()) engine.DropCache();
       turn.unlock();
     }

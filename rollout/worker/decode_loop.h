@@ -72,15 +72,16 @@ class DecodeLoop {
   void Serve(Engine& engine, uint64_t id, Requests& requests);
   void Drop(Engine& engine, uint64_t id, const absl::Status& cause);
   void TakeTurn(Turn& turn);
-  bool MustYield(const Engine& engine) const;
+  bool MustYield(const Scheduler& scheduler);
 
   JobDevice& device_;
   const std::shared_ptr<const Model> model_;
   const MemoryPlan plan_;
   const uint64_t engine_;
-  // These two belong to the thread.
+  // These three belong to the thread.
   std::optional<ShardLine> line_;
   std::map<uint64_t, Job> jobs_;
+  int64_t unopposed_progress_ = 0;  // The scheduler's, when last no learner waited for the turn.
 
   mutable absl::Mutex mutex_;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;

@@ -20,6 +20,7 @@ RolloutRun::RolloutRun(uint64_t id, DecodeLoop& loop, const JobDevice::Loaded& l
       spec_(spec),
       output_(std::move(output)),
       adapter_size_(AdapterLayout(model_->config, ToLoraConfig(spec.lora())).size()),
+      two_batches_(2 * static_cast<int>(loaded.plan.decode_rows) / spec.num_generations()),
       image_decoders_(model_->images ? HelperThreads() : 1) {}
 
 absl::StatusOr<std::unique_ptr<RolloutRun>> RolloutRun::Start(uint64_t id, DecodeLoop& loop,
@@ -29,8 +30,7 @@ absl::StatusOr<std::unique_ptr<RolloutRun>> RolloutRun::Start(uint64_t id, Decod
   const v1::JobSpec& spec = start.spec();
   std::unique_ptr<RolloutRun> run(new RolloutRun(id, loop, loaded, spec, std::move(output)));
   // Twice the batch, so that the next groups are at hand while others are scored.
-  run->capacity_ = std::max(spec.prompts_per_step(),
-                            2 * static_cast<int>(loaded.plan.decode_rows) / spec.num_generations());
+  run->capacity_ = std::max(spec.prompts_per_step(), run->two_batches_);
   if (start.shard() == 0) {
     ASSIGN_OR_RETURN(run->scorer_, Scorer::Create(spec));
   }
@@ -48,6 +48,7 @@ absl::StatusOr<std::unique_ptr<RolloutRun>> RolloutRun::Start(uint64_t id, Decod
   RETURN_IF_ERROR(
       loop.Add(id, {spec, loaded.plan.joined, loaded.prompts,
                     std::bind_front(&RolloutRun::Report, run.get()), sampled, run->output_.fail}));
+  if (start.shard() == 0) run->SetWeight(start.weight());
   return run;
 }
 
@@ -73,21 +74,22 @@ void RolloutRun::Assign(v1::Assignments assignments) {
   });
 }
 
-std::vector<uint64_t> RolloutRun::Unstarted(const Engine& engine) const {
-  std::vector<uint64_t> numbers;
-  for (const uint64_t id : engine.scheduler().Unstarted()) {
-    if (Engine::JobOf(id) == id_) numbers.push_back(Engine::NumberOf(id));
-  }
-  return numbers;
+void RolloutRun::SetWeight(double weight) {
+  if (!(weight > 0)) return;
+  loop_.Post(id_, {[this, weight](Engine& engine) {
+               engine.SetWeight(id_, weight);
+               return absl::OkStatus();
+             }});
 }
 
 void RolloutRun::Recall(v1::GroupIds groups) {
   const auto recall = [this, groups = std::move(groups)](Engine& engine) {
     v1::WorkerMessage answer;
     v1::GroupIds& returned = *answer.mutable_returned();
-    for (const uint64_t number : Unstarted(engine)) {
+    for (const uint64_t id : engine.scheduler().Unstarted(id_)) {
+      const uint64_t number = Engine::NumberOf(id);
       if (std::ranges::count(groups.ids(), number) == 0) continue;
-      engine.Withdraw(Engine::GroupId(id_, number));
+      engine.Withdraw(id);
       returned.add_ids(number);
       absl::MutexLock lock(&mutex_);
       unscored_.erase(number);
@@ -130,7 +132,9 @@ void RolloutRun::Report(const Engine& engine) {
   v1::WorkerMessage message;
   v1::Backlog& backlog = *message.mutable_backlog();
   if (scheduler.is_full()) {
-    for (const uint64_t number : Unstarted(engine)) backlog.add_queued(number);
+    // The leader recalls at most half of them at once, and no more than fill another's batch.
+    for (const uint64_t id : scheduler.Unstarted(id_, std::max(two_batches_, 2)))
+      backlog.add_queued(Engine::NumberOf(id));
   }
   backlog.set_room(scheduler.Room(spec_.num_generations()));
   backlog.set_received(received_);

@@ -39,6 +39,7 @@ class RolloutRun {
   void Assign(v1::Assignments assignments);
   // Gives back those of the groups that have not started.
   void Recall(v1::GroupIds groups);
+  void SetWeight(double weight);
 
   int capacity() const { return capacity_; }
 
@@ -47,8 +48,6 @@ class RolloutRun {
              const v1::JobSpec& spec, Output output);
 
   absl::Status Prepare(v1::Assignments& assignments);
-  // Of this run's groups.
-  std::vector<uint64_t> Unstarted(const Engine& engine) const;
   void Report(const Engine& engine);
   void Score(v1::Group group);
   void Deliver(v1::Group group);
@@ -60,6 +59,7 @@ class RolloutRun {
   const v1::JobSpec spec_;
   const Output output_;
   const int64_t adapter_size_;
+  const int two_batches_;  // In groups.
   int capacity_ = 0;
   // These two belong to the loop's thread.
   int64_t received_ = 0;

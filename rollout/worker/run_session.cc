@@ -40,6 +40,7 @@ void RunSession::Obey(v1::LeaderMessage message) {
     if (run_ == nullptr || ended_) return;
     if (message.has_assignments()) run_->Assign(std::move(*message.mutable_assignments()));
     if (message.has_recall()) run_->Recall(message.recall());
+    if (message.has_weight()) run_->SetWeight(message.weight());
     if (message.has_adapter()) Try([&] { return ReceiveAdapter(message.adapter()); });
   });
 }

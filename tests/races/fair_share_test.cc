@@ -38,6 +38,35 @@ TEST(FairShareTest, JobsThatAlwaysHaveWorkGetTimeByWeightWhateverTheirSteps) {
   EXPECT_NEAR(absl::FDivDuration(held[2], all), 0.2, 0.1);
 }
 
+TEST(FairShareTest, ALongStepPausesForANewJobButNotForItsLike) {
+  FairShare share;
+  ASSERT_TRUE(share.Acquire(1, Work::kStep, {}));
+  EXPECT_GT(share.TimeToPause(1, 1), absl::ZeroDuration());
+  int steps = 0;  // Only the turn guards it.
+  const auto arrive = [&](double weight) {
+    std::atomic<bool> waits = false;
+    std::jthread other([&, weight, waiting = &waits]() mutable {
+      const auto tell = [&] {
+        if (waiting != nullptr) *std::exchange(waiting, nullptr) = true;
+        return false;
+      };
+      EXPECT_TRUE(share.Acquire(2, Work::kStep, tell));
+      ++steps;
+      share.Release(2, weight);
+    });
+    while (!waits) std::this_thread::yield();
+    return other;
+  };
+  // For this weight, its step counts as one of hours.
+  std::jthread other = arrive(1e-12);
+  share.Pause(1, 1, {});
+  EXPECT_EQ(steps, 1);
+  other = arrive(1);
+  share.Pause(1, 1, {});
+  EXPECT_EQ(steps, 1);
+  share.Release(1, 1);
+}
+
 TEST(FairShareTest, BriefWorkGoesFirstAndAStopEndsAWait) {
   FairShare share;
   ASSERT_TRUE(share.Acquire(1, Work::kStep, {}));

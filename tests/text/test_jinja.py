@@ -60,6 +60,19 @@ STATEMENTS = [
     "{% set a = 1 %}{% for x in xs %}{{ a }}{% set a = a + x %}{{ a }}{% endfor %}{{ a }}{{ x }}",
     "{% set n = namespace(a=0) %}{% for x in xs %}{% set n.a = n.a + x %}{% endfor %}{{ n.a }}",
     "{% for a in xs %}{% for b in xs %}{{ loop.index }}{% endfor %}{{ loop.index }}{% endfor %}",
+    *(
+        f"{{% set n = namespace(done=false) %}}{{% for x in {items} %}}{{% if {guard} %}}{body}"
+        "{% endif %}{% endfor %}{{ n.done }}"
+        for items, guard, body in [
+            ("xs", "not n.done", "{{ x }}{% set n.done = x == 1 %}"),
+            ("xs", "n.done", "{% elif x %}{{ x }}{% set n.done = x == 1 %}"),
+            ("xs", "n.done", "a{% else %}b{% set n.done = true %}"),
+            ("xs", "not n.done", "a{% set n.done = true %}{% else %}b"),
+            ("xs", "not n.done", "{{ x }}{% set n = {'done': true} %}"),
+            ("xs", "loop.last", "{{ x }}"),
+            ("people", "x.pet", "{{ x.name }}"),
+        ]
+    ),
     "{% set a, b = 1, 2 %}{% set c %}{{ a }}-{% set b = 3 %}{% endset %}{{ c ~ b }}",
     "{% macro f(n, by=1) %}{{ n }}{{ f(n - by, by=by) if n > 0 }}{{ g }}{% endmacro %}"
     "{% set g = '.' %}{{ f(2) }}{{ f(4, 2) | length }}",

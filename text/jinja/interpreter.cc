@@ -13,6 +13,23 @@ struct Scope {
   Entries variables;
 };
 
+// Templates have no `break` by default, so they leave a loop by a flag that makes its body do
+// nothing. Gemma 4's does so in a loop over the messages, for each message. Returns the condition
+// that guards this loop's body, if it is such a flag or its negation.
+const Expression* GuardOf(const Statement& loop) {
+  const Block& body = loop.blocks[0];
+  if (body.size() != 1 || body[0].kind != Statement::kIf) return nullptr;
+  if (body[0].blocks.size() > 1 && !body[0].blocks[0].empty()) return nullptr;
+  const Expression& guard = body[0].expressions[0];
+  const Expression& flag = guard.kind == Expression::kNot ? guard.operands[0] : guard;
+  if (flag.kind != Expression::kAttribute || flag.operands[0].kind != Expression::kName)
+    return nullptr;
+  const std::string& owner = flag.operands[0].text;
+  const bool varies = owner == "loop" || loop.expressions[0].kind != Expression::kName ||
+                      loop.expressions[0].text == owner;
+  return varies ? nullptr : &guard;
+}
+
 class Interpreter {
  public:
   Interpreter(Entries variables, Heap& heap) : heap_(heap), top_{nullptr, std::move(variables)} {}
@@ -87,11 +104,15 @@ class Interpreter {
       }
       items = &Iterate(heap_, heap_.NewSequence(std::move(kept)));
     }
+    const Expression* const guard = GuardOf(statement);
     for (int64_t index = 0; index < std::ssize(*items); ++index) {
       // Nothing that one round sets reaches the next.
       inner.variables = {{std::string_view("loop"), Loop{items, index}}};
       Assign(target, (*items)[index], inner);
       if (Execute(statement.blocks[0], inner) == Flow::kBreak) break;
+      if (guard != nullptr &&
+          Evaluate(*guard, scope).Truthy() == statement.blocks[0][0].blocks[0].empty())
+        break;
     }
     inner.variables.clear();
     const bool runs_else = items->empty() && statement.blocks.size() > 1;

@@ -7,10 +7,7 @@
 namespace cohort::jinja {
 namespace {
 
-// The published templates take about a hundred steps a message, and copy its text a few times.
-constexpr int64_t kMaxSteps = 30'000'000;
 constexpr size_t kMaxBytes = 256 << 20;
-constexpr int kMaxDepth = 400;
 
 }  // namespace
 
@@ -33,10 +30,7 @@ double Value::Number() const {
   return Is<double>() ? *As<double>() : static_cast<double>(Integer());
 }
 
-std::string_view Value::String() const {
-  if (!IsString()) throw Error("expected a string, not ", Describe());
-  return *As<std::string_view>();
-}
+void Value::FailString() const { throw Error("expected a string, not ", Describe()); }
 
 std::string Value::Describe() const {
   if (const auto* undefined = As<Undefined>(); undefined != nullptr && !undefined->name.empty()) {
@@ -49,15 +43,9 @@ std::string Value::Describe() const {
   return kNames[value_.index()];
 }
 
-Heap::Level::Level(Heap& heap) : heap_(heap) {
-  heap.Step();
-  if (heap.depth_ == kMaxDepth) throw Error("the template nests over ", kMaxDepth, " levels deep");
-  ++heap.depth_;
-}
-
-void Heap::Step(int64_t count) {
-  steps_ += count;
+void Heap::FailLimit() const {
   if (steps_ > kMaxSteps) throw Error("the template takes over ", WithCommas(kMaxSteps), " steps");
+  throw Error("the template nests over ", kMaxDepth, " levels deep");
 }
 
 void Heap::Reserve(size_t count, size_t bytes_each) {

@@ -87,12 +87,17 @@ class Value {
   // These throw if the value is of another type.
   int64_t Integer() const;
   double Number() const;
-  std::string_view String() const;
+  std::string_view String() const {
+    if (!IsString()) FailString();
+    return *As<std::string_view>();
+  }
 
   // For errors, as in "a list" or "the undefined 'role'".
   std::string Describe() const;
 
  private:
+  [[noreturn]] void FailString() const;
+
   std::variant<Undefined, None, bool, int64_t, double, std::string_view, Sequence, Dict, Namespace,
                Loop, Function>
       value_;
@@ -105,7 +110,11 @@ class Heap {
   // Counts one level of recursion for as long as it lives.
   class Level {
    public:
-    explicit Level(Heap& heap);
+    explicit Level(Heap& heap) : heap_(heap) {
+      heap.Step();
+      if (heap.depth_ == kMaxDepth) heap.FailLimit();
+      ++heap.depth_;
+    }
     Level(const Level&) = delete;
     ~Level() { --heap_.depth_; }
 
@@ -113,7 +122,10 @@ class Heap {
     Heap& heap_;
   };
 
-  void Step(int64_t count = 1);
+  void Step(int64_t count = 1) {
+    steps_ += count;
+    if (steps_ > kMaxSteps) FailLimit();
+  }
   // Counts the time of one pass over a text.
   void Scan(std::string_view text) { Step(1 + std::ssize(text) / 16); }
   // Counts memory before it is allocated.
@@ -131,6 +143,12 @@ class Heap {
   std::time_t now = std::time(nullptr);
 
  private:
+  // The published templates take about a hundred steps a message, and copy its text a few times.
+  static constexpr int64_t kMaxSteps = 30'000'000;
+  static constexpr int kMaxDepth = 400;
+
+  [[noreturn]] void FailLimit() const;
+
   int64_t steps_ = 0;
   size_t bytes_ = 0;
   int depth_ = 0;

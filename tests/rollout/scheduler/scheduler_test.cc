@@ -1,5 +1,6 @@
 #include "rollout/scheduler/scheduler.h"
 
+#include <cmath>
 #include <map>
 #include <random>
 #include <set>
@@ -14,24 +15,28 @@ TEST(Scheduler, UnderPressureEverySampleEndsWithItsCacheIntact) {
   constexpr int kPage = 4;
   std::mt19937 random(1);
   int64_t preemptions = 0, looked_ahead = 0;
-  for (int trial = 0; trial < 200; ++trial) {
+  for (int trial = 0; trial < 400; ++trial) {
     const Scheduler::Options options{12 + static_cast<int>(random() % 20), kPage,
                                      1 + static_cast<int>(random() % 12), 16,
                                      trial % 2 == 0 ? 1 : 8};
     Scheduler scheduler(options);
     std::map<uint64_t, std::vector<int>> lengths;
-    for (uint64_t id = 1; id <= 8; ++id) {
+    const int jobs = 1 + trial % 3;
+    for (int job = 0; job < jobs; ++job) scheduler.SetWeight(job, std::pow(10, random() % 3));
+    uint64_t arrived = 0;
+    const auto arrive = [&](uint64_t id) {
       const auto prefix = static_cast<int>(random() % 20);
       ASSERT_TRUE(scheduler.Fits(prefix, 24));
       for (int sample = 0; sample < 4; ++sample)
         lengths[id].push_back(1 + static_cast<int>(random() % 24));
-      scheduler.Add(id, prefix, /*max_tokens=*/24, 4);
-    }
+      scheduler.Add(id, prefix, /*max_tokens=*/24, 4, id % jobs);
+    };
     std::map<int, std::tuple<uint64_t, int, int>> cache;
     const auto slot = [&](const std::vector<int32_t>& pages, int token) -> auto& {
       return cache[pages.at(token / kPage) * kPage + token % kPage];
     };
-    for (int steps = 0; !scheduler.empty(); ++steps) {
+    for (int steps = 0; !scheduler.empty() || arrived < 8; ++steps) {
+      while (arrived < 8 && (scheduler.empty() || random() % 3 == 0)) arrive(++arrived);
       ASSERT_LT(steps, 8 * 4 * 24);
       const Scheduler::Step step = scheduler.Plan();
       ASSERT_FALSE(step.rows.empty());
@@ -79,11 +84,12 @@ class Episodes {
  public:
   static constexpr int kPage = 4, kPrefix = 6, kGroups = 4, kSamples = 3;
 
-  Episodes(int pages, int states, std::mt19937& random)
-      : scheduler_({pages, kPage, /*max_rows=*/12, 16, /*most_steps=*/4, states}),
+  Episodes(int pages, int states, std::mt19937& random, int jobs = 1, int rows = 12)
+      : scheduler_({pages, kPage, rows, 16, /*most_steps=*/4, states}),
         recurrent_(states > 0),
         random_(random) {
-    for (int id = 0; id < kGroups; ++id) scheduler_.AddEpisodes(id, kPrefix, kSamples);
+    for (int id = 0; id < kGroups; ++id) scheduler_.AddEpisodes(id, kPrefix, kSamples, id % jobs);
+    scheduler_.SetWeight(0, 3);
   }
 
   void Run() {
@@ -203,6 +209,15 @@ TEST(Scheduler, AStateHoldsJustTheRowsBeforeTheNextHoweverFewSlotsThereAre) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 200; ++trial)
     Episodes(/*pages=*/11 + trial % 60, /*states=*/2 + trial % 17, random).Run();
+}
+
+TEST(Scheduler, EpisodesThatGiveWayToOtherJobsKeepTheirRowsAndStates) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 400; ++trial) {
+    const int states = trial % 2 == 0 ? 0 : 2 + trial % 17;
+    Episodes(/*pages=*/11 + trial % 59, states, random, /*jobs=*/2 + trial % 3, 1 + trial % 7)
+        .Run();
+  }
 }
 
 TEST(Scheduler, APromptIsPrefilledOnceAndLongPromptsDoNotStallDecoding) {

@@ -1,6 +1,7 @@
 """Runs an agent, and passes its requests on to the worker that samples its episode."""
 
 import asyncio
+import hashlib
 import inspect
 import json
 import queue
@@ -26,7 +27,8 @@ class AgentEpisode:
         self._events: queue.SimpleQueue[str | BaseException | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
         self._one_at_a_time = threading.Lock()
-        self._record: dict[str, tuple[Reply, int]] = {}  # Each request's reply and retries.
+        # Each request's reply and retries, by a digest, since each repeats the whole chat.
+        self._record: dict[bytes, tuple[Reply, int]] = {}
         self.is_running = False
         self._returned: Any = None
 
@@ -63,10 +65,11 @@ class AgentEpisode:
         self._events.put(failure)
 
     def _complete(self, request: str) -> Reply:
+        digest = hashlib.sha256(request.encode()).digest()
         with self._one_at_a_time:
-            earlier, retries = self._record.get(request, (ENDED, _MOST_RETRIES))
+            earlier, retries = self._record.get(digest, (ENDED, _MOST_RETRIES))
             if retries < _MOST_RETRIES:
-                self._record[request] = earlier, retries + 1
+                self._record[digest] = earlier, retries + 1
                 return earlier
             self._events.put(request)
             reply = self._answers.get()
@@ -74,5 +77,5 @@ class AgentEpisode:
                 self._answers.put(None)  # For the requests that wait behind this one.
                 return ENDED
             if reply.status == 200:
-                self._record[request] = reply, 0
+                self._record[digest] = reply, 0
             return reply
