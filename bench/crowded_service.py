@@ -6,6 +6,7 @@ The model is tiny, and the small job's user has the weight 10.
 import json
 import tempfile
 import time
+import urllib.request
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +45,12 @@ def measure(folder: Path, model: Path, layout: str, crowd: str, seconds: float) 
             return str(api.SubmitJob(spec=spec).id)
 
         def generated() -> float:
-            lines = service.metrics().splitlines()
+            request = urllib.request.Request(service.http + "/metrics", headers=admin)
+            with urllib.request.urlopen(request) as reply:
+                lines = reply.read().decode().splitlines()
             return sum(float(line.split()[-1]) for line in lines if line.startswith(counter))
 
+        admin = dict(service.api.metadata())
         counter = "cohort_worker_generated_tokens_total"
         job = submit(small)
         small.await_step(job, 5)
@@ -63,16 +67,16 @@ def measure(folder: Path, model: Path, layout: str, crowd: str, seconds: float) 
             if error := large.GetJob(id=crowding).error:
                 raise SystemExit(error)
             time.sleep(0.1)
-        job = submit(small)
+        start, job = generated(), submit(small)
         beside = rate(small, job, seconds)
-        others = large.GetJob(id=crowding)
+        others = generated() - start - small.GetJob(id=job).usage.generated_tokens
         return {
             "worker": layout,
             "crowd": crowd,
             "alone_steps_per_s": alone,
             "beside_steps_per_s": beside,
-            "large_steps": others.step,
-            "large_finished_tokens": others.usage.generated_tokens,
+            "large_steps": large.GetJob(id=crowding).step,
+            "large_tokens_per_s": max(others, 0) / seconds,
         }
 
 

@@ -44,6 +44,14 @@ bool FairShare::Acquire(uint64_t id, Work work, const Stop& stop) {
   absl::MutexLock lock(&mutex_);
   Job& job = jobs_[id];
   const bool soon = absl::Now() - job.left < kMoment;
+  // It pays for the time that the turn was kept for it, since it left or the last other job did.
+  absl::Time idle = job.left;
+  bool was_kept = false;
+  for (const auto& [number, other] : jobs_) {
+    idle = std::max(idle, other.left);
+    was_kept |= job.returns_soon && !holder_ && other.wants;
+  }
+  if (was_kept) job.used += absl::ToDoubleSeconds(absl::Now() - idle) / job.weight;
   job.used = std::max(job.used, clock_);
   job.wants = work;
   const bool granted = Await([&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return IsNext(id); }, stop);
@@ -62,6 +70,7 @@ bool FairShare::Acquire(uint64_t id, Work work, const Stop& stop) {
 void FairShare::Leave(uint64_t id, double weight, bool pauses) {
   Job& job = jobs_.at(id);
   job.left = absl::Now();
+  job.weight = weight;
   const double used = absl::ToDoubleSeconds(job.left - acquired_) / weight;
   job.used += used;
   job.before_pause += used;

@@ -133,11 +133,11 @@ def test_a_small_job_goes_through_while_a_huge_step_is_sampled(service, tiny, sc
     gate.set()
     endless = {"benchmark": {"completion_lengths": [8000] * 16}, "max_completion_length": 8000}
     huge = submit(service, tiny(), prompts_per_step=1024, num_generations=16, **endless)
-    full = re.compile(r"^cohort_worker_decoding\S* \d{3}", re.M)
+    full = re.compile(r"^cohort_worker_decoding_sequences.* \d\d+$", re.M)
     wait_until(lambda: full.search(service.metrics()))
     small = submit(service, tiny(), **scored_by(scorer, max_steps=4, **FOUR[0]))
     assert_as_alone(finish(service, small), alone[0])
-    assert service.api.GetJob(id=huge).usage.generated_tokens == 0
+    assert service.api.GetJob(id=huge).step == 0
     cancel(service, huge)
 
 
@@ -145,7 +145,7 @@ def test_small_jobs_go_through_while_a_huge_step_is_learned(service, tiny, score
     gate.set()
     endless = {"num_iterations": 1000, "prompts_per_step": 64, "micro_batch_tokens": 1}
     huge = submit(service, tiny(), **endless)
-    wait_until(lambda: service.api.GetJob(id=huge).usage.generated_tokens > 0)
+    wait_until(lambda: re.search(r'^cohort_phase\S*"learning"\S* 1', service.metrics(), re.M))
     # Each of its samples is a micro-batch, so this one pauses too.
     small = submit(
         service, tiny(), **scored_by(scorer, max_steps=4, **FOUR[0]), micro_batch_tokens=1
