@@ -287,6 +287,12 @@ at::Tensor JobDevice::shared_adapter(uint64_t job) const {
   return found == jobs_.end() ? at::Tensor() : found->second.adapter;
 }
 
+bool JobDevice::keeps_cache() const {
+  absl::MutexLock lock(&mutex_);
+  return std::ranges::all_of(
+      jobs_, [](const auto& entry) { return entry.second.loaded.plan.keeps_cache; });
+}
+
 bool JobDevice::takes_turns() const {
   absl::MutexLock lock(&mutex_);
   return std::ranges::any_of(

@@ -64,6 +64,7 @@ class JobDevice {
   at::Tensor shared_adapter(uint64_t job) const;
   // Where a plan takes turns, whoever has the spare memory holds `turn`.
   bool takes_turns() const;
+  bool keeps_cache() const;
   DeviceTurn& turn() { return turn_; }
 
  private:

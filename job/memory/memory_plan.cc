@@ -429,6 +429,9 @@ absl::StatusOr<MemoryPlan> MemoryPlanner::Fit(int64_t bytes, bool keeps_prompts)
   if (plan.offloads)
     plan.host_bytes = static_cast<int64_t>(footprint_.Offloaded(LargestMicroBatch(plan)));
   plan.parts = Parts(plan);
+  MemoryParts all = plan.parts;
+  for (const MemoryPlan& other : sharing_.others) all.Add(other.parts);
+  plan.keeps_cache = !process_.gpu && all.Total(/*in_turns=*/false) <= budget;
   plan.graph_bytes = static_cast<int64_t>(plan.parts.graphs);
   plan.tensor_bytes = static_cast<int64_t>(TensorBytes(plan));
   return plan;

@@ -59,6 +59,8 @@ struct MemoryPlan {
   MemoryParts parts;    // Of this job alone.
   bool joined = false;  // Another job loaded the weights, and the room is shaped for that one.
   int most_jobs = 1;
+  // A CPU has room for the cache even while this job, or one before it, learns.
+  bool keeps_cache = false;
 };
 
 // A process's jobs on one base model. The first leaves memory for the others, and the first that

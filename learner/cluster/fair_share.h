@@ -38,7 +38,7 @@ class FairShare {
 
  private:
   struct Job {
-    double used = 0;  // Seconds for its weight.
+    double used = 0;    // Seconds for its weight.
     double weight = 1;  // When it last left.
     std::optional<Work> wants;
     int64_t turns = 0;

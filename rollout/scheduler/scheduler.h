@@ -92,9 +92,9 @@ class Scheduler {
   void Withdraw(uint64_t id);
   // Takes every page back. The samples are prefilled again when they next run.
   void EvictAll();
-  // How much more progress() the jobs here are owed before one of this weight may have all their
-  // pages evicted. It so pays for what must be computed again out of its own share.
-  double PriceOfEviction(double weight) const;
+  // How much more progress() the jobs here are owed before one of this weight may pause them. If it
+  // `evicts` all, it so pays for what must be computed again out of its own share.
+  double PriceOfPause(double weight, bool evicts) const;
   // Whether the last plan left a sample waiting for a row or for pages.
   bool is_full() const { return full_ && waiting_ > 0; }
   // About how many more groups of this size could start at once.

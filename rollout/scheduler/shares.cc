@@ -74,11 +74,14 @@ void Scheduler::EvictAll() {
   }
 }
 
-double Scheduler::PriceOfEviction(double weight) const {
+double Scheduler::PriceOfPause(double weight, bool evicts) const {
+  // Enough for like jobs to end their samples together, and so go on in one batch.
+  constexpr double kSteps = 16;
   double busy = 0;
   for (const auto& [id, job] : jobs_)
     busy += job.running.empty() && job.waiting.empty() ? 0 : job.weight;
-  return cache_use() * options_.pages * options_.page_tokens * busy / weight;
+  const double lost = evicts ? cache_use() * options_.pages * options_.page_tokens : 0;
+  return std::max(lost, kSteps * running_) * busy / weight;
 }
 
 // The giver's load is taken before it gives, and the taker's after. So the giver's claim to have

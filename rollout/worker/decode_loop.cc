@@ -189,7 +189,7 @@ bool DecodeLoop::MustYield(const Scheduler& scheduler) {
   if (!scheduler.has_work()) return waited > kWaitForEpisodes;
   return waited > kWaitForDecoding ||
          static_cast<double>(scheduler.progress() - unopposed_progress_) >=
-             scheduler.PriceOfEviction(next->weight);
+             scheduler.PriceOfPause(next->weight, /*evicts=*/!device_.keeps_cache());
 }
 
 absl::Status DecodeLoop::Decode(Engine& engine, Turn& turn) {
@@ -210,10 +210,13 @@ absl::Status DecodeLoop::Decode(Engine& engine, Turn& turn) {
       unopposed_progress_ = scheduler.progress();
       continue;  // More groups may have come meanwhile.
     }
+    // A job that joins may have no room beside a kept cache, and only one with work is in line.
+    if (!turn && plan_.takes_turns) engine.DropCache();
     Engine::Outcome outcome = engine.Step();
     for (const auto& [id, fault] : outcome.faults) Drop(engine, id, fault);
     if (turn && (scheduler.empty() || MustYield(scheduler))) {
-      if (!scheduler.empty()) engine.DropCache();
+      if (!scheduler.empty() && !(scheduler.has_work() && device_.keeps_cache()))
+        engine.DropCache();
       turn.unlock();
     }
     for (const auto& [id, job] : jobs_) job.stepped(engine);

@@ -143,7 +143,8 @@ TEST(Shares, AJobPaysForAnEvictionOutOfItsOwnShare) {
   jobs.Add(kLarge, 1, 4, /*prefix=*/20, /*tokens=*/100);
   jobs.Run(30);
   EXPECT_EQ(jobs.scheduler.progress(), 20 + 4 * 30);
-  EXPECT_NEAR(jobs.scheduler.PriceOfEviction(10), (20 + 4 * 30) * 2 / 10.0, 1e-9);
+  EXPECT_NEAR(jobs.scheduler.PriceOfPause(10, /*evicts=*/true), (20 + 4 * 30) * 2 / 10.0, 1e-9);
+  EXPECT_NEAR(jobs.scheduler.PriceOfPause(10, /*evicts=*/false), 4 * 16 * 2 / 10.0, 1e-9);
   jobs.scheduler.EvictAll();
   jobs.Run(1);
   EXPECT_EQ(jobs.scheduler.progress(), 20 + 4 * 31);
