@@ -12,7 +12,7 @@ from typing import Any
 
 from from_tests import support
 
-USERS = [
+USERS: list[dict[str, Any]] = [
     {"name": "large", "token": "the-large-jobs-token"},
     {"name": "small", "token": "the-small-jobs-token", "weight": 10},
 ]

@@ -42,7 +42,7 @@ def agent(base_url: str, api_key: str, prompt: list[Any]) -> float:
 def seconds(cohort: Path, model: Path, kind: str, turns: int, flags: list[str]) -> float:
     """The median time that a group of two episodes takes to play."""
     here = Path(__file__).resolve()
-    players = {
+    players: dict[str, dict[str, Any]] = {
         "tools": {"tools": [f"{here}:read"], "rewards": [{"builtin": "random"}]},
         "agent": {"agent": {"python": f"{here}:agent"}},
     }

@@ -47,6 +47,7 @@ people | sort(attribute='name'), d | dictsort, d | items | list, ['a', 'A', 'b']
 1 is number, true is integer, 1.0 is float, true is boolean, 0 is false, d is mapping, 1 is iterable
 missing is iterable, missing is sequence, s is sequence, 4 is divisibleby 2
 1 is in xs, 1 is not none
+range(0) | list, range(3, 1) | list, range(1, 3, -2) | list, range(1, 8, 3) | list
 range(3) | list, range(5, 0, -2) | list, dict(a=1), namespace(d).b, strftime_now('%Y') | length
 """.strip().splitlines()
 

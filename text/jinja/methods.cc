@@ -116,19 +116,21 @@ Value CallDictMethod(Heap& heap, const Entries& entries, std::string_view name,
 }
 
 Value Range(Heap& heap, const Arguments& arguments) {
-  constexpr size_t kMaxLength = 100'000;  // That of Jinja's sandbox.
+  constexpr int64_t kMaxLength = 100'000;  // That of Jinja's sandbox.
   const size_t count = arguments.positional.size();
-  int64_t next = count > 1 ? arguments.Get(0).Integer() : 0;
+  const int64_t first = count > 1 ? arguments.Get(0).Integer() : 0;
   const int64_t stop = arguments.Get(count > 1 ? 1 : 0).Integer();
   const int64_t step = count > 2 ? arguments.Get(2).Integer() : 1;
   if (step == 0) throw Error("a range's step is zero");
+  __extension__ using Wide = __int128;
+  const Wide length = std::max<Wide>((Wide{stop} - first + step - (step > 0 ? 1 : -1)) / step, 0);
+  if (length > kMaxLength) throw Error("a range has over ", WithCommas(kMaxLength), " items");
+  heap.Step(static_cast<int64_t>(length));
+  heap.Reserve(length, sizeof(Value));
   std::vector<Value> items;
-  while (step > 0 ? next < stop : next > stop) {
-    if (items.size() == kMaxLength)
-      throw Error("a range has over ", WithCommas(kMaxLength), " items");
-    heap.Append(items, next);
-    if (__builtin_add_overflow(next, step, &next)) break;
-  }
+  items.reserve(length);
+  for (int index = 0; index < length; ++index)
+    items.emplace_back(static_cast<int64_t>(first + Wide{step} * index));
   return heap.NewSequence(std::move(items));
 }
 
