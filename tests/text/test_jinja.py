@@ -47,6 +47,7 @@ people | sort(attribute='name'), d | dictsort, d | items | list, ['a', 'A', 'b']
 1 is number, true is integer, 1.0 is float, true is boolean, 0 is false, d is mapping, 1 is iterable
 missing is iterable, missing is sequence, s is sequence, 4 is divisibleby 2
 1 is in xs, 1 is not none
+range(0) | list, range(3, 1) | list, range(1, 3, -2) | list, range(1, 8, 3) | list
 range(3) | list, range(5, 0, -2) | list, dict(a=1), namespace(d).b, strftime_now('%Y') | length
 """.strip().splitlines()
 
@@ -60,6 +61,19 @@ STATEMENTS = [
     "{% set a = 1 %}{% for x in xs %}{{ a }}{% set a = a + x %}{{ a }}{% endfor %}{{ a }}{{ x }}",
     "{% set n = namespace(a=0) %}{% for x in xs %}{% set n.a = n.a + x %}{% endfor %}{{ n.a }}",
     "{% for a in xs %}{% for b in xs %}{{ loop.index }}{% endfor %}{{ loop.index }}{% endfor %}",
+    *(
+        f"{{% set n = namespace(done=false) %}}{{% for x in {items} %}}{{% if {guard} %}}{body}"
+        "{% endif %}{% endfor %}{{ n.done }}"
+        for items, guard, body in [
+            ("xs", "not n.done", "{{ x }}{% set n.done = x == 1 %}"),
+            ("xs", "n.done", "{% elif x %}{{ x }}{% set n.done = x == 1 %}"),
+            ("xs", "n.done", "a{% else %}b{% set n.done = true %}"),
+            ("xs", "not n.done", "a{% set n.done = true %}{% else %}b"),
+            ("xs", "not n.done", "{{ x }}{% set n = {'done': true} %}"),
+            ("xs", "loop.last", "{{ x }}"),
+            ("people", "x.pet", "{{ x.name }}"),
+        ]
+    ),
     "{% set a, b = 1, 2 %}{% set c %}{{ a }}-{% set b = 3 %}{% endset %}{{ c ~ b }}",
     "{% macro f(n, by=1) %}{{ n }}{{ f(n - by, by=by) if n > 0 }}{{ g }}{% endmacro %}"
     "{% set g = '.' %}{{ f(2) }}{{ f(4, 2) | length }}",
