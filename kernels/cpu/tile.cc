@@ -1,8 +1,7 @@
 #include "kernels/cpu/tile.h"
 
 #include <algorithm>
-#include <array>
-#include <utility>
+#include <bit>
 
 #include "kernels/cpu/onednn.h"
 
@@ -19,11 +18,12 @@ namespace {
 // What a word holds, and how it is multiplied.
 enum class Kind { kFloat, kPair, kWidenedPair };
 
-// So many vectors of sums stay in registers.
-constexpr int kSums = kLanes == 16 ? 24 : 12;
 constexpr int kMostVectors = 4;
-constexpr int MostRows(int vectors) {
-  return vectors == 3 ? kSums / 4 : std::min(kSums / vectors, 12);
+
+// Their sums stay in registers, of which widening needs a few more.
+constexpr int MostRows(Kind kind, int vectors) {
+  const int sums = kLanes == 16 ? 24 : kind == Kind::kWidenedPair ? 10 : 12;
+  return std::min(sums / static_cast<int>(std::bit_ceil<unsigned>(vectors)), 12);
 }
 
 // A panel that streams past so few rows goes in parts that stay in the first-level cache.
@@ -109,9 +109,9 @@ void Run(const Tile& tile, const Pass& pass) {
 }
 
 // With `vectors` and `rows` for the template's arguments.
-template <Kind kKind, int kVectors = kMostVectors, int kRows = MostRows(kVectors)>
+template <Kind kKind, int kVectors = kMostVectors, int kRows = MostRows(kKind, kVectors)>
 HWY_INLINE void RunWith(int vectors, int rows, const Tile& tile, const Pass& pass) {
-  if constexpr (kVectors > 1 && kRows == MostRows(kVectors)) {
+  if constexpr (kVectors > 1 && kRows == MostRows(kKind, kVectors)) {
     if (vectors < kVectors) return RunWith<kKind, kVectors - 1>(vectors, rows, tile, pass);
   }
   if constexpr (kRows > 1) {
@@ -123,9 +123,9 @@ HWY_INLINE void RunWith(int vectors, int rows, const Tile& tile, const Pass& pas
 template <Kind kKind>
 void Passes(const Tile& tile) {
   const int vectors = DivideUp(tile.columns, kLanes);
-  const int widest = kLanes == 16 || tile.rows <= MostRows(kMostVectors) ? kMostVectors : 2;
+  const int widest = kLanes == 16 || tile.rows <= MostRows(kKind, kMostVectors) ? kMostVectors : 2;
   const int strip = std::min(vectors, widest);
-  const int blocks = DivideUp(tile.rows, MostRows(strip));
+  const int blocks = DivideUp(tile.rows, MostRows(kKind, strip));
   const int passes = blocks * DivideUp(vectors, strip);
   const int rows = tile.rows / blocks, larger = tile.rows % blocks;
   const int step = tile.streams ? DivideUp(kPanelWidth * sizeof(Word), passes) : 0;
