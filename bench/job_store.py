@@ -5,7 +5,6 @@ fails if a call takes over twice as long with the larger store. Run it with pyth
 """
 
 import json
-import re
 import statistics
 import subprocess
 import sys
@@ -18,8 +17,9 @@ from typing import Any
 import cohort
 import grpc
 from cohort.v1 import job_service_pb2 as api
+from run_job import ROOT, serving
 
-COHORT = Path(__file__).resolve().parent.parent / "build/cohort"
+COHORT = ROOT / "build/cohort"
 TIMED_CALLS = 100
 
 
@@ -62,19 +62,10 @@ def main() -> None:
         subprocess.run([COHORT, "bench", "small", "--steps=0", "--keep", folder], check=True)
         flags = ["--insecure", "--listen=127.0.0.1:0", "--max-requests-per-second=100000"]
         flags += [f"--state-dir={folder}/state", f"--data-root={folder}", "--max-concurrent-jobs=1"]
-        log = folder / "log"
-        with log.open("w") as out:
-            learner = subprocess.Popen([str(COHORT), "learner", *flags], stderr=out)
-        try:
-            while not (found := re.search(r"listening on (\S+)\n", log.read_text())):
-                if learner.poll() is not None:
-                    sys.exit(log.read_text())
-                time.sleep(0.1)
-            with cohort.Client(found[1], token="") as client:
+        with serving(COHORT, "learner", *flags, ready=r"listening on (\S+)\n") as address:
+            with cohort.Client(address, token="") as client:
                 job = client.validate(folder / "job.yaml") | {"output_dir": ""}
-            small, large = measure(found[1], job)
-        finally:
-            learner.kill()
+            small, large = measure(address, job)
     for call in small:
         times = {"ms_at_1000": small[call], "ms_at_10000": large[call]}
         print(json.dumps({"call": call, **times, "ratio": large[call] / small[call]}))

@@ -54,7 +54,7 @@ class StepClock(transformers.TrainerCallback):  # type: ignore[misc]
     on_step_end = on_train_begin
 
 
-def load_inputs(folder: Path) -> tuple[Any, Any, Any]:
+def load_inputs(folder: Path, dtype: str) -> tuple[Any, Any, Any]:
     """The model with random weights, its tokenizer or processor, and the rows."""
     config = transformers.AutoConfig.from_pretrained(folder / "model")
     processor = transformers.PreTrainedTokenizerFast(
@@ -75,9 +75,8 @@ def load_inputs(folder: Path) -> tuple[Any, Any, Any]:
         )
         dataset = dataset.map(lambda row: {"image": str(folder / row["image"])})
         dataset = dataset.cast_column("image", datasets.Image())
-    gpu = torch.cuda.is_available()
-    with torch.device("cuda" if gpu else "cpu"):
-        model = auto.from_config(config, dtype=torch.bfloat16 if gpu else torch.float32)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = auto.from_config(config, dtype=getattr(torch, dtype))
     return model, processor, dataset
 
 
@@ -93,7 +92,7 @@ def shared_settings(args: argparse.Namespace, scratch: Path, step_size: int) -> 
         "gradient_accumulation_steps": step_size // args.micro_batch,
         "gradient_checkpointing": False,
         "use_liger_kernel": args.liger,
-        "bf16": torch.cuda.is_available(),
+        "bf16": args.dtype == "bfloat16",
         "use_cpu": not torch.cuda.is_available(),
         "report_to": "none",
         "save_strategy": "no",
@@ -112,7 +111,7 @@ def lora_of(job: dict[str, Any], model: Any) -> peft.LoraConfig:
 
 
 def time_sft(args: argparse.Namespace, job: dict[str, Any], scratch: Path) -> dict[str, float]:
-    model, processor, dataset = load_inputs(args.folder)
+    model, processor, dataset = load_inputs(args.folder, args.dtype)
     settings = shared_settings(args, scratch, job["prompts_per_step"])
     # In order, so that each step has the rows that it has in Cohort.
     config = trl.SFTConfig(**settings, max_length=None, train_sampling_strategy="sequential")
@@ -131,7 +130,7 @@ def time_sft(args: argparse.Namespace, job: dict[str, Any], scratch: Path) -> di
 
 def time_grpo(args: argparse.Namespace, job: dict[str, Any], scratch: Path) -> dict[str, float]:
     length = job["max_completion_length"]
-    model, processor, dataset = load_inputs(args.folder)
+    model, processor, dataset = load_inputs(args.folder, args.dtype)
     banned = [1, 2, 3, 4] if "image" in dataset.column_names else None
     forced: dict[str, Any] = {"min_new_tokens": length, "suppress_tokens": banned}
     if args.sampler == "vllm":  # It loads the model from a folder.
@@ -169,6 +168,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--sampler", choices=SAMPLERS, default="generate")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], required=True)
     parser.add_argument("--liger", action="store_true")
     parser.add_argument("--micro-batch", type=int, default=8, help="completions or rows at once")
     parser.add_argument("--steps", type=int, default=2)

@@ -1,4 +1,4 @@
-"""Times Cohort and TRL on workloads, with the GPU's ceilings, in one run."""
+"""Times Cohort, with `dtype: auto`, and TRL at its best on workloads, in one run."""
 
 import argparse
 import importlib.util
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 HERE = Path(__file__).resolve().parent
+DTYPES = ["float32", "bfloat16"]
 # Completions, or under sft rows, in one of TRL's micro-batches.
 MICRO_BATCHES = {
     "small": [8, 32],
@@ -56,7 +57,7 @@ def measure(name: str, command: list[Any]) -> dict[str, Any] | None:
     run = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if run.returncode != 0:
         cause = (run.stderr.strip().splitlines() or [f"exit code {run.returncode}"])[-1]
-        print(f"{name:<46} failed: {cause[:160]}", flush=True)
+        print(f"{name:<54} failed: {cause[:160]}", flush=True)
         return None
     for line in run.stderr.splitlines():
         if "warning:" in line or "attention " in line:
@@ -65,24 +66,35 @@ def measure(name: str, command: list[Any]) -> dict[str, Any] | None:
     parts = (
         "{step_s:7.2f} s = rollout {rollout_s:6.2f} + learn {learn_s:6.2f}, {peak_gpu_gib:.1f} GiB"
     )
-    print(f"{name:<46} {parts.format(**result)}", flush=True)
+    print(f"{name:<54} {parts.format(**result)}", flush=True)
     return result
 
 
-def trl_settings(workload: str, gpu: bool, quick: bool) -> list[list[str]]:
+def trl_settings(workload: str, gpu: bool, args: argparse.Namespace) -> list[list[str]]:
     """The learning and the sampling settings are varied apart, since their times only add up."""
-    sizes = [[f"--micro-batch={size}"] for size in MICRO_BATCHES[workload][: 1 if quick else None]]
-    if not sizes:  # TRL cannot force a different length on each sample.
+    if not MICRO_BATCHES[workload]:  # TRL cannot force a different length on each sample.
         return []
-    if "sft" in workload or workload == "forms":  # Continuous batching takes no images.
-        settings = [*sizes]
-    else:
-        settings = [*sizes, [*sizes[0], "--sampler=continuous"]]
+    chosen = args.trl_micro_batches or MICRO_BATCHES[workload][: 1 if args.quick else None]
+    sizes = [[f"--micro-batch={size}"] for size in chosen]
+    settings = [*sizes]
     if gpu and importlib.util.find_spec("liger_kernel"):
         settings += [[*size, "--liger"] for size in sizes]
-    if gpu and "sft" not in workload and importlib.util.find_spec("vllm"):
+    if "sft" in workload or args.trl_generate_only:
+        return settings
+    if workload != "forms":  # Continuous batching takes no images.
+        settings.append([*sizes[0], "--sampler=continuous"])
+    if gpu and importlib.util.find_spec("vllm"):
         settings.append([*sizes[0], "--sampler=vllm"])
     return settings
+
+
+def best_of_trl(command: list[Any], dtype: str, settings: list[list[str]]) -> float | None:
+    """Its best rollout plus its best learning, even if they come from different settings."""
+    tries = ((f"TRL {dtype} {' '.join(s)}", [*command, f"--dtype={dtype}", *s]) for s in settings)
+    runs = [run for name, words in tries if (run := measure(name, words))]
+    if not runs:
+        return None
+    return float(min(run["rollout_s"] for run in runs) + min(run["learn_s"] for run in runs))
 
 
 def compare(workload: str, args: argparse.Namespace, placement: list[str]) -> bool:
@@ -94,7 +106,7 @@ def compare(workload: str, args: argparse.Namespace, placement: list[str]) -> bo
         ours = measure(f"Cohort, {workload}", [*bench, f"--keep={folder}", *placement])
         if ours is None:
             return False
-        if gpu:
+        if "floor_s" in ours:
             print(f"floor {ours['floor_s']:.2f} s, Cohort {ours['step_s'] / ours['floor_s']:.2f}x")
         if "swap_s" in ours and gpu:
             print(f"a worker's pause for an adapter: {1000 * ours['swap_s']:.1f} ms")
@@ -113,12 +125,14 @@ def compare(workload: str, args: argparse.Namespace, placement: list[str]) -> bo
                 measure("Cohort, two processes", [*bench, "--learner-gpus=0", "--rollout-gpus=0"]),
             ]
         trl = [sys.executable, HERE / "trl_steps.py", folder, *shared]
-        settings = trl_settings(workload, gpu, args.quick)
-        theirs = list(filter(None, (measure(f"TRL {' '.join(s)}", trl + s) for s in settings)))
+        settings = trl_settings(workload, gpu, args)
+        dtypes = args.trl_dtypes or (["bfloat16"] if gpu else DTYPES)
+        theirs = {dtype: best for dtype in dtypes if (best := best_of_trl(trl, dtype, settings))}
+    for dtype, seconds in theirs.items():
+        print(f"TRL's best rollout plus learn in {dtype}: {seconds:.2f} s")
     if theirs:
-        best = min(run["rollout_s"] for run in theirs) + min(run["learn_s"] for run in theirs)
-        print(f"TRL's best rollout plus learn: {best:.2f} s, {best / ours['step_s']:.2f}x Cohort's")
-    return all(others) and bool(theirs or not settings)
+        print(f"Cohort is {min(theirs.values()) / ours['step_s']:.2f} times as fast as TRL's best")
+    return all(others) and (len(theirs) == len(set(dtypes)) or not settings)
 
 
 def main() -> int:
@@ -131,7 +145,13 @@ def main() -> int:
     parser.add_argument("--without-trl", action="store_true", help="time only Cohort")
     parser.add_argument("--profile", action="store_true", help="also profile a step of Cohort")
     parser.add_argument("--quick", action="store_true", help="give TRL only its smallest batch")
+    parser.add_argument("--trl-micro-batches", type=int, nargs="+", help="or only these")
+    parser.add_argument("--trl-generate-only", action="store_true", help="and no other sampler")
+    parser.add_argument(
+        "--trl-dtypes", choices=DTYPES, nargs="+", help="both on a CPU, and bfloat16 on a GPU"
+    )
     args = parser.parse_args()
+    os.environ["HF_HUB_OFFLINE"] = "1"  # Nothing is needed from the hub, and TRL reports its use.
     gpu = torch.cuda.is_available()
     placement = ["--device=cuda:0", *ceilings()] if gpu else ["--device=cpu"]
     torch.cuda.empty_cache()
