@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import huggingface_hub
@@ -27,18 +27,26 @@ from run_job import ROOT, SMOLLM2, run, use_cores
 from samplers import Answer, Rollout, llama_cpp_peer, openvino_peer
 
 MESSAGE = "Write a long story about a lighthouse keeper."
-ANSWER_TOKENS = 64
+ANSWER_TOKENS = 48
 
 
-def converted(args: argparse.Namespace, name: str, convert: Callable[..., None]) -> Path:
+def converted(
+    args: argparse.Namespace, dtype: str, name: str, convert: Callable[..., None]
+) -> Path:
     """SmolLM2 in a peer's format, which is made once."""
-    target: Path = args.cache / args.model.name / f"{args.dtype}-{name}"
+    target: Path = args.cache / args.model.name / f"{dtype}-{name}"
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            convert(args.model, args.dtype, Path(scratch) / name)
+            convert(args.model, dtype, Path(scratch) / name)
             (Path(scratch) / name).rename(target)
     return target
+
+
+def llama_servers(args: argparse.Namespace) -> Iterator[llama_cpp_peer.Server]:
+    for dtype, flags in llama_cpp_peer.settings(args.dtype):
+        model = converted(args, dtype, "model.gguf", llama_cpp_peer.convert)
+        yield llama_cpp_peer.Server(args.llama_server, model, dtype, args.threads, flags)
 
 
 def write_adapter(model: Path, _: str, target: Path) -> None:
@@ -63,11 +71,11 @@ def read_rollout(folder: Path, steps: int) -> Rollout:
 
 
 def show(name: str, figure: float, unit: str) -> float:
-    print(f"  {name:<48}{figure:8.2f} {unit}", flush=True)
+    print(f"  {name:<54}{figure:8.2f} {unit}", flush=True)
     return figure
 
 
-def compare_rollouts(args: argparse.Namespace, llama: llama_cpp_peer.Server) -> None:
+def compare_rollouts(args: argparse.Namespace) -> None:
     print(f"The rollout of {args.workload}")
     with tempfile.TemporaryDirectory() as folder:
         flags = [f"--steps={args.steps}", "--warmup=1", f"--set=dtype={args.dtype}", "--json"]
@@ -75,13 +83,13 @@ def compare_rollouts(args: argparse.Namespace, llama: llama_cpp_peer.Server) -> 
         result = json.loads(run(args.cohort, "bench", args.workload, *flags).stdout)
         rollout = read_rollout(Path(folder), 1 + args.steps)
     ours = show("Cohort", result["rollout_s"], "s")
-    exported = converted(args, "openvino", openvino_peer.convert)
+    exported = converted(args, args.dtype, "openvino", openvino_peer.convert)
     seconds = openvino_peer.time_rollout(exported, args.dtype, args.threads, rollout)
     theirs = {"OpenVINO GenAI": show("OpenVINO GenAI", seconds, "s")}
     banned = llama_cpp_peer.partial_characters(args.model)
     theirs["llama.cpp"] = min(
-        show(f"llama.cpp {' '.join(flags)}", llama.time_rollout(flags, rollout, banned), "s")
-        for flags in llama_cpp_peer.settings(args.dtype, batched=True)
+        show(server.name, server.time_rollout(rollout, banned), "s")
+        for server in llama_servers(args)
     )
     for name, seconds in theirs.items():
         print(f"Cohort's rollout is {seconds / ours:.2f} times as fast as that of {name}")
@@ -102,18 +110,19 @@ def cohort_chat(args: argparse.Namespace, adapter: Path) -> Answer:
     return Answer(text.decode(), (ANSWER_TOKENS - 1) / (times[-1] - times[0]))
 
 
-def compare_chats(args: argparse.Namespace, llama: llama_cpp_peer.Server) -> None:
+def compare_chats(args: argparse.Namespace) -> None:
     print(f"A greedy answer of {ANSWER_TOKENS} tokens")
-    adapter = converted(args, "adapter", write_adapter)
+    adapter = converted(args, "float32", "adapter", write_adapter)
     answers = {"cohort chat": [cohort_chat(args, adapter) for _ in range(3)]}
-    for flags in llama_cpp_peer.settings(args.dtype, batched=False):
-        answers[f"llama.cpp {' '.join(flags)}"] = llama.chat(flags, MESSAGE, ANSWER_TOKENS, 3)
+    for server in llama_servers(args):
+        answers[server.name] = server.chat(MESSAGE, ANSWER_TOKENS, 3)
     ours, *theirs = (
         show(name, statistics.median(answer.tokens_per_s for answer in tries), "tokens/s")
         for name, tries in answers.items()
     )
     texts = [tries[0].text.strip() for tries in answers.values()]
-    print(f"  they agree on {len(os.path.commonprefix(texts))} of {len(texts[0])} characters")
+    shared = os.path.commonprefix(texts)  # noqa: RUF071
+    print(f"  they agree on the first {len(shared)} of {len(texts[0])} characters")
     print(f"cohort chat is {ours / max(theirs):.2f} times as fast as llama.cpp")
 
 
@@ -136,13 +145,11 @@ def main() -> None:
     use_cores(args.threads)
     files = ["*config.json", "tokenizer.json", "model.safetensors"]
     args.model = Path(huggingface_hub.snapshot_download(SMOLLM2, allow_patterns=files))
-    gguf = converted(args, "model.gguf", llama_cpp_peer.convert)
-    llama = llama_cpp_peer.Server(args.llama_server, gguf, args.dtype, args.threads)
     print(f"{args.dtype}, {args.threads} threads")
     if args.only != "chat":
-        compare_rollouts(args, llama)
+        compare_rollouts(args)
     if args.only != "rollout":
-        compare_chats(args, llama)
+        compare_chats(args)
 
 
 if __name__ == "__main__":

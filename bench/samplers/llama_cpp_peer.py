@@ -55,16 +55,17 @@ def convert(model: Path, dtype: str, target: Path) -> None:
     writer.close()
 
 
-def settings(dtype: str, batched: bool) -> list[list[str]]:
-    """Those that may be the fastest.
+def settings(dtype: str) -> list[tuple[str, list[str]]]:
+    """The types and flags that may be the fastest.
 
     Flash attention would round a float32 cache to float16. Without it, a cache that the samples
-    share is slow, since each attends to all of it.
+    share is slow, since each attends to all of it. In some builds bfloat16 is the slower type, so
+    float32 may stand in for it.
     """
-    on, off = ["--flash-attn", "on"], ["--flash-attn", "off"]
-    if dtype == "float32":
-        return [[*off, "--no-kv-unified"]]
-    return [[*on, "--kv-unified"], [*on, "--no-kv-unified"]] if batched else [on, off]
+    exact = ("float32", ["--flash-attn", "off", "--no-kv-unified"])
+    return (
+        [exact] if dtype == "float32" else [(dtype, ["--flash-attn", "on", "--kv-unified"]), exact]
+    )
 
 
 def partial_characters(model: Path) -> list[int]:
@@ -75,16 +76,11 @@ def partial_characters(model: Path) -> list[int]:
 
 
 class Server:
-    def __init__(self, program: Path, model: Path, dtype: str, threads: int) -> None:
-        self._command = [
-            program,
-            "--model",
-            model,
-            "--threads",
-            threads,
-            "--threads-batch",
-            threads,
-        ]
+    def __init__(
+        self, program: Path, model: Path, dtype: str, threads: int, flags: list[str]
+    ) -> None:
+        self.name = " ".join(["llama.cpp", dtype, *flags])
+        self._command = [program, "--model", model, "--threads", threads, *flags]
         self._command += ["--cache-type-k", TYPES[dtype], "--cache-type-v", TYPES[dtype]]
         self._command += ["--host", "127.0.0.1", "--port", 0, "--offline", "--cache-ram", 0]
         self._command += ["--no-warmup", "--fit", "off"]
@@ -92,7 +88,7 @@ class Server:
     def _started(self, *flags: object) -> AbstractContextManager[str]:
         return serving(*self._command, *flags, ready=r"server is listening on (http\S+)\n")
 
-    def time_rollout(self, flags: list[str], rollout: Rollout, banned: list[int]) -> float:
+    def time_rollout(self, rollout: Rollout, banned: list[int]) -> float:
         first, *timed = rollout.steps
         slots = len(first) * rollout.samples
         context = slots * (len(first[0]) + rollout.tokens + 1)
@@ -105,7 +101,7 @@ class Server:
             "logit_bias": [[token, False] for token in banned],
             "return_tokens": True,
         }
-        with self._started(*flags, "--parallel", slots, "--ctx-size", context) as url:
+        with self._started("--parallel", slots, "--ctx-size", context) as url:
 
             def sample(prompts: Prompts) -> list[list[int]]:
                 replies = post(f"{url}/completion", request | {"prompt": prompts})
@@ -114,10 +110,10 @@ class Server:
             # It compiles nothing for a shape, so one prompt is enough of a warm-up.
             return rollout._replace(steps=[first[:1], *timed]).median_seconds(sample)
 
-    def chat(self, flags: list[str], message: str, tokens: int, times: int) -> list[Answer]:
+    def chat(self, message: str, tokens: int, times: int) -> list[Answer]:
         request = {"messages": [{"role": "user", "content": message}], "max_tokens": tokens}
         request |= {"samplers": ["top_k"], "top_k": 1}
-        with self._started(*flags, "--parallel", 1, "--ctx-size", 1024) as url:
+        with self._started("--parallel", 1, "--ctx-size", 1024) as url:
             replies = [post(f"{url}/v1/chat/completions", request) for _ in range(times)]
         return [
             Answer(

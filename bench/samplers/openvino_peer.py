@@ -3,14 +3,12 @@
 import sys
 from pathlib import Path
 
+import numpy
+
 from samplers import Prompts, Rollout
 
-# OpenVINO and NNCF report their use to Intel, unless this import fails.
+# OpenVINO and NNCF report their use to Intel, unless this import fails. So they are imported later.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-
-import numpy
-import openvino
-import openvino_genai
 
 TYPES = {"float32": "f32", "bfloat16": "bf16"}
 
@@ -29,6 +27,9 @@ def convert(model: Path, dtype: str, target: Path) -> None:
 
 
 def time_rollout(folder: Path, dtype: str, threads: int, rollout: Rollout) -> float:
+    import openvino
+    import openvino_genai
+
     scheduler = openvino_genai.SchedulerConfig()
     scheduler.cache_size = 2  # GB, so that the cache never has to grow.
     scheduler.max_num_batched_tokens = sum(map(len, rollout.steps[0]))
