@@ -1,5 +1,6 @@
 #include "cli/export/weights.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "absl/strings/match.h"
@@ -27,7 +28,9 @@ absl::StatusOr<Adapter> ReadAdapter(const fs::path& folder, const ModelConfig& m
   return Adapter{layout, flat};
 }
 
-double SquaredNorm(const at::Tensor& tensor) { return tensor.square().sum().item<double>(); }
+double SquaredNorm(const at::Tensor& tensor) {
+  return tensor.flatten().dot(tensor.flatten()).item<double>();
+}
 
 class Merger {
  public:
@@ -49,22 +52,37 @@ class Merger {
     return squared_update_ > 0 ? std::sqrt(squared_error_ / squared_update_) : 0;
   }
 
+  // Of what Read gives for a tensor of this file.
+  absl::StatusOr<TensorForm> FormOf(const SafetensorsFile& file, const std::string& name) {
+    if (IsQuantized(base_, name)) {
+      ASSIGN_OR_RETURN(const kernels::QuantizedMatrix matrix, ReadQuantized(base_, name));
+      return TensorForm{dtype_.value_or(at::kFloat), {matrix.rows(), matrix.columns()}};
+    }
+    ASSIGN_OR_RETURN(const at::ScalarType type, file.TypeOf(name));
+    return TensorForm{dtype_.value_or(type), file.header().at(name).shape};
+  }
+
   absl::StatusOr<at::Tensor> Read(const std::string& name) {
     const auto adapted = pending_.extract(InPeft(name));
     ASSIGN_OR_RETURN(const at::Tensor stored, BaseValues(name));
-    if (adapted.empty()) return stored.to(dtype_.value_or(stored.scalar_type()));
+    at::Tensor merged = stored.to(dtype_.value_or(stored.scalar_type()));
+    if (adapted.empty()) return merged;
     const AdapterLayout::Module& module = *adapted.mapped();
     const AdapterLayout& layout = adapter_.layout;
     if (stored.sizes().vec() != std::vector<int64_t>{module.outputs, module.inputs})
       return InputError("the tensor ", name, " does not have the shape that the config implies");
-    const at::Tensor update = layout.B(adapter_.flat, module)
-                                  .mm(layout.A(adapter_.flat, module))
-                                  .mul_(layout.config().Scale());
-    const at::Tensor exact = update.add(stored);
-    at::Tensor rounded = exact.to(dtype_.value_or(stored.scalar_type()));
-    squared_update_ += SquaredNorm(update);
-    squared_error_ += SquaredNorm(exact.sub(rounded));
-    return rounded;
+    const at::Tensor a = layout.A(adapter_.flat, module).mul(layout.config().Scale());
+    const at::Tensor b = layout.B(adapter_.flat, module);
+    // In blocks that stay in the CPU's cache.
+    const int64_t rows = std::max<int64_t>((1 << 16) / module.inputs, 16);
+    for (int64_t first = 0; first < module.outputs; first += rows) {
+      const auto block = [&](const at::Tensor& all) { return all.slice(0, first, first + rows); };
+      const at::Tensor sum = block(b).mm(a);
+      squared_update_ += SquaredNorm(sum);
+      block(merged).copy_(sum.add_(block(stored)));
+      squared_error_ += SquaredNorm(sum.sub_(block(merged)));
+    }
+    return merged;
   }
 
   absl::Status Finish(const fs::path& base) const {
@@ -144,13 +162,17 @@ absl::Status WriteMergedWeights(const fs::path& adapter, const ModelConfig& mode
   std::map<std::string, std::string> shard_of;
   size_t bytes = 0, written = 0;
   int files = 0;
-  std::map<std::string, at::Tensor> tensors;
+  std::map<std::string, TensorForm> forms;
+  const auto make = [&](const std::string& name) -> absl::StatusOr<at::Tensor> {
+    if (options.cancelled()) return absl::CancelledError("the export was stopped");
+    return merger.Read(name);
+  };
   const auto write = [&](const fs::path& shard) {
     const std::string name = model.quantization ? absl::StrFormat("model-%05d.safetensors", ++files)
                                                 : shard.filename().string();
-    for (const auto& [tensor, values] : tensors) shard_of[tensor] = name;
+    for (const auto& [tensor, form] : forms) shard_of[tensor] = name;
     written = bytes;
-    return WriteSafetensors(options.destination / name, std::exchange(tensors, {}));
+    return WriteSafetensors(options.destination / name, std::exchange(forms, {}), make);
   };
   // A quantised shard would grow up to eightfold, so it is written in parts.
   constexpr size_t kPartBytes = size_t{2} << 30;
@@ -161,8 +183,8 @@ absl::Status WriteMergedWeights(const fs::path& adapter, const ModelConfig& mode
       const std::optional<std::string> name = PlainName(stored);
       if (!name) continue;
       if (model.quantization && bytes - written > kPartBytes) RETURN_IF_ERROR(write(shard));
-      ASSIGN_OR_RETURN(tensors[*name], merger.Read(*name));
-      bytes += tensors[*name].nbytes();
+      ASSIGN_OR_RETURN(forms[*name], merger.FormOf(file, *name));
+      bytes += forms[*name].bytes();
     }
     RETURN_IF_ERROR(write(shard));
   }

@@ -112,15 +112,24 @@ absl::StatusOr<at::Tensor> SafetensorsFile::Read(const std::string& name,
 
 absl::Status WriteSafetensors(const fs::path& path,
                               const std::map<std::string, at::Tensor>& tensors) {
+  std::map<std::string, TensorForm> forms;
+  for (const auto& [name, tensor] : tensors)
+    forms[name] = {tensor.scalar_type(), tensor.sizes().vec()};
+  return WriteSafetensors(path, forms, [&](const std::string& name) { return tensors.at(name); });
+}
+
+absl::Status WriteSafetensors(
+    const fs::path& path, const std::map<std::string, TensorForm>& forms,
+    const std::function<absl::StatusOr<at::Tensor>(const std::string&)>& make) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   size_t offset = 0;
-  for (const auto& [name, tensor] : tensors) {
-    const auto* const stored = std::ranges::find(kTypes, tensor.scalar_type(), &StoredType::type);
+  for (const auto& [name, form] : forms) {
+    const auto* const stored = std::ranges::find(kTypes, form.type, &StoredType::type);
     COHORT_CHECK(stored != std::end(kTypes));
     header[name] = {{"dtype", stored->name},
-                    {"shape", tensor.sizes().vec()},
-                    {"data_offsets", {offset, offset + tensor.nbytes()}}};
-    offset += tensor.nbytes();
+                    {"shape", form.shape},
+                    {"data_offsets", {offset, offset + form.bytes()}}};
+    offset += form.bytes();
   }
   std::string json = DumpJson(header);
   json.resize((json.size() + 7) / 8 * 8, ' ');
@@ -129,7 +138,9 @@ absl::Status WriteSafetensors(const fs::path& path,
   return FillFileAtomically(path, [&](File& file) {
     RETURN_IF_ERROR(file.Write({reinterpret_cast<const char*>(&length), sizeof(length)}));
     RETURN_IF_ERROR(file.Write(json));
-    for (const auto& [name, tensor] : tensors) {
+    for (const auto& [name, form] : forms) {
+      ASSIGN_OR_RETURN(const at::Tensor tensor, make(name));
+      COHORT_CHECK(tensor.scalar_type() == form.type && tensor.sizes().equals(form.shape));
       const at::Tensor host = tensor.cpu().contiguous();
       RETURN_IF_ERROR(file.Write({static_cast<const char*>(host.const_data_ptr()), host.nbytes()}));
     }

@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from support.paths import COHORT
 from support.reference import Policy, random_adapter, saved_adapter
-from support.tiny_models import load_reference
+from support.tiny_models import load_reference, tiny_model
 from support.training import train, write_job
 
 CHAT = [{"role": "user", "content": "What is 2 + 2?"}]
@@ -46,6 +47,23 @@ def logits(model):
 
 def weights(folder):
     return {n: t for file in folder.glob("*.safetensors") for n, t in load_file(file).items()}
+
+
+def w_plus_2ba(base, adapter):
+    merged, factors = weights(base), saved_adapter(adapter)
+    for name in merged:
+        stem = "base_model.model." + name.removesuffix("weight")
+        if name.endswith("_proj.weight"):
+            merged[name] += 2 * factors[stem + "lora_B.weight"] @ factors[stem + "lora_A.weight"]
+    return merged
+
+
+def peak_bytes_of_export(*arguments):
+    """From a new interpreter, since a child's peak begins at its parent's."""
+    script = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); "
+    script += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    output = subprocess.check_output([sys.executable, "-c", script, COHORT, "export", *arguments])
+    return 1024 * int(output.split()[-1])
 
 
 def same_adapter(one, other):
@@ -119,14 +137,19 @@ def test_rank_8_with_alpha_16_merges_to_w_plus_2ba_in_every_shard(tiny, adapter,
     load_reference(tiny()).save_pretrained(base, max_shard_size="150KB")
     model, tokenizer, _ = follow(export(adapter, out, "--merge", "--base", base))
     assert len(list(out.glob("*.safetensors"))) > 2
-    expected, factors = weights(base), saved_adapter(adapter)
-    for name in expected:
-        stem = "base_model.model." + name.removesuffix("weight")
-        if name.endswith("_proj.weight"):
-            expected[name] += 2 * factors[stem + "lora_B.weight"] @ factors[stem + "lora_A.weight"]
-    torch.testing.assert_close(model.state_dict(), expected, atol=1e-7, rtol=0)
+    torch.testing.assert_close(model.state_dict(), w_plus_2ba(base, adapter), atol=1e-7, rtol=0)
     original = transformers.AutoTokenizer.from_pretrained(base)
     assert tokenizer.apply_chat_template(CHAT) == original.apply_chat_template(CHAT)
+
+
+def test_a_wide_model_is_merged_without_being_held_in_memory(adapter, tmp_path):
+    sizes = {"hidden_size": 328, "intermediate_size": 1000, "num_hidden_layers": 24}
+    base = tiny_model("qwen3", tmp_path / "base", **sizes)
+    wide = random_adapter(base, tmp_path / "adapter", r=8, lora_alpha=16)
+    least = peak_bytes_of_export(adapter, tmp_path / "tiny", "--merge")
+    peak = peak_bytes_of_export(wide, tmp_path / "out", "--merge")
+    assert peak - least < (base / "model.safetensors").stat().st_size / 2
+    torch.testing.assert_close(weights(tmp_path / "out"), w_plus_2ba(base, wide), atol=1e-7, rtol=0)
 
 
 def test_some_modules_with_rslora_merge_as_in_peft(tiny, tmp_path):
