@@ -5,7 +5,9 @@
 #include <set>
 
 #include "absl/strings/str_replace.h"
+#include "absl/synchronization/mutex.h"
 #include "runtime/base/files.h"
+#include "runtime/base/hash.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
 #include "text/answer.h"
@@ -42,6 +44,14 @@ absl::StatusOr<bpe::Model::Options> ParseModelOptions(const Json& model) {
       .ignore_merges = model.value("ignore_merges", false),
   };
 }
+
+// A job's rows, its checks and its model each load the tokenizer, as do the jobs beside it.
+struct LoadedTokenizers {
+  absl::Mutex mutex;
+  // By the checksum of tokenizer.json, and what the other files add to it.
+  std::map<std::pair<uint64_t, std::string>, std::weak_ptr<const Tokenizer>> by_content
+      ABSL_GUARDED_BY(mutex);
+};
 
 }  // namespace
 
@@ -205,11 +215,18 @@ absl::StatusOr<std::shared_ptr<const Tokenizer>> Tokenizer::Load(const fs::path&
   }
   ASSIGN_OR_RETURN(const std::string json, ReadFile(path));
   ASSIGN_OR_RETURN(const TokenizerConfig config, LoadTokenizerConfig(folder));
+  static auto& loaded = *new LoadedTokenizers();
+  const absl::MutexLock lock(&loaded.mutex);
+  std::erase_if(loaded.by_content, [](const auto& entry) { return entry.second.expired(); });
+  const std::string settings = DumpJson(Json::array({config.added_tokens, config.special_tokens}));
+  std::weak_ptr<const Tokenizer>& shared = loaded.by_content[{Checksum(json), settings}];
+  if (auto in_use = shared.lock()) return in_use;
   absl::StatusOr<std::shared_ptr<Tokenizer>> built = Build(json, config.added_tokens);
   if (!built.ok()) return WithContext(built.status(), path.string());
   Tokenizer& tokenizer = **built;
   tokenizer.bos_id_ = tokenizer.Find(config.special_tokens.value("bos_token", ""));
   tokenizer.eos_id_ = tokenizer.Find(config.special_tokens.value("eos_token", ""));
+  shared = *built;
   return built;
 }
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import unicodedata
 from pathlib import Path
 
@@ -36,10 +37,10 @@ def assert_same(folder, texts, special=False):
     assert [ascii(text[:200]) for text, ours, right in answers if ours != right] == []
 
 
-def edit(folder, change):
-    settings = json.loads((folder / "tokenizer.json").read_text())
+def edit(folder, change, name="tokenizer.json"):
+    settings = json.loads((folder / name).read_text())
     change(settings)
-    (folder / "tokenizer.json").write_text(json.dumps(settings))
+    (folder / name).write_text(json.dumps(settings))
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -139,6 +140,28 @@ def test_a_word_in_the_vocabulary_is_not_merged_if_the_file_says_so(tmp_path):
     edit(folder, add_word)
     assert len(ask(folder, [{"encode": "zebra"}])[0]) == 1
     assert_same(folder, ["zebra", "zebras"])
+
+
+def test_a_word_in_the_vocabulary_that_merges_otherwise_does_so_each_time(tmp_path):
+    def add_word(settings):
+        settings.update(added_tokens=[])
+        settings["model"]["vocab"]["zebra"] = len(settings["model"]["vocab"])
+
+    folder = folder_of("qwen3", tmp_path)
+    edit(folder, add_word)
+    assert len(reference(folder).encode("zebra").ids) > 1
+    assert_same(folder, ["zebra", " the", "zebras"] * 3)
+
+
+def test_a_process_builds_a_tokenizer_once_unless_its_files_differ(tmp_path):
+    first = folder_of("qwen3", tmp_path / "first")
+    others = [shutil.copytree(first, tmp_path / name) for name in ("same", "merges", "end", "more")]
+    edit(others[1], lambda settings: settings["model"]["merges"].reverse())
+    edit(others[2], lambda config: config.update(eos_token="</think>"), "tokenizer_config.json")
+    more = {"added_tokens_decoder": {"900": {"content": "<new>", "special": True}}}
+    edit(others[3], lambda config: config.update(more), "tokenizer_config.json")
+    shared = ask(first, [{"shares_with": str(folder)} for folder in others])
+    assert shared == [True, False, False, False]
 
 
 @pytest.mark.parametrize("fuse", [False, True])

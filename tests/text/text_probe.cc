@@ -55,6 +55,10 @@ absl::StatusOr<Json> Answer(const char* folder, Json request) {
   static const auto loaded = Tokenizer::Load(folder);
   RETURN_IF_ERROR(loaded.status());
   const Tokenizer& tokenizer = **loaded;
+  if (request.contains("shares_with")) {
+    ASSIGN_OR_RETURN(const auto other, Tokenizer::Load(request["shares_with"].get<std::string>()));
+    return Json(other == *loaded);
+  }
   const bool special = request.value("special", false);
   if (request.contains("encode")) {
     ASSIGN_OR_RETURN(const auto ids,

@@ -1,6 +1,7 @@
 #include "text/bpe/model.h"
 
 #include <algorithm>
+#include <atomic>
 #include <functional>
 
 #include "absl/strings/str_format.h"
@@ -25,8 +26,8 @@ absl::StatusOr<Model> Model::Create(const std::vector<std::pair<std::string, int
                                     const Options& options) {
   Model model;
   model.options_ = options;
-  model.ids_.reserve(vocabulary.size());
-  for (const auto& [token, id] : vocabulary) model.ids_[token] = id;
+  model.tokens_.reserve(vocabulary.size());
+  for (const auto& [token, id] : vocabulary) model.tokens_[token].id = id;
   model.merges_.reserve(merges.size() / 2);
   for (size_t at = 0; at + 1 < merges.size(); at += 2) {
     const auto rank = static_cast<int32_t>(at / 2);
@@ -55,18 +56,26 @@ absl::StatusOr<Model> Model::Create(const std::vector<std::pair<std::string, int
 }
 
 int32_t Model::Find(std::string_view token) const {
-  const auto found = ids_.find(AbslView(token));
-  return found == ids_.end() ? kNoToken : found->second;
+  const auto found = tokens_.find(AbslView(token));
+  return found == tokens_.end() ? kNoToken : found->second.id;
 }
 
 void Model::Encode(std::string_view word, std::vector<int32_t>& ids) const {
-  if (const int32_t id = options_.ignore_merges ? Find(word) : kNoToken; id != kNoToken) {
-    ids.push_back(id);
-    return;
-  }
   const size_t start = ids.size();
-  Spell(word, ids);
-  if (ids.size() > start + 1) MergeFrom(start, ids);
+  const auto merge = [&] {
+    Spell(word, ids);
+    if (ids.size() > start + 1) MergeFrom(start, ids);
+  };
+  const auto found = tokens_.find(AbslView(word));
+  if (found == tokens_.end()) return merge();
+  const Token& token = found->second;
+  const std::atomic_ref<Merges> known(token.merges);
+  const Merges merges = known.load(std::memory_order_relaxed);
+  if (options_.ignore_merges || merges == Merges::kWhole) return ids.push_back(token.id);
+  merge();
+  if (merges != Merges::kNotKnown) return;
+  const bool whole = ids.size() == start + 1 && ids.back() == token.id;
+  known.store(whole ? Merges::kWhole : Merges::kOtherwise, std::memory_order_relaxed);
 }
 
 void Model::Spell(std::string_view word, std::vector<int32_t>& ids) const {

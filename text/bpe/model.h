@@ -35,6 +35,14 @@ class Model {
   int32_t Find(std::string_view token) const;
 
  private:
+  // A token's own text need not merge into it. That is found out when it first comes as a word.
+  enum class Merges : uint8_t { kNotKnown, kWhole, kOtherwise };
+
+  struct Token {
+    int32_t id;
+    mutable Merges merges = Merges::kNotKnown;  // Used atomically.
+  };
+
   struct Merge {
     int32_t rank;
     int32_t id;
@@ -44,7 +52,7 @@ class Model {
   void MergeFrom(size_t start, std::vector<int32_t>& ids) const;
 
   Options options_;
-  absl::flat_hash_map<std::string, int32_t> ids_;
+  absl::flat_hash_map<std::string, Token> tokens_;
   absl::flat_hash_map<uint64_t, Merge> merges_;  // By the ids of both parts.
   std::array<int32_t, 0x180> character_ids_;     // Covers the byte-level alphabet.
   std::array<int32_t, 256> byte_ids_;
