@@ -172,8 +172,11 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(absl::string_view 
   // An open connection holds a thread, and would keep the probes and the shutdown waiting.
   server->set_keep_alive_max_count(1);
   server->set_keep_alive_timeout(2);
+  server->set_tcp_nodelay(true);  // A stream's tokens must not wait for an acknowledgement.
   // The library's default is SO_REUSEPORT, under which two services would silently share a port.
-  server->set_socket_options([](socket_t socket) {
+  const auto listener = std::make_shared<socket_t>(INVALID_SOCKET);
+  server->set_socket_options([listener](socket_t socket) {
+    *listener = socket;
     const int on = 1;
     setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
   });
@@ -219,6 +222,9 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(absl::string_view 
                       errno != 0 ? std::strerror(errno) : "the host is not known",
                       ". Choose another with --http.");
   }
+  // The library queues five connections, and a client that finds no room tries again after a
+  // second.
+  ::listen(*listener, SOMAXCONN);
   return std::unique_ptr<HttpServer>(new HttpServer(std::move(server), port));
 }
 

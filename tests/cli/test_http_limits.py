@@ -1,9 +1,11 @@
 """Clients that leave, and bodies that are large, chunked or mislabelled, at each HTTP server."""
 
+import contextlib
 import gzip
 import http.client
 import json
 import re
+import signal
 import socket
 import sys
 import time
@@ -145,3 +147,15 @@ def test_the_servers_of_metrics_take_no_body(tmp_path):
         assert post(rewards.wait_for(r"http://\S+")[0], "", b"", **huge)[0] == 501
         rewards.popen.terminate()
         rewards.wait()
+
+
+def test_many_clients_can_connect_while_the_server_is_busy(client):
+    address = client.base_url.host, client.base_url.port
+    with contextlib.ExitStack() as stack:
+        stack.callback(client.server.popen.send_signal, signal.SIGCONT)
+        client.server.popen.send_signal(signal.SIGSTOP)
+        sockets = [stack.enter_context(socket.create_connection(address, 30)) for _ in range(64)]
+        for one in sockets:
+            one.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        client.server.popen.send_signal(signal.SIGCONT)
+        assert [one.recv(12) for one in sockets] == [b"HTTP/1.1 200"] * 64
