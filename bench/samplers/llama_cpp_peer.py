@@ -63,9 +63,8 @@ def settings(dtype: str) -> list[tuple[str, list[str]]]:
     float32 may stand in for it.
     """
     exact = ("float32", ["--flash-attn", "off", "--no-kv-unified"])
-    return (
-        [exact] if dtype == "float32" else [(dtype, ["--flash-attn", "on", "--kv-unified"]), exact]
-    )
+    shared = (dtype, ["--flash-attn", "on", "--kv-unified"])
+    return [exact] if dtype == "float32" else [shared, exact]
 
 
 def partial_characters(model: Path) -> list[int]:
