@@ -14,7 +14,8 @@ import transformers
 from PIL import Image
 from run_job import run, serving
 
-from features import Feature, timed, training
+from features import training
+from features.feature import Feature, timed
 from features.inputs import Inputs
 
 TOKENS = 16

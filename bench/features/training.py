@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import cohort
+import transformers
 from run_job import ENVIRONMENT, run, serving
 
-from features import Feature, Measure, timed
+from features.feature import Feature, Measure, timed
 from features.inputs import USER_CODE, Inputs, Job
+from features.user_code import Shop
 
 MakeJob = Callable[[Inputs, int], Job]
 
@@ -60,8 +62,13 @@ def many_rows(inputs: Inputs, rows: int) -> Job:
 
 
 def environment(inputs: Inputs, steps: int) -> Job:
-    """A random model calls no tool, so this does the arithmetic of `grpo`."""
     return grpo(inputs, steps) | {"environment": {"python": f"{USER_CODE}:Shop"}}
+
+
+def schema_alone(inputs: Inputs, steps: int) -> Job:
+    """A random model calls no tool, so this does the arithmetic of `environment`."""
+    schema = json.dumps(transformers.utils.get_json_schema(Shop().price))
+    return grpo(inputs, steps) | {"dataset": inputs.rows(200) | {"system_prompt": schema}}
 
 
 def agent(inputs: Inputs, turns: int, tokens: int = 8) -> Job:
@@ -171,31 +178,31 @@ def service(inputs: Inputs, jobs: int, steps: int = 1) -> float:
 FEATURES = [
     against_trl("start", "Start to step 1, {} layers", 2, deep, "step"),
     against_trl("start-rows", "The same, {} rows", 2000, many_rows, "step"),
-    against_trl("grpo", "`grpo`, {} steps", 2, grpo),
-    against_trl("sft", "`sft`, {} steps", 2, sft),
-    against_trl("distill", "`distill`, {} steps", 2, distill),
-    against_trl("images", "Images, {} steps", 2, images),
+    against_trl("grpo", "`grpo`, {} steps", 1, grpo),
+    against_trl("sft", "`sft`, {} steps", 1, sft),
+    against_trl("distill", "`distill`, {} steps", 1, distill),
+    against_trl("images", "Images, {} steps", 1, images),
     Feature(
         "environment",
         "An environment, {} steps",
-        2,
+        1,
         until("end", environment),
-        "none in the job",
-        until("end", grpo),
+        "its prompts alone",
+        until("end", schema_alone),
     ),
     Feature(
         "agent",
         "An agent, {} turns",
         2,
         until("end", agent),
-        "one long turn",
+        "its samples as one turn",
         until("end", lambda inputs, turns: agent(inputs, 1, 8 * turns)),
     ),
     Feature("save", "Saving, rank {}", 4, of_checkpoint("save"), "a copy", of_checkpoint("copy")),
     Feature(
         "resume", "Resuming, rank {}", 4, of_checkpoint("resume"), "a start", of_checkpoint("start")
     ),
-    trainer("grpo-trainer", "`GRPOTrainer`, {} steps", 2, grpo),
+    trainer("grpo-trainer", "`GRPOTrainer`, {} steps", 1, grpo),
     trainer("sft-trainer", "`SFTTrainer`, {} rows", 2000, many_rows),
     Feature(
         "service",
