@@ -44,7 +44,6 @@ absl::StatusOr<ChatModel*> TrainedModel::Load(const std::function<bool()>& cance
   ASSIGN_OR_RETURN(TrainedAdapter adapter, FindTrainedAdapter(run_));
   ASSIGN_OR_RETURN(const fs::path base,
                    FindBase(adapter.record, base_, /*weights=*/true, cancelled));
-  if (!allow_other_base_) RETURN_IF_ERROR(CheckBase(adapter, base, cancelled));
   if (!adapter.record.warning().empty()) LogWarning(adapter.record.warning());
   v1::JobSpec job = JobToSample(adapter);
   job.set_dtype(dtype_);
@@ -52,6 +51,10 @@ absl::StatusOr<ChatModel*> TrainedModel::Load(const std::function<bool()>& cance
                                             /*checks=*/true));
   auto loaded =
       Catching([&] { return ChatModel::Load(process_->device(), job, max_context_, cancelled); });
+  // Loading has read the weights, so the check need read them only if they seem to differ.
+  if (loaded.ok() && (*loaded)->base_fingerprint() == adapter.record.model_fingerprint())
+    adapter.record.clear_model_fingerprint();
+  if (!allow_other_base_) RETURN_IF_ERROR(CheckBase(adapter, base, cancelled));
   if (absl::StrContains(loaded.status().message(), "_length"))
     return InputError(loaded.status().message(), " Here, --max-context sets those lengths.");
   ASSIGN_OR_RETURN(model_, std::move(loaded));

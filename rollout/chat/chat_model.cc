@@ -60,6 +60,8 @@ class EngineChatModel : public ChatModel {
     });
   }
 
+  uint64_t base_fingerprint() const override { return model_->fingerprint; }
+
   absl::Status health() const override {
     const absl::MutexLock lock(&mutex_);
     return health_;

@@ -32,6 +32,8 @@ class ChatModel {
   virtual absl::StatusOr<Pending> Accept(ChatRequest request) = 0;
   // An error once the engine has failed, after which it answers nothing.
   virtual absl::Status health() const = 0;
+
+  virtual uint64_t base_fingerprint() const = 0;
 };
 
 }  // namespace cohort

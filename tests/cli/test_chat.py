@@ -17,6 +17,7 @@ from support.job_service import cohort
 from support.paths import COHORT
 from support.reference import Policy, random_adapter
 from support.serving import serving
+from support.tiny_models import tiny_model
 from support.training import ONE_PROCESS, train, write_job
 
 SYSTEM = "Read the form."
@@ -168,3 +169,10 @@ def test_an_export_has_a_model_card_that_the_hub_reads(run, tmp_path, merge):
     assert SYSTEM in card.text
     assert "max_pixels: 4096" in card.text
     assert str(run.parent.parent) not in card.content
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"intermediate_size": 48}], ids=str)
+def test_another_base_is_refused_whether_or_not_it_loads(run, tmp_path, change):
+    other = tiny_model("qwen3_vl", tmp_path, **change)
+    refusal = cohort("chat", run, "Hello", "--device=cpu", "--base", other, code=2).stderr
+    assert "another model" in refusal and "differs in its weights or config" in refusal

@@ -49,7 +49,8 @@ class Trained:
         self.run, self.start = run, start
         self.folder = Path(tempfile.mkdtemp(prefix="cohort-adapter-"))
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
-        program.run("export", run, self.folder, quiet=True)
+        # The run has just checked its base, which a second check would read whole.
+        program.run("export", run, self.folder, "--allow-other-base", quiet=True)
 
     def export(
         self, destination: Path, merge: bool, amend: Callable[[Path], None] = lambda folder: None
