@@ -1,0 +1,1 @@
+"""What interfaces.py times."""
