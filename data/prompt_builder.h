@@ -53,6 +53,7 @@ class PromptBuilder {
   CallSyntax call_syntax() const {
     return template_.ok() ? SyntaxOf(*template_) : CallSyntax::kNone;
   }
+  bool template_may_count() const { return !template_.ok() || template_->MayCount(); }
   bool has_chat_template() const { return !absl::IsNotFound(template_.status()); }
   bool takes_images() const { return vision_ != nullptr; }
   int64_t Tokens(const v1::PromptImage& image) const;

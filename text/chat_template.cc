@@ -4,6 +4,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "re2/re2.h"
 #include "runtime/base/files.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/status.h"
@@ -119,12 +120,20 @@ jinja::Value MessagesToValue(const Json& messages, jinja::Heap& heap) {
   return heap.NewSequence(std::move(items));
 }
 
+// Its prose is searched too, which errs on the safe side.
+bool HasArithmetic(const std::string& source) {
+  static constexpr LazyRE2 kSigns = {
+      R"([^{]%[^}]|//|\*|\b([3-9]|\d[\d_]+|cycle|cycler|divisibleby|even|odd|batch|slice)\b)"};
+  return RE2::PartialMatch(source, *kSigns);
+}
+
 }  // namespace
 
 struct ChatTemplate::Templates {
   Json special_tokens;
   std::map<std::string, jinja::Block> by_name;
   uint64_t checksum = 0;
+  bool may_count = false;
 };
 
 absl::StatusOr<ChatTemplate> ChatTemplate::Load(const fs::path& folder) {
@@ -142,6 +151,7 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Load(const fs::path& folder) {
     absl::StatusOr<jinja::Block> block = Compile(source.text);
     if (!block.ok()) return WithContext(block.status(), source.file.string());
     templates->by_name[name] = *std::move(block);
+    templates->may_count |= HasArithmetic(source.text);
     const absl::string_view text = absl::StripTrailingAsciiWhitespace(source.text);
     templates->checksum += Checksum(absl::StrCat(name, " ", text));
     for (const auto& [variable, token] : templates->special_tokens.items()) {
@@ -176,9 +186,12 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Parse(absl::string_view source,
                                                  const Json& special_tokens) {
   auto templates = std::make_shared<Templates>();
   templates->special_tokens = special_tokens;
+  templates->may_count = HasArithmetic(std::string(source));
   ASSIGN_OR_RETURN(templates->by_name[kDefault], Compile(StdView(source)));
   return ChatTemplate(std::move(templates));
 }
+
+bool ChatTemplate::MayCount() const { return templates_->may_count; }
 
 uint64_t ChatTemplate::checksum() const { return templates_->checksum; }
 

@@ -36,6 +36,10 @@ class ChatTemplate {
                                      bool add_generation_prompt = true,
                                      std::time_t now = std::time(nullptr)) const;
 
+  // Whether it has what it takes to tell a late message by its place: a remainder, a product, or a
+  // number over 2.
+  bool MayCount() const;
+
   // Of the templates' text and their variables, whichever files they came from.
   uint64_t checksum() const;
 

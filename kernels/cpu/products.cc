@@ -21,7 +21,8 @@ namespace {
 // Up to so many rows, a product waits for its weights, and reads them once from end to end.
 constexpr int kFewRows = 128;
 // Otherwise a block of the result is this large at most, and a tile has so many of its rows.
-constexpr int kBlockPanels = 4, kBlockRows = 1536, kTileRows = 48;
+// Panels that lie ready cost less to read again, so their blocks have half the rows.
+constexpr int kBlockPanels = 4, kBlockRows = 768, kTileRows = 48;
 constexpr int kSumsStride = kBlockPanels * kPanelWidth + kColumnStep;
 // For few rows, a panel that has to be written first stays in the first-level cache, and otherwise
 // a block's panels in the second.
@@ -119,8 +120,9 @@ class Blocks {
     const int64_t widest =
         rows_ <= kFewRows ? std::clamp<int64_t>(panels / wanted, 1, kBlockPanels) : kBlockPanels;
     const int64_t across = DivideUp(panels, widest), tiles = DivideUp(rows_, kTileRows);
-    const int64_t down = std::max(DivideUp(rows_, kBlockRows),
-                                  std::min(DivideUp(wanted, across), DivideUp(rows_, kFewRows)));
+    const int64_t down =
+        std::max(DivideUp(rows_, large_.right.is_packed() ? kBlockRows / 2 : kBlockRows),
+                 std::min(DivideUp(wanted, across), DivideUp(rows_, kFewRows)));
     ParallelFor(down * across, cost(rows_ / down, panels / across), [&](int64_t block) {
       const auto row = [&](int64_t i) { return std::min(tiles * i / down * kTileRows, rows_); };
       const auto panel = [&](int64_t i) { return panels * i / across; };

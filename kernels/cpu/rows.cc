@@ -50,6 +50,13 @@ class Vectorized final : public RowLoops {
     const auto [scale, adds, bias] = ending;
     for (int row = 0; row < rows; ++row) {
       const Row from(static_cast<const float*>(sums[row].data)), to = out[row];
+      if (!adds && !bias && n % (2 * kLanes) == 0) {
+        for (int i = 0; i < n; i += 2 * kLanes) {
+          Store(Load(from, i) * All(scale), to, i);
+          Store(Load(from, i + kLanes) * All(scale), to, i + kLanes);
+        }
+        continue;
+      }
       for (Place at(n); at; ++at) {
         Floats value = at(from) * All(scale);
         if (adds) value += at(to);

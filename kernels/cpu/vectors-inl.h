@@ -75,6 +75,9 @@ class Place {
 
   // Lanes past the end get `rest`.
   HWY_INLINE Floats operator()(Row row, float rest = 0) const {
+    // A tensor's next rows lie behind this one, and the processor looks ahead only within a page.
+    constexpr int kBytesAhead = 8192;
+    __builtin_prefetch((row + i_).bytes() + kBytesAhead);
     return HWY_LIKELY(i_ + kLanes <= n_) ? Load(row, i_) : LoadEnd(row + i_, n_ - i_, rest);
   }
 

@@ -85,7 +85,7 @@ class Transcript {
   std::vector<Branch> branches_;
   size_t last_branch_ = 0;
   std::map<uint64_t, AnswerEnd> answers_;  // By the key of the chat with that answer.
-  Abridger abridger_;
+  Abridger abridger_{builder_.template_may_count()};
   // Of the chat that was read last: its messages, its key before each and after all, and where it
   // has answers of its own.
   Json::array_t messages_;

@@ -171,7 +171,7 @@ bool Scheduler::Admit() {
       Suspend(*giver.running.rbegin());
     }
 
-    // Attention also gathers the rows that are cached.
+    // A GPU's attention also gathers the rows that are cached.
     int tokens = resumes ? sample.generated : 0;
     if (needs_prefill && std::exchange(prefilled, &group) != &group) tokens += group.prefix_length;
     budget -= tokens;

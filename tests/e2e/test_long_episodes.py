@@ -7,10 +7,10 @@ from support.episodes import LOOK, ROWS, call_text, published_template, write_ep
 from support.training import ONE_PROCESS, train
 
 TURNS = 60
-NUMBERED = "{{- '\\n<tool_response>\\n' }}", "{{- '\\n<tool_response>\\n' ~ loop.index // 20 }}"
+ONE_LATE = "{{- '\\n<tool_response>\\n' }}", "{{- '\\n<tool_response>\\n' ~ (loop.index == 77) }}"
 
 
-@pytest.mark.parametrize("edit", [("", ""), NUMBERED], ids=["published", "numbered"])
+@pytest.mark.parametrize("edit", [("", ""), ONE_LATE], ids=["published", "one late turn"])
 def test_its_tokens_are_those_of_the_whole_chat(tmp_path, edit):
     model = chain_model(tmp_path / "model", "qwen2_5", [None, call_text("qwen3", "look", {"x": 1})])
     source = published_template("qwen2_5").read_text()
