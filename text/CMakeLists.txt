@@ -1,1 +1,1 @@
-cohort_library(text USES runtime PRIVATE PkgConfig::pcre2 PkgConfig::utf8proc)
+cohort_library(text USES runtime PRIVATE PkgConfig::pcre2 PkgConfig::re2 PkgConfig::utf8proc)

@@ -117,8 +117,15 @@ at::Tensor CpuOps::DecodeAttention(const at::Tensor& q, const KvPages& cache,
     };
     const cpu::Rows from = cpu::HeadsFrom(q, head), to = cpu::HeadsFrom(out, head);
     for (int s = 0; s < samples; ++s) queries.Add(from[first + s], prompt + own[s] - 1);
+    // Each sample's first page comes while the keys before it are read.
+    const auto fetch = [&](int s) {
+      const int page = Data<int>(layout.own_pages)[(first + s) * layout.own_pages.size(1)];
+      cpu::PageOf(cache, page, kv_head).Fetch(std::min(own[s], kPageTokens));
+    };
+    fetch(0);
     attend(layout.prompt_pages, group, 0, prompt, 0, samples);
     for (int s = 0; s < samples; ++s) {
+      if (s + 1 < samples) fetch(s + 1);
       attend(layout.own_pages, first + s, prompt, own[s], s, s + 1);
       queries.Write(s, to[first + s]);
     }

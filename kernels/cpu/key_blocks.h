@@ -26,6 +26,11 @@ struct HeadShape {
 };
 
 struct KeyRows {
+  // For a page's rows. Pages lie too far apart for the processor to foresee them.
+  void Fetch(int count) const {
+    for (const Rows& rows : {keys, values}) FetchRows(rows, 1, count * rows.stride);
+  }
+
   Rows keys, values;
 };
 

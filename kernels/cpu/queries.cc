@@ -7,20 +7,6 @@
 
 namespace cohort::kernels::cpu {
 
-namespace {
-
-// A cache's pages lie too far apart for the processor to foresee them.
-void Fetch(const HeadShape& shape, const KeyRun& run, const KeyBlock& block) {
-  for (int done = 0; done < block.count; done += kPageTokens) {
-    const auto [keys, values] = run.at(block.first + done);
-    if (keys.stride != shape.dim) return;
-    for (const Rows& rows : {keys, values})
-      FetchRows(rows, std::min(kPageTokens, block.count - done), shape.dim);
-  }
-}
-
-}  // namespace
-
 Queries& Queries::Begin(const HeadShape& shape, int tokens) {
   thread_local Queries own;
   const int64_t rows = int64_t{tokens} * shape.sharing;
@@ -42,7 +28,10 @@ void Queries::Add(Row heads, int position) {
 
 void Queries::Attend(const KeyRun& run) {
   ForEachBlock(shape_, run, positions_, [&](const KeyBlock& block) {
-    Fetch(shape_, run, block);
+    for (int done = 0; done < block.count && run.length > kPageTokens; done += kPageTokens) {
+      const KeyRows rows = run.at(block.first + done);
+      if (rows.keys.stride == shape_.dim) rows.Fetch(std::min(kPageTokens, block.count - done));
+    }
     keys_.Put(run, block, &KeyRows::keys);
     values_.Put(run, block, &KeyRows::values);
     ForEachTile(shape_, run, block, positions_,
