@@ -10,6 +10,7 @@
 #include "job/lora_options.h"
 #include "job/methods.h"
 #include "kernels/backend.h"
+#include "kernels/cpu/threads.h"
 #include "model/config/sharding.h"
 #include "model/hub/hub.h"
 #include "runtime/base/host.h"
@@ -243,6 +244,7 @@ absl::StatusOr<JobDevice::Loaded> JobDevice::Load(
   ASSIGN_OR_RETURN(const std::vector<Job> others, AwaitRetired());
   ASSIGN_OR_RETURN(Loaded loaded, others.empty() ? LoadFirst(start, request, cancelled, shards)
                                                  : Join(start, request, others));
+  kernels::cpu::ReleaseThreads();
   loaded.hold = std::make_shared<char>();
   absl::MutexLock lock(&mutex_);
   jobs_[job] = {loaded, loaded.hold, EngineSettings(spec)};

@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "absl/time/clock.h"
+#include "kernels/cpu/threads.h"
 #include "runtime/base/cpu_board.h"
 
 namespace cohort::kernels::cpu {
@@ -35,6 +36,8 @@ class Computing {
 };
 
 }  // namespace
+
+void ReleaseThreads() { omp_pause_resource_all(omp_pause_soft); }
 
 void ParallelFor(int64_t count, int64_t cost, absl::FunctionRef<void(int64_t)> body) {
   constexpr int64_t kCostOfAShare = 1 << 16;

@@ -1,8 +1,10 @@
 #include "learner/rank/rank.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "job/methods.h"
 #include "job/placement/cost_model.h"
+#include "kernels/cpu/threads.h"
 #include "learner/rank/trainer.h"
 #include "learner/rank/untrained_tokens.h"
 #include "runtime/base/status.h"
@@ -25,6 +27,9 @@ Rank::~Rank() = default;
 
 absl::StatusOr<v1::RankResult> Rank::Execute(v1::RankCommand command,
                                              const std::function<bool()>& interrupted) {
+  const absl::Cleanup idle = [this] {
+    if (device_.options().generates && device_.device().is_cpu()) kernels::cpu::ReleaseThreads();
+  };
   std::unique_lock<DeviceTurn> turn;
   if (command.has_compute() && device_.takes_turns()) {
     v1::ComputeGradient& work = *command.mutable_compute();

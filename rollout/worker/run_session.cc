@@ -1,6 +1,7 @@
 #include "rollout/worker/run_session.h"
 
 #include "job/methods.h"
+#include "kernels/cpu/threads.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
 #include "runtime/comm/addresses.h"
@@ -129,6 +130,7 @@ absl::Status RunSession::ReceiveAdapter(const v1::AdapterNotice& notice) {
   absl::StatusOr<at::Tensor> flat = FetchAdapter(notice);
   if (flat.ok() && AdapterChecksum(*flat) != notice.checksum())
     flat = Fault("its checksum is wrong");
+  kernels::cpu::ReleaseThreads();
   if (flat.ok()) {
     loop_->StageAdapter(id_, *std::move(flat), notice.version());
     v1::WorkerMessage receipt;
