@@ -45,7 +45,9 @@ def tidy(build: Path, files: list[str]) -> bool:
     chosen = sorted(str(unit) for unit in units if wanted.intersection(sources_of(unit)))
     flags = ["-p", str(build), f"--config-file={ROOT / '.clang-tidy'}", "--quiet"]
     flags += ["--extra-arg=-Wno-everything", "--extra-arg=-Wthread-safety"]
-    flags.append("--extra-arg=-fno-openmp")  # clang-tidy's wheel has no omp.h.
+    # clang-tidy's wheel has no omp.h, so it reads GCC's, without an attribute that Clang lacks.
+    gcc = subprocess.check_output(["g++", "-print-file-name=include"], text=True).strip()
+    flags += [f"--extra-arg=-idirafter{gcc}", "--extra-arg=-D__malloc__(f)=__malloc__"]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         passed = list(pool.map(lambda unit: run("clang-tidy", flags, [unit]), chosen))
     return all(passed)

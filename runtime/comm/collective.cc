@@ -31,6 +31,9 @@ std::shared_ptr<gloo::transport::Device> GlooDevice(const std::string& host) {
   absl::MutexLock lock(&mutex);
   auto& device = (*devices)[host];
   if (device != nullptr) return device;
+  // LibTorch's flight recorder notes each group without a lock, which crashes when two begin at
+  // once.
+  ::setenv("TORCH_FR_BUFFER_SIZE", "0", /*overwrite=*/0);
   const std::string interface = EnvironmentVariable({"GLOO_SOCKET_IFNAME"});
   device = interface.empty() ? c10d::ProcessGroupGloo::createDeviceForHostname(host)
                              : c10d::ProcessGroupGloo::createDeviceForInterface(interface);
