@@ -38,7 +38,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     print(f"{args.dtype}, {args.threads} threads\n")
-    print("| Seconds | Small | Large | Baseline | Its large | Ratio |\n" + "|---" * 6 + "|")
+    print("| Seconds | Small | Large | Baseline | Ratio |\n" + "|---" * 5 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         ENVIRONMENT.update(CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1")
         ENVIRONMENT.update(COHORT_PYTHON=sys.executable, COHORT_CACHE_DIR=scratch)
@@ -51,7 +51,7 @@ def main() -> None:
             cells += [f"{small:.2f}", f"{large:.2f}"]
             if not args.without_baselines:
                 other = feature.baseline(inputs, sizes[1])
-                cells += [feature.baseline_name, f"{other:.2f}", f"{other / large:.1f}"]
+                cells += [feature.baseline_name, f"{other / large:.1f}"]
             print("|", " | ".join(cells), "|", flush=True)
 
 

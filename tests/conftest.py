@@ -5,11 +5,15 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
 # Tests run several processes at once, and threads that spin for a core slow them all.
 os.environ.setdefault("COHORT_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 # `dtype: auto` is then float32 on every CPU, which results are compared in. See native_bfloat16.
+# oneDNN reads this once, so the references in this process keep all instructions.
+torch.ops.mkldnn._is_mkldnn_bf16_supported()
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report its use to the hub.
 # These belong to a service that the developer may have running.

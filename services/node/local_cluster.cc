@@ -170,7 +170,13 @@ absl::StatusOr<Placement> PlaceJob(const LocalClusterOptions& options,
     if (count > 1) LogInfo(decision.reason);
     return decision.choice.split;
   };
-  return Place(options.layout, spec, options.process.device, gpus, choose);
+  // With one CPU and nothing to overlap, a worker's process would only hold the weights again, and
+  // leave the learner to compute each prompt anew.
+  LayoutOptions layout = options.layout;
+  if (gpus.count == 0 && UsableCpus() == 1 && spec.max_staleness() == 0 && ShardsOf(spec) == 1 &&
+      layout.learners < 0 && layout.workers < 0 && !layout.colocate)
+    layout.workers = 0;
+  return Place(layout, spec, options.process.device, gpus, choose);
 }
 
 }  // namespace
