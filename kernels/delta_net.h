@@ -58,10 +58,12 @@ struct DeltaRun {
   int target = 0;
 };
 
-// Made on the host once for each batch. The runs cover all rows, and none is empty.
+// Made on the host once for each batch. The runs cover all rows, and none is empty. A `fused` plan
+// is for a GPU's kernels, and needs bfloat16 and FitsDeltaKernels. Any other runs as plain ATen.
+// `slab_chunks` takes the place of DeltaSlabChunks, so that tests cross slabs with few rows.
 struct DeltaPlan;
 std::shared_ptr<const DeltaPlan> PlanDeltaNet(std::span<const DeltaRun> runs, int history,
-                                              at::Device device);
+                                              at::Device device, bool fused = false, int slab_chunks = 0);
 
 // The states from which the backward pass computes each part again.
 struct DeltaTape {
@@ -69,7 +71,7 @@ struct DeltaTape {
   std::vector<DeltaStates> carried;
 };
 
-// Many tokens of each sequence, a chunk at a time, by plain ATen on any device. Without `states`,
+// Many tokens of each sequence, a chunk at a time. Without `states`,
 // the slots last only for this call and its `tape`.
 at::Tensor DeltaNet(const at::Tensor& joined, const DeltaNetWeights& weights, const DeltaPlan& plan,
                     const DeltaStates* states, DeltaTape* tape, Margins margins = {});

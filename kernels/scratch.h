@@ -51,10 +51,18 @@ inline constexpr int64_t kQuantizedChunkValues = 1 << 21;
 // DeltaNet works on a slab of chunks at a time. A slab takes at least kLeastDeltaSteps chunks of
 // each sequence in it, unless that ends, and the backward pass needs the states between slabs.
 inline constexpr int kDeltaChunk = 64;
-constexpr int DeltaSlabChunks(bool gpu) { return gpu ? 32 : 8; }
+constexpr int DeltaSlabChunks(bool gpu, bool fused) { return fused ? 128 : gpu ? 32 : 8; }
 inline constexpr int kLeastDeltaSteps = 4;
 inline constexpr int kMostDeltaHistory = 8;
 inline constexpr float kDeltaKeyEpsilon = 1e-6;
+
+// Its fused kernels take the published models' sizes, in bfloat16. Rows must keep 16-byte alignment.
+inline constexpr int kFusedDeltaDim = 128;
+inline constexpr int kFusedDeltaHistory = 3;
+constexpr bool FitsDeltaKernels(int value_heads, int key_dim, int value_dim, int history) {
+  return value_heads % 4 == 0 && key_dim == kFusedDeltaDim && value_dim == kFusedDeltaDim &&
+         history == kFusedDeltaHistory;
+}
 
 // Decode attention on tensor cores cuts a prompt's cache, and a sample's, into at most so many
 // parts.

@@ -27,9 +27,15 @@ constexpr double kTensorCoreTolerance = 0x1p-6;
 constexpr int kTokens = 5;
 constexpr int kProductRows = 37, kProductOutputs = 40;  // Over one tile of each.
 constexpr int kWindow = 30;                             // Short enough to matter at these lengths.
+constexpr int kDeltaHeads = 4;
 constexpr Margins kMargins = {64, 64};
 
 using Results = std::vector<at::Tensor>;
+
+bool FusesDeltaNet(const KernelShapes& shapes) {
+  return shapes.bfloat16 && FitsDeltaKernels(kDeltaHeads, shapes.delta_key_dim,
+                                             shapes.delta_value_dim, kFusedDeltaHistory);
+}
 
 // Runs ops on one device, on inputs that are the same for every device.
 class Trial {
@@ -138,7 +144,7 @@ class Trial {
   // The rows start from a shared state, from their own and from none. The last is padding.
   Results DeltaStep() {
     const DeltaNetWeights weights = RandomDeltaNet();
-    const DeltaStates states = {Floats({5, 2, weights.key_dim, weights.value_dim}),
+    const DeltaStates states = {Floats({5, kDeltaHeads, weights.key_dim, weights.value_dim}),
                                 Floats({5, weights.history(), weights.channels()})};
     const at::Tensor slots =
         at::tensor({1, 3, 0, 0, 2, 3, 4, 0}, at::kInt).to(device_).view({2, 4});
@@ -150,7 +156,8 @@ class Trial {
   Results DeltaChunks() {
     const DeltaNetWeights weights = RandomDeltaNet();
     const DeltaRun runs[] = {{0, 70, 0, 1}, {70, 2, 1}, {72, 9, 1}};
-    const auto plan = PlanDeltaNet(runs, weights.history(), device_);
+    const auto plan = PlanDeltaNet(runs, weights.history(), device_,
+                                   device_.is_cuda() && FusesDeltaNet(shapes_));
     const at::Tensor joined = Random({81, weights.columns()});
     DeltaTape tape;
     const at::Tensor out = DeltaNet(joined, weights, *plan, nullptr, &tape, kMargins);
@@ -260,10 +267,10 @@ class Trial {
   }
 
   DeltaNetWeights RandomDeltaNet() {
-    DeltaNetWeights weights = {1, 2, shapes_.delta_key_dim, shapes_.delta_value_dim, 1e-6};
+    DeltaNetWeights weights = {2, kDeltaHeads, shapes_.delta_key_dim, shapes_.delta_value_dim, 1e-6};
     weights.convolution = Floats({4, weights.channels()});
-    weights.rate = Floats({2}).abs().div(20);
-    weights.bias = Floats({2});
+    weights.rate = Floats({kDeltaHeads}).abs().div(20);
+    weights.bias = Floats({kDeltaHeads});
     weights.norm = Floats({weights.value_dim});
     return weights;
   }
@@ -318,7 +325,7 @@ std::vector<Case> CasesFor(const KernelShapes& shapes) {
        {kGroupedProduct}},
       {"row_adapters", &Trial::RowAdapters, product, shapes.generates && shapes.several_adapters},
       {"delta_step", &Trial::DeltaStep, rounded, shapes.generates && shapes.delta_key_dim > 0},
-      {"delta_chunks", &Trial::DeltaChunks, rounded, shapes.delta_key_dim > 0},
+      {"delta_chunks", &Trial::DeltaChunks, FusesDeltaNet(shapes) ? product : rounded, shapes.delta_key_dim > 0},
       {"gradient_product", &Trial::GradientProduct, kFloatTolerance, shapes.learns},
       {"sample", &Trial::Sampling, kFloatTolerance, shapes.generates},
       {"log_probs", &Trial::LogProbs, std::max(product, long_sum), shapes.learns},

@@ -151,9 +151,17 @@ double Footprint::LayerForward() const {
 double Footprint::DeltaScratch(bool training) const {
   if (!model_.is_recurrent()) return 0;
   const DeltaNetConfig& delta = model_.delta_net;
-  const double chunks = kernels::DeltaSlabChunks(process_.gpu);
+  const bool fused =
+      process_.gpu && !twins_ && value_ == 2 &&
+      kernels::FitsDeltaKernels(delta.value_heads, delta.key_dim, delta.value_dim, delta.history);
+  const double chunks = kernels::DeltaSlabChunks(process_.gpu, fused);
   const double row =
       delta.value_heads * std::max({delta.key_dim, delta.value_dim, kernels::kDeltaChunk});
+  if (fused) {
+    const double runs = chunks / kernels::kLeastDeltaSteps;
+    return chunks * value_ * kernels::kDeltaChunk * row * (training ? 13.1 : 4.1) +
+           runs * state_ * (training ? 2.1 : 1.1);
+  }
   return chunks *
          (kFloat * kernels::kDeltaChunk * row * (training ? 38 : 22) + state_ * (training ? 4 : 2));
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/cuda/decode_attention.cuh"
+#include "kernels/cuda/delta_slab.cuh"
 #include "kernels/cuda/delta_step.cuh"
 #include "kernels/cuda/dequantize.cuh"
 #include "kernels/cuda/elementwise.cuh"

@@ -49,8 +49,34 @@ struct Tile {
     LoadMatrices(a, At(first + Lane() % 16, 2 * step + Lane() / 16));
   }
 
+  // The same for any step, as the products below take it.
+  __device__ auto Rows(int first) {
+    return [this, first](uint32_t (&a)[4], int step) { LoadOperand(a, first, step); };
+  }
+
   Vector<uint32_t, 4> chunks[kRows][kChunks];
 };
+
+// Calls visit(value, row, column) for the lane's share of a result.
+template <int kGroups, typename Visit>
+__device__ __forceinline__ void ForEachValue(float (&x)[kGroups][4], Visit visit) {
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) visit(x[group][i], FragmentRow(i / 2), FragmentColumn(group) + i % 2);
+  }
+}
+
+// A result, rounded to bfloat16, as the left side of another product. Two groups of its columns
+// side by side have the layout of one operand.
+template <int kGroups>
+__device__ __forceinline__ auto Operand(const float (&x)[kGroups][4]) {
+  return [&x](uint32_t (&a)[4], int step) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      a[i] = PackBf16(x[2 * step + i / 2][i % 2 * 2], x[2 * step + i / 2][i % 2 * 2 + 1]);
+  };
+}
 
 // out: [16, N] += a: [16, D] times the transposed tile. load(operand, step) gives 16 columns of a.
 template <int N, int D, typename LoadOperand>
@@ -70,17 +96,14 @@ __device__ __forceinline__ void AddDotProducts(float (&out)[N / 8][4], Tile<N, D
   }
 }
 
-// out: [16, D] += weights: [16, N], rounded to bfloat16, times the tile.
-template <int N, int D>
+// out: [16, D] += a: [16, N] times the tile.
+template <int N, int D, typename LoadOperand>
 __device__ __forceinline__ void AddWeightedRows(float (&out)[D / 8][4], Tile<N, D>& tile,
-                                                const float (&weights)[N / 8][4]) {
+                                                LoadOperand load) {
 #pragma unroll
   for (int n = 0; n < N / 16; ++n) {
-    // Two results side by side have the layout of one left operand.
-    const float (&left)[4] = weights[2 * n];
-    const float (&right)[4] = weights[2 * n + 1];
-    const uint32_t a[4] = {PackBf16(left[0], left[1]), PackBf16(left[2], left[3]),
-                           PackBf16(right[0], right[1]), PackBf16(right[2], right[3])};
+    uint32_t a[4];
+    load(a, n);
 #pragma unroll
     for (int step = 0; step < D / 16; ++step) {
       uint32_t b[4];

@@ -143,6 +143,41 @@ struct DeltaStepCall {
   int out_stride;
 };
 
+// Up to kDeltaChunk rows of one run, from `row` of the batch. In its slab the run has `before` rows
+// before these, and `rest` from the first of these on.
+struct DeltaChunk {
+  int64_t run, row, before, rest;
+};
+
+struct alignas(16) DeltaGates {
+  float beta[kDeltaChunk];
+  float sums[kDeltaChunk];  // Of the log-decays up to each row, in base 2.
+};
+
+// In bfloat16. Scratch arrays have a tile for each head of each chunk, with zeros where the chunk
+// has no row. With `grad_out` it is the backward pass, and `out` is the gradient of `joined`.
+struct DeltaSlabCall {
+  int chunks, runs, key_heads, value_heads, channels, columns;
+  float epsilon;
+  const DeltaChunk* table;  // By run, and then in order.
+  const int64_t* starts;    // [runs + 1]: each run's first chunk.
+  const void* joined;
+  const float *convolution, *rate, *bias, *norm;
+  const float* tails;
+  float *next_tails, *matrices;
+  void* out;
+  int out_stride;
+  void *mixed, *inverses, *scores;  // Scratch.
+  DeltaGates* gates;                // Scratch.
+
+  const void* grad_out;
+  int grad_stride;
+  const float* grad_next_tails;
+  float *grad_tails, *grad_matrices;
+  // Scratch. The states are transposed: each chunk's first, and the gradient of its last.
+  void *writes, *grad_reads, *grad_queries, *grad_keys, *grad_values, *states, *grad_states;
+};
+
 struct Logits {
   int rows, vocabulary;
   float inverse_temperature, softcap;
@@ -248,7 +283,7 @@ struct SumCopiesCall {
 
 using KernelCall =
     std::variant<NormCall, NormBackwardCall, RotaryCall, GateCall, DropoutCall, DequantizeCall,
-                 ProductCall, LowRankCall, DeltaStepCall, SampleCall, LogProbsCall, DecodeCall,
+                 ProductCall, LowRankCall, DeltaStepCall, DeltaSlabCall, SampleCall, LogProbsCall, DecodeCall,
                  PackedCall, PackedBackwardCall, SumCopiesCall>;
 
 // Queues the call on a stream of the current device. Throws if CUDA refuses it.

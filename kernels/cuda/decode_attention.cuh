@@ -137,7 +137,7 @@ __device__ __forceinline__ void RunDecodeTask(const DecodeCall& call, const Deco
     running.Weigh(scores);
     WaitForCopies<2>();
     __syncwarp();
-    AddWeightedRows(running.out, ring[value_stage], scores);
+    AddWeightedRows(running.out, ring[value_stage], Operand(scores));
     __syncwarp();
     key_stage = free_stage;
   }

@@ -10,6 +10,7 @@ namespace {
 constexpr int kReduceFloats = kReduceBytes / sizeof(float);
 
 __device__ __forceinline__ float Logistic(float x) { return 1 / (1 + expf(-x)); }
+__device__ __forceinline__ float Softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 template <typename T>
 __global__ void __launch_bounds__(kElementwiseThreads) DeltaConvolveKernel(DeltaStepCall call) {
@@ -28,16 +29,13 @@ __global__ void __launch_bounds__(kElementwiseThreads) DeltaConvolveKernel(Delta
   call.mixed[row * channels + channel] = sum * Logistic(sum);
 }
 
-// The published models' heads. A column of such a state fits in a thread's registers.
-constexpr int kUsualDeltaDim = 128;
-
-// A block for each head of each row, and a thread for each column of its state. Unless kUsual, the
-// column is read twice.
+// A block for each head of each row, and a thread for each column of its state. With kUsual the
+// column fits in its registers, and otherwise it is read twice.
 template <typename T, bool kUsual>
-__global__ void __launch_bounds__(kUsual ? kUsualDeltaDim : kMostThreads)
+__global__ void __launch_bounds__(kUsual ? kFusedDeltaDim : kMostThreads)
     DeltaStateKernel(DeltaStepCall call) {
-  const int keys = kUsual ? kUsualDeltaDim : call.key_dim;
-  const int values = kUsual ? kUsualDeltaDim : call.value_dim;
+  const int keys = kUsual ? kFusedDeltaDim : call.key_dim;
+  const int values = kUsual ? kFusedDeltaDim : call.value_dim;
   const int64_t row = blockIdx.x;
   const int head = blockIdx.y, column = min(static_cast<int>(threadIdx.x), values - 1);
   const bool has_column = threadIdx.x < static_cast<unsigned>(values);
@@ -51,10 +49,10 @@ __global__ void __launch_bounds__(kUsual ? kUsualDeltaDim : kMostThreads)
   };
   const float* const state = column_in(call.sources[row]);
   float* const next = column_in(call.targets[row]);
-  float held[kUsual ? kUsualDeltaDim : 1];
+  float held[kUsual ? kFusedDeltaDim : 1];
   if constexpr (kUsual) {
 #pragma unroll
-    for (int i = 0; i < kUsualDeltaDim; ++i) held[i] = state[i * values];
+    for (int i = 0; i < kFusedDeltaDim; ++i) held[i] = state[i * values];
   }
   const auto old = [&](int i) { return kUsual ? held[kUsual ? i : 0] : state[i * values]; };
 
@@ -78,7 +76,7 @@ __global__ void __launch_bounds__(kUsual ? kUsualDeltaDim : kMostThreads)
   const float z = gate(head * values + column);
   const float beta = Logistic(gate(call.value_heads * values + head));
   const float step = gate(call.value_heads * (values + 1) + head) + call.bias[head];
-  const float decay = expf(-call.rate[head] * (step > 20 ? step : log1pf(expf(step))));
+  const float decay = expf(-call.rate[head] * Softplus(step));
   float read = 0;
   if (has_column) {
     float recalled = 0;
@@ -106,7 +104,7 @@ void Run(const DeltaStepCall& call, Stream stream) {
   void (*const kernels[2][2])(DeltaStepCall) = {
       {DeltaStateKernel<float, false>, DeltaStateKernel<float, true>},
       {DeltaStateKernel<Bf16, false>, DeltaStateKernel<Bf16, true>}};
-  const bool is_usual = call.key_dim == kUsualDeltaDim && call.value_dim == kUsualDeltaDim;
+  const bool is_usual = call.key_dim == kFusedDeltaDim && call.value_dim == kFusedDeltaDim;
   Launch(kernels[call.is_bf16][is_usual], dim3(call.rows, call.value_heads),
          ThreadsFor(call.value_dim, kMostThreads), kReduceBytes + 2 * sizeof(float) * call.key_dim,
          stream, call);

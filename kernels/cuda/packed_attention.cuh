@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kPackedThreads) PackedForwardKernel(PackedCall
       }
     }
     running.Weigh(scores);
-    AddWeightedRows(running.out, shared.v[stage], scores);
+    AddWeightedRows(running.out, shared.v[stage], Operand(scores));
   }
 
 #pragma unroll
@@ -235,7 +235,7 @@ __global__ void __launch_bounds__(kPackedThreads) PackedBackwardKernel(PackedBac
         scores[group][i] = !is_seen ? 0 : for_v ? weight : grad_score;
       }
     }
-    AddWeightedRows(grad, for_v ? shared.second[stage] : shared.first[stage], scores);
+    AddWeightedRows(grad, for_v ? shared.second[stage] : shared.first[stage], Operand(scores));
   }
 
 #pragma unroll

@@ -10,6 +10,7 @@
 #include <optional>
 #include <ranges>
 
+#include "kernels/cuda/delta_ops.h"
 #include "kernels/delta/rule.h"
 #include "kernels/scratch.h"
 
@@ -185,7 +186,8 @@ at::Tensor DeltaNet(const at::Tensor& joined, const DeltaNetWeights& weights, co
     for (const DeltaSlab& slab : batch.slabs) {
       if (tape != nullptr && &slab != &batch.slabs.front())
         tape->carried.push_back(CopyOfFirst(carried, slab.runs()));
-      SlabPass(slab, joined, weights, carried).Forward(out);
+      plan.fused ? FusedDeltaSlab(slab, joined, weights, carried, out)
+                 : SlabPass(slab, joined, weights, carried).Forward(out);
     }
     for (int i = 0; i < std::ssize(batch.runs); ++i) {
       if (batch.runs[i].target == 0) continue;
@@ -205,9 +207,14 @@ at::Tensor DeltaNetBackward(const at::Tensor& grad, const at::Tensor& joined,
   for (const DeltaBatch& batch : std::views::reverse(plan.batches)) {
     const DeltaStates grad_carried = Gather(grad_slots, batch.targets);
     for (const DeltaSlab& slab : std::views::reverse(batch.slabs)) {
-      const DeltaStates carried = &slab == &batch.slabs.front() ? Gather(tape.slots, batch.sources)
-                                                                : CopyOfFirst(*kept++, slab.runs());
-      SlabPass(slab, joined, weights, carried).Backward(grad, grad_carried, grad_joined);
+      const bool is_first = &slab == &batch.slabs.front();
+      const DeltaStates carried = is_first ? Gather(tape.slots, batch.sources) : *kept++;
+      if (plan.fused) {
+        FusedDeltaSlabBackward(slab, joined, weights, carried, grad, grad_carried, grad_joined);
+      } else {
+        SlabPass(slab, joined, weights, is_first ? carried : CopyOfFirst(carried, slab.runs()))
+            .Backward(grad, grad_carried, grad_joined);
+      }
     }
     // One at a time, since a GPU would add them in no fixed order.
     for (int i = 0; i < std::ssize(batch.runs); ++i) {

@@ -24,19 +24,29 @@ std::vector<at::Tensor> UploadLists(const std::vector<Indexes>& lists, at::Devic
   return host.to(device, at::kLong, /*non_blocking=*/true).split_with_sizes(sizes);
 }
 
-// Takes steps from each run's row `done` on, and advances that.
-DeltaSlab PlanSlab(std::span<const DeltaRun> runs, int length, int history, at::Device device,
-                   int& done) {
-  DeltaSlab slab = {.length = length};
-  Indexes rows, valid, places, own_rows, previous, tails;
-  for (int chunks = 0; done < runs.front().length; done += length) {
-    const auto count = static_cast<int>(
-        std::ranges::count_if(runs, [&](const DeltaRun& run) { return run.length > done; }));
-    if (chunks + count > DeltaSlabChunks(device.is_cuda())) break;
-    if (chunks == 0) tails.resize(int64_t{count} * history);
-    for (int i = 0; i < count; ++i) {
+// Both list the slab whose steps start at each run's row `done`.
+void ListChunks(std::span<const DeltaRun> runs, int done, at::Device device, DeltaSlab& slab) {
+  constexpr int kFields = 4;
+  Indexes table, starts = {0};
+  for (int run = 0; run < slab.runs(); ++run) {
+    const int rows = std::min<int>(runs[run].length - done, slab.steps.size() * slab.length);
+    for (int before = 0; before < rows; before += slab.length)
+      table.insert(table.end(), {run, runs[run].begin + done + before, before, rows - before});
+    starts.push_back(std::ssize(table) / kFields);
+  }
+  const auto lists = UploadLists({table, starts}, device);
+  slab.table = lists[0];
+  slab.starts = lists[1];
+}
+
+void ListRows(std::span<const DeltaRun> runs, int done, int history, at::Device device,
+              DeltaSlab& slab) {
+  const int length = slab.length;
+  Indexes rows, valid, places, own_rows, previous, tails(int64_t{slab.runs()} * history);
+  for (size_t step = 0; step < slab.steps.size(); ++step, done += length) {
+    for (int i = 0; i < slab.steps[step].count; ++i) {
       const int own = std::min(runs[i].length - done, length);
-      if (chunks > 0) previous.push_back(slab.steps.back().first + i);
+      if (step > 0) previous.push_back(slab.steps[step - 1].first + i);
       for (int j = 0; j < history; ++j) tails[i * history + j] = std::ssize(rows) + own + j;
       for (int j = -history; j < length; ++j)
         rows.push_back(runs[i].begin + std::clamp(done + j, 0, runs[i].length - 1));
@@ -47,8 +57,6 @@ DeltaSlab PlanSlab(std::span<const DeltaRun> runs, int length, int history, at::
       valid.insert(valid.end(), own, 1);
       valid.insert(valid.end(), length - own, 0);
     }
-    slab.steps.push_back({chunks, count});
-    chunks += count;
   }
   const auto lists = UploadLists({rows, valid, places, own_rows, previous, tails}, device);
   slab.rows = lists[0];
@@ -57,10 +65,26 @@ DeltaSlab PlanSlab(std::span<const DeltaRun> runs, int length, int history, at::
   slab.own_rows = lists[3];
   slab.previous = lists[4];
   slab.tails = lists[5];
+}
+
+// Takes steps from each run's row `done` on, and advances that.
+DeltaSlab PlanSlab(std::span<const DeltaRun> runs, int length, const DeltaPlan& plan,
+                   at::Device device, int& done) {
+  DeltaSlab slab = {.length = length};
+  const int first = done;
+  for (int chunks = 0; done < runs.front().length; done += length) {
+    const auto count = static_cast<int>(
+        std::ranges::count_if(runs, [&](const DeltaRun& run) { return run.length > done; }));
+    if (chunks + count > plan.slab_chunks) break;
+    slab.steps.push_back({chunks, count});
+    chunks += count;
+  }
+  plan.fused ? ListChunks(runs, first, device, slab)
+             : ListRows(runs, first, plan.history, device, slab);
   return slab;
 }
 
-DeltaBatch PlanBatch(std::span<const DeltaRun> runs, int history, at::Device device) {
+DeltaBatch PlanBatch(std::span<const DeltaRun> runs, const DeltaPlan& plan, at::Device device) {
   std::vector<Indexes> slots(2);
   for (const DeltaRun& run : runs) {
     slots[0].push_back(run.source);
@@ -71,17 +95,19 @@ DeltaBatch PlanBatch(std::span<const DeltaRun> runs, int history, at::Device dev
   int length = kDeltaChunk;
   while (length > kMostDeltaHistory && length >= 2 * runs.front().length) length /= 2;
   for (int done = 0; done < runs.front().length;)
-    batch.slabs.push_back(PlanSlab(runs, length, history, device, done));
+    batch.slabs.push_back(PlanSlab(runs, length, plan, device, done));
   return batch;
 }
 
 }  // namespace
 
 std::shared_ptr<const DeltaPlan> PlanDeltaNet(std::span<const DeltaRun> runs, int history,
-                                              at::Device device) {
+                                              at::Device device, bool fused, int slab_chunks) {
   TORCH_CHECK(history >= 1 && history <= kMostDeltaHistory, "The convolution is too wide");
   auto plan = std::make_shared<DeltaPlan>();
   plan->history = history;
+  plan->fused = fused;
+  plan->slab_chunks = slab_chunks > 0 ? slab_chunks : DeltaSlabChunks(device.is_cuda(), fused);
   std::set<int> written;
   std::vector<DeltaRun> waves[2];
   for (const DeltaRun& run : runs) {
@@ -92,12 +118,12 @@ std::shared_ptr<const DeltaPlan> PlanDeltaNet(std::span<const DeltaRun> runs, in
     plan->tokens += run.length;
     plan->slots = std::max({plan->slots, run.source + 1, run.target + 1});
   }
-  const size_t most = DeltaSlabChunks(device.is_cuda()) / kLeastDeltaSteps;
+  const size_t most = plan->slab_chunks / kLeastDeltaSteps;
   for (std::vector<DeltaRun>& wave : waves) {
     std::ranges::stable_sort(wave, std::greater(), &DeltaRun::length);
     for (size_t first = 0; first < wave.size(); first += most) {
       const auto some = std::span(wave).subspan(first, std::min(most, wave.size() - first));
-      plan->batches.push_back(PlanBatch(some, history, device));
+      plan->batches.push_back(PlanBatch(some, *plan, device));
     }
   }
   return plan;

@@ -19,7 +19,8 @@ struct DeltaSlab {
 
   int length = 0;  // Of a chunk.
   std::vector<Step> steps;
-  // All are int64 on the device.
+  // All are int64 on the device. A fused plan has only these two, which are DeltaSlabCall's.
+  at::Tensor table, starts;
   at::Tensor rows;      // [chunks, history + length]. Any row stands where a run has none.
   at::Tensor valid;     // [chunks, length]: 1 where the run has a row, else 0.
   at::Tensor places;    // The indexes of those ones,
@@ -39,6 +40,8 @@ struct DeltaPlan {
   int tokens = 0;
   int history = 0;
   int slots = 1;
+  bool fused = false;
+  int slab_chunks = 0;
   std::vector<DeltaBatch> batches;  // Each comes after those whose targets it reads.
 };
 

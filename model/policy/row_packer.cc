@@ -1,4 +1,5 @@
 #include "model/policy/row_packer.h"
+#include "kernels/backend.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
@@ -140,8 +141,14 @@ DecoderInput RowPacker::Finish(bool training) {
                      .positions = Upload(positions_, device).view({-1, 3}),
                      .packed = kernels::PlanPackedAttention(segments_, device, training, spans_),
                      .lora = {adapter_}};
-  if (model_.config.is_recurrent())
-    input.runs = kernels::PlanDeltaNet(runs_, model_.config.delta_net.history, device);
+  if (model_.config.is_recurrent()) {
+    const DeltaNetConfig& delta = model_.config.delta_net;
+    const bool fused = device.is_cuda() && model_.options.dtype() == at::kBFloat16 &&
+                       kernels::GetBackend() == kernels::Backend::kFused &&
+                       kernels::FitsDeltaKernels(delta.value_heads, delta.key_dim, delta.value_dim,
+                                                 delta.history);
+    input.runs = kernels::PlanDeltaNet(runs_, delta.history, device, fused);
+  }
   if (!routing_.empty()) input.given_routing = UploadRouting();
   if (!image_rows_.empty()) input.image_rows = Upload(image_rows_, device);
   for (const std::vector<at::Tensor>& parts : std::exchange(features_, {}))

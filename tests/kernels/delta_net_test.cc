@@ -54,6 +54,44 @@ class DeltaNetTest : public OpsTest {
         .mul(at::silu(parts[1]));
   }
 
+  // Each group is the lengths of a prefix and of its samples.
+  void CheckChunks(const DeltaNetWeights& weights, const std::vector<std::vector<int>>& groups,
+                   bool fused, double tolerance) {
+  std::vector<DeltaRun> runs;
+  int tokens = 0;
+  for (int group = 0; group < std::ssize(groups); ++group) {
+    const int slot = groups[group][0] > 0 ? group + 1 : 0;
+    for (size_t i = slot == 0; i < groups[group].size(); tokens += groups[group][i++])
+      runs.push_back({tokens, groups[group][i], i > 0 ? slot : 0, i > 0 ? 0 : slot});
+  }
+  const at::Tensor joined = Random({tokens, weights.columns()});
+  // Equal keys that are written in full are the hardest system to solve.
+  joined.narrow(0, 150, 100).copy_(joined[150].clone()).slice(1, -8, -4).fill_(8);
+  joined.requires_grad_();
+  std::vector<at::Tensor> outputs;
+  at::Tensor prefix;
+  for (const DeltaRun& run : runs) {
+    const at::Tensor rows = joined.narrow(0, run.begin, run.length);
+    if (run.source == 0) prefix = rows;
+    const at::Tensor whole = run.source == 0 ? rows : at::cat({prefix, rows});
+    outputs.push_back(Expected(whole, weights).slice(0, -run.length));
+  }
+  const at::Tensor expected = at::cat(outputs), grad = Random(expected.sizes());
+  expected.backward(grad);
+
+  const auto plan = PlanDeltaNet(runs, 3, device(), fused, /*slab_chunks=*/8);
+  DeltaTape tape;
+  EXPECT_LT(RelativeError(DeltaNet(Put(joined), weights, *plan, nullptr, &tape), expected),
+            tolerance);
+  const at::Tensor back = DeltaNetBackward(Put(grad), Put(joined), weights, *plan, tape, {8, 8});
+  const int edges[] = {0, weights.keys(), 2 * weights.keys(), weights.channels(), -8, -4, INT_MAX};
+  for (size_t part = 0; part + 1 < std::size(edges); ++part) {
+    const int begin = edges[part], end = edges[part + 1];
+    EXPECT_LT(RelativeError(back.slice(1, begin, end), joined.grad().slice(1, begin, end)),
+              tolerance) << "from column " << begin;
+}
+}
+
   double Tolerance() const { return type() == at::kFloat ? 2e-5 : Rounding(); }
 };
 COHORT_TEST_EACH_SUBJECT(DeltaNetTest, at::kFloat, at::kBFloat16);
@@ -84,40 +122,17 @@ TEST_P(DeltaNetTest, StepsGoOnFromASharedPrefixAndThenFromThemselves) {
 
 TEST_P(DeltaNetTest, ChunksGiveTheDefinitionAndItsGradient) {
   if (subject() != Subject::kCpu && subject() != Subject::kGpu) GTEST_SKIP() << "It is plain ATen";
-  const DeltaNetWeights weights = NewWeights(12, 20);
-  // Each is a prefix and its samples. One has several slabs, and one several batches.
-  const std::vector<std::vector<int>> groups = {
-      {1, 1, 2}, {0, 3}, {2, 64, 65}, {600, 5}, {63, 1, 1, 2, 3, 4, 8, 9, 17, 33}, {7}};
-  std::vector<DeltaRun> runs;
-  int tokens = 0;
-  for (int group = 0; group < std::ssize(groups); ++group) {
-    const int slot = groups[group][0] > 0 ? group + 1 : 0;
-    for (size_t i = slot == 0; i < groups[group].size(); tokens += groups[group][i++])
-      runs.push_back({tokens, groups[group][i], i > 0 ? slot : 0, i > 0 ? 0 : slot});
-  }
-  const at::Tensor joined = Random({tokens, weights.columns()});
-  // Equal keys that are written in full are the hardest system to solve.
-  joined.narrow(0, 300, 100).copy_(joined[300].clone()).slice(1, -8, -4).fill_(8);
-  joined.requires_grad_();
-  std::vector<at::Tensor> outputs;
-  at::Tensor prefix;
-  for (const DeltaRun& run : runs) {
-    const at::Tensor rows = joined.narrow(0, run.begin, run.length);
-    if (run.source == 0) prefix = rows;
-    const at::Tensor whole = run.source == 0 ? rows : at::cat({prefix, rows});
-    outputs.push_back(Expected(whole, weights).slice(0, -run.length));
-  }
-  const at::Tensor expected = at::cat(outputs), grad = Random(expected.sizes());
-  expected.backward(grad);
+  // One has several slabs, and one several batches.
+  CheckChunks(NewWeights(12, 20),
+              {{1, 1, 2}, {0, 3}, {2, 64, 65}, {600, 5}, {63, 1, 1, 2, 3, 4, 8, 9, 17, 33}, {7}},
+              /*fused=*/false, Tolerance());
+}
 
-  const auto plan = PlanDeltaNet(runs, 3, device());
-  DeltaTape tape;
-  EXPECT_LT(RelativeError(DeltaNet(Put(joined), weights, *plan, nullptr, &tape), expected),
-            Tolerance());
-  const at::Tensor back = DeltaNetBackward(Put(grad), Put(joined), weights, *plan, tape, {8, 8});
-  for (const auto& [begin, end] : {std::pair(0, -8), std::pair(-8, -4), std::pair(-4, INT_MAX)})
-    EXPECT_LT(RelativeError(back.slice(1, begin, end), joined.grad().slice(1, begin, end)),
-              Tolerance());
+TEST_P(DeltaNetTest, FusedChunksGiveThemOnTensorCores) {
+  if (subject() != Subject::kGpu || type() == at::kFloat) GTEST_SKIP() << "It is for bfloat16 GPUs";
+  constexpr double kOperandsAreRounded = 0x1p-6;
+  CheckChunks(NewWeights(128, 128), {{1, 2, 17}, {0, 3}, {322, 65}, {258, 1}}, /*fused=*/true,
+              kOperandsAreRounded);
 }
 
 }  // namespace
