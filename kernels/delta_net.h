@@ -63,7 +63,8 @@ struct DeltaRun {
 // `slab_chunks` takes the place of DeltaSlabChunks, so that tests cross slabs with few rows.
 struct DeltaPlan;
 std::shared_ptr<const DeltaPlan> PlanDeltaNet(std::span<const DeltaRun> runs, int history,
-                                              at::Device device, bool fused = false, int slab_chunks = 0);
+                                              at::Device device, bool fused = false,
+                                              int slab_chunks = 0);
 
 // The states from which the backward pass computes each part again.
 struct DeltaTape {

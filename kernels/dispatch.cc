@@ -268,6 +268,21 @@ at::Tensor ExpertProduct(const at::Tensor& x, const Experts& experts, const at::
   return call.ops().ExpertProduct(x, experts, ends, pass);
 }
 
+Routing Route(const at::Tensor& logits, const at::Tensor& given, int count, bool renormalize) {
+  const Call call(__func__, logits, 2);
+  call.Check("logits", logits, logits.sizes(), at::kFloat);
+  TORCH_CHECK(count > 0 && count <= logits.size(1), "Route cannot choose ", count, " experts");
+  if (given.defined()) call.Check("given", given, {logits.size(0), count}, at::kLong);
+  return call.ops().Route(logits, given, count, renormalize);
+}
+
+at::Tensor CollectPairs(const at::Tensor& x, const at::Tensor& places, const at::Tensor& weights) {
+  const Call call(__func__, x, 2);
+  call.Check("places", places, {x.size(0) / places.size(1), places.size(1)}, at::kLong);
+  call.Check("weights", weights, places.sizes(), at::kFloat);
+  return call.ops().CollectPairs(x, places, weights);
+}
+
 at::Tensor DeltaNetStep(const at::Tensor& joined, const DeltaNetWeights& weights,
                         const DeltaStates& states, const at::Tensor& sources,
                         const at::Tensor& targets, Margins margins) {

@@ -10,6 +10,7 @@
 #include "kernels/packed_attention.h"
 #include "kernels/products.h"
 #include "kernels/quantized.h"
+#include "kernels/routing.h"
 #include "kernels/row_adapters.h"
 
 namespace cohort::kernels {
@@ -45,6 +46,10 @@ class Ops {
                                    const at::Tensor& sum) const;
   virtual at::Tensor ExpertProduct(const at::Tensor& x, const Experts& experts,
                                    const at::Tensor& ends, ExpertPass pass) const;
+  virtual Routing Route(const at::Tensor& logits, const at::Tensor& given, int count,
+                        bool renormalize) const;
+  virtual at::Tensor CollectPairs(const at::Tensor& x, const at::Tensor& places,
+                                  const at::Tensor& weights) const;
   virtual at::Tensor LowRankByRow(const at::Tensor& x, const FactorTable& table,
                                   const at::Tensor& adapters, int64_t outputs) const;
   virtual at::Tensor DeltaNetStep(const at::Tensor& joined, const DeltaNetWeights& weights,

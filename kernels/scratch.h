@@ -56,7 +56,8 @@ inline constexpr int kLeastDeltaSteps = 4;
 inline constexpr int kMostDeltaHistory = 8;
 inline constexpr float kDeltaKeyEpsilon = 1e-6;
 
-// Its fused kernels take the published models' sizes, in bfloat16. Rows must keep 16-byte alignment.
+// Its fused kernels take the published models' sizes, in bfloat16. Rows must keep 16-byte
+// alignment.
 inline constexpr int kFusedDeltaDim = 128;
 inline constexpr int kFusedDeltaHistory = 3;
 constexpr bool FitsDeltaKernels(int value_heads, int key_dim, int value_dim, int history) {

@@ -141,6 +141,13 @@ class Trial {
     return results;
   }
 
+  Results Routes() {
+    const Routing routing = ops_.Route(Floats({kProductRows, 40}), {}, 3, /*renormalize=*/false);
+    const at::Tensor rows = Random({3 * kProductRows, shapes_.hidden});
+    return {routing.chosen, routing.shares, routing.tokens, routing.ends,
+            ops_.CollectPairs(rows, routing.places, routing.shares)};
+  }
+
   // The rows start from a shared state, from their own and from none. The last is padding.
   Results DeltaStep() {
     const DeltaNetWeights weights = RandomDeltaNet();
@@ -156,8 +163,8 @@ class Trial {
   Results DeltaChunks() {
     const DeltaNetWeights weights = RandomDeltaNet();
     const DeltaRun runs[] = {{0, 70, 0, 1}, {70, 2, 1}, {72, 9, 1}};
-    const auto plan = PlanDeltaNet(runs, weights.history(), device_,
-                                   device_.is_cuda() && FusesDeltaNet(shapes_));
+    const auto plan =
+        PlanDeltaNet(runs, weights.history(), device_, device_.is_cuda() && FusesDeltaNet(shapes_));
     const at::Tensor joined = Random({81, weights.columns()});
     DeltaTape tape;
     const at::Tensor out = DeltaNet(joined, weights, *plan, nullptr, &tape, kMargins);
@@ -267,7 +274,8 @@ class Trial {
   }
 
   DeltaNetWeights RandomDeltaNet() {
-    DeltaNetWeights weights = {2, kDeltaHeads, shapes_.delta_key_dim, shapes_.delta_value_dim, 1e-6};
+    DeltaNetWeights weights = {2, kDeltaHeads, shapes_.delta_key_dim, shapes_.delta_value_dim,
+                               1e-6};
     weights.convolution = Floats({4, weights.channels()});
     weights.rate = Floats({kDeltaHeads}).abs().div(20);
     weights.bias = Floats({kDeltaHeads});
@@ -323,9 +331,11 @@ std::vector<Case> CasesFor(const KernelShapes& shapes) {
        rounded,
        shapes.expert_inner > 0,
        {kGroupedProduct}},
+      {"routing", &Trial::Routes, rounded, shapes.expert_inner > 0},
       {"row_adapters", &Trial::RowAdapters, product, shapes.generates && shapes.several_adapters},
       {"delta_step", &Trial::DeltaStep, rounded, shapes.generates && shapes.delta_key_dim > 0},
-      {"delta_chunks", &Trial::DeltaChunks, FusesDeltaNet(shapes) ? product : rounded, shapes.delta_key_dim > 0},
+      {"delta_chunks", &Trial::DeltaChunks, FusesDeltaNet(shapes) ? product : rounded,
+       shapes.delta_key_dim > 0},
       {"gradient_product", &Trial::GradientProduct, kFloatTolerance, shapes.learns},
       {"sample", &Trial::Sampling, kFloatTolerance, shapes.generates},
       {"log_probs", &Trial::LogProbs, std::max(product, long_sum), shapes.learns},

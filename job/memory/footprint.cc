@@ -159,7 +159,7 @@ double Footprint::DeltaScratch(bool training) const {
       delta.value_heads * std::max({delta.key_dim, delta.value_dim, kernels::kDeltaChunk});
   if (fused) {
     const double runs = chunks / kernels::kLeastDeltaSteps;
-    return chunks * value_ * kernels::kDeltaChunk * row * (training ? 13.1 : 4.1) +
+    return chunks * value_ * kernels::kDeltaChunk * row * (training ? 13.6 : 4.6) +
            runs * state_ * (training ? 2.1 : 1.1);
   }
   return chunks *

@@ -10,6 +10,7 @@
 #include "kernels/cuda/packed_attention.cuh"
 #include "kernels/cuda/product.cuh"
 #include "kernels/cuda/rotary.cuh"
+#include "kernels/cuda/routing.cuh"
 #include "kernels/cuda/row_adapters.cuh"
 #include "kernels/cuda/sample.cuh"
 

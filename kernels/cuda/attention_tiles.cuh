@@ -63,7 +63,8 @@ __device__ __forceinline__ void ForEachValue(float (&x)[kGroups][4], Visit visit
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) visit(x[group][i], FragmentRow(i / 2), FragmentColumn(group) + i % 2);
+    for (int i = 0; i < 4; ++i)
+      visit(x[group][i], FragmentRow(i / 2), FragmentColumn(group) + i % 2);
   }
 }
 

@@ -115,6 +115,25 @@ struct ProductCall {
   int x_stride, out_stride;
 };
 
+// With `is_given`, `chosen` is read and not written.
+struct RouteCall {
+  bool is_given, renormalize;
+  int tokens, experts, count;
+  const float* logits;
+  int64_t *chosen, *places, *pairs, *place_tokens;
+  float* shares;
+  int* ends;
+};
+
+struct CollectCall {
+  bool is_bf16;
+  int tokens, width, count;
+  const void* x;
+  const int64_t* places;
+  const float* weights;
+  void* out;
+};
+
 struct FactorAddress {
   const void *a, *b;
   int64_t a_stride, b_stride, ranks;
@@ -281,10 +300,10 @@ struct SumCopiesCall {
   void* sums;
 };
 
-using KernelCall =
-    std::variant<NormCall, NormBackwardCall, RotaryCall, GateCall, DropoutCall, DequantizeCall,
-                 ProductCall, LowRankCall, DeltaStepCall, DeltaSlabCall, SampleCall, LogProbsCall, DecodeCall,
-                 PackedCall, PackedBackwardCall, SumCopiesCall>;
+using KernelCall = std::variant<NormCall, NormBackwardCall, RotaryCall, GateCall, DropoutCall,
+                                DequantizeCall, ProductCall, RouteCall, CollectCall, LowRankCall,
+                                DeltaStepCall, DeltaSlabCall, SampleCall, LogProbsCall, DecodeCall,
+                                PackedCall, PackedBackwardCall, SumCopiesCall>;
 
 // Queues the call on a stream of the current device. Throws if CUDA refuses it.
 void LaunchOnGpu(const KernelCall& call, Stream stream);

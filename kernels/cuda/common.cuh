@@ -51,6 +51,11 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
 template <int N>
 using Floats = Vector<float, N>;
 
+// Undoes PackBf16.
+__device__ __forceinline__ Floats<2> Unpack(uint32_t pair) {
+  return {{__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)}};
+}
+
 // The N elements of type T from `index` on.
 template <typename T, int N>
 __device__ __forceinline__ Floats<N> Load(const void* array, int64_t index) {
@@ -64,8 +69,8 @@ __device__ __forceinline__ Floats<N> Load(const void* array, int64_t index) {
     Floats<N> x;
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) {
-      x[2 * i] = __uint_as_float(pairs[i] << 16);
-      x[2 * i + 1] = __uint_as_float(pairs[i] & 0xFFFF0000);
+      x[2 * i] = Unpack(pairs[i])[0];
+      x[2 * i + 1] = Unpack(pairs[i])[1];
     }
     return x;
   }
@@ -93,6 +98,17 @@ __device__ __forceinline__ float Rounded(float x) {
 }
 
 __device__ __forceinline__ float Exp(float x) { return Exp2(x * kLog2E); }
+
+// A bijection under which unsigned order is the order of floats.
+__device__ __forceinline__ uint32_t OrderedBits(float x) {
+  const uint32_t bits = __float_as_uint(x);
+  return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+// Larger for a larger x, and for the lower index of equal ones. Even a NaN has its place.
+__device__ __forceinline__ uint64_t RankOf(float x, int index) {
+  return uint64_t{OrderedBits(x)} << 32 | ~static_cast<uint32_t>(index);
+}
 
 struct Sum {
   template <typename T>

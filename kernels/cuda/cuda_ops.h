@@ -35,6 +35,10 @@ class CudaOps : public Ops {
                            const at::Tensor& sum) const override;
   at::Tensor ExpertProduct(const at::Tensor& x, const Experts& experts, const at::Tensor& ends,
                            ExpertPass pass) const override;
+  Routing Route(const at::Tensor& logits, const at::Tensor& given, int count,
+                bool renormalize) const override;
+  at::Tensor CollectPairs(const at::Tensor& x, const at::Tensor& places,
+                          const at::Tensor& weights) const override;
   at::Tensor LowRankByRow(const at::Tensor& x, const FactorTable& table, const at::Tensor& adapters,
                           int64_t outputs) const override;
   at::Tensor DeltaNetStep(const at::Tensor& joined, const DeltaNetWeights& weights,

@@ -35,7 +35,7 @@ class SlabLaunch {
                                      weights.history()),
                 "DeltaNet: a fused plan does not suit these rows or weights");
     call.mixed = Keep(joined.new_empty({call.chunks, call.channels, kDeltaChunk}));
-    call.inverses = ForEachHead(kDeltaChunk * kDeltaChunk);
+    call.inverses = ForEachHead(2 * kDeltaChunk * kDeltaChunk);
     call.scores = ForEachHead(kDeltaChunk * kDeltaChunk);
     call.gates = static_cast<cuda::DeltaGates*>(ForEachHead(sizeof(cuda::DeltaGates) / 2));
   }

@@ -17,7 +17,7 @@ constexpr int kStateValues = kFusedDeltaDim * kFusedDeltaDim;
 
 using ChunkTile = Tile<kDeltaChunk, kFusedDeltaDim>;
 using PairTile = Tile<kDeltaChunk, kDeltaChunk>;
-using ByRow = float[kDeltaChunk / 8][4];      // A warp's 16 of something, for each row of a chunk,
+using ByRow = float[kDeltaChunk / 8][4];     // A warp's 16 of something, for each row of a chunk,
 using ByKey = float[kFusedDeltaDim / 8][4];  // or for each column of a key.
 
 __device__ __forceinline__ int FirstOfWarp() { return threadIdx.x / kWarp * 16; }
@@ -121,18 +121,22 @@ __global__ void __launch_bounds__(kChunkThreads) DeltaSolveKernel(DeltaSlabCall 
   StoreRows(head.In(call.scores, kPairValues), scores);
   AddDotProducts(overlaps, shared.k, shared.k.Rows(first));
   ForEachValue(overlaps, [&](float x, int i, int j) {
-    shared.lower[first + i][j] = x * shared.gates.Between(first + i, j) * shared.gates.beta[first + i];
+    shared.lower[first + i][j] =
+        x * shared.gates.Between(first + i, j) * shared.gates.beta[first + i];
   });
   __syncthreads();
   if (own >= kDeltaChunk) return;
 
+  // Where keys repeat, a row's terms all but cancel. So what its rounding loses is kept too.
   float inverse[kDeltaChunk];
 #pragma unroll
   for (int row = 0; row < kDeltaChunk; ++row) {
     inverse[row] = row == own;
 #pragma unroll
     for (int j = 0; j < row; ++j) inverse[row] -= shared.lower[row][j] * inverse[j];
-    Store<Bf16, 1>(head.In(call.inverses, kPairValues), row * kDeltaChunk + own, {{inverse[row]}});
+    Bf16* const parts = head.In(call.inverses, 2 * kPairValues) + row * kDeltaChunk + own;
+    Store<Bf16, 1>(parts, 0, {{inverse[row]}});
+    Store<Bf16, 1>(parts, kPairValues, {{inverse[row] - Rounded<Bf16>(inverse[row])}});
   }
 }
 
@@ -143,14 +147,16 @@ struct ScanMemory {
     cuda::Fetch<kScanThreads>(q, head.queries());
     cuda::Fetch<kScanThreads>(k, head.keys());
     cuda::Fetch<kScanThreads>(rows, third);
-    cuda::Fetch<kScanThreads>(inverse, head.In(head.call.inverses, kPairValues));
+    const Bf16* const parts = head.In(head.call.inverses, 2 * kPairValues);
+    cuda::Fetch<kScanThreads>(inverse, parts);
+    cuda::Fetch<kScanThreads>(inverse_rest, parts + kPairValues);
     cuda::Fetch<kScanThreads>(scores, head.In(head.call.scores, kPairValues));
     gates.Fetch(head);
     FinishFetches();
   }
 
   ChunkTile q, k, rows, writes;
-  PairTile inverse, scores;
+  PairTile inverse, inverse_rest, scores;
   Gates gates;
 };
 
@@ -187,7 +193,8 @@ __device__ __forceinline__ void CopyOut(ChunkTile& tile, Bf16* target) {
 template <typename Move>
 __device__ __forceinline__ void MoveState(const DeltaSlabCall& call, float* matrices, ByKey& state,
                                           Move move) {
-  float* const own = matrices + (int64_t{blockIdx.x} * call.value_heads + blockIdx.y) * kStateValues;
+  float* const own =
+      matrices + (int64_t{blockIdx.x} * call.value_heads + blockIdx.y) * kStateValues;
   ForEachValue(state, [&](float& x, int value, int key) {
     move(x, own[key * kFusedDeltaDim + FirstOfWarp() + value]);
   });
@@ -217,11 +224,13 @@ __device__ __forceinline__ void Gate(const ChunkHead& head, ChunkTile& reads) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float logistic = Logistic(z[i]), silu = z[i] * logistic;
-      out[i] = read[i] * inverse * norm[i] * (kBackward ? grad[i] * SiluSlope(z[i], logistic) : silu);
+      out[i] =
+          read[i] * inverse * norm[i] * (kBackward ? grad[i] * SiluSlope(z[i], logistic) : silu);
       grad[i] *= norm[i] * silu;
     }
     const int place = kBackward ? head.z() + column : value;
-    if (row < chunk.rest) Store<Bf16, 8>(call.out, (chunk.row + row) * call.out_stride + place, out);
+    if (row < chunk.rest)
+      Store<Bf16, 8>(call.out, (chunk.row + row) * call.out_stride + place, out);
     if (!kBackward) continue;
     const float pull = HeadDot(read, grad) / kFusedDeltaDim * inverse * inverse;
 #pragma unroll
@@ -248,6 +257,7 @@ __global__ void __launch_bounds__(kScanThreads) DeltaScanKernel(DeltaSlabCall ca
       x = (ReadTransposed(shared.rows, value, row) - gates.FromStart(row) * x) * gates.beta[row];
     });
     AddDotProducts(writes, shared.inverse, Operand(sides));
+    AddDotProducts(writes, shared.inverse_rest, Operand(sides));
     AddDotProducts(reads, shared.q, Operand(state));
     ForEachValue(reads, [&](float& x, int, int row) { x *= gates.FromStart(row); });
     AddDotProducts(reads, shared.scores, Operand(writes));
@@ -278,13 +288,14 @@ __global__ void __launch_bounds__(kScanThreads) DeltaScanBackwardKernel(DeltaSla
     ByRow writes = {}, values = {}, reads;  // Their gradients.
     AddDotProducts(writes, shared.k, Operand(grad));
     ForEachValue(writes, [&](float& x, int, int row) { x *= gates.ToEnd(row); });
-    ForEachValue(reads,
-                 [&](float& x, int value, int row) { x = ReadTransposed(shared.rows, value, row); });
+    ForEachValue(
+        reads, [&](float& x, int value, int row) { x = ReadTransposed(shared.rows, value, row); });
     AddWeightedRows(writes, shared.scores, Operand(reads));
     ForEachValue(grad, [decay = gates.OverChunk()](float& x, int, int) { x *= decay; });
     ForEachValue(reads, [&](float& x, int, int row) { x *= gates.FromStart(row); });
     AddWeightedRows(grad, shared.q, Operand(reads));
     AddWeightedRows(values, shared.inverse, Operand(writes));
+    AddWeightedRows(values, shared.inverse_rest, Operand(writes));
     ForEachValue(values, [&](float& x, int, int row) { x *= gates.beta[row]; });
     WriteTransposed(shared.rows, values);
     ForEachValue(values, [&](float& x, int, int row) { x *= -gates.FromStart(row); });

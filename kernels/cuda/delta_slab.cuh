@@ -7,7 +7,8 @@
 //
 // A decay scales each term that joins a later row to an earlier one. So the gradient of a row's sum
 // of log-decays is q and k times their gradients as the later row, less k times its gradient as the
-// earlier. That of beta is the dot product of the write and the value's gradient, over beta squared.
+// earlier. That of beta is the dot product of the write and the value's gradient, over beta
+// squared.
 namespace cohort::kernels::cuda {
 namespace {
 
@@ -22,21 +23,22 @@ struct GradientMemory {
   float grad_sums[kDeltaChunk];
 };
 
-// For the lane's two rows.
-__device__ __forceinline__ Floats<2> RowDots(const ByKey& x, const Bf16* matrix) {
-  Floats<2> dots;
+// Of x and an operand of the same shape, for the lane's two rows.
+template <typename LoadOperand>
+__device__ __forceinline__ Floats<2> RowDots(const ByKey& x, LoadOperand load) {
+  Floats<2> sums = {};
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = (FirstOfWarp() + FragmentRow(half)) * kFusedDeltaDim;
-    float sum = 0;
+  for (int step = 0; step < kFusedDeltaDim / 16; ++step) {
+    uint32_t a[4];
+    load(a, step);
 #pragma unroll
-    for (int group = 0; group < kFusedDeltaDim / 8; ++group) {
-      const Floats<2> pair = Load<Bf16, 2>(matrix, row + FragmentColumn(group));
-      sum += x[group][2 * half] * pair[0] + x[group][2 * half + 1] * pair[1];
+    for (int i = 0; i < 4; ++i) {
+      const Floats<2> pair = Unpack(a[i]);
+      const float (&group)[4] = x[2 * step + i / 2];
+      sums[i % 2] += group[i % 2 * 2] * pair[0] + group[i % 2 * 2 + 1] * pair[1];
     }
-    dots[half] = WarpReduce(sum, Sum(), 4);
   }
-  return dots;
+  return {{WarpReduce(sums[0], Sum(), 4), WarpReduce(sums[1], Sum(), 4)}};
 }
 
 // The gradient of what reads the state at the warp's rows, from that of the result. `own(x, row)`
@@ -79,7 +81,13 @@ __global__ void __launch_bounds__(kChunkThreads) DeltaGradientKernel(DeltaSlabCa
   ByKey grad_q = {};
   ReaderGradient(shared, shared.grad_reads, grad_q, [](float x, int) { return x; });
   StoreRows(head.In(call.grad_queries, kChunkValues), grad_q);
-  const Floats<2> as_query = RowDots(grad_q, head.queries());
+  const Floats<2> as_query = RowDots(grad_q, [&](uint32_t (&a)[4], int step) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = first + FragmentRow(i % 2), column = FragmentColumn(2 * step + i / 2);
+      a[i] = *reinterpret_cast<const uint32_t*>(head.queries() + row * kFusedDeltaDim + column);
+    }
+  });
 
   ByKey grad_k = {};
   ReaderGradient(shared, shared.grad_values, grad_k, [&](float x, int row) {
@@ -91,7 +99,7 @@ __global__ void __launch_bounds__(kChunkThreads) DeltaGradientKernel(DeltaSlabCa
     return 0.f;
   });
   ForEachValue(grad_k, [](float& x, int, int) { x = -x; });
-  const Floats<2> as_later = RowDots(grad_k, head.keys());
+  const Floats<2> as_later = RowDots(grad_k, shared.k.Rows(first));
 
   __syncthreads();
   Fetch<kChunkThreads>(shared.state, grad_state);
@@ -101,17 +109,18 @@ __global__ void __launch_bounds__(kChunkThreads) DeltaGradientKernel(DeltaSlabCa
     x *= i == first + j ? 0 : -gates.Between(i, first + j);
   });
   AddWeightedRows(grad_k, shared.k, Operand(by_keys));
-  const Floats<2> before_end = RowDots(grad_k, head.keys());
+  const Floats<2> before_end = RowDots(grad_k, shared.k.Rows(first));
   FinishFetches();
   AddWeightedRows(grad_k, shared.state, [&](uint32_t (&a)[4], int step) {
     shared.writes.LoadOperand(a, first, step);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float decay = gates.ToEnd(first + FragmentRow(i % 2));
-      a[i] = PackBf16(__uint_as_float(a[i] << 16) * decay, __uint_as_float(a[i] & 0xFFFF0000) * decay);
+      const Floats<2> pair = Unpack(a[i]);
+      a[i] = PackBf16(pair[0] * decay, pair[1] * decay);
     }
   });
-  const Floats<2> after_end = RowDots(grad_k, head.keys());
+  const Floats<2> after_end = RowDots(grad_k, shared.k.Rows(first));
 
   __syncthreads();
   Fetch<kChunkThreads>(shared.q, head.queries());
@@ -121,13 +130,14 @@ __global__ void __launch_bounds__(kChunkThreads) DeltaGradientKernel(DeltaSlabCa
   FinishFetches();
   AddWeightedRows(grad_k, shared.q, Operand(by_queries));
   StoreRows(head.In(call.grad_keys, kChunkValues), grad_k);
-  const Floats<2> as_both = RowDots(grad_k, head.keys());
+  const Floats<2> as_both = RowDots(grad_k, shared.k.Rows(first));
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (Lane() % 4 != 0) continue;
     over_chunk += after_end[half] - before_end[half];
-    shared.grad_sums[first + FragmentRow(half)] = as_query[half] + 2 * as_later[half] - as_both[half];
+    shared.grad_sums[first + FragmentRow(half)] =
+        as_query[half] + 2 * as_later[half] - as_both[half];
   }
   float grad_step = BlockSum(over_chunk);
   const int own = threadIdx.x;

@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kUsual ? kFusedDeltaDim : kMostThreads)
   };
   const float* const state = column_in(call.sources[row]);
   float* const next = column_in(call.targets[row]);
-  float held[kUsual ? kFusedDeltaDim : 1];
+  float held[kUsual ? kFusedDeltaDim : 1] = {};
   if constexpr (kUsual) {
 #pragma unroll
     for (int i = 0; i < kFusedDeltaDim; ++i) held[i] = state[i * values];

@@ -55,6 +55,47 @@ at::Tensor CudaOps::LowRankByRow(const at::Tensor& x, const FactorTable& table,
   return out;
 }
 
+Routing CudaOps::Route(const at::Tensor& logits, const at::Tensor& given, int count,
+                       bool renormalize) const {
+  const int64_t tokens = logits.size(0);
+  const auto indexes = [&](at::IntArrayRef sizes) { return logits.new_empty(sizes, at::kLong); };
+  Routing routing = {.chosen = given.defined() ? given : indexes({tokens, count}),
+                     .shares = logits.new_empty({tokens, count}),
+                     .places = indexes({tokens, count}),
+                     .pairs = indexes({tokens * count}),
+                     .tokens = indexes({tokens * count}),
+                     .ends = logits.new_empty({logits.size(1)}, at::kInt)};
+  Launch(cuda::RouteCall{.is_given = given.defined(),
+                         .renormalize = renormalize,
+                         .tokens = Size(logits, 0),
+                         .experts = Size(logits, 1),
+                         .count = count,
+                         .logits = Data(logits),
+                         .chosen = Data<int64_t>(routing.chosen),
+                         .places = Data<int64_t>(routing.places),
+                         .pairs = Data<int64_t>(routing.pairs),
+                         .place_tokens = Data<int64_t>(routing.tokens),
+                         .shares = Data(routing.shares),
+                         .ends = Data<int>(routing.ends)},
+         logits.device());
+  return routing;
+}
+
+at::Tensor CudaOps::CollectPairs(const at::Tensor& x, const at::Tensor& places,
+                                 const at::Tensor& weights) const {
+  at::Tensor out = x.new_empty({places.size(0), x.size(1)});
+  Launch(cuda::CollectCall{.is_bf16 = !IsFloat32(x),
+                           .tokens = Size(places, 0),
+                           .width = Size(x, 1),
+                           .count = Size(places, 1),
+                           .x = x.data_ptr(),
+                           .places = Data<int64_t>(places),
+                           .weights = Data(weights),
+                           .out = out.data_ptr()},
+         x.device());
+  return out;
+}
+
 at::Tensor CudaOps::ExpertProduct(const at::Tensor& x, const Experts& experts,
                                   const at::Tensor& ends, ExpertPass pass) const {
   if (pass == ExpertPass::kDecode) {

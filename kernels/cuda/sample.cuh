@@ -22,11 +22,6 @@ struct SampleShared {
   int chosen_bin;
 };
 
-// A bijection under which unsigned order is the order of floats.
-__device__ __forceinline__ uint32_t OrderedBits(float x) {
-  const uint32_t bits = __float_as_uint(x);
-  return bits >> 31 ? ~bits : bits | 0x80000000;
-}
 __device__ __forceinline__ float FromOrderedBits(uint32_t bits) {
   return __uint_as_float(bits >> 31 ? bits & 0x7FFFFFFF : ~bits);
 }
@@ -36,7 +31,7 @@ template <typename Value>
 __device__ __forceinline__ int BlockArgMax(int begin, int end, Value value) {
   uint64_t best = 0;
   for (int i = begin + threadIdx.x; i < end; i += blockDim.x) {
-    best = Max()(best, uint64_t{OrderedBits(value(i))} << 32 | ~static_cast<uint32_t>(i));
+    best = Max()(best, RankOf(value(i), i));
   }
   return ~static_cast<uint32_t>(BlockReduce(best, Max(), uint64_t{0}));
 }

@@ -72,7 +72,7 @@ PartShape MlpShape(const ModelConfig& config, int layer) {
 PartShape WithExperts(PartShape part, const ModelConfig& config, const std::string& parent) {
   const MixtureConfig& mixture = config.mixture;
   const double hidden = config.hidden_size, inner = mixture.inner, chosen = mixture.chosen;
-  constexpr double kIndexes = 16;  // For each choice.
+  constexpr double kIndexes = 18;  // For each choice.
   part.expert = GatedMlpShape(parent, config.hidden_size, mixture.inner, false).sites;
   part.other_weights += hidden * (mixture.experts + 4);
   part.kept += chosen * (2 * inner + kIndexes) + 2 * mixture.experts;

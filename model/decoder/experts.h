@@ -1,20 +1,18 @@
 #pragma once
 
 #include "kernels/experts.h"
+#include "kernels/routing.h"
 #include "model/decoder/part.h"
 
 namespace cohort {
 
-// A layer's router and its frozen experts. A *pair* is a token with one of the experts that it
-// took.
+// A layer's router and its frozen experts.
 class RoutedExperts {
  public:
   // What Backward needs from Forward.
   struct Saved {
-    at::Tensor logits;         // [tokens, experts] float32
-    at::Tensor chosen;         // [tokens, chosen] int64
-    at::Tensor order, places;  // The pairs by expert, and each pair's place in that.
-    at::Tensor ends;
+    at::Tensor logits;  // [tokens, experts] float32
+    kernels::Routing routing;
     at::Tensor gate_up;  // By place.
   };
 
@@ -29,18 +27,13 @@ class RoutedExperts {
   std::pair<at::Tensor, at::Tensor> Backward(const at::Tensor& grad, const Saved& saved) const;
 
  private:
-  void Route(const at::Tensor& seen, const PartPass& pass, Saved& saved) const;
-  // [tokens, chosen] float32, before `scales_`.
-  at::Tensor Shares(const Saved& saved) const;
-  at::Tensor Scaled(const at::Tensor& shares, const Saved& saved) const;
-  // From [tokens, width] to a row for each place, and back by adding up.
-  at::Tensor Spread(const at::Tensor& x, const Saved& saved) const;
-  at::Tensor Collect(const at::Tensor& x, const Saved& saved) const;
+  // Applies `scales_` to a value for each pair.
+  at::Tensor Scaled(const at::Tensor& values, const kernels::Routing& routing) const;
 
   int layer_ = 0;
   MixtureConfig config_;
   kernels::Activation activation_ = kernels::Activation::kSilu;
-  at::Tensor router_, scales_, ids_;
+  at::Tensor router_, scales_;
   kernels::Experts gate_up_, down_;
 };
 

@@ -1,10 +1,11 @@
 #include "model/policy/row_packer.h"
-#include "kernels/backend.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+
+#include "kernels/backend.h"
 
 namespace cohort {
 namespace {
@@ -143,10 +144,10 @@ DecoderInput RowPacker::Finish(bool training) {
                      .lora = {adapter_}};
   if (model_.config.is_recurrent()) {
     const DeltaNetConfig& delta = model_.config.delta_net;
-    const bool fused = device.is_cuda() && model_.options.dtype() == at::kBFloat16 &&
-                       kernels::GetBackend() == kernels::Backend::kFused &&
-                       kernels::FitsDeltaKernels(delta.value_heads, delta.key_dim, delta.value_dim,
-                                                 delta.history);
+    const bool fused =
+        device.is_cuda() && model_.options.dtype() == at::kBFloat16 &&
+        kernels::GetBackend() == kernels::Backend::kFused &&
+        kernels::FitsDeltaKernels(delta.value_heads, delta.key_dim, delta.value_dim, delta.history);
     input.runs = kernels::PlanDeltaNet(runs_, delta.history, device, fused);
   }
   if (!routing_.empty()) input.given_routing = UploadRouting();

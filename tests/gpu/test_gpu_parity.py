@@ -19,6 +19,7 @@ from support.reference import (
     relative_error,
     saved_gradient,
 )
+from support.sim_gpu import SimGpus
 from support.tiny_models import FAMILIES, VISION_FAMILIES, load_reference, tiny_model
 from support.training import Run, write_job, write_sft_job
 
@@ -74,6 +75,14 @@ def test_sparse_routing_in_bfloat16(tmp_path, tiny, gpus, family, card):
     model, modules = without_near_ties(tiny(family), tmp_path / "model")
     cards = gpus(hopper=card == "hopper")
     check_step(cards, tmp_path, model, "bfloat16", adapter={"target_modules": modules})
+
+
+def test_delta_net_at_its_published_head_size(tmp_path, gpus):
+    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    model, cards = tiny_model("qwen3_5_text", tmp_path / "model", **heads), gpus()
+    check_step(cards, tmp_path, model, "bfloat16")
+    if isinstance(cards, SimGpus):  # Once in the check before step 1, and then for two layers.
+        assert cards.launches_of("DeltaGradientKernel") > 2 + 2
 
 
 @pytest.mark.parametrize("dtype", BOUNDS)

@@ -57,40 +57,42 @@ class DeltaNetTest : public OpsTest {
   // Each group is the lengths of a prefix and of its samples.
   void CheckChunks(const DeltaNetWeights& weights, const std::vector<std::vector<int>>& groups,
                    bool fused, double tolerance) {
-  std::vector<DeltaRun> runs;
-  int tokens = 0;
-  for (int group = 0; group < std::ssize(groups); ++group) {
-    const int slot = groups[group][0] > 0 ? group + 1 : 0;
-    for (size_t i = slot == 0; i < groups[group].size(); tokens += groups[group][i++])
-      runs.push_back({tokens, groups[group][i], i > 0 ? slot : 0, i > 0 ? 0 : slot});
-  }
-  const at::Tensor joined = Random({tokens, weights.columns()});
-  // Equal keys that are written in full are the hardest system to solve.
-  joined.narrow(0, 150, 100).copy_(joined[150].clone()).slice(1, -8, -4).fill_(8);
-  joined.requires_grad_();
-  std::vector<at::Tensor> outputs;
-  at::Tensor prefix;
-  for (const DeltaRun& run : runs) {
-    const at::Tensor rows = joined.narrow(0, run.begin, run.length);
-    if (run.source == 0) prefix = rows;
-    const at::Tensor whole = run.source == 0 ? rows : at::cat({prefix, rows});
-    outputs.push_back(Expected(whole, weights).slice(0, -run.length));
-  }
-  const at::Tensor expected = at::cat(outputs), grad = Random(expected.sizes());
-  expected.backward(grad);
+    std::vector<DeltaRun> runs;
+    int tokens = 0;
+    for (int group = 0; group < std::ssize(groups); ++group) {
+      const int slot = groups[group][0] > 0 ? group + 1 : 0;
+      for (size_t i = slot == 0; i < groups[group].size(); tokens += groups[group][i++])
+        runs.push_back({tokens, groups[group][i], i > 0 ? slot : 0, i > 0 ? 0 : slot});
+    }
+    const at::Tensor joined = Random({tokens, weights.columns()});
+    // Equal keys that are written in full are the hardest system to solve.
+    joined.narrow(0, 150, 100).copy_(joined[150].clone()).slice(1, -8, -4).fill_(8);
+    joined.requires_grad_();
+    std::vector<at::Tensor> outputs;
+    at::Tensor prefix;
+    for (const DeltaRun& run : runs) {
+      const at::Tensor rows = joined.narrow(0, run.begin, run.length);
+      if (run.source == 0) prefix = rows;
+      const at::Tensor whole = run.source == 0 ? rows : at::cat({prefix, rows});
+      outputs.push_back(Expected(whole, weights).slice(0, -run.length));
+    }
+    const at::Tensor expected = at::cat(outputs), grad = Random(expected.sizes());
+    expected.backward(grad);
 
-  const auto plan = PlanDeltaNet(runs, 3, device(), fused, /*slab_chunks=*/8);
-  DeltaTape tape;
-  EXPECT_LT(RelativeError(DeltaNet(Put(joined), weights, *plan, nullptr, &tape), expected),
-            tolerance);
-  const at::Tensor back = DeltaNetBackward(Put(grad), Put(joined), weights, *plan, tape, {8, 8});
-  const int edges[] = {0, weights.keys(), 2 * weights.keys(), weights.channels(), -8, -4, INT_MAX};
-  for (size_t part = 0; part + 1 < std::size(edges); ++part) {
-    const int begin = edges[part], end = edges[part + 1];
-    EXPECT_LT(RelativeError(back.slice(1, begin, end), joined.grad().slice(1, begin, end)),
-              tolerance) << "from column " << begin;
-}
-}
+    const auto plan = PlanDeltaNet(runs, 3, device(), fused, /*slab_chunks=*/8);
+    DeltaTape tape;
+    EXPECT_LT(RelativeError(DeltaNet(Put(joined), weights, *plan, nullptr, &tape), expected),
+              tolerance);
+    const at::Tensor back = DeltaNetBackward(Put(grad), Put(joined), weights, *plan, tape, {8, 8});
+    const int edges[] = {0,  weights.keys(), 2 * weights.keys(), weights.channels(), -8,
+                         -4, INT_MAX};
+    for (size_t part = 0; part + 1 < std::size(edges); ++part) {
+      const int begin = edges[part], end = edges[part + 1];
+      EXPECT_LT(RelativeError(back.slice(1, begin, end), joined.grad().slice(1, begin, end)),
+                tolerance)
+          << "from column " << begin;
+    }
+  }
 
   double Tolerance() const { return type() == at::kFloat ? 2e-5 : Rounding(); }
 };

@@ -67,6 +67,16 @@ T __shfl_xor_sync(unsigned mask, T x, unsigned step) {
   return __shfl_sync(mask, x, threadIdx.x ^ step);
 }
 
+inline uint32_t __ballot_sync(unsigned mask, bool vote) {
+  if (mask != 0xFFFFFFFF) emulator::Fail("only votes of the whole warp are emulated");
+  const emulator::Offers& votes = emulator::Exchange(emulator::Collective::kShuffle, {vote});
+  uint32_t lanes = 0;
+  for (int lane = 0; lane < 32; ++lane) lanes |= votes[lane][0] << lane;
+  return lanes;
+}
+
+inline int __popc(uint32_t bits) { return std::popcount(bits); }
+
 inline void CopyAsync(void* shared, const void* global, bool is_wanted) {
   emulator::StartCopy(shared, is_wanted ? global : nullptr);
 }
