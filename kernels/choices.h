@@ -30,7 +30,7 @@ struct Choices {
   std::vector<Provider> training = {Provider::kCudnn, Provider::kFlash, Provider::kOwn};
   std::vector<Provider> prefill = {Provider::kFlash, Provider::kOwn};
   bool tower_flash = true;      // Otherwise LibTorch's memory-efficient attention.
-  bool grouped_product = true;  // Of experts, on Hopper. Otherwise cuBLAS for each.
+  bool grouped_product = true;  // Of experts, on Hopper. Otherwise Cohort's kernel.
   int quantized_rows = kUsualQuantizedRows;
 };
 

@@ -125,7 +125,8 @@ class Trial {
 
   Results ExpertProducts() {
     const at::Tensor ends = at::tensor({2, 2, kProductRows}, at::kInt).to(device_);
-    const int rows = 3 * kProductOutputs, inputs = shapes_.expert_inner;
+    constexpr int kOutputs = 64;
+    const int rows = 3 * kOutputs, inputs = shapes_.expert_inner;
     std::vector<Experts> formats = {{3, Random({rows, inputs})}};
     for (const int bits : {4, 8}) {
       if (shapes_.quantized) formats.push_back({3, {}, RandomQuantized(rows, inputs, bits)});
@@ -134,7 +135,7 @@ class Trial {
     for (const Experts& experts : formats) {
       for (const ExpertPass pass :
            {ExpertPass::kDecode, ExpertPass::kForward, ExpertPass::kBackward}) {
-        const int width = pass == ExpertPass::kBackward ? kProductOutputs : inputs;
+        const int width = pass == ExpertPass::kBackward ? kOutputs : inputs;
         results.push_back(ops_.ExpertProduct(Random({kProductRows, width}), experts, ends, pass));
       }
     }

@@ -145,8 +145,11 @@ std::string DescribeKernels(const KernelContest& contest, const kernels::Choices
   if (first.expert_inner > 0) {
     const bool grouped = choices.grouped_product && first.bfloat16 && !first.quantized &&
                          DescribeGpu(contest.gpu.index()).is_hopper();
+    const bool own = first.bfloat16 && (first.hidden | first.expert_inner) % 64 == 0;
     absl::StrAppend(&text, ". Experts in prefill and training: ",
-                    grouped ? NameOf(Provider::kGroupedProduct) : "cuBLAS for each");
+                    grouped ? NameOf(Provider::kGroupedProduct)
+                    : own   ? NameOf(Provider::kOwn)
+                            : "cuBLAS for each");
   }
   if (first.quantized)
     absl::StrAppend(&text, ". Up to ", choices.quantized_rows, " rows are multiplied from codes");

@@ -266,22 +266,26 @@ double Footprint::Backward(const PartShape& part, double tokens) const {
   return tokens * value_ * std::max(part.backward, part.forward) + besides;
 }
 
-double Footprint::Learning(double tokens, Activations activations) const {
+double Footprint::Learning(double tokens, Activations activations, int kept_layers) const {
   // The backward pass works through one part at a time, and has freed what the later ones kept.
-  const bool recompute = activations != Activations::kKept;
-  double kept = 0, all_kept = 0, working = 0;
+  const int recomputed = activations == Activations::kKept ? 0 : layers_ - kept_layers;
+  double again = 0, all_kept = 0, working = 0, working_again = 0;
   for (const PartShape& part : parts_) {
     const double own = tokens * Kept(part) + (part.state > 0 ? PromptStates(tokens) : 0);
     const bool is_mixer = part.type == model_.layers[part.layer].mixer;
-    kept = (is_mixer ? 0 : kept) + own;
-    all_kept += own;
-    working = std::max(working, (recompute ? kept : 0) + Backward(part, tokens));
+    again = (is_mixer ? 0 : again) + own;
+    if (part.layer < recomputed) {
+      working_again = std::max(working_again, again + Backward(part, tokens));
+    } else {
+      all_kept += own;
+      working = std::max(working, Backward(part, tokens));
+    }
   }
-  const double layer =
-      working + tokens * (3 * hidden_ * value_ + TwinTemporaries()) + Dequantized();
-  const double inputs = activations == Activations::kRecomputed ? Offloaded(tokens) : 0;
-  const double held =
-      (recompute ? inputs : all_kept) + tokens * (3 * hidden_ * value_ + BatchInputs());
+  const double layer = std::max(all_kept + working, working_again) +
+                       tokens * (3 * hidden_ * value_ + TwinTemporaries()) + Dequantized();
+  const double inputs =
+      activations == Activations::kRecomputed ? Offloaded(tokens) * recomputed / layers_ : 0;
+  const double held = inputs + tokens * (3 * hidden_ * value_ + BatchInputs());
   double packing = Tower() + tokens * BatchInputs();
   if (lora_.TargetsTower() && model_.vision)
     packing +=
@@ -294,7 +298,8 @@ double Footprint::Learning(double tokens, Activations activations) const {
           : 16.0 * job_.prompts_per_step() * job_.num_generations() * job_.max_completion_length();
   const double optimizer =
       2 * kFloat * static_cast<double>(std::min(adapter_, kernels::kOptimizerValues));
-  return baselines + std::max({held + std::max(layer, Loss(tokens)), packing, teaching, optimizer});
+  return baselines +
+         std::max({held + std::max(layer, all_kept + Loss(tokens)), packing, teaching, optimizer});
 }
 
 double Footprint::CachePages(double pages) const {

@@ -63,9 +63,9 @@ class Footprint {
   double PromptProducts(double tokens, int64_t sites) const;
   const std::vector<PrefilledSite>& prefilled_sites() const { return prefilled_sites_; }
 
-  // One micro-batch, or the optimizer's step after it.
+  // One micro-batch, or the optimizer's step after it. The last `kept_layers` are never recomputed.
   enum class Activations { kKept, kRecomputed, kOffloaded };
-  double Learning(double tokens, Activations activations) const;
+  double Learning(double tokens, Activations activations, int kept_layers = 0) const;
   // What a micro-batch that is offloaded keeps on the host.
   double Offloaded(double tokens) const { return tokens * layers_ * hidden_ * value_; }
 

@@ -1,7 +1,9 @@
 #include "job/memory/memory_plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
+#include <ranges>
 
 #include "job/memory/decode_shapes.h"
 #include "job/methods.h"
@@ -107,6 +109,13 @@ double MemoryParts::Total(bool in_turns) const {
   const double generating = cache + sampling;
   return own + weights + image_features + graphs +
          (in_turns ? std::max(learning, generating) : learning + generating);
+}
+
+int MemoryPlan::RecomputedLayers(const ModelConfig& model, int64_t tokens) const {
+  if (tokens <= most_kept_tokens) return 0;
+  const auto kept =
+      std::ranges::count_if(partly_kept_tokens, [&](int64_t most) { return tokens <= most; });
+  return static_cast<int>(std::ssize(model.layers) - kept);
 }
 
 MemoryPlanner::MemoryPlanner(const ModelConfig& model, const v1::JobSpec& job,
@@ -256,13 +265,31 @@ void MemoryPlanner::GrowMicroBatch(MemoryPlan& plan, double budget) const {
   // Recomputing costs about a third more. That is worse than small micro-batches, unless they are
   // too small for the products, or would spend as much on repeating their prompts.
   const int64_t kept = plan.most_kept_tokens;
-  const bool keeps = kept >= wanted || (kept >= PlentyOfTokens(process_) / 8 &&
-                                        static_cast<double>(kept) >= 3 * rows_.mean_prompt());
-  if (keeps || (job_.has_gradient_checkpointing() && !job_.gradient_checkpointing())) {
+  const int64_t enough = std::min(
+      wanted, std::max<int64_t>(PlentyOfTokens(process_) / 8, std::ceil(3 * rows_.mean_prompt())));
+  if (kept >= enough || (job_.has_gradient_checkpointing() && !job_.gradient_checkpointing())) {
     plan.micro_batch_tokens = std::min(kept, wanted);
   } else {
-    Grow(plan, &MemoryPlan::micro_batch_tokens, wanted, budget, 1);
+    // The smallest that is enough keeps the most layers, unless that is few in any case.
+    Grow(plan, &MemoryPlan::micro_batch_tokens, 4 * kept >= enough ? enough : wanted, budget, 1);
   }
+}
+
+std::vector<int64_t> MemoryPlanner::PartlyKeptTokens(const MemoryPlan& plan) const {
+  std::vector<int64_t> all;
+  int64_t most = LargestMicroBatch(plan);
+  if (!trains_ || plan.offloads || job_.gradient_checkpointing() || most <= plan.most_kept_tokens)
+    return all;
+  for (int layers = 1; layers < std::ssize(model_.layers); ++layers) {
+    const auto fits = [&](int64_t tokens) {
+      return kWithGaps * footprint_.Learning(tokens, Footprint::Activations::kRecomputed, layers) <=
+             plan.parts.learning;
+    };
+    const auto sizes = std::views::iota(int64_t{1}, most + 1);
+    most = std::ranges::partition_point(sizes, fits) - sizes.begin();
+    all.push_back(most);
+  }
+  return all;
 }
 
 int64_t MemoryPlanner::UsefulPromptSites() const {
@@ -432,6 +459,7 @@ absl::StatusOr<MemoryPlan> MemoryPlanner::Fit(int64_t bytes, bool keeps_prompts)
   MemoryParts all = plan.parts;
   for (const MemoryPlan& other : sharing_.others) all.Add(other.parts);
   plan.keeps_cache = !process_.gpu && all.Total(/*in_turns=*/false) <= budget;
+  plan.partly_kept_tokens = PartlyKeptTokens(plan);
   plan.graph_bytes = static_cast<int64_t>(plan.parts.graphs);
   plan.tensor_bytes = static_cast<int64_t>(TensorBytes(plan));
   return plan;

@@ -34,6 +34,9 @@ struct MemoryParts {
 };
 
 struct MemoryPlan {
+  // How many of the first layers a micro-batch computes twice.
+  int RecomputedLayers(const ModelConfig& model, int64_t tokens) const;
+
   AdapterRoom room;
   int64_t image_feature_bytes = 0;
   // The KV cache is given up while the learner computes, and one stream serves both.
@@ -43,6 +46,9 @@ struct MemoryPlan {
   int64_t most_kept_tokens = 0;  // A larger micro-batch recomputes its activations,
   bool offloads = false;         // and with this keeps the layers' inputs in the host's memory.
   int64_t host_bytes = 0;        // For those.
+  // The most tokens with which it can still keep those of the last layer, of the last two and so
+  // on.
+  std::vector<int64_t> partly_kept_tokens;
 
   // The size of the job's PromptCache. Without sites it has none.
   int64_t prompt_tokens = 0;
@@ -101,6 +107,7 @@ class MemoryPlanner {
   void Grow(MemoryPlan& plan, int64_t MemoryPlan::* size, int64_t wanted, double budget,
             double share) const;
   void GrowMicroBatch(MemoryPlan& plan, double budget) const;
+  std::vector<int64_t> PartlyKeptTokens(const MemoryPlan& plan) const;
   int64_t UsefulPromptSites() const;
   void GrowPromptCache(MemoryPlan& plan, double budget) const;
   void GrowAll(MemoryPlan& plan, double budget, int jobs) const;

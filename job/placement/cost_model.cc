@@ -52,6 +52,10 @@ double BodyWeights(const ModelConfig& model) {
   return weights;
 }
 
+double RecomputedShare(const ModelConfig& model, const MemoryPlan& plan, int64_t tokens) {
+  return plan.RecomputedLayers(model, tokens) / static_cast<double>(model.layers.size());
+}
+
 std::vector<int> TypicalCompletions(const v1::JobSpec& job, const v1::RowSizes& rows) {
   if (!MethodOf(job).samples) return {static_cast<int>(std::lround(rows.mean_targets()))};
   const auto& forced = job.benchmark().completion_lengths();
@@ -96,7 +100,7 @@ double PromptSaving(const ModelConfig& model, const v1::JobSpec& job, const v1::
   const bool shares_features =
       model.vision && plan.image_feature_bytes > 0 && !ToLoraConfig(job.lora()).TargetsTower();
   const double tower = shares_features ? model.vision->Flops(rows.mean_image_tokens()) : 0;
-  const double forward = plan.micro_batch_tokens > plan.most_kept_tokens ? 2 : 1;
+  const double forward = 1 + RecomputedShare(model, plan, plan.micro_batch_tokens);
   const double passes = (forward + 1) * std::max(job.num_iterations(), 1) + (job.beta() > 0);
   const double flops = 2 * std::max(rows.mean_prompt(), 1.0);  // For each weight.
   return (kSavedByKeeping * forward * kept * flops + tower) /
@@ -258,12 +262,12 @@ double CostModel::LearnSeconds(Split split) const {
   const double tokens = prompts * prompt + completion;
 
   const MemoryPlan& memory = PlanOf(LearnerOf(split));
-  const bool recompute =
-      std::min<double>(memory.micro_batch_tokens, tokens) > memory.most_kept_tokens;
+  const double recomputed = RecomputedShare(
+      model_, memory, std::min(memory.micro_batch_tokens, static_cast<int64_t>(tokens)));
   // Frozen weights need no gradient, so the backward pass costs one forward pass.
   const double iterations = std::max(1, job_.num_iterations());
   const double reference = job_.beta() > 0 ? 1 : 0;
-  const double extra = iterations * (recompute ? 1 : 0) + reference;
+  const double extra = iterations * recomputed + reference;
   const double passes = 2 * iterations + extra;
 
   const double dense =

@@ -5,6 +5,7 @@
 #include "kernels/cuda/delta_step.cuh"
 #include "kernels/cuda/dequantize.cuh"
 #include "kernels/cuda/elementwise.cuh"
+#include "kernels/cuda/grouped_product.cuh"
 #include "kernels/cuda/log_probs.cuh"
 #include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/packed_attention.cuh"

@@ -49,7 +49,16 @@ struct Tile {
     LoadMatrices(a, At(first + Lane() % 16, 2 * step + Lane() / 16));
   }
 
-  // The same for any step, as the products below take it.
+  // Two of Mma's right operands, for the columns from 16 * n of a result and the terms from
+  // 16 * step of its sums. Each of those columns is a row of the tile, or else a column.
+  __device__ void LoadRows(uint32_t (&b)[4], int n, int step) {
+    LoadMatrices(b, At(16 * n + Lane() % 8 + Lane() / 16 * 8, 2 * step + Lane() / 8 % 2));
+  }
+  __device__ void LoadColumns(uint32_t (&b)[4], int n, int step) {
+    LoadMatricesTransposed(b, At(16 * step + Lane() % 16, 2 * n + Lane() / 16));
+  }
+
+  // LoadOperand for any step, as the products below take it.
   __device__ auto Rows(int first) {
     return [this, first](uint32_t (&a)[4], int step) { LoadOperand(a, first, step); };
   }
@@ -90,7 +99,7 @@ __device__ __forceinline__ void AddDotProducts(float (&out)[N / 8][4], Tile<N, D
 #pragma unroll
     for (int n = 0; n < N / 16; ++n) {
       uint32_t b[4];
-      LoadMatrices(b, tile.At(16 * n + Lane() % 8 + Lane() / 16 * 8, 2 * step + Lane() / 8 % 2));
+      tile.LoadRows(b, n, step);
       Mma(out[2 * n], a, b[0], b[1]);
       Mma(out[2 * n + 1], a, b[2], b[3]);
     }
@@ -102,15 +111,15 @@ template <int N, int D, typename LoadOperand>
 __device__ __forceinline__ void AddWeightedRows(float (&out)[D / 8][4], Tile<N, D>& tile,
                                                 LoadOperand load) {
 #pragma unroll
-  for (int n = 0; n < N / 16; ++n) {
+  for (int step = 0; step < N / 16; ++step) {
     uint32_t a[4];
-    load(a, n);
+    load(a, step);
 #pragma unroll
-    for (int step = 0; step < D / 16; ++step) {
+    for (int n = 0; n < D / 16; ++n) {
       uint32_t b[4];
-      LoadMatricesTransposed(b, tile.At(16 * n + Lane() % 16, 2 * step + Lane() / 16));
-      Mma(out[2 * step], a, b[0], b[1]);
-      Mma(out[2 * step + 1], a, b[2], b[3]);
+      tile.LoadColumns(b, n, step);
+      Mma(out[2 * n], a, b[0], b[1]);
+      Mma(out[2 * n + 1], a, b[2], b[3]);
     }
   }
 }

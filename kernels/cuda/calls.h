@@ -115,6 +115,14 @@ struct ProductCall {
   int x_stride, out_stride;
 };
 
+// The same with `ends`, for many rows. With `backward` the matrices are not transposed.
+struct GroupedCall {
+  bool FitsTensorCores() const { return product.FitsTensorCores() && product.outputs % 64 == 0; }
+
+  ProductCall product;
+  bool backward;
+};
+
 // With `is_given`, `chosen` is read and not written.
 struct RouteCall {
   bool is_given, renormalize;
@@ -301,9 +309,9 @@ struct SumCopiesCall {
 };
 
 using KernelCall = std::variant<NormCall, NormBackwardCall, RotaryCall, GateCall, DropoutCall,
-                                DequantizeCall, ProductCall, RouteCall, CollectCall, LowRankCall,
-                                DeltaStepCall, DeltaSlabCall, SampleCall, LogProbsCall, DecodeCall,
-                                PackedCall, PackedBackwardCall, SumCopiesCall>;
+                                DequantizeCall, ProductCall, GroupedCall, RouteCall, CollectCall,
+                                LowRankCall, DeltaStepCall, DeltaSlabCall, SampleCall, LogProbsCall,
+                                DecodeCall, PackedCall, PackedBackwardCall, SumCopiesCall>;
 
 // Queues the call on a stream of the current device. Throws if CUDA refuses it.
 void LaunchOnGpu(const KernelCall& call, Stream stream);

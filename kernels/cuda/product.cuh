@@ -33,25 +33,41 @@ __device__ __forceinline__ float ScaleAt(const ProductCall& call, int64_t row, i
 
 using Pairs = Vector<uint32_t, 8>;  // Sixteen bfloat16 values.
 
+// Sixteen weights of one row, as they are stored. With 0 bits those are their values.
 template <int kBits>
-__device__ __forceinline__ Pairs LoadWeights(const ProductCall& call, const float* table,
-                                             int64_t row, int column) {
-  const int64_t index = (row * call.width + column) / 16;
-  if constexpr (kBits == 0) {
-    return static_cast<const Pairs*>(call.weights)[index];
-  } else {
-    const auto words = static_cast<const Vector<uint32_t, kBits / 2>*>(call.weights)[index];
-    const float scale = ScaleAt(call, row, column);
-    Pairs pairs;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t both = words[i * kBits / 16] >> 2 * kBits * i % 32;
-      const uint32_t first = kBits == 4 ? both >> 4 & 15 : both & 255;
-      const uint32_t second = kBits == 4 ? both & 15 : both >> 8 & 255;
-      pairs[i] = PackBf16(table[first] * scale, table[second] * scale);
-    }
-    return pairs;
+struct Codes {
+  using Words = Vector<uint32_t, kBits == 0 ? 8 : kBits / 2>;
+
+  __device__ void Read(const ProductCall& call, int64_t row, int column) {
+    words = static_cast<const Words*>(call.weights)[(row * call.width + column) / 16];
+    if (kBits > 0) scale = ScaleAt(call, row, column);
   }
+
+  __device__ Pairs Weights(const float* table) const {
+    if constexpr (kBits == 0) {
+      return words;
+    } else {
+      Pairs pairs;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const uint32_t both = words[i * kBits / 16] >> 2 * kBits * i % 32;
+        const uint32_t first = kBits == 4 ? both >> 4 & 15 : both & 255;
+        const uint32_t second = kBits == 4 ? both & 15 : both >> 8 & 255;
+        pairs[i] = PackBf16(table[first] * scale, table[second] * scale);
+      }
+      return pairs;
+    }
+  }
+
+  Words words;
+  float scale;
+};
+
+// Into shared memory. A barrier must follow.
+template <int kBits>
+__device__ __forceinline__ void LoadTable(const ProductCall& call, float* table) {
+  for (int code = threadIdx.x; kBits > 0 && code < 1 << kBits; code += blockDim.x)
+    table[code] = call.table[code];
 }
 
 // The weights are Mma's left operand, and eight rows of x its right. A sum does not depend on the
@@ -64,8 +80,7 @@ __global__ void __launch_bounds__(kProductWarps* kWarp) ProductKernel(ProductCal
   float* const table = Shared<float>();
   auto* const sums =
       reinterpret_cast<float (*)[kProductTile][kProductTile + 1]>(table + kMostCodes);
-  for (int code = threadIdx.x; kBits > 0 && code < 1 << kBits; code += blockDim.x)
-    table[code] = call.table[code];
+  LoadTable<kBits>(call, table);
   const int warp = threadIdx.x / kWarp, first_output = blockIdx.x * kProductTile;
   for (int first = rows.begin; first < rows.end; first += kProductTile) {
     __syncthreads();  // For the table, and then for the last tile's sums.
@@ -76,8 +91,9 @@ __global__ void __launch_bounds__(kProductWarps* kWarp) ProductKernel(ProductCal
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int output = min(first_output + 8 * i + Lane() / 4, call.outputs - 1);
-        weights[i] =
-            LoadWeights<kBits>(call, table, int64_t{blockIdx.y} * call.outputs + output, column);
+        Codes<kBits> codes;
+        codes.Read(call, int64_t{blockIdx.y} * call.outputs + output, column);
+        weights[i] = codes.Weights(table);
       }
 #pragma unroll
       for (int n = 0; n < 4; ++n) {

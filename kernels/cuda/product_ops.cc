@@ -16,8 +16,8 @@ cuda::ProductCall ProductCall(const at::Tensor& x, const Experts& experts, const
                   : matrix.has_nibbles()  ? 4
                                           : 8,
           .rows = Size(x, 0),
-          .outputs = Size(out, 1),
-          .width = Size(x, 1),
+          .outputs = static_cast<int>(experts.outputs()),
+          .width = static_cast<int>(experts.inputs()),
           .group = matrix.group,
           .experts = experts.count,
           .ends = Data<int>(ends),
@@ -98,18 +98,25 @@ at::Tensor CudaOps::CollectPairs(const at::Tensor& x, const at::Tensor& places,
 
 at::Tensor CudaOps::ExpertProduct(const at::Tensor& x, const Experts& experts,
                                   const at::Tensor& ends, ExpertPass pass) const {
-  if (pass == ExpertPass::kDecode) {
-    at::Tensor out = x.new_empty({x.size(0), experts.outputs()});
-    Launch(ProductCall(x, experts, ends, out), x.device());
-    return out;
+  const bool backward = pass == ExpertPass::kBackward;
+  // Only on Hopper is LibTorch's grouped product more than the twin's loop.
+  if (pass != ExpertPass::kDecode && !experts.is_quantized() && !IsFloat32(x) &&
+      IsHopper(x.device()) && choices_.grouped_product &&
+      (experts.inputs() | experts.outputs()) % 8 == 0) {
+    const at::Tensor matrices = experts.values.unflatten(0, {experts.count, -1});
+    return at::_grouped_mm(x, backward ? matrices : matrices.mT(), ends);
   }
-  // Elsewhere LibTorch's grouped product is the twin's loop.
-  if (experts.is_quantized() || IsFloat32(x) || !IsHopper(x.device()) ||
-      !choices_.grouped_product || (experts.inputs() | experts.outputs()) % 8 != 0) {
+  at::Tensor out = x.new_empty({x.size(0), backward ? experts.inputs() : experts.outputs()});
+  const cuda::GroupedCall call = {ProductCall(x, experts, ends, out), backward};
+  if (pass == ExpertPass::kDecode) {
+    Launch(call.product, x.device());
+  } else if (call.FitsTensorCores()) {
+    Launch(call, x.device());
+  } else {
+    out.reset();
     return Ops::ExpertProduct(x, experts, ends, pass);
   }
-  const at::Tensor matrices = experts.values.unflatten(0, {experts.count, -1});
-  return at::_grouped_mm(x, pass == ExpertPass::kBackward ? matrices : matrices.mT(), ends);
+  return out;
 }
 
 }  // namespace cohort::kernels

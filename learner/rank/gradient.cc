@@ -175,9 +175,9 @@ GradientPass::BatchSums GradientPass::Compute(int index, Targets targets,
   if (input.lora.kept != nullptr) {
     for (const KeptProducts::Run& run : input.lora.kept->runs) sums.kept_prompt_tokens += run.count;
   }
-  const bool recompute = input.tokens.numel() > context_.most_kept_tokens;
-  const bool offload = recompute && context_.offloads;
-  Decoder::Tape tape{.recompute = recompute, .offload = offload};
+  const int recomputed = context_.plan.RecomputedLayers(model.config, input.tokens.numel());
+  const bool offload = recomputed > 0 && context_.plan.offloads;
+  Decoder::Tape tape{.recomputed = recomputed, .offload = offload};
   const kernels::TokenLogProbs policy =
       LogProbs(model, input, targets, targets.has_gradient ? &tape : nullptr);
   if (interrupted()) return {};

@@ -7,6 +7,7 @@
 
 #include "absl/time/time.h"
 #include "cohort/v1/rank.pb.h"
+#include "job/memory/memory_plan.h"
 #include "learner/rank/loss.h"
 #include "model/policy/prompt_cache.h"
 #include "runtime/base/thread_pool.h"
@@ -21,9 +22,8 @@ class GradientPass {
     const v1::JobSpec& spec;
     const AdapterWeights& policy;
     const AdapterWeights* reference;  // Null for the base model.
-    int64_t most_kept_tokens;         // A larger micro-batch recomputes its activations,
-    bool offloads;                    // and with this keeps the layers' inputs on the host.
-    const Model* teacher = nullptr;   // Null without one. It may be `model`.
+    const MemoryPlan& plan;
+    const Model* teacher = nullptr;  // Null without one. It may be `model`.
     const AdapterWeights* teacher_adapter = nullptr;
     const PromptCache* prompts = nullptr;
   };

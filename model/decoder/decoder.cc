@@ -135,10 +135,9 @@ Decoder::Stream Decoder::RunLayers(const DecoderInput& input, PartPass::Until un
       stream = BlockForward(block, stream, PassOf(block, input, state, own), saved);
       if (own == PartPass::Until::kCache) return {};
       if (tape == nullptr) continue;
-      const bool is_input = part == 0 && tape->recompute;
+      const bool recompute = layer < tape->recomputed, is_input = part == 0 && recompute;
       if (is_input && tape->offload) tape->offloaded.push_back(Offload(saved.input));
-      if (tape->recompute)
-        saved = {.input = is_input && !tape->offload ? saved.input : at::Tensor()};
+      if (recompute) saved = {.input = is_input && !tape->offload ? saved.input : at::Tensor()};
       tape->blocks.push_back(std::move(saved));
     }
     if (config_.layer_scalars) stream = {stream.update.add(stream.sum).mul_(layer_scalars_[layer])};
@@ -188,7 +187,7 @@ std::vector<at::Tensor> Decoder::Backward(const DecoderInput& input, Tape tape,
     if (const auto feature = FeatureAfter(layer, input); feature && TrainsTower(input))
       grad_features[*feature] = grad.index_select(0, input.image_rows);
     if (config_.layer_scalars) grad.mul_(layer_scalars_[layer]);
-    if (tape.recompute) Recompute(layer, input, tape);
+    if (layer < tape.recomputed) Recompute(layer, input, tape);
     for (; block >= layer * blocks_per_layer(); --block) {
       const PartPass pass = PassOf(block, input, tape.state, PartPass::Until::kOutput);
       grad = BlockBackward(block, grad, pass, tape.blocks.back(), gradient);

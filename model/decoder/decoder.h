@@ -27,8 +27,8 @@ class Decoder {
 
   // What Backward needs from Forward.
   struct Tape {
-    bool recompute = false;  // Keep only each layer's input, and run the layer again later.
-    bool offload = false;    // And keep those inputs in the host's memory.
+    int recomputed = 0;    // So many first layers keep only their input, and run again later.
+    bool offload = false;  // Those inputs are in the host's memory.
     std::vector<Activations> blocks;
     std::vector<std::vector<at::Tensor>> offloaded;  // By layer, in pieces.
     PassState state;

@@ -31,7 +31,7 @@ at::Tensor RoutedExperts::Scaled(const at::Tensor& values, const kernels::Routin
 at::Tensor RoutedExperts::Forward(const at::Tensor& seen, const at::Tensor& x, const PartPass& pass,
                                   Saved& saved) const {
   const DecoderInput& input = pass.input;
-  saved.logits = kernels::MatmulFloat(seen, router_.t());
+  saved.logits = kernels::ProjectFloat(seen, router_);
   at::Tensor given;
   if (input.given_routing.defined())
     given = pass.Select(input.given_routing.select(1, layer_)).to(at::kLong).contiguous();

@@ -77,6 +77,14 @@ def test_sparse_routing_in_bfloat16(tmp_path, tiny, gpus, family, card):
     check_step(cards, tmp_path, model, "bfloat16", adapter={"target_modules": modules})
 
 
+def test_experts_take_one_product_on_any_card(tmp_path, gpus):
+    shape = {"hidden_size": 128, "moe_intermediate_size": 64}
+    original = tiny_model("qwen3_moe", tmp_path / "original", **shape)
+    model, modules = without_near_ties(original, tmp_path / "model")
+    run = check_step(gpus(), tmp_path, model, "bfloat16", adapter={"target_modules": modules})
+    assert "Experts in prefill and training" in run.log and "cuBLAS for each" not in run.log
+
+
 def test_delta_net_at_its_published_head_size(tmp_path, gpus):
     heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
     model, cards = tiny_model("qwen3_5_text", tmp_path / "model", **heads), gpus()

@@ -1,6 +1,7 @@
 #include <ATen/ops/arange.h>
 
 #include <random>
+#include <ATen/ops/cat.h>
 
 #include "tests/kernels/fixture.h"
 
@@ -160,6 +161,27 @@ TEST_P(ProductsTest, EachRowTakesItsExpertsMatrix) {
       EXPECT_LT(RelativeError(ops().ExpertProduct(Put(grad), experts, ends, ExpertPass::kBackward),
                               grad.unsqueeze(1).bmm(by_row).squeeze(1)),
                 Rounding());
+    }
+  }
+}
+
+TEST_P(ProductsTest, AnExpertsRowsMaySpanSeveralTiles) {
+  const std::vector<int64_t> counts = {128, 0, 161, 1};
+  const at::Tensor ends = Put(at::tensor(counts).cumsum(0).to(at::kInt));
+  for (const auto& [bits, outputs, inputs] :
+       {std::tuple(0, 192, 128), {4, 64, 192}, {8, 192, 64}}) {
+    const auto [experts, values] = NewExperts(4, outputs, inputs, bits, 32);
+    for (const ExpertPass pass : {ExpertPass::kForward, ExpertPass::kBackward}) {
+      const bool forward = pass == ExpertPass::kForward;
+      const at::Tensor x = Random({290, forward ? inputs : outputs});
+      std::vector<at::Tensor> parts = x.split_with_sizes(counts);
+      for (int expert = 0; expert < 4; ++expert) {
+        const at::Tensor matrix = values.chunk(4)[expert];
+        parts[expert] = parts[expert].mm(forward ? matrix.t() : matrix);
+      }
+      EXPECT_LT(RelativeError(ops().ExpertProduct(Put(x), experts, ends, pass), at::cat(parts)),
+                Rounding())
+          << bits << " bits";
     }
   }
 }

@@ -113,6 +113,22 @@ TEST(MemoryPlan, FitsFromItsLeastOnAndNeverExceedsWhatItIsGiven) {
   }
 }
 
+TEST(MemoryPlan, OnlyTheLayersThatDoNotFitAreRecomputed) {
+  v1::JobSpec job = Job(8, 8000, 0);
+  const auto recomputed = [&](int gib, int64_t tokens) {
+    const MemoryPlanner planner(kModel, job, Prompts(100), {.generates = false});
+    return planner.Fit(gib * kGiB).value().RecomputedLayers(kModel, tokens);
+  };
+  const int layers = static_cast<int>(kModel.layers.size());
+  EXPECT_EQ(recomputed(79, 8100), 0);
+  EXPECT_GT(recomputed(16, 8100), 0);
+  EXPECT_LT(recomputed(16, 8100), recomputed(12, 8100));
+  EXPECT_LT(recomputed(12, 6000), recomputed(12, 8100));
+  EXPECT_LT(recomputed(12, 8100), layers);
+  job.set_gradient_checkpointing(true);
+  EXPECT_EQ(recomputed(79, 8100), layers);
+}
+
 TEST(MemoryPlan, OnPolicyEachSideGetsWhatItWouldAlone) {
   const v1::JobSpec job = Job(64, 2048, 0);
   const auto fit = [&](const ProcessKind& process) {

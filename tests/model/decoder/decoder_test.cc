@@ -90,13 +90,16 @@ TEST(AdapterRoom, AdaptersInItGiveWhatSeparateOnesDoAndLeaveEachOtherAlone) {
   }
 }
 
-TEST(Decoder, InputsThatWereOffloadedGiveTheSameGradient) {
+TEST(Decoder, LayersThatAreRecomputedOrOffloadedGiveTheSameGradient) {
   const Decoder decoder = NewDecoder({});
   AdapterWeights adapter = decoder.NewAdapter(kLora, Role::kLearner);
   adapter.Load(RandomAdapter(1));
   const at::Tensor grad = Normal({7, 32}, 2);
-  EXPECT_TRUE(GradientOf(decoder, InputFor(adapter), grad, {.recompute = true, .offload = true})
-                  .equal(GradientOf(decoder, InputFor(adapter), grad)));
+  const at::Tensor kept = GradientOf(decoder, InputFor(adapter), grad);
+  for (int layers = 1; layers <= std::ssize(kConfig.layers); ++layers) {
+    for (const bool offload : {false, true})
+      EXPECT_TRUE(GradientOf(decoder, InputFor(adapter), grad, {layers, offload}).equal(kept));
+  }
 }
 
 TEST(AdapterRoom, ASamplerInTurnReadsTheLearnersAdapterAndNeverWritesIt) {
