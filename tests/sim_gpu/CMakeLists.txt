@@ -1,6 +1,6 @@
 # Preloaded, this library takes the calls into CUDA and its libraries.
-fake_library(sim_gpu cuda machine.cc counts.cc queue.cc cuda/*.cc libraries/*.cc emulator/kernels.cc
-  emulator/simt.cc)
+fake_library(sim_gpu cuda machine.cc counts.cc queue.cc cuda/*.cc effort/*.cc libraries/*.cc
+  emulator/kernels.cc emulator/simt.cc)
 target_compile_options(sim_gpu PRIVATE -O3 -fno-semantic-interposition)
 add_custom_command(TARGET sim_gpu POST_BUILD VERBATIM WORKING_DIRECTORY "${PROJECT_BINARY_DIR}/test/sim_gpu"
   COMMAND sh -c "'${CMAKE_NM}' --defined-only libcuda.so.1 >symbols")

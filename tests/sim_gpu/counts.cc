@@ -32,6 +32,13 @@ __attribute__((destructor)) void Report() {
     file << separator << "\"" << kernel->name << "\": " << calls;
     separator = ", ";
   }
+  file << "}, \"effort\": {";
+  separator = "";
+  for (const auto& [kind, effort] : counts.efforts) {
+    file << separator << "\"" << kind << " flops\": " << effort.flops << ", \"" << kind
+         << " bytes\": " << effort.bytes;
+    separator = ", ";
+  }
   file << "}}\n";
 }
 
@@ -57,6 +64,11 @@ int64_t Tally::Launches() const {
   int64_t launches = 0;
   for (const auto& [kernel, calls] : kernels) launches += calls;
   return launches;
+}
+
+void Counts::Add(const std::string& kind, Effort effort) {
+  efforts[kind].flops += effort.flops;
+  efforts[kind].bytes += effort.bytes;
 }
 
 Counts& TheCounts() { return Lasting<Counts>(); }

@@ -4,6 +4,8 @@
 #include <map>
 #include <string>
 
+#include "tests/sim_gpu/effort/effort.h"
+
 // What a process asked of its cards. It leaves these in PID.json as it exits.
 namespace sim_gpu {
 
@@ -27,7 +29,10 @@ struct Tally {
 };
 
 struct Counts {
+  void Add(const std::string& kind, Effort effort);
+
   Tally launched;
+  std::map<std::string, Effort> efforts;
   int64_t launches_in_graphs = 0, graph_launches = 0, graphs = 0, host_waits = 0;
   int64_t pinned_bytes = 0;  // All that were ever taken.
 };

@@ -196,9 +196,11 @@ OpScope::~OpScope() {
 }
 
 void OpScope::NoteKernelWithoutSource(const Kernel& kernel) {
-  if (!HasValues()) return;
-  if (innermost_scope == nullptr) return Fault("not simulated: outside any op, " + kernel.name);
-  innermost_scope->needs_twin_ = true;
+  if (innermost_scope != nullptr) {
+    innermost_scope->needs_twin_ = true;
+  } else if (HasValues()) {
+    Fault("not simulated: outside any op, " + kernel.name);
+  }
 }
 
 void OpScope::AfterOp(std::function<void()> action) {
@@ -209,7 +211,7 @@ void OpScope::ReleaseWork() {
   const auto lock = Lock();
   for (const auto& work : held_work) work->is_held = false;
   for (const OpScope* scope = innermost_scope; scope != nullptr; scope = scope->outer_) {
-    if (scope->needs_twin_) Fault("not simulated: an op that reads its own kernel's result");
+    if (scope->needs_twin_ && HasValues()) Fault("not simulated: an op that reads its own kernel's result");
   }
 }
 

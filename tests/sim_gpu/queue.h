@@ -38,6 +38,7 @@ struct Graph {
   std::thread::id thread;
   std::vector<std::shared_ptr<Work>> work;
   Tally tally;
+  std::vector<std::pair<std::string, std::function<Effort()>>> efforts;
 };
 
 struct Stream {

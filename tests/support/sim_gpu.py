@@ -77,6 +77,7 @@ class SimGpus(Gpus):
         for path in self.folder.glob("*.json"):
             report = json.loads(path.read_text())
             total.update(report.pop("kernels"))
+            total.update(report.pop("effort"))
             total.update(report)
         return total
 

@@ -9,6 +9,7 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include "tests/sim_gpu/aten/op_effort.h"
 #include "tests/sim_gpu/aten/twins.h"
 #include "tests/sim_gpu/cuda/memory.h"
 #include "tests/sim_gpu/queue.h"
@@ -72,13 +73,19 @@ class Interceptor : public c10::OperatorKernel {
         twin_(TwinOf(op.operator_name().name)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-    WatchAllocator();
+    if (HasValues()) WatchAllocator();
     const c10::FunctionSchema& schema = op.schema();
     const Stack arguments(stack->end() - schema.arguments().size(), stack->end());
     OpScope scope;
     real_.callBoxed(op, keys, stack);
     if (!scope.needs_twin()) return;
     scope.DropWork();
+    if (CountsEffort()) {
+      const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+      const auto lock = Lock();
+      AddOpEffort(stream, schema, arguments, torch::jit::last(*stack, schema.returns().size()));
+    }
+    if (!HasValues()) return;
 
     const c10::InferenceMode plain_tensors;
     OpCall call = {op};
@@ -132,7 +139,7 @@ __attribute__((constructor)) void InterceptOps() {
       continue;
     }
     c10::KernelFunction kernel = c10::KernelFunction::makeFromBoxedKernel(
-        c10::toString(name) == "aten::nonzero"
+        c10::toString(name) == "aten::nonzero" && HasValues()
             ? c10::BoxedKernel::makeFromFunctor(std::make_unique<Nonzero>())
             : c10::BoxedKernel::makeFromFunctor(std::make_unique<Interceptor>(*op)));
     registrations->push_back(

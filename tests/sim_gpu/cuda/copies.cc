@@ -35,6 +35,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
     return HasValues() && DeviceOf(memory) < 0 && !IsPinned(memory) && stream.capture == nullptr;
   };
   if (!HasValues() && DeviceOf(to) < 0) MakeUpValues(to, bytes);
+  if (DeviceOf(to) >= 0 && DeviceOf(from) < 0) NoteUpload(to, from, bytes);
+  if (DeviceOf(to) >= 0 && DeviceOf(from) >= 0) AddEffort(handle, "other", {0, 2.0 * bytes});
   if (is_pageable(from)) {
     Enqueue(handle, copy, [to, staged = std::string(static_cast<const char*>(from), bytes)] {
       staged.copy(static_cast<char*>(to), staged.size());

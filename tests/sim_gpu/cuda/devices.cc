@@ -7,6 +7,7 @@
 #include <map>
 
 #include "tests/sim_gpu/machine.h"
+#include "tests/sim_gpu/effort/effort.h"
 
 namespace sim_gpu {
 namespace {
@@ -22,7 +23,8 @@ CUresult MissingDriverCall() {
 
 // Only a process that has LibTorch and asks for a card gets the part that needs LibTorch.
 void LoadAtenOps() {
-  if (!HasValues() || ::dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD) == nullptr) return;
+  if (!HasValues() && !CountsEffort()) return;
+  if (::dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD) == nullptr) return;
   static std::once_flag once;
   std::call_once(once, [] {
     if (::dlopen(BesideLibrary("libsim_aten.so").c_str(), RTLD_NOW) == nullptr) Fault(::dlerror());

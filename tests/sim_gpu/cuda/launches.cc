@@ -65,7 +65,7 @@ cudaError_t LaunchFunction(const void* function, const Configuration& call, void
   }
   const Geometry geometry = {call.grid.x, call.grid.y, call.grid.z, static_cast<int>(call.block.x),
                              call.shared_bytes};
-  return Launch(call.stream, kernel, Emulate(kernel, geometry, arguments[0]));
+  return Launch(call.stream, kernel, Emulate(call.stream, kernel, geometry, arguments[0]));
 }
 
 }  // namespace

@@ -214,6 +214,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t handle) {
   const Graph& graph = GraphOf(ready);
   Stream& stream = StreamOf(handle);
   TallyOf(stream).Add(graph.tally);
+  for (const auto& [kind, effort] : graph.efforts) TheCounts().Add(kind, effort());
   ++TheCounts().graph_launches;
   TheCounts().launches_in_graphs += graph.tally.Launches();
   for (const auto& work : graph.work) Append(stream, work);

@@ -55,13 +55,14 @@ void CheckAddresses(Call call, const std::string& name) {
 
 // Empty unless the kernel takes a Call.
 template <typename Call>
-std::function<void()> EmulateWith(const Kernel& kernel, Geometry shape, const void* argument) {
+std::function<void()> EmulateWith(cudaStream_t stream, const Kernel& kernel, Geometry shape, const void* argument) {
   static const auto* const parameters = new std::string("(" + Demangle(typeid(Call).name()) + ")");
   if (!kernel.name.ends_with(*parameters)) return nullptr;
   const auto function = reinterpret_cast<void (*)(Call)>(FindFunction(kernel.name));
   if (function == nullptr) return nullptr;
   const Call call = *static_cast<const Call*>(argument);
   CheckAddresses(call, kernel.name);
+  AddKernelEffort(stream, kernel.name, call);
   return [=] {
     cuda::Launch(function, {shape.x, shape.y, shape.z}, shape.threads, shape.shared_bytes, nullptr,
                  call);
@@ -73,10 +74,10 @@ std::function<void()> EmulateWith(const Kernel& kernel, Geometry shape, const vo
 // Makes the compiler instantiate every kernel that Cohort can launch.
 void UseEveryKernel(const cuda::KernelCall& call) { cuda::RunAny(call, nullptr); }
 
-std::function<void()> Emulate(const Kernel& kernel, Geometry geometry, const void* argument) {
+std::function<void()> Emulate(cudaStream_t stream, const Kernel& kernel, Geometry geometry, const void* argument) {
   std::function<void()> compute;
   [&]<typename... Calls>(const std::variant<Calls...>*) {
-    ((compute = EmulateWith<Calls>(kernel, geometry, argument)) || ...);
+    ((compute = EmulateWith<Calls>(stream, kernel, geometry, argument)) || ...);
   }(static_cast<const cuda::KernelCall*>(nullptr));
   if (!compute) Fault("not simulated: no source for " + kernel.name);
   return compute;

@@ -201,7 +201,9 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
   const auto lock = Lock();
   try {
     const auto graph = NodeOf(plan)->children.at(CUDNN_ATTR_ENGINE_OPERATION_GRAPH)[0];
-    Launch(*reinterpret_cast<cudaStream_t*>(handle), kernel, InterpretCudnn(graph, *NodeOf(pack)));
+    cudaStream_t stream = *reinterpret_cast<cudaStream_t*>(handle);
+    Launch(stream, kernel, InterpretCudnn(graph, *NodeOf(pack)));
+    AddEffort(stream, "attention", [&] { return Effort{CudnnFlops(*graph, *NodeOf(pack))}; });
   } catch (const std::exception& error) {
     Fault(kernel.name + ": " + error.what());
   }

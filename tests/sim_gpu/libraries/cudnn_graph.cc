@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "tests/sim_gpu/cuda/memory.h"
+#include "tests/sim_gpu/effort/effort.h"
 #include "tests/sim_gpu/libraries/numbers.h"
 
 namespace sim_gpu {
@@ -59,14 +60,36 @@ class Interpreter {
       const Node& result = ResultOf(*op);
       makers_[result.id()] = {op.get(), &result};
       for (const auto& [name, children] : op->children) NoteTensor(children[0].get());
+      if (const Node* const kind = op->Child(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR))
+        is_causal_ |= kind->Get(CUDNN_ATTR_POINTWISE_MODE) == CUDNN_POINTWISE_CMP_GE;
+      const Node* const left = op->Child(CUDNN_ATTR_OPERATION_MATMUL_ADESC);
+      if (left == nullptr || ++products_ > 1) continue;
+      // The first product is that of the scores.
+      width_ = left->size(1) * left->size(3);
+      query_lengths_ = op->Child(CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC);
+      key_lengths_ = op->Child(CUDNN_ATTR_OPERATION_MATMUL_GEMM_N_OVERRIDE_DESC);
+      Require(query_lengths_ && key_lengths_, "not simulated: sequences without lengths");
     }
   }
 
+  // A sequence without queries is a gap between the others.
   void Run() {
     for (batch_ = 0; batch_ < batches_; ++batch_) {
+      if (Read(*query_lengths_, batch_) == 0) continue;
       known_.clear();
       for (const auto& [id, maker] : makers_) Value(maker.second);
     }
+  }
+
+  double Flops() const {
+    const auto lengths = [&](const Node* tensor) {
+      return static_cast<const int*>(UploadedBytes(memory_.at(tensor->id())));
+    };
+    const int *queries = lengths(query_lengths_), *keys = lengths(key_lengths_);
+    double pairs = 0;
+    for (int64_t i = 0; i < batches_; ++i)
+      pairs += is_causal_ ? CausalPairs(queries[i], keys[i], 0) : 1.0 * queries[i] * keys[i];
+    return AttentionFlops(pairs, width_, /*backward=*/products_ > 2);
   }
 
  private:
@@ -262,6 +285,9 @@ class Interpreter {
   std::map<int64_t, std::pair<const Node*, const Node*>> makers_;  // Each result's op and tensor.
   std::map<int64_t, Block> known_;
   int64_t batches_ = 0, batch_ = 0;
+  const Node *query_lengths_ = nullptr, *key_lengths_ = nullptr;
+  int64_t products_ = 0, width_ = 0;
+  bool is_causal_ = false;
 };
 
 }  // namespace
@@ -272,6 +298,10 @@ std::function<void()> InterpretCudnn(std::shared_ptr<const CudnnNode> graph,
   return [graph = std::move(graph), interpreter = std::move(interpreter)] {
     Interpreter(interpreter).Run();
   };
+}
+
+double CudnnFlops(const CudnnNode& graph, const CudnnNode& pack) {
+  return Interpreter(graph, pack).Flops();
 }
 
 }  // namespace sim_gpu

@@ -34,4 +34,7 @@ struct CudnnNode {
 // time. Both this and its result throw if the graph and the memory disagree.
 std::function<void()> InterpretCudnn(std::shared_ptr<const CudnnNode> graph, const CudnnNode& pack);
 
+// That run's arithmetic, over the pairs that its mask lets through. A window is not counted.
+double CudnnFlops(const CudnnNode& graph, const CudnnNode& pack);
+
 }  // namespace sim_gpu

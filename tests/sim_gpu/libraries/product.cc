@@ -55,6 +55,19 @@ void Multiply(const Product& call, float alpha, float beta) {
   }
 }
 
+void AddEffortOf(const Product& call, cudaStream_t stream) {
+  constexpr int64_t kMostRanks = 64;
+  const auto bytes = [](const Matrix& matrix) { return matrix.type == CUDA_R_16BF ? 2.0 : 4.0; };
+  const int sums = *static_cast<const float*>(call.beta) == 0 ? 1 : 2;
+  const double moved =
+      bytes(call.a) * (call.m + call.n) * call.k + sums * bytes(call.d) * call.m * call.n;
+  // A result's rows are its n, and a decode step has few.
+  const bool is_low_rank =
+      std::min(call.m, call.k) <= kMostRanks || (call.n <= kMostRanks && call.transposes_b);
+  AddEffort(stream, is_low_rank ? "low rank" : "products",
+            {2.0 * call.m * call.n * call.k * call.batches, moved * call.batches});
+}
+
 }  // namespace
 
 Rows Matrix::Columns(int64_t batch) const {
@@ -84,6 +97,7 @@ cublasStatus_t Product::Queue(cudaStream_t stream) const {
   if (StickyError() != cudaSuccess) return CUBLAS_STATUS_EXECUTION_FAILED;
 
   TallyOf(StreamOf(stream)).product_flops += 2.0 * m * n * k * batches;
+  AddEffortOf(*this, stream);
   const float scale = *static_cast<const float*>(alpha), kept = *static_cast<const float*>(beta);
   const auto compute = [call = *this, scale, kept] { Multiply(call, scale, kept); };
   return Launch(stream, kernel, compute) ? CUBLAS_STATUS_EXECUTION_FAILED : CUBLAS_STATUS_SUCCESS;
