@@ -23,6 +23,9 @@ inline constexpr absl::string_view kRatioBaselines[] = {"sampler", "learner"};
 inline constexpr absl::string_view kRatioLevels[] = {"token", "sequence"};
 inline constexpr absl::string_view kRateSchedules[] = {"constant", "linear", "cosine"};
 
+// The last two are vLLM's names for one type.
+inline constexpr absl::string_view kCacheDtypes[] = {"auto", "fp8", "fp8_e4m3"};
+
 // The first is the default. A job that was checked has no other words.
 template <typename Enum, size_t N>
 Enum Chosen(const absl::string_view (&words)[N], absl::string_view word) {
@@ -39,6 +42,10 @@ inline Dtype DtypeOf(const v1::JobSpec& job, bool has_bfloat16) {
 }
 
 inline int BytesOf(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
+inline bool HasFp8Cache(const v1::JobSpec& job) {
+  return Chosen<int>(kCacheDtypes, job.kv_cache_dtype()) > 0;
+}
 
 inline void ResolveDtype(v1::JobSpec& job, bool has_bfloat16) {
   job.set_dtype(std::string(kDtypes[static_cast<int>(DtypeOf(job, has_bfloat16))]));

@@ -20,10 +20,21 @@ struct DecodeLayout {
   at::Tensor own_lengths;     // [rows]. At least 1, or 0 for padding.
   at::Tensor own_pages;       // [rows, most own pages]
   int group_size = 1;         // The most rows that a group has.
+  at::Tensor arrivals;        // [rows, heads]: zeros, which a kernel counts in and puts back.
 };
 
-// q and the result: [rows, heads, head_dim]. Padding rows give zeros.
-at::Tensor DecodeAttention(const at::Tensor& q, const KvPages& cache, const DecodeLayout& layout,
-                           const AttentionOptions& options, Margins margins = {});
+// The rows as SplitAndRotate takes them. Without kv_heads, the cache has their keys already.
+struct NewTokens {
+  at::Tensor joined;
+  HeadLayout heads;
+  Rotary rotary;
+  at::Tensor slots;  // Each is the last of its row's own.
+};
+
+// Rotates the rows, stores them in the cache and attends: [rows, heads, head_dim]. Padding rows
+// give zeros, and may not be stored.
+at::Tensor DecodeAttention(const NewTokens& tokens, const KvPages& cache,
+                           const DecodeLayout& layout, const AttentionOptions& options,
+                           Margins margins = {});
 
 }  // namespace cohort::kernels

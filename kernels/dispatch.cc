@@ -9,6 +9,7 @@
 #include "kernels/backend.h"
 #include "kernels/cpu/cpu_ops.h"
 #include "kernels/cuda/cuda_ops.h"
+#include "kernels/fp8.h"
 #include "kernels/ops.h"
 #include "kernels/packed_plan.h"
 #include "kernels/pointers.h"
@@ -72,8 +73,39 @@ class Call {
   }
 
   void CheckCache(const KvPages& cache, int64_t kv_heads, int64_t head_dim) const {
-    Check("the cached keys", cache.keys, {cache.keys.size(0), kv_heads, kPageTokens, head_dim});
-    Check("the cached values", cache.values, cache.keys.sizes());
+    TORCH_CHECK(!cache.is_fp8() || head_dim % kFp8ValuesPerStepByte == 0, op_,
+                ": an FP8 cache cannot have heads of ", head_dim);
+    KvPages given = cache;
+    given.ForEachTensor(cache.keys.size(0), kv_heads, head_dim, first_.scalar_type(),
+                        cache.is_fp8(),
+                        [&](const at::Tensor& tensor, const std::vector<int64_t>& sizes,
+                            at::ScalarType type) { Check("the cache", tensor, sizes, type); });
+  }
+
+  // Its rows may lie apart.
+  void CheckApart(const char* name, const at::Tensor& tensor, at::IntArrayRef sizes,
+                  at::ScalarType type) const {
+    CheckKind(name, tensor, sizes, type);
+    TORCH_CHECK(tensor.size(0) == 0 || tensor[0].is_contiguous(), op_, ": each row of ", name,
+                " must be contiguous");
+  }
+
+  void CheckSite(const LowRankSite& site, int64_t outputs) const {
+    const at::ScalarType type = first_.scalar_type();
+    CheckApart("low_rank", site.low_rank, {first_.size(0), site.low_rank.size(1)}, type);
+    CheckApart("b", site.b, {outputs, site.b.size(1)}, type);
+    TORCH_CHECK(!site.runs.empty(), op_, " needs a run of outputs");
+    for (const auto& [first_output, first_rank, sum] : site.runs) {
+      Check("a run's sum", sum, {sum.size(0), site.runs[0].sum.size(1)}, at::kFloat);
+      TORCH_CHECK(first_output + sum.size(0) <= outputs &&
+                      first_rank + sum.size(1) <= std::min(site.low_rank.size(1), site.b.size(1)),
+                  op_, ": a run lies outside the site");
+    }
+  }
+
+  void CheckRoom(Margins margins, int64_t columns) const {
+    TORCH_CHECK(columns <= (margins.before > 0 ? margins.before : margins.after), op_,
+                ": the margins are too narrow");
   }
 
   void CheckQuantized(const QuantizedMatrix& matrix, int64_t rows, int64_t columns) const {
@@ -229,9 +261,34 @@ void Product(const at::Tensor& x, const Matrix& matrix, const at::Tensor& out,
 }
 
 void Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) {
-  const Call call(__func__, out, 2);
+  const Call call(__func__, out, 2, Call::kRowsApart);
   call.CheckQuantized(matrix, out.size(0), out.size(1));
   call.ops().Dequantize(matrix, out);
+}
+
+at::Tensor GatedWithLowRank(const at::Tensor& gate_up, Activation activation, const at::Tensor& a,
+                            int ranks, Margins margins) {
+  const Call call(__func__, gate_up, 2);
+  call.CheckApart("a", a, {std::max<int64_t>(a.size(0), ranks), gate_up.size(1) / 2},
+                  gate_up.scalar_type());
+  call.CheckRoom(margins, a.size(0));
+  return call.ops().GatedWithLowRank(gate_up, activation, a, ranks, margins);
+}
+
+void LowRankBackward(const at::Tensor& grad, const LowRankSite& site, const at::Tensor& out) {
+  const Call call(__func__, grad, 2, Call::kRowsApart);
+  call.CheckSite(site, grad.size(1));
+  call.CheckApart("out", out, {grad.size(0), site.b.size(1)}, grad.scalar_type());
+  call.ops().LowRankBackward(grad, site, out);
+}
+
+at::Tensor GatedLowRankBackward(const at::Tensor& grad, const at::Tensor& gate_up,
+                                Activation activation, const LowRankSite& site, Margins margins) {
+  const Call call(__func__, grad, 2);
+  call.Check("gate_up", gate_up, {grad.size(0), 2 * grad.size(1)});
+  call.CheckSite(site, gate_up.size(1));
+  call.CheckRoom(margins, site.b.size(1));
+  return call.ops().GatedLowRankBackward(grad, gate_up, activation, site, margins);
 }
 
 at::Tensor LowRankByRow(const at::Tensor& x, const FactorTable& table, const at::Tensor& adapters,
@@ -258,22 +315,38 @@ void AddQuantizedProduct(const at::Tensor& x, const QuantizedMatrix& matrix,
 }
 
 at::Tensor ExpertProduct(const at::Tensor& x, const Experts& experts, const at::Tensor& ends,
-                         ExpertPass pass) {
+                         ExpertPass pass, const at::Tensor& rows) {
   const Call call(__func__, x, 2);
-  const int64_t rows = experts.count * experts.outputs(), inputs = experts.inputs();
+  const int64_t outputs = experts.count * experts.outputs(), inputs = experts.inputs();
   call.Check("x", x, {x.size(0), pass == ExpertPass::kBackward ? experts.outputs() : inputs});
+  if (rows.defined()) call.Check("rows", rows, {rows.size(0)}, at::kLong);
   call.Check("ends", ends, {experts.count}, at::kInt);
-  experts.packed.empty() ? call.CheckMatrix("the experts", experts.All(), rows, inputs)
+  experts.packed.empty() ? call.CheckMatrix("the experts", experts.All(), outputs, inputs)
                          : call.CheckMatrix("an expert", experts.Of(0), experts.outputs(), inputs);
-  return call.ops().ExpertProduct(x, experts, ends, pass);
+  return call.ops().ExpertProduct(x, experts, ends, pass, rows);
 }
 
-Routing Route(const at::Tensor& logits, const at::Tensor& given, int count, bool renormalize) {
+Routing Route(const at::Tensor& logits, const RouteOptions& options) {
   const Call call(__func__, logits, 2);
   call.Check("logits", logits, logits.sizes(), at::kFloat);
+  const int count = options.count;
   TORCH_CHECK(count > 0 && count <= logits.size(1), "Route cannot choose ", count, " experts");
-  if (given.defined()) call.Check("given", given, {logits.size(0), count}, at::kLong);
-  return call.ops().Route(logits, given, count, renormalize);
+  for (const at::Tensor& numbers : {options.given, options.record}) {
+    if (!numbers.defined()) continue;
+    call.CheckApart("the choice", numbers, {logits.size(0), count},
+                    numbers.element_size() == 1 ? at::kByte : at::kShort);
+  }
+  return call.ops().Route(logits, options);
+}
+
+at::Tensor RouteBackward(const PairInputs& pairs, const at::Tensor& logits, const Routing& routing,
+                         const at::Tensor& weights, bool renormalize) {
+  const Call call(__func__, pairs.grad_gated, 2);
+  call.Check("gate_up", pairs.gate_up, {routing.places.numel(), 2 * pairs.grad_gated.size(1)});
+  call.Check("grad_gated", pairs.grad_gated, {pairs.gate_up.size(0), pairs.grad_gated.size(1)});
+  call.Check("logits", logits, {routing.places.size(0), logits.size(1)}, at::kFloat);
+  call.Check("weights", weights, routing.places.sizes(), at::kFloat);
+  return call.ops().RouteBackward(pairs, logits, routing, weights, renormalize);
 }
 
 at::Tensor CollectPairs(const at::Tensor& x, const at::Tensor& places, const at::Tensor& weights) {
@@ -331,39 +404,48 @@ int64_t LogitChunkRows(int64_t vocabulary, int bytes_per_logit, at::Device devic
   return std::min(rows < kTileRows ? rows : rows - rows % kTileRows, kMostRows);
 }
 
-at::Tensor DecodeAttention(const at::Tensor& q, const KvPages& cache, const DecodeLayout& layout,
-                           const AttentionOptions& options, Margins margins) {
-  const Call call(__func__, q, 3);
-  const int64_t rows = q.size(0);
-  call.CheckCache(cache, cache.keys.size(1), q.size(2));
-  TORCH_CHECK(q.size(1) % cache.keys.size(1) == 0, "kv_heads must divide heads");
+at::Tensor DecodeAttention(const NewTokens& tokens, const KvPages& cache,
+                           const DecodeLayout& layout, const AttentionOptions& options,
+                           Margins margins) {
+  const Call call(__func__, tokens.joined, 2);
+  const HeadLayout& heads = tokens.heads;
+  const int64_t rows = tokens.joined.size(0);
+  call.Check("joined", tokens.joined, {rows, JoinedWidth(heads)});
+  call.CheckHeads(heads, tokens.rotary);
+  call.CheckCache(cache, heads.kv_heads > 0 ? heads.kv_heads : cache.keys.size(1), heads.head_dim);
+  if (heads.kv_heads > 0) call.Check("slots", tokens.slots, {rows}, at::kLong);
+  TORCH_CHECK(heads.heads % cache.keys.size(1) == 0, "kv_heads must divide heads");
+  call.Check("arrivals", layout.arrivals, {rows, heads.heads}, at::kInt);
   TORCH_CHECK(layout.group_size > 0, "group_size must be at least 1");
   call.Check("group_starts", layout.group_starts, {rows + 1}, at::kInt);
   call.Check("prompt_lengths", layout.prompt_lengths, {rows}, at::kInt);
   call.Check("prompt_pages", layout.prompt_pages, {rows, layout.prompt_pages.size(1)}, at::kInt);
   call.Check("own_lengths", layout.own_lengths, {rows}, at::kInt);
   call.Check("own_pages", layout.own_pages, {rows, layout.own_pages.size(1)}, at::kInt);
-  return call.ops().DecodeAttention(q, cache, layout, options, margins);
+  return call.ops().DecodeAttention(tokens, cache, layout, options, margins);
 }
 
 AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
-                                const AttentionOptions& options) {
+                                const AttentionOptions& options, Margins margins) {
   const Call call(__func__, qkv.q, 3);
   call.CheckPacked(qkv, plan);
-  AttentionOutput output = call.ops().PackedAttention(qkv, plan, options);
+  AttentionOutput output = call.ops().PackedAttention(qkv, plan, options, margins);
   AttendWithinSpans(qkv, plan, options, output.out);
   return output;
 }
 
-at::Tensor AttendAfterCache(const at::Tensor& q, const KvPages& cache, const at::Tensor& slots,
+at::Tensor AttendAfterCache(const Qkv& qkv, const KvPages& cache, const at::Tensor& slots,
                             const PackedPlan& plan, const AttentionOptions& options) {
+  const at::Tensor& q = qkv.q;
   const Call call(__func__, q, 3);
   call.Check("q", q, {plan.tokens - plan.cached, q.size(1), q.size(2)});
+  call.Check("k", qkv.k, {q.size(0), cache.keys.size(1), q.size(2)});
+  call.Check("v", qkv.v, qkv.k.sizes());
   call.Check("slots", slots, {plan.tokens}, at::kLong);
   call.CheckCache(cache, cache.keys.size(1), q.size(2));
   call.CheckPlan(plan, cache.keys.size(1));
   TORCH_CHECK(plan.cached > 0, "AttendAfterCache needs a plan with cached rows");
-  return call.ops().AttendAfterCache(q, cache, slots, plan, options);
+  return call.ops().AttendAfterCache(qkv, cache, slots, plan, options);
 }
 
 Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
@@ -371,8 +453,8 @@ Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
                             const AttentionOptions& options) {
   const Call call(__func__, qkv.q, 3);
   call.CheckPacked(qkv, plan);
-  call.Check("grad_out", grad_out, qkv.q.sizes());
-  call.Check("out", output.out, qkv.q.sizes());
+  call.CheckApart("grad_out", grad_out, qkv.q.sizes(), qkv.q.scalar_type());
+  call.CheckApart("out", output.out, qkv.q.sizes(), qkv.q.scalar_type());
   call.Check("lse", output.lse, {qkv.q.size(1), plan.tokens}, at::kFloat);
   const at::Tensor causal = plan.spans.empty() ? grad_out : grad_out.clone();
   for (const Span& span : plan.spans) causal.narrow(0, span.begin, span.length).zero_();

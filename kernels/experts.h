@@ -31,7 +31,8 @@ enum class ExpertPass { kDecode, kForward, kBackward };
 
 // Multiplies each row of x by its expert's matrix: the transposed one, except in kBackward. Expert
 // e has the rows from ends[e - 1] to ends[e], which is [count] int32 and ends with all rows.
+// With `rows`, which is int64, they are those rows of x.
 at::Tensor ExpertProduct(const at::Tensor& x, const Experts& experts, const at::Tensor& ends,
-                         ExpertPass pass);
+                         ExpertPass pass, const at::Tensor& rows = {});
 
 }  // namespace cohort::kernels

@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
+#include "kernels/kv_pages.h"
 #include "kernels/margins.h"
-#include "kernels/scratch.h"
 
 // The memory-bound parts of a decoder layer, forward and backward. Activations and weights share
 // one type, float32 or bfloat16, and are contiguous; arithmetic is in float32. Weights are frozen,
@@ -43,17 +43,6 @@ struct HeadLayout {
   int kv_heads = 0;
   int head_dim = 0;
   Norm q_norm, k_norm;  // Per head, before the rotation. Their weights may be undefined.
-};
-
-struct Qkv {
-  at::Tensor q;     // [tokens, heads, head_dim]
-  at::Tensor k, v;  // [tokens, kv_heads, head_dim]
-};
-
-// One layer's paged cache. A token's slot is page * kPageTokens + its place in the page. Slots that
-// hold no token have finite leftovers.
-struct KvPages {
-  at::Tensor keys, values;  // [pages, kv_heads, kPageTokens, head_dim]
 };
 
 // Splits joined: [tokens, (heads + 2 kv_heads) * head_dim], then normalises and rotates q and k.

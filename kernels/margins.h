@@ -21,11 +21,22 @@ inline at::Tensor EmptyRows(const at::Tensor& like, int64_t rows, int64_t width,
   return margins.total() == 0 ? whole : whole.narrow(1, margins.before, width);
 }
 
+// The same with the sizes of like: [rows, heads, head_dim].
+inline at::Tensor EmptyHeads(const at::Tensor& like, Margins margins) {
+  return EmptyRows(like, like.size(0), like.size(1) * like.size(2), margins).view(like.sizes());
+}
+
 // `x` itself if no margins are wanted, or else a copy that has them. A row is all of x[i].
 inline at::Tensor CopyWithMargins(const at::Tensor& x, Margins margins) {
   if (margins.total() == 0) return x;
   const at::Tensor rows = x.flatten(1);
   return EmptyRows(x, rows.size(0), rows.size(1), margins).copy_(rows).view(x.sizes());
+}
+
+// The first columns of the margin of x that LoRA uses: the one before it, if it has one.
+inline at::Tensor InMargins(const at::Tensor& x, Margins margins, int64_t columns) {
+  return x.as_strided({x.size(0), columns}, x.strides(),
+                      x.storage_offset() + (margins.before > 0 ? -margins.before : x.size(1)));
 }
 
 // The matrix together with its margins, or undefined if it was not made with them.

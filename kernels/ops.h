@@ -7,6 +7,7 @@
 #include "kernels/experts.h"
 #include "kernels/layer_ops.h"
 #include "kernels/logits.h"
+#include "kernels/low_rank.h"
 #include "kernels/packed_attention.h"
 #include "kernels/products.h"
 #include "kernels/quantized.h"
@@ -45,11 +46,21 @@ class Ops {
   virtual void AddQuantizedProduct(const at::Tensor& x, const QuantizedMatrix& matrix,
                                    const at::Tensor& sum) const;
   virtual at::Tensor ExpertProduct(const at::Tensor& x, const Experts& experts,
-                                   const at::Tensor& ends, ExpertPass pass) const;
-  virtual Routing Route(const at::Tensor& logits, const at::Tensor& given, int count,
-                        bool renormalize) const;
+                                   const at::Tensor& ends, ExpertPass pass,
+                                   const at::Tensor& rows = {}) const;
+  virtual Routing Route(const at::Tensor& logits, const RouteOptions& options) const;
+  virtual at::Tensor RouteBackward(const PairInputs& pairs, const at::Tensor& logits,
+                                   const Routing& routing, const at::Tensor& weights,
+                                   bool renormalize) const;
   virtual at::Tensor CollectPairs(const at::Tensor& x, const at::Tensor& places,
                                   const at::Tensor& weights) const;
+  virtual at::Tensor GatedWithLowRank(const at::Tensor& gate_up, Activation activation,
+                                      const at::Tensor& a, int ranks, Margins margins) const;
+  virtual void LowRankBackward(const at::Tensor& grad, const LowRankSite& site,
+                               const at::Tensor& out) const;
+  virtual at::Tensor GatedLowRankBackward(const at::Tensor& grad, const at::Tensor& gate_up,
+                                          Activation activation, const LowRankSite& site,
+                                          Margins margins) const;
   virtual at::Tensor LowRankByRow(const at::Tensor& x, const FactorTable& table,
                                   const at::Tensor& adapters, int64_t outputs) const;
   virtual at::Tensor DeltaNetStep(const at::Tensor& joined, const DeltaNetWeights& weights,
@@ -62,13 +73,19 @@ class Ops {
                                       const at::Tensor& targets, const LogitOptions& options,
                                       bool with_grad) const;
 
-  virtual at::Tensor DecodeAttention(const at::Tensor& q, const KvPages& cache,
+  virtual at::Tensor DecodeAttention(const NewTokens& tokens, const KvPages& cache,
                                      const DecodeLayout& layout, const AttentionOptions& options,
                                      Margins margins = {}) const;
+  // Its last two steps, where no kernel does all three.
+  virtual void StoreInCache(const Qkv& qkv, const KvPages& cache, const at::Tensor& slots) const;
+  virtual at::Tensor AttendToCache(const at::Tensor& q, const KvPages& cache,
+                                   const DecodeLayout& layout, const AttentionOptions& options,
+                                   Margins margins = {}) const;
   virtual AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
-                                          const AttentionOptions& options) const;
-  virtual at::Tensor AttendAfterCache(const at::Tensor& q, const KvPages& cache,
-                                      const at::Tensor& slots, const PackedPlan& plan,
+                                          const AttentionOptions& options,
+                                          Margins margins = {}) const;
+  virtual at::Tensor AttendAfterCache(const Qkv& qkv, const KvPages& cache, const at::Tensor& slots,
+                                      const PackedPlan& plan,
                                       const AttentionOptions& options) const;
   virtual Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
                                       const AttentionOutput& output, const PackedPlan& plan,

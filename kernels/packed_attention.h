@@ -46,18 +46,20 @@ struct AttentionOutput {
   at::Tensor lse;  // [heads, tokens] float32, for the backward pass alone.
 };
 
+// The result has `margins` only if the kernel can write it so. A copy would cost what they save.
 AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
-                                const AttentionOptions& options);
+                                const AttentionOptions& options, Margins margins = {});
 
-// Prefill for rows that continue what the cache holds. q and the result have only the plan's rows
-// that are not cached. slots: [all its rows] int64, where each segment begins a page and fills
-// pages in order.
-at::Tensor AttendAfterCache(const at::Tensor& q, const KvPages& cache, const at::Tensor& slots,
+// Prefill for rows that continue what the cache holds. `qkv` and the result have only the plan's
+// rows that are not cached, which the cache now holds too. slots: [all its rows] int64, where each
+// segment begins a page and fills pages in order.
+at::Tensor AttendAfterCache(const Qkv& qkv, const KvPages& cache, const at::Tensor& slots,
                             const PackedPlan& plan, const AttentionOptions& options);
 
 // The plan's rows that are not cached, as int64 on its device. Undefined if none is cached.
 const at::Tensor& NewRows(const PackedPlan& plan);
 
+// The rows of `grad_out` may lie apart, best as those of the output do.
 Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
                             const AttentionOutput& output, const PackedPlan& plan,
                             const AttentionOptions& options);

@@ -31,7 +31,7 @@ void PlanTiles(const std::vector<Segment>& segments, at::Device device, PackedTa
       ++last;
     }
     for (int i = 0; i < segment.length; ++i) {
-      tokens.push_back({segment.prefix_length + i, index, last + 1 - index});
+      tokens.push_back({segment.prefix_length + i, index, last + 1 - index, segment.prefix_length});
       if (i < segment.cached || (i - segment.cached) % cuda::kBlockTokens != 0) continue;
       blocks.push_back({segment.begin + i, std::min(segment.length - i, cuda::kBlockTokens),
                         segment.begin, segment.prefix_begin, segment.prefix_length,
@@ -42,45 +42,80 @@ void PlanTiles(const std::vector<Segment>& segments, at::Device device, PackedTa
   tables.tokens = Upload(tokens, device);
 }
 
-void PlanCudnn(const std::vector<Segment>& segments, at::Device device, PackedTables& tables) {
-  const size_t sequences = std::max<size_t>(std::bit_ceil(segments.size()), 32);
-  std::vector<int> lengths(2 * sequences);
-  for (size_t i = 0; i < segments.size(); ++i) {
-    lengths[i] = segments[i].length;
-    lengths[sequences + i] = segments[i].prefix_length + segments[i].length;
-  }
-  tables.cudnn_lengths = Upload(lengths, device).view({2, -1});
+void AddSequence(int queries, int keys, LibraryPass& pass) {
+  if (queries + keys == 0) return;
+  pass.queries.push_back(pass.queries.back() + queries);
+  pass.keys.push_back(pass.keys.back() + keys);
+  pass.most_queries = std::max(pass.most_queries, queries);
+  pass.most_keys = std::max(pass.most_keys, keys);
 }
 
-void PlanCopies(const PackedPlan& plan, at::Device device, PackedTables& tables) {
-  const bool training = plan.training;
+LibraryPass PassOfSegments(const PackedPlan& plan, bool with_prefixes, at::Device device) {
+  LibraryPass pass;
+  std::vector<int> key_rows;
+  for (const Segment& segment : plan.segments) {
+    const int copied = with_prefixes ? segment.prefix_length : 0;
+    AddSequence(segment.length, copied + segment.length, pass);
+    for (int i = 0; i < copied; ++i) key_rows.push_back(segment.prefix_begin + i);
+    for (int i = 0; i < segment.length; ++i) key_rows.push_back(segment.begin + i);
+  }
+  if (std::ssize(key_rows) > plan.tokens) pass.key_rows = Upload(key_rows, device);
+  return pass;
+}
+
+// The rows between are in sequences that have no keys, or no queries.
+LibraryPass PassOfPrompts(const PackedPlan& plan) {
+  LibraryPass pass = {.causal = false};
+  const auto skip_to = [&](int query, int key) {
+    AddSequence(query - pass.queries.back(), 0, pass);
+    AddSequence(0, key - pass.keys.back(), pass);
+  };
+  for (auto next = plan.segments.begin(); next != plan.segments.end();) {
+    const Segment& prompt = *next++;
+    int rows = 0;
+    for (; next != plan.segments.end() && next->prefix_length > 0; ++next) rows += next->length;
+    if (rows == 0) continue;
+    skip_to(prompt.begin + prompt.length, prompt.begin);
+    AddSequence(rows, prompt.length, pass);
+  }
+  skip_to(plan.tokens, plan.tokens);
+  return pass;
+}
+
+// A sequence that lacks either side is only a gap.
+at::Tensor CudnnLengths(const LibraryPass& pass, at::Device device) {
+  const size_t used = pass.queries.size() - 1,
+               sequences = std::max<size_t>(std::bit_ceil(used), 32);
+  std::vector<int> lengths(2 * sequences);
+  for (size_t i = 0; i < used; ++i) {
+    const int queries = pass.queries[i + 1] - pass.queries[i],
+              keys = pass.keys[i + 1] - pass.keys[i];
+    if (queries == 0 || keys == 0) continue;
+    lengths[i] = queries;
+    lengths[sequences + i] = keys;
+  }
+  return Upload(lengths, device).view({2, -1});
+}
+
+void PlanPasses(const PackedPlan& plan, at::Device device, PackedTables& tables) {
   int64_t keys = 0;
   for (const Segment& segment : plan.segments) {
     keys += segment.prefix_length + segment.length;
-    tables.most_queries = std::max(tables.most_queries, segment.length);
-    tables.most_keys = std::max(tables.most_keys, segment.prefix_length + segment.length);
+    tables.longest = std::max(tables.longest, segment.prefix_length + segment.length);
   }
-  // With one query a sequence, both turn to a decoding path with other rules.
-  if (tables.most_queries <= 1) return;
-  const int64_t tokens = plan.tokens;
-  tables.suits_flash = keys <= kMostFlashKeysPerToken * tokens &&
-                       (!training || kFlashPaddingPerSequence * std::ssize(plan.segments) <=
-                                         MostFlashPadding(tokens));
-  const bool suits_cudnn = training && keys <= kMostCudnnKeysPerToken * tokens;
-  if (suits_cudnn) PlanCudnn(plan.segments, device, tables);
-  if (!suits_cudnn && !tables.suits_flash) return;
-
-  tables.keys = static_cast<int>(keys);
-  std::vector<int> query_starts = {0}, key_starts = {0}, key_rows;
-  for (const Segment& segment : plan.segments) {
-    for (int i = 0; i < segment.prefix_length; ++i) key_rows.push_back(segment.prefix_begin + i);
-    for (int i = 0; i < segment.length; ++i) key_rows.push_back(segment.begin + i);
-    query_starts.push_back(segment.begin + segment.length);
-    key_starts.push_back(key_rows.size());
+  // With one query a sequence, both libraries turn to a decoding path with other rules.
+  if (std::ssize(plan.segments) == plan.tokens) return;
+  const bool copies = keys <= int64_t{kMostCopiedKeysPerToken} * plan.tokens;
+  tables.passes = {PassOfSegments(plan, copies, device)};
+  if (!copies) tables.passes.push_back(PassOfPrompts(plan));
+  tables.suits_flash = true;
+  for (LibraryPass& pass : tables.passes) {
+    const int64_t padding = kFlashPaddingPerSequence * (std::ssize(pass.queries) - 1);
+    tables.suits_flash &= !plan.training || padding <= MostFlashPadding(plan.tokens);
+    pass.query_starts = Upload(pass.queries, device);
+    pass.key_starts = Upload(pass.keys, device);
+    if (plan.training) pass.cudnn_lengths = CudnnLengths(pass, device);
   }
-  tables.query_starts = Upload(query_starts, device);
-  tables.key_starts = Upload(key_starts, device);
-  if (keys > plan.tokens) tables.key_rows = Upload(key_rows, device);
 }
 
 void PlanNewRows(at::Device device, PackedPlan& plan) {
@@ -93,24 +128,20 @@ void PlanNewRows(at::Device device, PackedPlan& plan) {
 
 }  // namespace
 
-const at::Tensor& PackedPlan::CudnnOffsets(int heads, int kv_heads, int head_dim) const {
-  at::Tensor& offsets = cudnn_offsets[{heads, kv_heads, head_dim}];
+const at::Tensor& LibraryPass::CudnnOffsets(const std::array<int, 4>& widths) const {
+  at::Tensor& offsets = cudnn_offsets[widths];
   if (offsets.defined()) return offsets;
-  const int64_t sequences = tables.cudnn_lengths.size(1);
+  const int64_t sequences = cudnn_lengths.size(1);
   // An even number keeps each list aligned to 16 bytes.
   const int64_t stride = sequences + 2;
-  std::vector<int64_t> lists(3 * stride);
-  int64_t queries = 0, keys = 0;
-  for (int64_t i = 0; i <= sequences; ++i) {
-    lists[i] = queries * heads * head_dim;
-    lists[stride + i] = keys * kv_heads * head_dim;
-    lists[2 * stride + i] = queries * heads;
-    if (i >= std::ssize(segments)) continue;
-    queries += segments[i].length;
-    keys += segments[i].prefix_length + segments[i].length;
+  std::vector<int64_t> lists;
+  for (int list = 0; list < std::ssize(widths); ++list) {
+    const std::vector<int>& starts = list == 1 ? keys : queries;
+    for (int64_t i = 0; i < stride; ++i)
+      lists.push_back(int64_t{starts[std::min(i, std::ssize(starts) - 1)]} * widths[list]);
   }
-  const at::Tensor uploaded = Upload(lists, tables.tokens.device()).view(at::kLong);
-  return offsets = uploaded.view({3, stride}).narrow(1, 0, sequences + 1);
+  const at::Tensor uploaded = Upload(lists, cudnn_lengths.device()).view(at::kLong);
+  return offsets = uploaded.view({-1, stride}).narrow(1, 0, sequences + 1);
 }
 
 std::shared_ptr<const PackedPlan> PlanPackedAttention(std::span<const Segment> segments,
@@ -135,7 +166,7 @@ std::shared_ptr<const PackedPlan> PlanPackedAttention(std::span<const Segment> s
   plan->spans.assign(spans.begin(), spans.end());
   PlanTiles(plan->segments, device, plan->tables);
   // The libraries would compute every row, and copy the keys once more.
-  plan->cached == 0 ? PlanCopies(*plan, device, plan->tables) : PlanNewRows(device, *plan);
+  plan->cached == 0 ? PlanPasses(*plan, device, plan->tables) : PlanNewRows(device, *plan);
   return plan;
 }
 

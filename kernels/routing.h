@@ -2,8 +2,10 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "kernels/layer_ops.h"
+
 // Which experts the tokens take. A *pair* is a token with one of its experts, and a pair's *place*
-// is its row in the order of experts and then of tokens. A CUDA graph can capture both ops.
+// is its row in the order of experts and then of tokens. A CUDA graph can capture these ops.
 namespace cohort::kernels {
 
 // Indexes are int64.
@@ -15,9 +17,28 @@ struct Routing {
   at::Tensor ends;           // As ExpertProduct takes them.
 };
 
-// logits: [tokens, experts] float32. `given` is undefined, or the choice. Shares are a softmax over
-// all experts, or with `renormalize` over the chosen ones.
-Routing Route(const at::Tensor& logits, const at::Tensor& given, int count, bool renormalize);
+struct RouteOptions {
+  int count = 1;
+  bool renormalize = false;  // Shares are a softmax over the chosen experts, and not over all.
+  // [tokens, count] of uint8 or int16, whose rows may lie apart: the choice, and where to note it.
+  // Either may be undefined.
+  at::Tensor given, record;
+};
+
+// logits: [tokens, experts] float32.
+Routing Route(const at::Tensor& logits, const RouteOptions& options);
+
+// What the experts' results were made of, by place.
+struct PairInputs {
+  at::Tensor gate_up;
+  Activation activation;
+  at::Tensor grad_gated;  // The gradient of their activation, as if each had a weight of 1.
+};
+
+// The gradient of the logits, in the type of the pairs. `weights` are the shares, each times any
+// constant.
+at::Tensor RouteBackward(const PairInputs& pairs, const at::Tensor& logits, const Routing& routing,
+                         const at::Tensor& weights, bool renormalize);
 
 // Adds up each token's rows of x: [places, width] in float32. `weights` is float32, with the
 // shape of `places`.

@@ -4,6 +4,8 @@
 #include <bit>
 #include <cstdint>
 
+#include "runtime/base/random.h"
+
 // The bounds that ops keep on their temporary memory. The memory plan counts on them, so this file
 // needs no LibTorch.
 namespace cohort::kernels {
@@ -16,10 +18,10 @@ constexpr int64_t LogitScratchBytes(int64_t vocabulary, bool gpu) {
   return std::max(int64_t{gpu ? 1024 : 128} << 20, kMostBytesPerLogit * vocabulary);
 }
 
-// Flash attention and cuDNN take a copy of a prompt's keys for each sample. Beyond this many keys
-// for each token, the kernel that reads prompts in place is used.
-inline constexpr int kMostFlashKeysPerToken = 2;
-inline constexpr int kMostCudnnKeysPerToken = 6;
+// Flash attention and cuDNN read a prompt in place in a second pass, which reads the queries and
+// writes the result again. Up to this many keys for each token, a copy of the prompt's keys for
+// each sample moves fewer bytes.
+inline constexpr int kMostCopiedKeysPerToken = 2;
 
 // Flash attention's backward pass pads each sequence by this many float32 rows. It is not used
 // where they would be more than MostFlashPadding.
@@ -72,6 +74,26 @@ inline constexpr int kMostDecodeSplits = 16;
 // Attention on tensor cores takes bfloat16 heads of these sizes, aligned to 16 bytes.
 constexpr bool FitsTensorCores(int head_dim) {
   return head_dim == 32 || head_dim == 64 || head_dim == 128 || head_dim == 256;
+}
+
+// LoRA's own kernels keep a strip of B and of its gradient in registers. At higher ranks, the parts
+// of their sums would outweigh the second read of the gradient that they save.
+inline constexpr int kMostFusedRank = 32;
+inline constexpr int kStripColumns = 32;
+inline constexpr int kMostLowRankBlocks = 192;
+constexpr bool FitsLowRankKernels(int rank) { return rank <= kMostFusedRank && rank % 2 == 0; }
+COHORT_HOST_DEVICE constexpr int LowRankWarps(int rank) { return rank <= 16 ? 16 : 8; }
+constexpr int LowRankBlockOutputs(int rank, bool gated) {
+  return LowRankWarps(rank) * kStripColumns * (gated ? 1 : 2);
+}
+
+// Those parts, for a joined product whose outputs lie in at most kMostGradientRuns runs.
+inline constexpr int kMostGradientRuns = 6;
+constexpr int64_t LowRankScratchBytes(int64_t tokens, int outputs, int rank) {
+  const int64_t blocks = outputs / LowRankBlockOutputs(rank, true) + kMostGradientRuns;
+  return int64_t{4} * rank *
+         (tokens * blocks +
+          std::max(kMostLowRankBlocks * LowRankBlockOutputs(rank, false), outputs));
 }
 
 // The values of the adapter that the optimizer works on at once.

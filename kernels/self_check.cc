@@ -4,7 +4,9 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -23,6 +25,7 @@ namespace {
 constexpr double kFloatTolerance = 2e-5;
 constexpr double kBf16Tolerance = 0x1p-7;
 constexpr double kTensorCoreTolerance = 0x1p-6;
+constexpr double kFp8Tolerance = 2e-4;  // Of KeptShare.
 
 constexpr int kTokens = 5;
 constexpr int kProductRows = 37, kProductOutputs = 40;  // Over one tile of each.
@@ -57,14 +60,7 @@ class Trial {
             ops_.AddRmsNormBackward(grad, grad_sum, output.sum, norm, kMargins)};
   }
 
-  Results Rotation() {
-    HeadLayout layout = {shapes_.heads, shapes_.kv_heads, shapes_.head_dim};
-    if (shapes_.qk_norm) {
-      layout.q_norm = RandomNorm(layout.head_dim);
-      layout.k_norm = RandomNorm(layout.head_dim);
-    }
-    return Rotate(layout);
-  }
+  Results Rotation() { return Rotate(RandomHeads()); }
 
   Results TowerRotation() { return Rotate({2, 2, shapes_.tower_head_dim}); }
 
@@ -83,11 +79,10 @@ class Trial {
   }
 
   Results Gates() {
-    const Activation activation = shapes_.gelu ? Activation::kGeluTanh : Activation::kSilu;
     const at::Tensor gate_up = Random({kTokens, 2 * shapes_.inner});
     const at::Tensor grad = Random({kTokens, shapes_.inner});
-    return {ops_.GatedActivation(gate_up, activation, kMargins),
-            ops_.GatedActivationBackward(grad, gate_up, activation, kMargins)};
+    return {ops_.GatedActivation(gate_up, activation(), kMargins),
+            ops_.GatedActivationBackward(grad, gate_up, activation(), kMargins)};
   }
 
   Results Dropouts() {
@@ -98,7 +93,8 @@ class Trial {
     Results results;
     for (const int bits : {4, 8}) {
       const QuantizedMatrix matrix = RandomQuantized(3, shapes_.hidden, bits);
-      ops_.Dequantize(matrix, results.emplace_back(Random({3, shapes_.hidden})));
+      ops_.Dequantize(matrix,
+                      results.emplace_back(CopyWithMargins(Random({3, shapes_.hidden}), kMargins)));
     }
     return results;
   }
@@ -125,6 +121,7 @@ class Trial {
 
   Results ExpertProducts() {
     const at::Tensor ends = at::tensor({2, 2, kProductRows}, at::kInt).to(device_);
+    const at::Tensor picked = Counting(kProductRows, 5).remainder(kProductRows);
     constexpr int kOutputs = 64;
     const int rows = 3 * kOutputs, inputs = shapes_.expert_inner;
     std::vector<Experts> formats = {{3, Random({rows, inputs})}};
@@ -136,17 +133,54 @@ class Trial {
       for (const ExpertPass pass :
            {ExpertPass::kDecode, ExpertPass::kForward, ExpertPass::kBackward}) {
         const int width = pass == ExpertPass::kBackward ? kOutputs : inputs;
-        results.push_back(ops_.ExpertProduct(Random({kProductRows, width}), experts, ends, pass));
+        results.push_back(
+            ops_.ExpertProduct(Random({kProductRows, width}), experts, ends, pass, picked));
       }
     }
     return results;
   }
 
   Results Routes() {
-    const Routing routing = ops_.Route(Floats({kProductRows, 40}), {}, 3, /*renormalize=*/false);
+    const at::Tensor logits = Floats({kProductRows, 40});
+    const at::Tensor record = logits.new_zeros({kProductRows, 2, 3}, at::kByte);
+    const Routing routing = ops_.Route(logits, {.count = 3, .record = record.select(1, 1)});
+    const Routing again = ops_.Route(logits.neg(), {3, true, record.select(1, 1)});
     const at::Tensor rows = Random({3 * kProductRows, shapes_.hidden});
-    return {routing.chosen, routing.shares, routing.tokens, routing.ends,
-            ops_.CollectPairs(rows, routing.places, routing.shares)};
+    return {routing.chosen, routing.shares,
+            routing.tokens, routing.ends,
+            again.shares,   ops_.CollectPairs(rows, routing.places, routing.shares)};
+  }
+
+  Results RouteGradient() {
+    const at::Tensor logits = Floats({kTokens, 40});
+    const PairInputs pairs = {Random({3 * kTokens, 2 * shapes_.expert_inner}), activation(),
+                              Random({3 * kTokens, shapes_.expert_inner})};
+    Results results;
+    for (const bool renormalize : {false, true}) {
+      const Routing routing = ops_.Route(logits, {3, renormalize});
+      results.push_back(ops_.RouteBackward(pairs, logits, routing, routing.shares, renormalize));
+    }
+    return results;
+  }
+
+  Results LowRankProducts() {
+    const int rank = shapes_.rank, inner = shapes_.inner, ranks = (2 * rank + 15) / 16 * 16;
+    const Margins margins = {.after = ranks};
+    const at::Tensor gate_up = Random({kProductRows, 2 * inner});
+    const at::Tensor gated =
+        ops_.GatedWithLowRank(gate_up, activation(), Random({rank, inner}), rank, margins);
+    Results results = {gated, InMargins(gated, margins, rank)};
+    LowRankSite site = {
+        Random({kProductRows, ranks}), gate_up.new_zeros({2 * inner, ranks}), {}, 2};
+    for (const int i : {0, 1}) {
+      site.b.narrow(0, i * inner, inner).narrow(1, i * rank, rank).copy_(Random({inner, rank}));
+      site.runs.push_back({i * inner, i * rank, results.emplace_back(Floats({inner, rank}))});
+    }
+    const at::Tensor grad = ops_.GatedLowRankBackward(Random({kProductRows, inner}), gate_up,
+                                                      activation(), site, margins);
+    ops_.LowRankBackward(gate_up, site, results.emplace_back(Random({kProductRows, ranks})));
+    results.insert(results.end(), {grad, InMargins(grad, margins, ranks)});
+    return results;
   }
 
   // The rows start from a shared state, from their own and from none. The last is padding.
@@ -199,30 +233,86 @@ class Trial {
     return {result.logprobs, result.entropy, result.grad_hidden};
   }
 
-  Results Decode() {
-    SyntheticGroups groups = {2, 70, {100, 1, 33}};
-    groups.samples.resize(std::min(shapes_.group_size, 16), 5);
-    const at::Tensor keys =
-        Random({groups.Pages(), shapes_.kv_heads, kPageTokens, shapes_.head_dim});
-    const KvPages cache = {keys, Random(keys.sizes())};
-    const at::Tensor q = Random({groups.Rows(), shapes_.heads, shapes_.head_dim});
-    Results results;
-    for (const AttentionOptions& options : Attentions()) {
-      results.push_back(ops_.DecodeAttention(q, cache, groups.Layout(device_), options, kMargins));
-    }
-    return results;
+  Results Decode() { return DecodeFrom(/*fp8=*/false); }
+  Results Fp8Decode() { return DecodeFrom(/*fp8=*/true); }
+
+  // Near a tie, kernels may round a value, or choose a step, differently. So only how much of each
+  // key and value they keep is compared.
+  Results Fp8Store() {
+    const KvPages cache = EmptyCache(3, /*fp8=*/true);
+    const Qkv qkv = RandomQkv(kProductRows, 1, shapes_.kv_heads, shapes_.head_dim);
+    const at::Tensor slots = Counting(kProductRows, 2);
+    ops_.StoreInCache(qkv, cache, slots);
+    return {KeptShare(cache, slots, qkv)};
   }
 
   Results Prefill() { return Packed({1, 19, {1, 70}}, /*training=*/false); }
   Results ShortPrompt() { return Packed({1, 19, {1, 70}}, /*training=*/true); }
-  Results LongPrompt() { return Packed({1, 70, std::vector(7, 1)}, /*training=*/true); }
+  Results LongPrompt() { return Packed({2, 70, {1, 3, 1, 2}}, /*training=*/true); }
   // No query sees whole tiles of the sample's copy of the prompt, whose gradient must still be 0.
   Results PastWindow() { return Packed({1, 300, {70}}, /*training=*/true); }
   // Where keys end halfway through a tile, cuDNN 9.19 has scored the rest as 0. Beside a
   // log-sum-exp under -88.7, as Qwen2.5 has, their weights then overflow.
   Results LowScores() { return Packed({1, 64, {128, 1}}, /*training=*/true, /*score=*/-120); }
+  Results LowPromptScores() {
+    return Packed({1, 64, {2, 1, 1}}, /*training=*/true, /*score=*/-120);
+  }
 
  private:
+  KvPages EmptyCache(int pages, bool fp8) const {
+    KvPages cache;
+    cache.ForEachTensor(
+        pages, shapes_.kv_heads, shapes_.head_dim, type_, fp8,
+        [&](at::Tensor& tensor, const std::vector<int64_t>& sizes, at::ScalarType type) {
+          tensor = at::zeros(sizes, at::device(device_).dtype(type));
+        });
+    return cache;
+  }
+
+  // The squared error of what the cache has at the slots, over the squares of what it should have,
+  // is about 0.0006 for FP8. This is 1 less ten times that.
+  static at::Tensor KeptShare(const KvPages& cache, const at::Tensor& slots, const Qkv& wanted) {
+    const Qkv read = cache.Read(slots, at::kFloat);
+    const auto share = [](const at::Tensor& x, const at::Tensor& exact) {
+      return x.sub(exact).square().sum().div(exact.to(at::kFloat).square().sum()).mul(-10).add(1);
+    };
+    return at::stack({share(read.k, wanted.k), share(read.v, wanted.v)});
+  }
+
+  // With FP8, the new tokens are stored first, and then the rows attend to the same codes on every
+  // device.
+  Results DecodeFrom(bool fp8) {
+    SyntheticGroups groups = {2, 70, {100, 1, 33}};
+    groups.samples.resize(std::min(shapes_.group_size, 16), 5);
+    const DecodeLayout layout = groups.Layout(shapes_.heads, device_);
+    const int rows = groups.Rows(), dim = shapes_.head_dim;
+    const at::Tensor angles = Floats({rows, dim / 2});
+    NewTokens tokens = {Random({rows, (shapes_.heads + 2 * shapes_.kv_heads) * dim}),
+                        RandomHeads(),
+                        {angles.cos(), angles.sin()},
+                        LastSlots(layout)};
+    const KvPages cache = EmptyCache(groups.Pages(), fp8);
+    Results results;
+    if (fp8) {
+      ops_.DecodeAttention(tokens, cache, layout, {}, {});
+      const Qkv exact =
+          ops_.SplitAndRotate(tokens.joined, tokens.heads, tokens.rotary, nullptr, {});
+      results.push_back(KeptShare(cache, tokens.slots, exact));
+      tokens.heads.kv_heads = 0;
+      tokens.joined = Random({rows, shapes_.heads * dim});
+      cache.scales.copy_(Floats(cache.scales.sizes()).abs().div(200));
+      cache.steps.copy_(at::randint(256, cache.steps.sizes(), generator_, at::kByte));
+    }
+    for (const at::Tensor& half : {cache.keys, cache.values}) {
+      const at::Tensor x = at::randn(half.sizes(), generator_);
+      half.copy_(fp8 ? x.mul(64).to(at::kFloat8_e4m3fn).view(at::kByte) : x);
+    }
+    for (const AttentionOptions& options : Attentions())
+      results.push_back(ops_.DecodeAttention(tokens, cache, layout, options, kMargins));
+    results.insert(results.end(), {cache.keys, cache.values});
+    return results;
+  }
+
   Results Rotate(const HeadLayout& layout) {
     const int dim = layout.head_dim;
     const at::Tensor joined = Random({kTokens, (layout.heads + 2 * layout.kv_heads) * dim});
@@ -246,11 +336,14 @@ class Trial {
     }
     Results results;
     for (const AttentionOptions& options : Attentions()) {
-      const AttentionOutput output = ops_.PackedAttention(qkv, *plan, options);
+      // No library has a window in two passes.
+      const bool is_own = choices_.attention(training)[0] == Provider::kOwn;
+      if (options.window > 0 && plan->tables.passes.size() > 1 && !is_own) continue;
+      const AttentionOutput output = ops_.PackedAttention(qkv, *plan, options, kMargins);
       results.push_back(output.out);
       if (!training) continue;
-      const Qkv grad =
-          ops_.PackedAttentionBackward(Random(qkv.q.sizes()), qkv, output, *plan, options);
+      const Qkv grad = ops_.PackedAttentionBackward(
+          CopyWithMargins(Random(qkv.q.sizes()), kMargins), qkv, output, *plan, options);
       results.insert(results.end(), {grad.q, grad.k, grad.v});
     }
     return results;
@@ -262,6 +355,8 @@ class Trial {
     if (shapes_.windowed) all.push_back({scale, shapes_.attention_softcap, kWindow});
     return all;
   }
+
+  Activation activation() const { return shapes_.gelu ? Activation::kGeluTanh : Activation::kSilu; }
 
   LogitOptions Policy() const {
     return {0.7, shapes_.logit_softcap, Counting(shapes_.vocabulary, 1).remainder(7).eq(3)};
@@ -282,6 +377,15 @@ class Trial {
     weights.bias = Floats({kDeltaHeads});
     weights.norm = Floats({weights.value_dim});
     return weights;
+  }
+
+  HeadLayout RandomHeads() {
+    HeadLayout layout = {shapes_.heads, shapes_.kv_heads, shapes_.head_dim};
+    if (shapes_.qk_norm) {
+      layout.q_norm = RandomNorm(layout.head_dim);
+      layout.k_norm = RandomNorm(layout.head_dim);
+    }
+    return layout;
   }
 
   Norm RandomNorm(int width) { return {Random({width}), 1e-6, shapes_.norm_offset}; }
@@ -318,6 +422,7 @@ std::vector<Case> CasesFor(const KernelShapes& shapes) {
   const double long_sum = kFloatTolerance * std::sqrt(std::max(shapes.vocabulary / 5000.0, 1.0));
   using enum Provider;
   const bool has_tower = shapes.tower_head_dim > 0;
+  const bool has_low_scores = shapes.learns && shapes.bfloat16 && shapes.attention_softcap == 0;
   return {
       {"norm", &Trial::Norms, rounded},
       {"rotary", &Trial::Rotation, rounded},
@@ -333,6 +438,9 @@ std::vector<Case> CasesFor(const KernelShapes& shapes) {
        shapes.expert_inner > 0,
        {kGroupedProduct}},
       {"routing", &Trial::Routes, rounded, shapes.expert_inner > 0},
+      {"routing_gradient", &Trial::RouteGradient, product,
+       shapes.learns && shapes.expert_inner > 0},
+      {"low_rank", &Trial::LowRankProducts, product},
       {"row_adapters", &Trial::RowAdapters, product, shapes.generates && shapes.several_adapters},
       {"delta_step", &Trial::DeltaStep, rounded, shapes.generates && shapes.delta_key_dim > 0},
       {"delta_chunks", &Trial::DeltaChunks, FusesDeltaNet(shapes) ? product : rounded,
@@ -341,18 +449,26 @@ std::vector<Case> CasesFor(const KernelShapes& shapes) {
       {"sample", &Trial::Sampling, kFloatTolerance, shapes.generates},
       {"log_probs", &Trial::LogProbs, std::max(product, long_sum), shapes.learns},
       {"decode_attention", &Trial::Decode, product, shapes.generates},
+      {"fp8_store", &Trial::Fp8Store, kFp8Tolerance, shapes.generates && shapes.fp8_cache},
+      {"fp8_decode_attention", &Trial::Fp8Decode, shapes.bfloat16 ? product : kFp8Tolerance,
+       shapes.generates && shapes.fp8_cache},
       {"prefill_attention", &Trial::Prefill, product, shapes.generates, {kFlash}},
       {"packed_attention", &Trial::ShortPrompt, product, shapes.learns, {kCudnn, kFlash}},
-      {"packed_attention_long_prompt", &Trial::LongPrompt, product, shapes.learns},
+      {"packed_attention_long_prompt",
+       &Trial::LongPrompt,
+       product,
+       shapes.learns,
+       {kCudnn, kFlash}},
       {"packed_attention_past_window",
        &Trial::PastWindow,
        product,
        shapes.learns && shapes.windowed,
        {kCudnn, kFlash}},
-      {"packed_attention_low_scores",
-       &Trial::LowScores,
+      {"packed_attention_low_scores", &Trial::LowScores, product, has_low_scores, {kCudnn, kFlash}},
+      {"packed_attention_low_prompt_scores",
+       &Trial::LowPromptScores,
        product,
-       shapes.learns && shapes.bfloat16 && shapes.attention_softcap == 0,
+       has_low_scores,
        {kCudnn, kFlash}}};
 }
 
@@ -408,7 +524,7 @@ std::vector<KernelCheck> CheckKernels(c10::Device device, const Ops* ops) {
        {.tower_head_dim = 72, .delta_key_dim = 128, .delta_value_dim = 128, .expert_inner = 320}},
       {"_float32",
        {.bfloat16 = false, .delta_key_dim = 24, .delta_value_dim = 40, .expert_inner = 24}},
-      {"_window", {.hidden = 320, .head_dim = 64, .qk_norm = false, .windowed = true}},
+      {"_window", {.hidden = 320, .head_dim = 64, .qk_norm = false, .windowed = true, .rank = 32}},
       {"_softcap",
        {.head_dim = 256,
         .gelu = true,

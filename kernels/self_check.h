@@ -37,6 +37,8 @@ struct KernelShapes {
   bool dropout = true;
   bool quantized = true;
   bool several_adapters = true;
+  bool fp8_cache = true;
+  int rank = 16;  // Of LoRA.
   bool learns = true;
   bool generates = true;
 };

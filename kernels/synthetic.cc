@@ -39,7 +39,7 @@ std::vector<Segment> SyntheticGroups::Segments() const {
   return segments;
 }
 
-DecodeLayout SyntheticGroups::Layout(at::Device device) const {
+DecodeLayout SyntheticGroups::Layout(int heads, at::Device device) const {
   const int rows = Rows(), size = samples.size();
   const at::Tensor starts = at::zeros({rows + 1}, at::kInt).fill_(rows);
   const at::Tensor prompt_lengths = at::zeros({rows}, at::kInt);
@@ -56,8 +56,19 @@ DecodeLayout SyntheticGroups::Layout(at::Device device) const {
     take(prompt_lengths, prompt_pages, group, prompt);
     for (int i = 0; i < size; ++i) take(own_lengths, own_pages, group * size + i, samples[i]);
   }
-  return {starts.to(device),      prompt_lengths.to(device), prompt_pages.to(device),
-          own_lengths.to(device), own_pages.to(device),      size};
+  return {starts.to(device),
+          prompt_lengths.to(device),
+          prompt_pages.to(device),
+          own_lengths.to(device),
+          own_pages.to(device),
+          size,
+          at::zeros({rows, heads}, at::device(device).dtype(at::kInt))};
+}
+
+at::Tensor LastSlots(const DecodeLayout& layout) {
+  const at::Tensor last = layout.own_lengths.to(at::kLong).sub(1).unsqueeze(1);
+  const at::Tensor pages = layout.own_pages.gather(1, last.floor_divide(kPageTokens));
+  return last.remainder(kPageTokens).add(pages, /*alpha=*/kPageTokens).flatten();
 }
 
 SamplingOptions UniformSampling::For(const at::Tensor& batch) const {

@@ -19,8 +19,11 @@ struct SyntheticGroups {
 
   std::vector<Segment> Segments() const;
   // Every sample is at its last token. The groups use the pages 0 to Pages() once each.
-  DecodeLayout Layout(at::Device device) const;
+  DecodeLayout Layout(int heads, at::Device device) const;
 };
+
+// The slot of each row's last token.
+at::Tensor LastSlots(const DecodeLayout& layout);
 
 // One way of sampling for a whole batch.
 struct UniformSampling {

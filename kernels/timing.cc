@@ -8,6 +8,7 @@
 #include <functional>
 
 #include "kernels/cuda/cuda_ops.h"
+#include "kernels/cuda/library_attention.h"
 
 namespace cohort::kernels {
 namespace {
@@ -62,10 +63,9 @@ Provider FastestAttention(c10::Device gpu, const KernelShapes& shapes, const Syn
                                     shapes.attention_softcap};
   std::vector<Provider> suited;
   for (const Provider provider : candidates) {
-    if (AttentionSuits(provider, qkv, *plan, options, /*backward=*/false) &&
-        (!training || AttentionSuits(provider, qkv, *plan, options, /*backward=*/true))) {
+    const LibraryAttention attention(provider, qkv, *plan, options, Stride(qkv.q));
+    if (attention.Suits(/*backward=*/false) && (!training || attention.Suits(/*backward=*/true)))
       suited.push_back(provider);
-    }
   }
   Provider fastest = suited.at(0);
   if (suited.size() == 1) return fastest;
@@ -75,7 +75,7 @@ Provider FastestAttention(c10::Device gpu, const KernelShapes& shapes, const Syn
     const Choices choices = Choices::Only(provider);
     const CudaOps ops(choices);
     const double time = stopwatch.Milliseconds([&] {
-      const AttentionOutput output = ops.PackedAttention(qkv, *plan, options);
+      const AttentionOutput output = ops.PackedAttention(qkv, *plan, options, {});
       if (training) ops.PackedAttentionBackward(qkv.q, qkv, output, *plan, options);
     });
     if (time >= to_beat) continue;

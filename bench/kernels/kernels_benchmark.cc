@@ -15,6 +15,8 @@
 #include <iostream>
 
 #include "kernels/choices.h"
+#include "kernels/fp8.h"
+#include "kernels/low_rank.h"
 #include "kernels/ops.h"
 #include "kernels/synthetic.h"
 #include "runtime/base/host.h"
@@ -64,6 +66,8 @@ class Suite {
     Add("rotary_backward", [this](State& state) { Rotation(state, /*backward=*/true); });
     Add("swiglu", [this](State& state) { Gate(state, /*backward=*/false); });
     Add("swiglu_backward", [this](State& state) { Gate(state, /*backward=*/true); });
+    Add("swiglu_lora", [this](State& state) { LowRank(state, /*backward=*/false); });
+    Add("swiglu_lora_backward", [this](State& state) { LowRank(state, /*backward=*/true); });
     Add("dropout", [this](State& state) { Dropouts(state); });
     Add("sample", [this](State& state) { Sampling(state, {}); });
     Add("sample_top_p", [this](State& state) { Sampling(state, {.top_p = 0.95}); });
@@ -76,6 +80,7 @@ class Suite {
     const SyntheticGroups long_prompts = {4, 4 * batch.prompt,
                                           std::vector(8, batch.samples[0] / 4)};
     Add("decode_attention", [=, this](State& state) { Decode(state, halfway); });
+    Add("decode_attention_fp8", [=, this](State& state) { Decode(state, halfway, /*fp8=*/true); });
     Add("decode_attention_stragglers", [=, this](State& state) { Decode(state, stragglers); });
     Add("packed_attention_softcap", [=, this](State& state) { Packed(state, batch, 50); });
     const auto add_packed = [&](const std::string& suffix, const Choices& choices) {
@@ -214,13 +219,38 @@ class Suite {
   }
 
   // A shared prompt counts once.
-  void Decode(State& state, const SyntheticGroups& groups) const {
-    const at::Tensor keys = Random({groups.Pages(), sizes_.kv_heads, kPageTokens, sizes_.head_dim});
-    const KvPages cache = {keys, Random(keys.sizes())};
-    const at::Tensor q = RandomQkv(groups.Rows()).q;
-    const DecodeLayout layout = groups.Layout(device_);
-    TimeTraffic(state, 2.0 * groups.Tokens() * sizes_.kv_heads * sizes_.head_dim * Element(),
-                [&] { DecodeAttention(q, cache, layout, {Scale()}); });
+  void Decode(State& state, const SyntheticGroups& groups, bool fp8 = false) const {
+    const int rows = groups.Rows(), kv_heads = sizes_.kv_heads, dim = sizes_.head_dim;
+    const DecodeLayout layout = groups.Layout(sizes_.heads, device_);
+    const at::Tensor angles = Random({rows, dim / 2}).to(at::kFloat);
+    const NewTokens tokens = {Random({rows, (sizes_.heads + 2 * kv_heads) * dim}),
+                              {sizes_.heads, kv_heads, dim},
+                              {angles.cos(), angles.sin()},
+                              LastSlots(layout)};
+    KvPages cache;
+    cache.ForEachTensor(
+        groups.Pages(), kv_heads, dim, tokens.joined.scalar_type(), fp8,
+        [&](at::Tensor& tensor, const std::vector<int64_t>& sizes, at::ScalarType type) {
+          tensor = Random(sizes).abs_().mul_(fp8 ? 16 : 1).to(type);
+        });
+    const double head = fp8 ? Fp8HeadBytes(dim) : 2 * dim * Element();
+    TimeTraffic(state, head * groups.Tokens() * kv_heads,
+                [&] { DecodeAttention(tokens, cache, layout, {Scale()}); });
+  }
+
+  // Of the gate's product, counting the activation's inputs and results.
+  void LowRank(State& state, bool backward) const {
+    constexpr int kRank = 16;
+    const int tokens = sizes_.tokens, inner = sizes_.intermediate;
+    const at::Tensor gate_up = Random({tokens, 2 * inner}), grad = Random({tokens, inner});
+    const at::Tensor a = Random({kRank, inner}), sums = Random({2, inner, kRank}).to(at::kFloat);
+    const LowRankSite site = {Random({tokens, 2 * kRank}),
+                              Random({2 * inner, 2 * kRank}),
+                              {{0, 0, sums[0]}, {inner, kRank, sums[1]}}};
+    TimeTraffic(state, (backward ? 5.0 : 3.0) * tokens * inner * Element(), [&] {
+      backward ? GatedLowRankBackward(grad, gate_up, Activation::kSilu, site, {.after = 64})
+               : GatedWithLowRank(gate_up, Activation::kSilu, a, kRank, {.after = 64});
+    });
   }
 
   // Two products forward and five backward, over the pairs that the mask leaves.

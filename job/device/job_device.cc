@@ -46,8 +46,8 @@ int64_t HostBudget(const ProcessKind& kind, double reach, double weight_bytes) {
   return static_cast<int64_t>(std::min(reach, weight_bytes + share * (reach - weight_bytes)));
 }
 
-std::pair<int64_t, int64_t> EngineSettings(const v1::JobSpec& spec) {
-  return {spec.max_decode_batch(), spec.kv_cache_tokens()};
+std::tuple<int64_t, int64_t, bool> EngineSettings(const v1::JobSpec& spec) {
+  return {spec.max_decode_batch(), spec.kv_cache_tokens(), HasFp8Cache(spec)};
 }
 
 TeacherShape TeachersAdapter(const v1::StartLearning& start) {
@@ -217,7 +217,8 @@ absl::StatusOr<JobDevice::Loaded> JobDevice::Join(const v1::StartLearning& start
     if (other.loaded.plan.decode_rows == 0) continue;
     engine = other.loaded.engine;
     if (Generates(spec) && other.engine_settings != EngineSettings(spec))
-      return NoRoom("the running jobs have another max_decode_batch or kv_cache_tokens");
+      return NoRoom(
+          "the running jobs have another max_decode_batch, kv_cache_tokens or kv_cache_dtype");
   }
   ASSIGN_OR_RETURN(const ModelConfig config, LoadModelConfig(request.folder));
   ASSIGN_OR_RETURN(const MemoryPlan plan,

@@ -71,7 +71,7 @@ class JobDevice {
   struct Job {
     Loaded loaded;  // Only the plan is left once it is retired.
     std::weak_ptr<void> hold;
-    std::pair<int64_t, int64_t> engine_settings;  // Those that the job gives.
+    std::tuple<int64_t, int64_t, bool> engine_settings;  // Those that the job gives.
     at::Tensor adapter;
   };
 

@@ -8,6 +8,7 @@
 #include "job/choice_settings.h"
 #include "job/device/winners.h"
 #include "job/lora_options.h"
+#include "kernels/fp8.h"
 #include "runtime/base/host.h"
 #include "runtime/base/log.h"
 #include "runtime/base/status.h"
@@ -18,28 +19,32 @@ namespace {
 
 kernels::KernelShapes ShapesOf(const ModelConfig& model, int layer, const v1::JobSpec& job,
                                const ProcessKind& process, bool shared) {
-  kernels::KernelShapes shapes{.bfloat16 = DtypeOf(job, /*has_bfloat16=*/true) == Dtype::kBFloat16,
-                               .hidden = model.hidden_size,
-                               .inner = std::max(model.intermediate_size, model.mixture.inner),
-                               .vocabulary = model.vocab_size,
-                               .heads = model.num_heads,
-                               .kv_heads = model.KvHeads(layer),
-                               .head_dim = model.HeadDim(layer),
-                               .group_size = job.num_generations(),
-                               .delta_key_dim = model.delta_net.key_dim,
-                               .delta_value_dim = model.delta_net.value_dim,
-                               .expert_inner = model.mixture.inner,
-                               .gelu = model.gelu,
-                               .qk_norm = model.qk_norm,
-                               .norm_offset = model.norm_offset,
-                               .attention_softcap = model.attention_softcap,
-                               .logit_softcap = model.logit_softcap,
-                               .windowed = std::ranges::any_of(model.layers, &LayerConfig::window),
-                               .dropout = shared || job.lora().lora_dropout() > 0,
-                               .quantized = model.quantization || job.load_in_4bit(),
-                               .several_adapters = shared,
-                               .learns = process.learns,
-                               .generates = process.generates};
+  kernels::KernelShapes shapes{
+      .bfloat16 = DtypeOf(job, /*has_bfloat16=*/true) == Dtype::kBFloat16,
+      .hidden = model.hidden_size,
+      .inner = std::max(model.intermediate_size, model.mixture.inner),
+      .vocabulary = model.vocab_size,
+      .heads = model.num_heads,
+      .kv_heads = model.KvHeads(layer),
+      .head_dim = model.HeadDim(layer),
+      .group_size = job.num_generations(),
+      .delta_key_dim = model.delta_net.key_dim,
+      .delta_value_dim = model.delta_net.value_dim,
+      .expert_inner = model.mixture.inner,
+      .gelu = model.gelu,
+      .qk_norm = model.qk_norm,
+      .norm_offset = model.norm_offset,
+      .attention_softcap = model.attention_softcap,
+      .logit_softcap = model.logit_softcap,
+      .windowed = std::ranges::any_of(model.layers, &LayerConfig::window),
+      .dropout = shared || job.lora().lora_dropout() > 0,
+      .quantized = model.quantization || job.load_in_4bit(),
+      .several_adapters = shared,
+      .fp8_cache = (shared || HasFp8Cache(job)) &&
+                   model.HeadDim(layer) % kernels::kFp8ValuesPerStepByte == 0,
+      .rank = std::clamp(job.lora().r(), 2, kernels::kMostFusedRank) / 2 * 2,
+      .learns = process.learns,
+      .generates = process.generates};
   if (model.vision) {
     shapes.tower_head_dim = model.vision->tower().head_dim();
     shapes.tower_rotates = !model.vision->is_gemma();

@@ -71,6 +71,7 @@ constexpr const char* kDefaults = R"pb(
   adam_epsilon: 1e-8
   micro_batch_tokens: 0
   kv_cache_tokens: 0
+  kv_cache_dtype: "auto"
   max_decode_batch: 0
   save_steps: 50
   save_total_limit: 0
@@ -217,6 +218,7 @@ std::vector<absl::string_view> NamesIn(const auto& table) {
 
 absl::Status CheckChoices(const v1::JobSpec& job) {
   RETURN_IF_ERROR(CheckChoice("dtype", job.dtype(), kDtypes));
+  RETURN_IF_ERROR(CheckChoice("kv_cache_dtype", job.kv_cache_dtype(), kCacheDtypes));
   RETURN_IF_ERROR(CheckChoice("dataset.on_bad_row", job.dataset().on_bad_row(), {"fail", "skip"}));
   RETURN_IF_ERROR(CheckChoice("method", job.method(), NamesIn(kMethods)));
   RETURN_IF_ERROR(CheckChoice("metric_for_best_model", BestMetric(job), {"reward", "loss"}));

@@ -7,6 +7,7 @@
 #include "job/lora_options.h"
 #include "job/memory/decode_shapes.h"
 #include "job/methods.h"
+#include "kernels/fp8.h"
 #include "model/config/sharding.h"
 #include "rewards/spec/episode_spec.h"
 
@@ -106,7 +107,7 @@ double Footprint::Resident() const {
   for (int index = 0; index < std::ssize(sites); ++index) {
     const double inputs = sites[index].inputs, outputs = sites[index].outputs();
     if (room_.sampler) factors += room_.Width(index) * inputs;
-    factors += separate * lora_.Ranks(sites[index]) * (inputs + outputs);
+    factors += separate * AdapterRoom::Used(lora_.Ranks(sites[index])) * (inputs + outputs);
   }
   for (const LinearSite& site :
        model_.vision ? model_.vision->Sites() : std::vector<LinearSite>()) {
@@ -188,7 +189,10 @@ double Footprint::Dequantized() const {
   double most = 0;
   for (const PartShape& part : parts_) {
     for (const auto* sites : {&part.sites, &part.expert}) {
-      for (const LinearSite& site : *sites) most = std::max(most, site.weights());
+      for (const LinearSite& site : *sites) {
+        const double room = AdapterRoom::Aligned(lora_.Ranks(site));
+        most = std::max(most, site.weights() + room * std::max(site.inputs, site.outputs()));
+      }
     }
   }
   // The second term is for the twin, and for quantising while the model loads.
@@ -221,16 +225,16 @@ double Footprint::Attention(double tokens, bool training) const {
 
 double Footprint::TensorCoreAttention(double tokens, bool training) const {
   const auto count = static_cast<int64_t>(tokens);
-  const double flash_keys = kernels::kMostFlashKeysPerToken * tokens;
-  if (!training) return flash_keys * 2 * keys_ * value_;
-  // The keys' copies and their gradients, which flash attention first holds for each query head.
-  const double flash = flash_keys * (4 * keys_ + 2 * queries_) * value_ +
+  const int64_t copied = kernels::kMostCopiedKeysPerToken * count;
+  // With two passes there are no copies, but a second output, or a second set of gradients.
+  if (!training) return std::max(copied * 2 * keys_, tokens * queries_) * value_;
+  const double both = copied * 4 * keys_ * value_;
+  // Flash attention first holds the keys' gradients for each query head.
+  const double flash = both + copied * 2 * queries_ * value_ +
                        (tokens + kernels::MostFlashPadding(count)) * queries_ * kFloat;
   if (!process_.hopper) return flash;
-  const int64_t cudnn_keys = kernels::kMostCudnnKeysPerToken * count;
-  const double cudnn = cudnn_keys * 4 * keys_ * value_ +
-                       kernels::CudnnWorkspaceBound(count, cudnn_keys, cudnn_queries_);
-  return std::max(flash, cudnn);
+  return std::max(flash, both + tokens * queries_ * value_ +
+                             kernels::CudnnWorkspaceBound(count, copied, cudnn_queries_));
 }
 
 double Footprint::Loss(double tokens) const {
@@ -263,7 +267,13 @@ double Footprint::Backward(const PartShape& part, double tokens) const {
   const double besides = part.pair_flops > 0 ? Attention(tokens, /*training=*/true)
                          : part.state > 0 ? DeltaScratch(/*training=*/true) + PromptStates(tokens)
                                           : tokens * value_ * dropout;
-  return tokens * value_ * std::max(part.backward, part.forward) + besides;
+  double parts = 0;  // Of the sums in LoRA's own kernels.
+  for (const LinearSite& site : part.sites) {
+    if (!process_.gpu || !kernels::FitsLowRankKernels(lora_.rank)) continue;
+    parts =
+        std::max<double>(parts, kernels::LowRankScratchBytes(tokens, site.outputs(), lora_.rank));
+  }
+  return tokens * value_ * std::max(part.backward, part.forward) + std::max(besides, parts);
 }
 
 double Footprint::Learning(double tokens, Activations activations, int kept_layers) const {
@@ -302,10 +312,18 @@ double Footprint::Learning(double tokens, Activations activations, int kept_laye
          std::max({held + std::max(layer, all_kept + Loss(tokens)), packing, teaching, optimizer});
 }
 
+double Footprint::CachedToken() const {
+  double bytes = 0;
+  for (const PartShape& part : parts_) {
+    const int dim = model_.HeadDim(part.layer);
+    if (part.cached == 0) continue;
+    bytes += part.cached * (HasFp8Cache(job_) ? kernels::Fp8HeadBytes(dim) / (2.0 * dim) : value_);
+  }
+  return bytes;
+}
+
 double Footprint::CachePages(double pages) const {
-  double cached = 0;
-  for (const PartShape& part : parts_) cached += part.cached;
-  return (pages + 1) * kernels::kPageTokens * cached * value_;
+  return (pages + 1) * kernels::kPageTokens * CachedToken();
 }
 
 double Footprint::States(double slots) const {
@@ -316,7 +334,9 @@ double Footprint::States(double slots) const {
 
 double Footprint::Prefill(double tokens) const {
   // After a preemption, queries, keys and values are gathered once more.
-  const double gathered = value_ * (2 * queries_ + 4 * keys_);
+  // FP8's codes are widened on the way, and their twin tries every step at once.
+  const double widened = !HasFp8Cache(job_) ? 0 : (twins_ ? 12 : 3) * kFloat * keys_;
+  const double gathered = value_ * (2 * queries_ + 4 * keys_) + widened;
   const double layer =
       tokens * (LayerForward() + 4 * hidden_ * value_ + gathered + TwinTemporaries()) +
       std::max(Attention(tokens, /*training=*/false), DeltaScratch(/*training=*/false)) +
@@ -343,7 +363,7 @@ double Footprint::GraphInputs(double rows) const {
   const int pages = PaddedPages(PagesFor(rows_.longest_prompt())) +
                     (HasEpisodes(job_) ? PaddedPages(PagesFor(rows_.longest_prompt() + completion))
                                        : PagesFor(completion));
-  return kMostDecodeGraphs * rows * (88 + 4 * pages + model_.RoutingBytes());
+  return kMostDecodeGraphs * rows * (88 + 4 * (pages + model_.num_heads) + model_.RoutingBytes());
 }
 
 }  // namespace cohort

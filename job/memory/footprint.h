@@ -69,6 +69,7 @@ class Footprint {
   // What a micro-batch that is offloaded keeps on the host.
   double Offloaded(double tokens) const { return tokens * layers_ * hidden_ * value_; }
 
+  double CachedToken() const;
   double CachePages(double pages) const;
   double States(double slots) const;
   double Prefill(double tokens) const;

@@ -5,8 +5,10 @@
 #include <functional>
 #include <ranges>
 
+#include "job/choice_settings.h"
 #include "job/memory/decode_shapes.h"
 #include "job/methods.h"
+#include "kernels/fp8.h"
 #include "rewards/spec/episode_spec.h"
 #include "runtime/base/status.h"
 #include "runtime/base/strings.h"
@@ -141,6 +143,7 @@ MemoryPlanner::MemoryPlanner(const ModelConfig& model, const v1::JobSpec& job,
 MemoryPlan MemoryPlanner::Least() const {
   MemoryPlan plan{.room = footprint_.room(),
                   .takes_turns = engine_ ? engine_->takes_turns : footprint_.takes_turns(),
+                  .fp8_cache = HasFp8Cache(job_),
                   .joined = !sharing_.others.empty(),
                   .most_jobs = sharing_.most_jobs};
   if (plan.joined) {
@@ -391,6 +394,14 @@ std::string MemoryPlanner::Remedy(int64_t bytes) const {
 }
 
 absl::Status MemoryPlanner::CheckFits(int64_t bytes) const {
+  for (const PartShape& part : PartShapes(model_)) {
+    const int dim = model_.HeadDim(part.layer);
+    if (!HasFp8Cache(job_) || part.cached == 0 || dim % kernels::kFp8ValuesPerStepByte == 0)
+      continue;
+    return InputError("kv_cache_dtype is fp8, which needs heads whose size is a multiple of ",
+                      kernels::kFp8ValuesPerStepByte, ", but this model's have ", dim,
+                      ". Remove it.");
+  }
   const int least_pages = PagesFor(rows_.longest_prompt()) + PagesFor(longest_completion_);
   const bool cache_holds_one = !process_.generates || Least().cache_pages >= least_pages;
   if (!sharing_.others.empty() && (LeastBytes() > bytes || !cache_holds_one))

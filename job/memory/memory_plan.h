@@ -56,6 +56,7 @@ struct MemoryPlan {
 
   int64_t decode_rows = 0;
   int64_t cache_pages = 0;
+  bool fp8_cache = false;
   int64_t prefill_tokens = 0;
   int64_t graph_bytes = 0;
   int64_t state_slots = 0;  // For a recurrent model.

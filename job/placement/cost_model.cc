@@ -145,9 +145,9 @@ CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1:
     }
     state_bytes_ += 4 * part.state;
     pair_flops_ += part.pair_flops;
-    token_cache_bytes_ += part.cached * value_bytes_;
     kept_values_ += 2 * model.hidden_size + part.kept;
   }
+  token_cache_bytes_ = ShardsOf(job) * footprint.CachedToken();
   adapter_ = static_cast<double>(footprint.adapter_values());
 
   const double weight = samples_ / lengths_.completions.size();

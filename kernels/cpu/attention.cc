@@ -4,6 +4,7 @@
 
 #include "kernels/cpu/cpu_ops.h"
 #include "kernels/cpu/heads.h"
+#include "kernels/cpu/kv_pages.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/queries.h"
 #include "kernels/pointers.h"
@@ -14,13 +15,6 @@ namespace {
 
 // So many query rows share the work of putting keys into panels.
 constexpr int kTaskRows = 768;
-
-KeyRows PageOf(const KvPages& cache, int64_t page, int kv_head) {
-  const auto rows = [&](const at::Tensor& pages) {
-    return Rows{RowsIn(pages)[page] + kv_head * pages.stride(1), pages.size(3)};
-  };
-  return {rows(cache.keys), rows(cache.values)};
-}
 
 // Some of a family's queries: for each segment, the rows that it has in the task.
 struct PackedTask {
@@ -90,12 +84,20 @@ at::Tensor AttendInSegments(const at::Tensor& q, int kv_heads, const PackedPlan&
   return out;
 }
 
+at::Tensor AttendToRows(const at::Tensor& q, const Qkv& keys, const PackedPlan& plan,
+                        const AttentionOptions& options, float* lse) {
+  const auto keys_at = [&](int row, int kv_head) {
+    return KeyRows{HeadsFrom(keys.k, kv_head).From(row), HeadsFrom(keys.v, kv_head).From(row)};
+  };
+  return AttendInSegments(q, Size(keys.k, 1), plan, options, keys_at, lse);
+}
+
 }  // namespace
 }  // namespace cpu
 
-at::Tensor CpuOps::DecodeAttention(const at::Tensor& q, const KvPages& cache,
-                                   const DecodeLayout& layout, const AttentionOptions& options,
-                                   Margins margins) const {
+at::Tensor CpuOps::AttendToCache(const at::Tensor& q, const KvPages& cache,
+                                 const DecodeLayout& layout, const AttentionOptions& options,
+                                 Margins margins) const {
   const int64_t rows = q.size(0), kv_heads = cache.keys.size(1);
   const cpu::HeadShape shape = cpu::ShapeOf(q, kv_heads, options);
   const int* const starts = Data<int>(layout.group_starts);
@@ -111,7 +113,12 @@ at::Tensor CpuOps::DecodeAttention(const at::Tensor& q, const KvPages& cache,
     const auto attend = [&](const at::Tensor& tables, int table, int position, int length,
                             int begin, int end) {
       const int* const pages = Data<int>(tables) + table * tables.size(1);
+      const cpu::KeyRows read = cache.is_fp8()
+                                    ? cpu::ReadFp8(cache, pages, kv_head, length, shape.is_bfloat16)
+                                    : cpu::KeyRows();
       queries.Attend({position, length, begin, end, [&](int key) {
+                        if (cache.is_fp8())
+                          return cpu::KeyRows{read.keys.From(key), read.values.From(key)};
                         return cpu::PageOf(cache, pages[key / kPageTokens], kv_head);
                       }});
     };
@@ -119,6 +126,7 @@ at::Tensor CpuOps::DecodeAttention(const at::Tensor& q, const KvPages& cache,
     for (int s = 0; s < samples; ++s) queries.Add(from[first + s], prompt + own[s] - 1);
     // Each sample's first page comes while the keys before it are read.
     const auto fetch = [&](int s) {
+      if (cache.is_fp8()) return;
       const int page = Data<int>(layout.own_pages)[(first + s) * layout.own_pages.size(1)];
       cpu::PageOf(cache, page, kv_head).Fetch(std::min(own[s], kPageTokens));
     };
@@ -134,26 +142,25 @@ at::Tensor CpuOps::DecodeAttention(const at::Tensor& q, const KvPages& cache,
 }
 
 AttentionOutput CpuOps::PackedAttention(const Qkv& qkv, const PackedPlan& plan,
-                                        const AttentionOptions& options) const {
+                                        const AttentionOptions& options,
+                                        Margins /*margins*/) const {
   const at::Tensor lse = qkv.q.new_empty({qkv.q.size(1), plan.tokens}, at::kFloat);
-  const auto keys_at = [&](int row, int kv_head) {
-    return cpu::KeyRows{cpu::HeadsFrom(qkv.k, kv_head).From(row),
-                        cpu::HeadsFrom(qkv.v, kv_head).From(row)};
-  };
-  return {cpu::AttendInSegments(qkv.q, Size(qkv.k, 1), plan, options, keys_at, Data(lse)), lse};
+  return {cpu::AttendToRows(qkv.q, qkv, plan, options, Data(lse)), lse};
 }
 
-at::Tensor CpuOps::AttendAfterCache(const at::Tensor& q, const KvPages& cache,
-                                    const at::Tensor& slots, const PackedPlan& plan,
-                                    const AttentionOptions& options) const {
-  if (!plan.spans.empty()) return ReferenceOps().AttendAfterCache(q, cache, slots, plan, options);
+at::Tensor CpuOps::AttendAfterCache(const Qkv& qkv, const KvPages& cache, const at::Tensor& slots,
+                                    const PackedPlan& plan, const AttentionOptions& options) const {
+  if (!plan.spans.empty()) return ReferenceOps().AttendAfterCache(qkv, cache, slots, plan, options);
+  if (cache.is_fp8())
+    return cpu::AttendToRows(qkv.q, KeysAfterCache(qkv, cache, slots, plan), plan, options,
+                             nullptr);
   const auto keys_at = [&](int row, int kv_head) {
     const int64_t slot = Data<int64_t>(slots)[row];
     TORCH_CHECK(slot % kPageTokens == 0 && slot >= 0 && slot / kPageTokens < cache.keys.size(0),
                 "Slot ", slot, " does not begin a page of the cache");
     return cpu::PageOf(cache, slot / kPageTokens, kv_head);
   };
-  return cpu::AttendInSegments(q, Size(cache.keys, 1), plan, options, keys_at, nullptr);
+  return cpu::AttendInSegments(qkv.q, Size(cache.keys, 1), plan, options, keys_at, nullptr);
 }
 
 at::Tensor CpuOps::WindowAttention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) {

@@ -38,11 +38,12 @@ class CpuOps final : public Ops {
                               const at::Tensor& targets, const LogitOptions& options,
                               bool with_grad) const override;
 
-  at::Tensor DecodeAttention(const at::Tensor& q, const KvPages& cache, const DecodeLayout& layout,
-                             const AttentionOptions& options, Margins margins) const override;
+  void StoreInCache(const Qkv& qkv, const KvPages& cache, const at::Tensor& slots) const override;
+  at::Tensor AttendToCache(const at::Tensor& q, const KvPages& cache, const DecodeLayout& layout,
+                           const AttentionOptions& options, Margins margins) const override;
   AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
-                                  const AttentionOptions& options) const override;
-  at::Tensor AttendAfterCache(const at::Tensor& q, const KvPages& cache, const at::Tensor& slots,
+                                  const AttentionOptions& options, Margins margins) const override;
+  at::Tensor AttendAfterCache(const Qkv& qkv, const KvPages& cache, const at::Tensor& slots,
                               const PackedPlan& plan,
                               const AttentionOptions& options) const override;
   Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,

@@ -78,19 +78,7 @@ Qkv CpuOps::SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout, c
     }
     cpu::Copy(input[t] + (heads + kv_heads) * dim, kv_heads * dim, v[t]);
   });
-  if (cache == nullptr) return result;
-
-  const Rows keys = RowsIn(cache->keys), values = RowsIn(cache->values);
-  const int64_t slot_count = cache->keys.size(0) * kPageTokens;
-  for (int64_t t = 0; t < tokens; ++t) {
-    const int64_t slot = Data<int64_t>(slots)[t];
-    TORCH_CHECK(slot >= 0 && slot < slot_count, "Slot ", slot, " is outside the cache");
-    for (int h = 0; h < kv_heads; ++h) {
-      const int64_t place = (h * kPageTokens + slot % kPageTokens) * dim;
-      cpu::Copy(k[t] + h * dim, dim, keys[slot / kPageTokens] + place);
-      cpu::Copy(v[t] + h * dim, dim, values[slot / kPageTokens] + place);
-    }
-  }
+  if (cache != nullptr) StoreInCache(result, *cache, slots);
   return result;
 }
 

@@ -15,7 +15,7 @@ void CpuOps::Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) co
   float* const all_values = Data(out);
   cpu::ParallelFor(out.size(0), columns, [&](int64_t row) {
     const uint8_t* const codes = all_codes + row * bytes;
-    float* const values = all_values + row * columns;
+    float* const values = all_values + row * out.stride(0);
     for (int64_t group = 0; group < groups; ++group) {
       const float scale = scales[row * groups + group];
       const int64_t begin = group * matrix.group, end = std::min(begin + matrix.group, columns);

@@ -6,7 +6,9 @@
 #include "kernels/cuda/dequantize.cuh"
 #include "kernels/cuda/elementwise.cuh"
 #include "kernels/cuda/grouped_product.cuh"
+#include "kernels/cuda/library_passes.cuh"
 #include "kernels/cuda/log_probs.cuh"
+#include "kernels/cuda/low_rank.cuh"
 #include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/packed_attention.cuh"
 #include "kernels/cuda/product.cuh"
@@ -14,6 +16,7 @@
 #include "kernels/cuda/routing.cuh"
 #include "kernels/cuda/row_adapters.cuh"
 #include "kernels/cuda/sample.cuh"
+#include "kernels/cuda/simple_decode.cuh"
 
 namespace cohort::kernels::cuda {
 namespace {

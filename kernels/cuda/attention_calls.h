@@ -10,7 +10,7 @@ namespace cohort::kernels {
 template <typename... Tensors>
 bool FitTensorCores(const at::Tensor& q, const Tensors&... others) {
   return !IsFloat32(q) && FitsTensorCores(Size(q, 2)) &&
-         cuda::AreAligned(q.data_ptr(), others.data_ptr()...);
+         cuda::AreAligned(q.data_ptr(), others.data_ptr()...) && (others.stride(0) | ...) % 8 == 0;
 }
 
 inline cuda::ScoreRule RuleOf(const AttentionOptions& options) {

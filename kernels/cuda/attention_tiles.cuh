@@ -28,7 +28,7 @@ struct Tile {
   static constexpr int kChunks = D / 8;
 
   __device__ void* At(int row, int chunk) {
-    return &chunks[row][chunk ^ (kChunks >= 8 ? row % 8 : row / 2 % 4)];
+    return &chunks[row][chunk ^ (kChunks >= 8 ? row % 8 : row * kChunks / 8 % kChunks)];
   }
 
   // Starts to copy source(row) into each of the first `rows` rows, at least one, and zeros into the
@@ -41,6 +41,15 @@ struct Tile {
     for (int step = 0; step < kRows * kChunks / kThreads; ++step) {
       const int row = step * (kThreads / kChunks) + threadIdx.x / kChunks;
       CopyAsync(At(row, chunk), source(min(row, rows - 1)) + 8 * chunk, row < rows);
+    }
+  }
+
+  // The same by one warp, from kRows whole rows that lie together.
+  __device__ void FillFrom(const Bf16* source, int rows) {
+#pragma unroll
+    for (int first = 0; first < kRows * kChunks; first += kWarp) {
+      const int row = first / kChunks + Lane() / kChunks;
+      CopyAsync(At(row, Lane() % kChunks), source + 8 * (first + Lane()), row < rows);
     }
   }
 
@@ -89,10 +98,12 @@ __device__ __forceinline__ auto Operand(const float (&x)[kGroups][4]) {
 }
 
 // out: [16, N] += a: [16, D] times the transposed tile. load(operand, step) gives 16 columns of a.
-template <int N, int D, typename LoadOperand>
+// Where a is in shared memory, a low kUnroll keeps the compiler from loading so far ahead that it
+// spills.
+template <int kUnroll = 16, int N, int D, typename LoadOperand>
 __device__ __forceinline__ void AddDotProducts(float (&out)[N / 8][4], Tile<N, D>& tile,
                                                LoadOperand load) {
-#pragma unroll
+#pragma unroll kUnroll
   for (int step = 0; step < D / 16; ++step) {
     uint32_t a[4];
     load(a, step);
@@ -107,10 +118,10 @@ __device__ __forceinline__ void AddDotProducts(float (&out)[N / 8][4], Tile<N, D
 }
 
 // out: [16, D] += a: [16, N] times the tile.
-template <int N, int D, typename LoadOperand>
+template <int kUnroll = 16, int N, int D, typename LoadOperand>
 __device__ __forceinline__ void AddWeightedRows(float (&out)[D / 8][4], Tile<N, D>& tile,
                                                 LoadOperand load) {
-#pragma unroll
+#pragma unroll kUnroll
   for (int step = 0; step < N / 16; ++step) {
     uint32_t a[4];
     load(a, step);
@@ -143,17 +154,25 @@ class Scorer {
         inner_(is_capped_ ? 2 * kLog2E * rule.scale / rule.softcap : 0),
         outer_(kLog2E * (is_capped_ ? rule.softcap : rule.scale)) {}
 
-  // `slope` gets the soft-cap's derivative.
-  __device__ float operator()(float product, float& slope) const {
-    // The hardware's tanh is too coarse to be multiplied by a cap of 50.
-    const float x = is_capped_ ? 1 - __fdividef(2, Exp2(product * inner_) + 1) : product;
-    slope = is_capped_ ? 1 - x * x : 1;
-    return x * outer_;
+  // Calls capped(group, i, the soft-cap's derivative) only where there is a cap, under
+  // one branch for all values.
+  template <int kGroups, typename Capped>
+  __device__ void Apply(float (&products)[kGroups][4], Capped capped) const {
+    if (is_capped_) {
+#pragma unroll
+      for (int i = 0; i < 4 * kGroups; ++i) {
+        // The hardware's tanh is too coarse to be multiplied by a cap of 50.
+        float& x = products[i / 4][i % 4];
+        x = 1 - __fdividef(2, Exp2(x * inner_) + 1);
+        capped(i / 4, i % 4, 1 - x * x);
+      }
+    }
+    ForEachValue(products, [&](float& x, int, int) { x *= outer_; });
   }
 
-  __device__ float operator()(float product) const {
-    float unused;
-    return (*this)(product, unused);
+  template <int kGroups>
+  __device__ void Apply(float (&products)[kGroups][4]) const {
+    Apply(products, [](int, int, float) {});
   }
 
  private:

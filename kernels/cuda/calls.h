@@ -51,6 +51,20 @@ struct HeadShape {
   int heads, kv_heads, head_dim;
 };
 
+// KvPages.
+struct Pages {
+  void *keys, *values, *scales;
+  uint8_t* steps;
+};
+
+struct StoreFp8Call {
+  bool is_bf16;
+  int tokens, kv_heads, head_dim;
+  const void *k, *v;
+  Pages cache;
+  const int64_t* slots;
+};
+
 // Forward, this reads `joined` and writes q, k, v and the cache. With `grad_joined`, q, k and v are
 // gradients, which it reads.
 struct RotaryCall {
@@ -87,13 +101,14 @@ struct DropoutCall {
   void* out;
 };
 
-// `width` and `group` are multiples of 8, and `codes` and `out` are aligned.
+// `width`, `group` and the stride are multiples of 8, and `codes` and `out` are aligned.
 struct DequantizeCall {
   bool is_bf16, has_nibbles;
   int rows, width, group;
   const uint32_t* codes;
   const float *scales, *table;
   void* out;
+  int out_stride;
 };
 
 // Each row of x times the transposed matrix of its expert. Without `ends` there is one matrix, and
@@ -109,6 +124,7 @@ struct ProductCall {
   int bits;  // Of a code. 0 for weights that are not quantised.
   int rows, outputs, width, group, experts;
   const int* ends;
+  const int64_t* x_rows;  // The row of x that each reads, unless that is its own.
   const void *x, *weights;
   const float *scales, *table;
   void* out;
@@ -123,14 +139,29 @@ struct GroupedCall {
   bool backward;
 };
 
-// With `is_given`, `chosen` is read and not written.
+// A matrix of experts' numbers, each of `bytes` bytes.
+struct ExpertNumbers {
+  void* data;
+  int bytes, stride;
+};
+
 struct RouteCall {
-  bool is_given, renormalize;
+  bool renormalize;
   int tokens, experts, count;
   const float* logits;
+  ExpertNumbers given, record;
   int64_t *chosen, *places, *pairs, *place_tokens;
   float* shares;
   int* ends;
+};
+
+// The gate's `grad` is that of its result, and its `out` gets that of the logits.
+struct RouteBackwardCall {
+  GateCall gate;
+  bool renormalize;
+  int tokens, experts, count;
+  const float *logits, *shares, *weights;
+  const int64_t *chosen, *places;
 };
 
 struct CollectCall {
@@ -140,6 +171,36 @@ struct CollectCall {
   const int64_t* places;
   const float* weights;
   void* out;
+};
+
+// In bfloat16. `low_rank` has the stride of the gate's `out`.
+struct GatedLowRankCall {
+  GateCall gate;
+  int ranks, columns, a_stride;
+  const void* a;
+  void* low_rank;
+};
+
+// LowRankSite::Run, with the thread blocks that lie across it.
+struct GradientRun {
+  float* sum;
+  int first_output, outputs, first_rank, first_block, blocks;
+};
+
+// In bfloat16. `wide` is the gradient, or with a gate's `grad` its gate_up.
+struct LowRankGradientCall {
+  int blocks() const { return runs[run_count - 1].first_block + runs[run_count - 1].blocks; }
+  COHORT_HOST_DEVICE int bands() const { return DivideUp(tokens, band_rows); }
+
+  int tokens, outputs, rank, columns;
+  float scale;
+  const void *wide, *low_rank, *b;
+  void* out;
+  int stride, low_rank_stride, b_stride, out_stride;
+  GateCall gate;
+  int run_count, band_rows;
+  GradientRun runs[kMostGradientRuns];
+  float *row_parts, *column_parts;  // Scratch: [blocks, tokens, rank] and [bands, outputs, rank].
 };
 
 struct FactorAddress {
@@ -244,19 +305,47 @@ struct PageTable {
 
 inline constexpr int kTileQueries = 16;
 
-// It uses tensor cores if `parts` is given.
-struct DecodeCall {
-  bool is_bf16;
+// What both kernels for decoding read and write.
+struct CacheReader {
   int rows, group_size;
   HeadShape shape;
   ScoreRule rule;
   const int* group_starts;
   PageTable prompt, own;
-  const void *q, *keys, *values;
-  float* parts;     // [rows, heads, all splits, head_dim]
-  float* part_lse;  // [rows, heads, all splits]
+  Pages cache;
   void* out;
   int out_stride;
+};
+
+struct SimpleDecodeCall {
+  bool is_bf16;
+  CacheReader reader;
+  const void* q;
+};
+
+// How the tasks of decoding on tensor cores lie in the grid. The prompts' come first.
+struct DecodeGrid {
+  explicit DecodeGrid(const CacheReader& call)
+      : sharing(call.shape.heads / call.shape.kv_heads),
+        own_tiles(DivideUp(sharing, kTileQueries)),
+        prompt_tiles(DivideUp(sharing * call.group_size, kTileQueries)),
+        // The number of groups is known only on the device. This allows for half-finished groups,
+        // and if there are more still, a block takes several.
+        groups(std::min(2 * DivideUp(call.rows, call.group_size), call.rows)),
+        prompt_blocks(prompt_tiles * call.shape.kv_heads * groups * call.prompt.splits),
+        own_blocks(own_tiles * call.shape.kv_heads * call.rows * call.own.splits) {}
+
+  int sharing, own_tiles, prompt_tiles, groups, prompt_blocks, own_blocks;
+};
+
+// On tensor cores. Of `rotary`, only the inputs and the slots are used.
+struct DecodeCall {
+  CacheReader reader;
+  DecodeGrid grid;
+  RotaryCall rotary;
+  float* parts;     // [rows, heads, all splits, head_dim]
+  float* part_lse;  // [rows, heads, all splits]
+  uint32_t* arrivals;
 };
 
 inline constexpr int kBlockTokens = 64;
@@ -272,6 +361,7 @@ struct PackedToken {
   int position;  // In its sequence.
   // The segments that attend to it: its own and, if that is a prefix, the samples'.
   int first_reader, readers;
+  int prefix_length;
 };
 
 struct PackedCall {
@@ -282,6 +372,7 @@ struct PackedCall {
   const void *q, *k, *v;
   void* out;
   float* lse;
+  int out_stride;
 };
 
 struct alignas(16) TokenStatistics {
@@ -296,6 +387,7 @@ struct PackedBackwardCall {
   const void* grad_out;
   TokenStatistics* statistics;  // Scratch, [heads, tokens].
   void *grad_q, *grad_k, *grad_v;
+  int grad_out_stride;
 };
 
 // Adds up each token's rows of `copies`, a bfloat16 matrix with one sequence for each segment.
@@ -308,10 +400,32 @@ struct SumCopiesCall {
   void* sums;
 };
 
-using KernelCall = std::variant<NormCall, NormBackwardCall, RotaryCall, GateCall, DropoutCall,
-                                DequantizeCall, ProductCall, GroupedCall, RouteCall, CollectCall,
-                                LowRankCall, DeltaStepCall, DeltaSlabCall, SampleCall, LogProbsCall,
-                                DecodeCall, PackedCall, PackedBackwardCall, SumCopiesCall>;
+// Joins what the samples got from their prompts to `out`, which has what they got from themselves.
+// `lse` gets that of both, and is another array than `own_lse`.
+struct JoinPassesCall {
+  int tokens, width, head_dim, out_stride;
+  const PackedToken* token_table;
+  const void* prompt_out;
+  const float *own_lse, *prompt_lse;
+  void* out;
+  float* lse;
+};
+
+// Adds the second pass's gradients to the first's: of the samples' queries, and of the prompts'
+// keys and values.
+struct AddPassCall {
+  int tokens, width, key_width;
+  const PackedToken* token_table;
+  const void *q, *k, *v;
+  void *sum_q, *sum_k, *sum_v;
+};
+
+using KernelCall =
+    std::variant<NormCall, NormBackwardCall, StoreFp8Call, RotaryCall, GateCall, DropoutCall,
+                 DequantizeCall, ProductCall, GroupedCall, RouteCall, RouteBackwardCall,
+                 CollectCall, GatedLowRankCall, LowRankGradientCall, LowRankCall, DeltaStepCall,
+                 DeltaSlabCall, SampleCall, LogProbsCall, SimpleDecodeCall, DecodeCall, PackedCall,
+                 PackedBackwardCall, SumCopiesCall, JoinPassesCall, AddPassCall>;
 
 // Queues the call on a stream of the current device. Throws if CUDA refuses it.
 void LaunchOnGpu(const KernelCall& call, Stream stream);

@@ -15,19 +15,39 @@ cuda::NormWeights Weights(const Norm& norm) {
   return {Data<void>(norm.weight), norm.epsilon, norm.offset};
 }
 
-cuda::RotaryCall RotaryCall(const Qkv& qkv, const at::Tensor& joined, const HeadLayout& layout,
+cuda::RotaryCall WithParts(cuda::RotaryCall call, const Qkv& qkv) {
+  call.is_bf16 = !IsFloat32(qkv.q);
+  call.q = qkv.q.data_ptr();
+  call.k = qkv.k.data_ptr();
+  call.v = qkv.v.data_ptr();
+  return call;
+}
+
+cuda::Logits Describe(const at::Tensor& logits, const LogitOptions& options) {
+  return {.rows = Size(logits, 0),
+          .vocabulary = Size(logits, 1),
+          .inverse_temperature = 1 / options.temperature,
+          .softcap = options.softcap,
+          .data = Data(logits),
+          .banned = Data<bool>(options.banned)};
+}
+
+}  // namespace
+
+cuda::Pages PagesOf(const KvPages& cache) {
+  return {cache.keys.data_ptr(), cache.values.data_ptr(), Data<void>(cache.scales),
+          Data<uint8_t>(cache.steps)};
+}
+
+cuda::RotaryCall RotaryCall(const at::Tensor& joined, const HeadLayout& layout,
                             const Rotary& rotary) {
-  return {.is_bf16 = !IsFloat32(qkv.q),
-          .tokens = Size(qkv.q, 0),
+  return {.tokens = Size(rotary.cos, 0),
           .shape = {layout.heads, layout.kv_heads, layout.head_dim},
           .q_norm = Weights(layout.q_norm),
           .k_norm = Weights(layout.k_norm),
           .cos = Data(rotary.cos),
           .sin = Data(rotary.sin),
-          .joined = Data<void>(joined),
-          .q = qkv.q.data_ptr(),
-          .k = qkv.k.data_ptr(),
-          .v = qkv.v.data_ptr()};
+          .joined = Data<void>(joined)};
 }
 
 cuda::GateCall GateCall(const at::Tensor& gate_up, const at::Tensor& grad, Activation activation,
@@ -41,17 +61,6 @@ cuda::GateCall GateCall(const at::Tensor& gate_up, const at::Tensor& grad, Activ
           .out = out.data_ptr(),
           .out_stride = Stride(out)};
 }
-
-cuda::Logits Describe(const at::Tensor& logits, const LogitOptions& options) {
-  return {.rows = Size(logits, 0),
-          .vocabulary = Size(logits, 1),
-          .inverse_temperature = 1 / options.temperature,
-          .softcap = options.softcap,
-          .data = Data(logits),
-          .banned = Data<bool>(options.banned)};
-}
-
-}  // namespace
 
 void Launch(const cuda::KernelCall& call, at::Device device) {
   const c10::cuda::CUDAGuard guard(device);
@@ -111,13 +120,14 @@ Qkv CudaOps::SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout,
     return joined.new_empty({joined.size(0), heads, layout.head_dim});
   };
   Qkv qkv = {part(layout.heads), part(layout.kv_heads), part(layout.kv_heads)};
-  cuda::RotaryCall call = RotaryCall(qkv, joined, layout, rotary);
-  if (cache != nullptr) {
+  cuda::RotaryCall call = WithParts(RotaryCall(joined, layout, rotary), qkv);
+  if (cache != nullptr && !cache->is_fp8()) {
     call.cached_keys = cache->keys.data_ptr();
     call.cached_values = cache->values.data_ptr();
     call.slots = Data<int64_t>(slots);
   }
   Launch(call, joined.device());
+  if (cache != nullptr && cache->is_fp8()) StoreInCache(qkv, *cache, slots);
   return qkv;
 }
 
@@ -126,7 +136,7 @@ at::Tensor CudaOps::SplitAndRotateBackward(const Qkv& grad, const at::Tensor& jo
                                            Margins margins) const {
   const int64_t width = int64_t{layout.heads + 2 * layout.kv_heads} * layout.head_dim;
   at::Tensor grad_joined = EmptyRows(grad.q, grad.q.size(0), width, margins);
-  cuda::RotaryCall call = RotaryCall(grad, joined, layout, rotary);
+  cuda::RotaryCall call = WithParts(RotaryCall(joined, layout, rotary), grad);
   call.grad_joined = grad_joined.data_ptr();
   call.grad_joined_stride = Stride(grad_joined);
   Launch(call, grad_joined.device());
@@ -172,8 +182,10 @@ void CudaOps::Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) c
                                      .codes = Data<uint32_t>(matrix.codes),
                                      .scales = Data(matrix.scales),
                                      .table = Data(matrix.table),
-                                     .out = out.data_ptr()};
-  if ((call.width | call.group) % 8 != 0 || !cuda::AreAligned(call.codes, call.out))
+                                     .out = out.data_ptr(),
+                                     .out_stride = Stride(out)};
+  if ((call.width | call.group | call.out_stride) % 8 != 0 ||
+      !cuda::AreAligned(call.codes, call.out))
     return Ops::Dequantize(matrix, out);
   Launch(call, out.device());
 }

@@ -28,6 +28,7 @@ enum TensorId : int64_t {
   kQueryOffsets,
   kKeyOffsets,
   kLseOffsets,
+  kOutOffsets,
 };
 
 void Check(fe::error_t error) {
@@ -51,12 +52,12 @@ class GraphBuilder {
     if (!shape_.backward) {
       const auto [out, lse] =
           graph_.sdpa(q, k, v, Masked(fe::graph::SDPA_attributes()).set_generate_stats(true));
-      Queries(out, kOut)->set_output(true);
+      Outputs(out, kOut)->set_output(true);
       Lse(lse)->set_output(true);
       return;
     }
     const auto [grad_q, grad_k, grad_v] = graph_.sdpa_backward(
-        q, k, v, Queries(Input(), kOut), Queries(Input(), kGradOut), Lse(Input()),
+        q, k, v, Outputs(Input(), kOut), Outputs(Input(), kGradOut), Lse(Input()),
         Masked(fe::graph::SDPA_backward_attributes())
             .set_max_total_seq_len_q(shape_.queries)
             .set_max_total_seq_len_kv(shape_.keys));
@@ -76,14 +77,19 @@ class GraphBuilder {
 
   GraphTensor Offsets(TensorId id) { return List(id, shape_.sequences + 1, fe::DataType_t::INT64); }
 
-  // Gives `tensor` the layout [tokens, heads, width].
+  // Gives `tensor` the layout [tokens, heads, width], whose rows may lie apart.
   GraphTensor Packed(const GraphTensor& tensor, TensorId id, int64_t heads, int64_t width,
-                     const GraphTensor& offsets) const {
+                     const GraphTensor& offsets, int64_t stride = 0) const {
+    stride = std::max(stride, heads * width);
     tensor->set_uid(id)
         .set_dim({shape_.sequences, heads, shape_.longest, width})
-        .set_stride({shape_.longest * heads * width, width, heads * width, 1})
+        .set_stride({shape_.longest * stride, width, stride, 1})
         .set_ragged_offset(offsets);
     return tensor;
+  }
+
+  GraphTensor Outputs(const GraphTensor& tensor, TensorId id) const {
+    return Packed(tensor, id, shape_.heads, shape_.head_dim, out_offsets_, shape_.out_stride);
   }
 
   GraphTensor Queries(const GraphTensor& tensor, TensorId id) const {
@@ -104,8 +110,9 @@ class GraphBuilder {
     attributes.set_attn_scale(shape_.scale)
         .set_padding_mask(true)
         .set_seq_len_q(List(kQueryLengths, shape_.sequences, fe::DataType_t::INT32))
-        .set_seq_len_kv(List(kKeyLengths, shape_.sequences, fe::DataType_t::INT32))
-        .set_diagonal_alignment(fe::DiagonalAlignment_t::BOTTOM_RIGHT)
+        .set_seq_len_kv(List(kKeyLengths, shape_.sequences, fe::DataType_t::INT32));
+    if (!shape_.causal) return attributes;
+    attributes.set_diagonal_alignment(fe::DiagonalAlignment_t::BOTTOM_RIGHT)
         .set_diagonal_band_right_bound(0);
     if (shape_.window > 0) attributes.set_diagonal_band_left_bound(shape_.window);
     return attributes;
@@ -115,6 +122,7 @@ class GraphBuilder {
   fe::graph::Graph& graph_;
   const GraphTensor query_offsets_ = Offsets(kQueryOffsets);
   const GraphTensor key_offsets_ = Offsets(kKeyOffsets);
+  const GraphTensor out_offsets_ = Offsets(kOutOffsets);
 };
 
 // One device's handle and plans.
@@ -175,7 +183,8 @@ void RunCudnn(const CudnnCall& call, Stream stream) {
       {kKeyLengths, const_cast<int*>(call.key_lengths)},
       {kQueryOffsets, const_cast<int64_t*>(call.query_offsets)},
       {kKeyOffsets, const_cast<int64_t*>(call.key_offsets)},
-      {kLseOffsets, const_cast<int64_t*>(call.lse_offsets)}};
+      {kLseOffsets, const_cast<int64_t*>(call.lse_offsets)},
+      {kOutOffsets, const_cast<int64_t*>(call.out_offsets)}};
   if (call.shape.backward) {
     pointers.insert({{kGradOut, call.grad_out},
                      {kGradQ, call.grad_q},

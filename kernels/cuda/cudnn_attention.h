@@ -13,8 +13,9 @@ namespace cohort::kernels::cuda {
 
 // cuDNN compiles a plan for each of these, so the sizes are upper bounds, rounded to few values.
 struct CudnnShape {
-  bool backward;
+  bool backward, causal;
   int heads, kv_heads, head_dim;
+  int out_stride;  // Between the rows of the output, and of its gradient.
   float scale;
   int window;  // 0 is unlimited.
   int sequences, longest, queries, keys;
@@ -25,8 +26,8 @@ struct CudnnShape {
 struct CudnnCall {
   CudnnShape shape;
   const int *query_lengths, *key_lengths;  // [sequences]. Spare ones are empty.
-  // [sequences + 1]: the element at which each sequence starts in q, in k and in lse.
-  const int64_t *query_offsets, *key_offsets, *lse_offsets;
+  // [sequences + 1]: the element at which each sequence starts in q, k, lse and the output.
+  const int64_t *query_offsets, *key_offsets, *lse_offsets, *out_offsets;
   void *q, *k, *v, *out;
   float* lse;  // [tokens, heads]
   void *grad_out, *grad_q, *grad_k, *grad_v;

@@ -17,7 +17,7 @@ cuda::PageTable Table(const at::Tensor& lengths, const at::Tensor& pages) {
 // Only the device knows the lengths, so this goes by the most that the tables can hold. Short parts
 // fill the card when there are few rows. With many rows, parts only keep the longest sample from
 // finishing alone, and each costs a launch slot even when it is empty.
-void ChooseSplits(int multiprocessors, cuda::DecodeCall& call) {
+void ChooseSplits(int multiprocessors, cuda::CacheReader& call) {
   constexpr int kWarpsPerMultiprocessor = 8;  // As many as its shared memory holds.
   constexpr int kMostWaves = 4;
   const int slots = multiprocessors * kWarpsPerMultiprocessor;
@@ -25,42 +25,75 @@ void ChooseSplits(int multiprocessors, cuda::DecodeCall& call) {
   for (cuda::PageTable* table : {&call.prompt, &call.own}) {
     const int sharers = table == &call.prompt ? call.group_size : 1;
     const int wanted = DivideUp(kMostWaves * slots, DivideUp(tasks, sharers));
-    table->least_pages = std::clamp(8 * tasks / slots, 2, 8);
+    table->least_pages = std::clamp(8 * tasks / slots, 3, 8);
     table->splits = std::clamp(std::min(DivideUp(table->stride, table->least_pages), wanted), 1,
                                kMostDecodeSplits);
   }
 }
 
+// out: [rows, heads, head_dim].
+cuda::CacheReader ReaderOf(const KvPages& cache, const DecodeLayout& layout,
+                           const AttentionOptions& options, const at::Tensor& out) {
+  return {.rows = Size(out, 0),
+          .group_size = layout.group_size,
+          .shape = {Size(out, 1), Size(cache.keys, 1), Size(out, 2)},
+          .rule = RuleOf(options),
+          .group_starts = Data<int>(layout.group_starts),
+          .prompt = Table(layout.prompt_lengths, layout.prompt_pages),
+          .own = Table(layout.own_lengths, layout.own_pages),
+          .cache = PagesOf(cache),
+          .out = out.data_ptr(),
+          .out_stride = Stride(out)};
+}
+
 }  // namespace
 
-at::Tensor CudaOps::DecodeAttention(const at::Tensor& q, const KvPages& cache,
+at::Tensor CudaOps::DecodeAttention(const NewTokens& tokens, const KvPages& cache,
                                     const DecodeLayout& layout, const AttentionOptions& options,
                                     Margins margins) const {
-  const at::Tensor out = EmptyRows(q, q.size(0), q.size(1) * q.size(2), margins);
-  cuda::DecodeCall call = {.is_bf16 = !IsFloat32(q),
-                           .rows = Size(q, 0),
-                           .group_size = layout.group_size,
-                           .shape = {Size(q, 1), Size(cache.keys, 1), Size(q, 2)},
-                           .rule = RuleOf(options),
-                           .group_starts = Data<int>(layout.group_starts),
-                           .prompt = Table(layout.prompt_lengths, layout.prompt_pages),
-                           .own = Table(layout.own_lengths, layout.own_pages),
-                           .q = q.data_ptr(),
-                           .keys = cache.keys.data_ptr(),
-                           .values = cache.values.data_ptr(),
-                           .out = out.data_ptr(),
-                           .out_stride = Stride(out)};
-  at::Tensor parts, part_lse;
-  if (FitTensorCores(q, cache.keys, cache.values, out) && call.out_stride % 8 == 0) {
-    ChooseSplits(GpuAttribute(cudaDevAttrMultiProcessorCount, q.device()), call);
-    const int splits = call.prompt.splits + call.own.splits;
-    parts = q.new_empty({q.size(0), q.size(1), splits, q.size(2)}, at::kFloat);
-    part_lse = parts.new_empty({q.size(0), q.size(1), splits});
-    call.parts = Data(parts);
-    call.part_lse = Data(part_lse);
+  const at::Tensor& joined = tokens.joined;
+  const int64_t rows = joined.size(0), heads = tokens.heads.heads, dim = tokens.heads.head_dim;
+  cuda::RotaryCall rotary = RotaryCall(joined, tokens.heads, tokens.rotary);
+  const cuda::Pages pages = PagesOf(cache);
+  if (IsFloat32(joined) || !FitsTensorCores(dim) || (margins.before | margins.after) % 8 != 0 ||
+      !cuda::AreAligned(rotary.joined, rotary.cos, rotary.sin, rotary.q_norm.weight,
+                        rotary.k_norm.weight, pages.keys, pages.values, pages.scales,
+                        pages.steps)) {
+    return Ops::DecodeAttention(tokens, cache, layout, options, margins);
   }
-  Launch(call, q.device());
-  return out.view(q.sizes());
+  rotary.slots = Data<int64_t>(tokens.slots);
+  at::Tensor out = EmptyRows(joined, rows, heads * dim, margins).view({rows, heads, dim});
+  cuda::CacheReader reader = ReaderOf(cache, layout, options, out);
+  ChooseSplits(GpuAttribute(cudaDevAttrMultiProcessorCount, out.device()), reader);
+  const int splits = reader.prompt.splits + reader.own.splits;
+  const at::Tensor parts = out.new_empty({rows, heads, splits, dim}, at::kFloat);
+  const at::Tensor part_lse = parts.new_empty({rows, heads, splits});
+  Launch(cuda::DecodeCall{reader, cuda::DecodeGrid(reader), rotary, Data(parts), Data(part_lse),
+                          Data<uint32_t>(layout.arrivals)},
+         out.device());
+  return out;
+}
+
+void CudaOps::StoreInCache(const Qkv& qkv, const KvPages& cache, const at::Tensor& slots) const {
+  if (!cache.is_fp8()) return Ops::StoreInCache(qkv, cache, slots);
+  Launch(cuda::StoreFp8Call{.is_bf16 = !IsFloat32(qkv.k),
+                            .tokens = Size(qkv.k, 0),
+                            .kv_heads = Size(qkv.k, 1),
+                            .head_dim = Size(qkv.k, 2),
+                            .k = qkv.k.data_ptr(),
+                            .v = qkv.v.data_ptr(),
+                            .cache = PagesOf(cache),
+                            .slots = Data<int64_t>(slots)},
+         qkv.k.device());
+}
+
+at::Tensor CudaOps::AttendToCache(const at::Tensor& q, const KvPages& cache,
+                                  const DecodeLayout& layout, const AttentionOptions& options,
+                                  Margins margins) const {
+  at::Tensor out = EmptyHeads(q, margins);
+  Launch(cuda::SimpleDecodeCall{!IsFloat32(q), ReaderOf(cache, layout, options, out), q.data_ptr()},
+         q.device());
+  return out;
 }
 
 }  // namespace cohort::kernels

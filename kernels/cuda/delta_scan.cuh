@@ -160,17 +160,41 @@ struct ScanMemory {
   Gates gates;
 };
 
-// A tile's value as the warps of a scan count: by their own columns, and then by its rows.
-__device__ __forceinline__ float ReadTransposed(ChunkTile& tile, int column, int row) {
-  column += FirstOfWarp();
-  return Load<Bf16, 1>(tile.At(row, column / 8), column % 8)[0];
+// A tile as the warps of a scan count, by their own columns and then by its rows, as the left side
+// of a product. Each value is multiplied by factor(row).
+template <typename Factor>
+__device__ __forceinline__ auto Transposed(ChunkTile& tile, Factor factor) {
+  return [&tile, factor](uint32_t (&a)[4], int step) {
+    const int row = 16 * step + Lane() % 8 + Lane() / 16 * 8;
+    LoadMatricesTransposed(a, tile.At(row, FirstOfWarp() / 8 + Lane() / 8 % 2));
+    if constexpr (!std::is_null_pointer_v<Factor>) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int first = FragmentColumn(2 * step + i / 2);
+        a[i] = PackBf16(Unpack(a[i])[0] * factor(first), Unpack(a[i])[1] * factor(first + 1));
+      }
+    }
+  };
 }
 
-__device__ __forceinline__ void WriteTransposed(ChunkTile& tile, ByRow& values) {
-  ForEachValue(values, [&](float x, int column, int row) {
-    column += FirstOfWarp();
-    Store<Bf16, 1>(tile.At(row, column / 8), column % 8, {{x}});
-  });
+__device__ __forceinline__ void AddTransposed(ChunkTile& tile, ByRow& sums) {
+#pragma unroll
+  for (int step = 0; step < kDeltaChunk / 16; ++step) {
+    uint32_t a[4];
+    Transposed(tile, nullptr)(a, step);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[2 * step + i / 4][i % 4] += Unpack(a[i / 2])[i % 2];
+  }
+}
+
+__device__ __forceinline__ void WriteTransposed(ChunkTile& tile, const ByRow& values) {
+#pragma unroll
+  for (int i = 0; i < kDeltaChunk / 4; ++i) {
+    const int group = i / 2, half = i % 2;
+    void* const chunk = tile.At(8 * group + Lane() / 4, FirstOfWarp() / 8 + half);
+    static_cast<uint32_t*>(chunk)[Lane() % 4] =
+        TransposeMatrix(PackBf16(values[group][2 * half], values[group][2 * half + 1]));
+  }
 }
 
 constexpr int kScanPasses = kDeltaChunk * kHeadLanes / kScanThreads;
@@ -253,9 +277,9 @@ __global__ void __launch_bounds__(kScanThreads) DeltaScanKernel(DeltaSlabCall ca
 
     ByRow sides = {}, writes = {}, reads = {};
     AddDotProducts(sides, shared.k, Operand(state));
-    ForEachValue(sides, [&](float& x, int value, int row) {
-      x = (ReadTransposed(shared.rows, value, row) - gates.FromStart(row) * x) * gates.beta[row];
-    });
+    ForEachValue(sides, [&](float& x, int, int row) { x *= -gates.FromStart(row); });
+    AddTransposed(shared.rows, sides);
+    ForEachValue(sides, [&](float& x, int, int row) { x *= gates.beta[row]; });
     AddDotProducts(writes, shared.inverse, Operand(sides));
     AddDotProducts(writes, shared.inverse_rest, Operand(sides));
     AddDotProducts(reads, shared.q, Operand(state));
@@ -285,15 +309,13 @@ __global__ void __launch_bounds__(kScanThreads) DeltaScanBackwardKernel(DeltaSla
     StoreRows(head.In(call.grad_states, kStateValues), grad);
     shared.Fetch(head, head.In(call.grad_reads, kChunkValues));
 
-    ByRow writes = {}, values = {}, reads;  // Their gradients.
+    ByRow writes = {}, values = {};  // Their gradients.
     AddDotProducts(writes, shared.k, Operand(grad));
     ForEachValue(writes, [&](float& x, int, int row) { x *= gates.ToEnd(row); });
-    ForEachValue(
-        reads, [&](float& x, int value, int row) { x = ReadTransposed(shared.rows, value, row); });
-    AddWeightedRows(writes, shared.scores, Operand(reads));
+    AddWeightedRows(writes, shared.scores, Transposed(shared.rows, nullptr));
     ForEachValue(grad, [decay = gates.OverChunk()](float& x, int, int) { x *= decay; });
-    ForEachValue(reads, [&](float& x, int, int row) { x *= gates.FromStart(row); });
-    AddWeightedRows(grad, shared.q, Operand(reads));
+    AddWeightedRows<2>(grad, shared.q,
+                       Transposed(shared.rows, [&](int row) { return gates.FromStart(row); }));
     AddWeightedRows(values, shared.inverse, Operand(writes));
     AddWeightedRows(values, shared.inverse_rest, Operand(writes));
     ForEachValue(values, [&](float& x, int, int row) { x *= gates.beta[row]; });

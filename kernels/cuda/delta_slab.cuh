@@ -47,10 +47,10 @@ template <typename Own>
 __device__ __forceinline__ void ReaderGradient(GradientMemory& shared, ChunkTile& grad, ByKey& out,
                                                Own own) {
   const int first = FirstOfWarp();
-  AddWeightedRows(out, shared.state, grad.Rows(first));
+  AddWeightedRows<2>(out, shared.state, grad.Rows(first));
   ForEachValue(out, [&](float& x, int i, int) { x *= shared.gates.FromStart(first + i); });
   ByRow pairs = {};
-  AddDotProducts(pairs, shared.writes, grad.Rows(first));
+  AddDotProducts<2>(pairs, shared.writes, grad.Rows(first));
   ForEachValue(pairs, [&](float& x, int i, int j) {
     x = j == first + i ? own(x, j) : x * shared.gates.Between(first + i, j);
   });
@@ -104,14 +104,14 @@ __global__ void __launch_bounds__(kChunkThreads) DeltaGradientKernel(DeltaSlabCa
   __syncthreads();
   Fetch<kChunkThreads>(shared.state, grad_state);
   ByRow by_keys = {};
-  AddDotProducts(by_keys, shared.grad_values, shared.writes.Rows(first));
+  AddDotProducts<2>(by_keys, shared.grad_values, shared.writes.Rows(first));
   ForEachValue(by_keys, [&](float& x, int j, int i) {
     x *= i == first + j ? 0 : -gates.Between(i, first + j);
   });
   AddWeightedRows(grad_k, shared.k, Operand(by_keys));
   const Floats<2> before_end = RowDots(grad_k, shared.k.Rows(first));
   FinishFetches();
-  AddWeightedRows(grad_k, shared.state, [&](uint32_t (&a)[4], int step) {
+  AddWeightedRows<2>(grad_k, shared.state, [&](uint32_t (&a)[4], int step) {
     shared.writes.LoadOperand(a, first, step);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kChunkThreads) DeltaGradientKernel(DeltaSlabCa
   __syncthreads();
   Fetch<kChunkThreads>(shared.q, head.queries());
   ByRow by_queries = {};
-  AddDotProducts(by_queries, shared.grad_reads, shared.writes.Rows(first));
+  AddDotProducts<2>(by_queries, shared.grad_reads, shared.writes.Rows(first));
   ForEachValue(by_queries, [&](float& x, int j, int i) { x *= gates.Between(i, first + j); });
   FinishFetches();
   AddWeightedRows(grad_k, shared.q, Operand(by_queries));

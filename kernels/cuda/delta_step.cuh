@@ -84,6 +84,7 @@ __global__ void __launch_bounds__(kUsual ? kFusedDeltaDim : kMostThreads)
     for (int i = 0; i < keys; ++i) recalled += k[i] * old(i);
     const float v = mixed[2 * call.key_heads * keys + head * values + column];
     const float write = (v - recalled * k_scale * decay) * beta * k_scale;
+    if (kUsual) __syncwarp();  // Or the compiler would hold all of k in registers too.
 #pragma unroll
     for (int i = 0; i < keys; ++i) {
       const float value = old(i) * decay + k[i] * write;

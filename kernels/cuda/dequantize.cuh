@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kElementwiseThreads) DequantizeKernel(Dequanti
         kNibbles ? words[0] >> (4 * (i ^ 1)) & 15 : words[i / 4 % kWords] >> (8 * (i % 4)) & 255;
     values[i] = call.table[code] * scale;
   }
-  Store<T, 8>(call.out, index, values);
+  Store<T, 8>(call.out, row * call.out_stride + column, values);
 }
 
 void Run(const DequantizeCall& call, Stream stream) {

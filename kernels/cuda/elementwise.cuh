@@ -21,6 +21,38 @@ __device__ __forceinline__ int ElementwiseColumn() {
   return (blockIdx.y * blockDim.x + threadIdx.x) * N;
 }
 
+// Both activations are x * sigmoid(linear * x + cubic * x^3).
+struct Activator {
+  __device__ explicit Activator(bool is_gelu)
+      : linear(is_gelu ? 1.5957691216f : 1), cubic(is_gelu ? 0.0713548163f : 0) {}
+  __device__ float Sigmoid(float x) const {
+    return __fdividef(1, 1 + Exp(-x * (linear + cubic * x * x)));
+  }
+
+  const float linear, cubic;
+};
+
+template <int N>
+__device__ __forceinline__ Floats<N> Gated(Floats<N> gate, const Floats<N>& up, bool is_gelu) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) gate[i] = gate[i] * Activator(is_gelu).Sigmoid(gate[i]) * up[i];
+  return gate;
+}
+
+// Replaces `gate` and `up` by their gradients.
+template <int N>
+__device__ __forceinline__ void GateBackward(const Floats<N>& grad, bool is_gelu, Floats<N>& gate,
+                                             Floats<N>& up) {
+  const Activator f(is_gelu);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const float x = gate[i], sigmoid = f.Sigmoid(x);
+    const float slope = sigmoid * (1 + x * (1 - sigmoid) * (f.linear + 3 * f.cubic * x * x));
+    gate[i] = grad[i] * up[i] * slope;
+    up[i] = grad[i] * x * sigmoid;
+  }
+}
+
 template <typename T, int N>
 __global__ void __launch_bounds__(kElementwiseThreads) GateKernel(GateCall call) {
   const int column = ElementwiseColumn<N>();
@@ -28,35 +60,11 @@ __global__ void __launch_bounds__(kElementwiseThreads) GateKernel(GateCall call)
   const int64_t narrow = int64_t{blockIdx.x} * call.width + column;
   const int64_t wide = int64_t{blockIdx.x} * call.width * 2 + column;
   const int64_t result = int64_t{blockIdx.x} * call.out_stride + column;
-  const Floats<N> gate = Load<T, N>(call.gate_up, wide);
-  const Floats<N> up = Load<T, N>(call.gate_up, wide + call.width);
-  Floats<N> grad = {};
-  if (call.grad != nullptr) grad = Load<T, N>(call.grad, narrow);
-
-  // Both activations are x * sigmoid(linear * x + cubic * x^3).
-  const float linear = call.is_gelu ? 1.5957691216f : 1;
-  const float cubic = call.is_gelu ? 0.0713548163f : 0;
-  Floats<N> sigmoid, out;
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    sigmoid[i] = __fdividef(1, 1 + Exp(-gate[i] * (linear + cubic * gate[i] * gate[i])));
-  }
-  if (call.grad == nullptr) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) out[i] = gate[i] * sigmoid[i] * up[i];
-    Store<T, N>(call.out, result, out);
-    return;
-  }
-  Floats<N> grad_up;
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const float x = gate[i];
-    const float slope = sigmoid[i] * (1 + x * (1 - sigmoid[i]) * (linear + 3 * cubic * x * x));
-    out[i] = grad[i] * up[i] * slope;
-    grad_up[i] = grad[i] * x * sigmoid[i];
-  }
-  Store<T, N>(call.out, result, out);
-  Store<T, N>(call.out, result + call.width, grad_up);
+  Floats<N> gate = Load<T, N>(call.gate_up, wide), up = Load<T, N>(call.gate_up, wide + call.width);
+  if (call.grad == nullptr) return Store<T, N>(call.out, result, Gated(gate, up, call.is_gelu));
+  GateBackward(Load<T, N>(call.grad, narrow), call.is_gelu, gate, up);
+  Store<T, N>(call.out, result, gate);
+  Store<T, N>(call.out, result + call.width, up);
 }
 
 template <typename T, int N>
@@ -76,20 +84,6 @@ __global__ void __launch_bounds__(kElementwiseThreads) DropoutKernel(DropoutCall
   Store<T, N>(call.out, index, x);
 }
 
-__global__ void __launch_bounds__(kElementwiseThreads) SumCopiesKernel(SumCopiesCall call) {
-  const int column = ElementwiseColumn<8>();
-  if (column >= call.width) return;
-  const PackedToken token = call.token_table[blockIdx.x];
-  Floats<8> sum = {};
-  for (int reader = token.first_reader; reader < token.first_reader + token.readers; ++reader) {
-    const int64_t row = call.sequence_starts[reader] + token.position;
-    const Floats<8> copy = Load<Bf16, 8>(call.copies, row * call.width + column);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sum[i] += copy[i];
-  }
-  Store<Bf16, 8>(call.sums, int64_t{blockIdx.x} * call.width + column, sum);
-}
-
 void Run(const GateCall& call, Stream stream) {
   WithVectors(call.is_bf16, call.width | call.out_stride,
               AreAligned(call.gate_up, call.grad, call.out),
@@ -100,10 +94,6 @@ void Run(const DropoutCall& call, Stream stream) {
   WithVectors(call.is_bf16, call.width, AreAligned(call.x, call.out), [&]<typename T, int N>() {
     LaunchElementwise<N>(DropoutKernel<T, N>, call, stream);
   });
-}
-
-void Run(const SumCopiesCall& call, Stream stream) {
-  LaunchElementwise<8>(SumCopiesKernel, call, stream);
 }
 
 }  // namespace

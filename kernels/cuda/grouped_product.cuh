@@ -50,10 +50,20 @@ __global__ void __launch_bounds__(kGroupedThreads) GroupedProductKernel(GroupedC
   // A thread moves sixteen weights of each square.
   const int piece_row = threadIdx.x / 4, piece = threadIdx.x % 4;
   Codes<kBits> codes[2];
+  // And it copies a piece of four rows of x.
+  constexpr int kRowsAtOnce = kGroupedThreads * 8 / kSquare;
+  const Bf16* inputs[kGroupedRows / kRowsAtOnce];
+#pragma unroll
+  for (int i = 0; i < kGroupedRows / kRowsAtOnce; ++i) {
+    const int row = min(i * kRowsAtOnce + static_cast<int>(threadIdx.x) / 8, tile.rows - 1);
+    inputs[i] = InputOf<Bf16>(call, InputRow(call, tile.first + row));
+  }
   const auto fetch = [&](GroupedStage& stage, int step) {
-    stage.x.Fill<kGroupedThreads>(tile.rows, [&](int row) {
-      return static_cast<const Bf16*>(call.x) + int64_t{tile.first + row} * call.x_stride + step;
-    });
+#pragma unroll
+    for (int i = 0; i < kGroupedRows / kRowsAtOnce; ++i) {
+      const int row = i * kRowsAtOnce + threadIdx.x / 8, chunk = threadIdx.x % 8;
+      CopyAsync(stage.x.At(row, chunk), inputs[i] + step + 8 * chunk, row < tile.rows);
+    }
     CommitCopies();
 #pragma unroll
     for (int square = 0; square < 2; ++square) {

@@ -57,6 +57,13 @@ __device__ __forceinline__ uint32_t PackBf16(float low, float high) {
   return result;
 }
 
+// Of two pairs of bfloat16. It keeps subnormal numbers. Before sm_90 there is no plain product.
+__device__ __forceinline__ uint32_t MultiplyBf16(uint32_t a, uint32_t b) {
+  uint32_t result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(0x80008000));
+  return result;
+}
+
 // Starts a copy of 16 bytes. Unless `is_wanted`, it reads nothing and writes zeros.
 __device__ __forceinline__ void CopyAsync(void* shared, const void* global, bool is_wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
@@ -90,6 +97,13 @@ __device__ __forceinline__ void LoadMatricesTransposed(uint32_t (&out)[4], const
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
                : "r"(SharedAddress(shared))
                : "memory");
+}
+
+// Transposes one such matrix in the warp's registers.
+__device__ __forceinline__ uint32_t TransposeMatrix(uint32_t pair) {
+  uint32_t result;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
+  return result;
 }
 
 // c: [16, 8] float32 += a: [16, 16] times b: [16, 8], both bfloat16, spread over the warp.

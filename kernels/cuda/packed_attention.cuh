@@ -46,9 +46,9 @@ __device__ __forceinline__ TokenStream QueriesOf(const TokenBlock& block) {
 template <int D>
 struct HeadRows {
   const void* data;
-  int heads, head;
+  int stride, head;
 
-  __device__ int64_t Index(int row) const { return (int64_t{row} * heads + head) * D; }
+  __device__ int64_t Index(int row) const { return int64_t{row} * stride + head * D; }
 
   __device__ void CopyTo(Tile<kBlockTokens, D>& tile, const TokenBlock& block) const {
     tile.template Fill<kPackedThreads>(block.count, [&](int i) { return At(block.begin + i); });
@@ -78,10 +78,10 @@ __global__ void __launch_bounds__(kPackedThreads) PackedForwardKernel(PackedCall
   const TokenBlock block = call.blocks[blockIdx.x];
   const TokenStream keys = KeysOf(block, call.rule.window);
   const int head = blockIdx.y, kv_head = head / (call.shape.heads / call.shape.kv_heads);
-  const HeadRows<D> q = {call.q, call.shape.heads, head};
+  const HeadRows<D> q = {call.q, call.shape.heads * D, head};
   const auto fetch = [&](int stage, int first) {
-    HeadRows<D>{call.k, call.shape.kv_heads, kv_head}.CopyTo(shared.k[stage], keys, first);
-    HeadRows<D>{call.v, call.shape.kv_heads, kv_head}.CopyTo(shared.v[stage], keys, first);
+    HeadRows<D>{call.k, call.shape.kv_heads * D, kv_head}.CopyTo(shared.k[stage], keys, first);
+    HeadRows<D>{call.v, call.shape.kv_heads * D, kv_head}.CopyTo(shared.v[stage], keys, first);
     CommitCopies();
   };
   q.CopyTo(shared.q, block);
@@ -100,16 +100,11 @@ __global__ void __launch_bounds__(kPackedThreads) PackedForwardKernel(PackedCall
     AddDotProducts(scores, shared.k[stage], [&](uint32_t (&a)[4], int step) {
       shared.q.LoadOperand(a, WarpFirstRow(), step);
     });
-#pragma unroll
-    for (int group = 0; group < N / 8; ++group) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int distance =
-            warp_position + FragmentRow(i / 2) - (first + FragmentColumn(group) + i % 2);
-        const float score = scorer(scores[group][i]);
-        scores[group][i] = distance >= 0 && distance < call.rule.window ? score : -INFINITY;
-      }
-    }
+    scorer.Apply(scores);
+    ForEachValue(scores, [&](float& score, int row, int column) {
+      const int distance = warp_position + row - (first + column);
+      if (distance < 0 || distance >= call.rule.window) score = -INFINITY;
+    });
     running.Weigh(scores);
     AddWeightedRows(running.out, shared.v[stage], Operand(scores));
   }
@@ -119,7 +114,8 @@ __global__ void __launch_bounds__(kPackedThreads) PackedForwardKernel(PackedCall
     const auto finished = running.Finish(half);
     const int row = block.begin + WarpFirstRow() + FragmentRow(half);
     if (row >= block.begin + block.count) continue;
-    StoreRow<Bf16>(call.out, q.Index(row), running.out, half, finished.factor);
+    StoreRow<Bf16>(call.out, int64_t{row} * call.out_stride + head * D, running.out, half,
+                   finished.factor);
     if (Lane() % 4 == 0) call.lse[int64_t{head} * call.tokens + row] = finished.lse / kLog2E;
   }
 }
@@ -129,11 +125,12 @@ __global__ void __launch_bounds__(kPackedThreads) StatisticsKernel(PackedBackwar
   const PackedCall& forward = call.forward;
   const int token = blockIdx.x, head = (blockIdx.y * blockDim.x + threadIdx.x) / kWarp;
   if (head >= forward.shape.heads) return;
-  const int64_t row = (int64_t{token} * forward.shape.heads + head) * forward.shape.head_dim;
+  const int64_t row = token, first = head * forward.shape.head_dim;
   float expected = 0;
   for (int column = 4 * Lane(); column < forward.shape.head_dim; column += 4 * kWarp) {
-    const Floats<4> out = Load<Bf16, 4>(forward.out, row + column);
-    const Floats<4> grad = Load<Bf16, 4>(call.grad_out, row + column);
+    const Floats<4> out = Load<Bf16, 4>(forward.out, row * forward.out_stride + first + column);
+    const Floats<4> grad =
+        Load<Bf16, 4>(call.grad_out, row * call.grad_out_stride + first + column);
 #pragma unroll
     for (int i = 0; i < 4; ++i) expected += out[i] * grad[i];
   }
@@ -174,11 +171,11 @@ __global__ void __launch_bounds__(kPackedThreads) PackedBackwardKernel(PackedBac
   const auto fetch = [&](int step) {
     const int first = stream.begin + step % head_steps * N;
     const int head = for_q ? held_head / sharing : held_head * sharing + step / head_steps;
-    const int count = for_q ? kv_heads : heads;
-    HeadRows<D>{for_q ? forward.k : forward.q, count, head}.CopyTo(shared.first[step % 2], stream,
-                                                                   first);
-    HeadRows<D>{for_q ? forward.v : call.grad_out, count, head}.CopyTo(shared.second[step % 2],
-                                                                       stream, first);
+    HeadRows<D>{for_q ? forward.k : forward.q, (for_q ? kv_heads : heads) * D, head}.CopyTo(
+        shared.first[step % 2], stream, first);
+    HeadRows<D>{for_q ? forward.v : call.grad_out, for_q ? kv_heads * D : call.grad_out_stride,
+                head}
+        .CopyTo(shared.second[step % 2], stream, first);
     if (threadIdx.x < N) {
       const int row = stream.Row(min(first + static_cast<int>(threadIdx.x), stream.end - 1));
       CopyAsync(&shared.statistics[step % 2][threadIdx.x],
@@ -186,11 +183,13 @@ __global__ void __launch_bounds__(kPackedThreads) PackedBackwardKernel(PackedBac
     }
     CommitCopies();
   };
-  const HeadRows<D> held = {for_q ? forward.q : forward.k, for_q ? heads : kv_heads, held_head};
+  const HeadRows<D> held = {for_q ? forward.q : forward.k, (for_q ? heads : kv_heads) * D,
+                            held_head};
   held.CopyTo(shared.held_first, block);
   if (!for_v) {
-    HeadRows<D>{for_q ? call.grad_out : forward.v, held.heads, held_head}.CopyTo(shared.held_second,
-                                                                                 block);
+    HeadRows<D>{for_q ? call.grad_out : forward.v, for_q ? call.grad_out_stride : held.stride,
+                held_head}
+        .CopyTo(shared.held_second, block);
   }
   fetch(0);
 
@@ -220,19 +219,24 @@ __global__ void __launch_bounds__(kPackedThreads) PackedBackwardKernel(PackedBac
       });
     }
     const int remaining = stream.end - stream.begin - step % head_steps * N;
+    // The query's are the lane's own if it holds the queries.
+    const auto statistics = [&](int group, int i, bool is_own) {
+      return is_own ? own[i / 2] : shared.statistics[stage][FragmentColumn(group) + i % 2];
+    };
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i)
+      grad_weights[i / 4][i % 4] -= statistics(i / 4, i % 4, for_q).expected;
+    scorer.Apply(scores, [&](int group, int i, float slope) { grad_weights[group][i] *= slope; });
 #pragma unroll
     for (int group = 0; group < N / 8; ++group) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int column = FragmentColumn(group) + i % 2;
-        const TokenStatistics other = shared.statistics[stage][column];
-        const TokenStatistics query = for_q ? own[i / 2] : other;
-        const int distance = query.position - (for_q ? other.position : own[i / 2].position);
-        const bool is_seen = column < remaining && distance >= 0 && distance < forward.rule.window;
-        float slope;
-        const float weight = Exp2(scorer(scores[group][i], slope) - query.lse);
-        const float grad_score = weight * (grad_weights[group][i] - query.expected) * slope;
-        scores[group][i] = !is_seen ? 0 : for_v ? weight : grad_score;
+        const TokenStatistics query = statistics(group, i, for_q);
+        const int distance = query.position - statistics(group, i, !for_q).position;
+        const bool is_seen = FragmentColumn(group) + i % 2 < remaining && distance >= 0 &&
+                             distance < forward.rule.window;
+        const float weight = Exp2(scores[group][i] - query.lse);
+        scores[group][i] = !is_seen ? 0 : for_v ? weight : weight * grad_weights[group][i];
       }
     }
     AddWeightedRows(grad, for_v ? shared.second[stage] : shared.first[stage], Operand(scores));

@@ -19,6 +19,15 @@ struct ExpertRows {
   const int begin, end;
 };
 
+__device__ __forceinline__ int InputRow(const ProductCall& call, int row) {
+  return call.x_rows != nullptr ? call.x_rows[row] : row;
+}
+
+template <typename T>
+__device__ __forceinline__ const T* InputOf(const ProductCall& call, int input_row) {
+  return static_cast<const T*>(call.x) + int64_t{input_row} * call.x_stride;
+}
+
 template <typename T>
 __device__ __forceinline__ void StoreProduct(const ProductCall& call, int64_t row, int output,
                                              float sum) {
@@ -74,7 +83,7 @@ __device__ __forceinline__ void LoadTable(const ProductCall& call, float* table)
 // order of its columns, so each lane loads sixteen adjacent ones of both, straight into registers.
 // The warps divide the columns between them.
 template <int kBits>
-__global__ void __launch_bounds__(kProductWarps* kWarp) ProductKernel(ProductCall call) {
+__global__ void __launch_bounds__(kProductWarps* kWarp, 4) ProductKernel(ProductCall call) {
   const ExpertRows rows(call);
   if (rows.begin >= rows.end) return;
   float* const table = Shared<float>();
@@ -85,6 +94,10 @@ __global__ void __launch_bounds__(kProductWarps* kWarp) ProductKernel(ProductCal
   for (int first = rows.begin; first < rows.end; first += kProductTile) {
     __syncthreads();  // For the table, and then for the last tile's sums.
     float c[2][4][4] = {};
+    int inputs[4];
+#pragma unroll
+    for (int n = 0; n < 4; ++n)
+      inputs[n] = InputRow(call, min(first + 8 * n + Lane() / 4, rows.end - 1));
     for (int step = warp * kProductStep; step < call.width; step += kProductWarps * kProductStep) {
       const int column = step + Lane() % 4 * 16;
       Pairs weights[4];
@@ -98,9 +111,7 @@ __global__ void __launch_bounds__(kProductWarps* kWarp) ProductKernel(ProductCal
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
         if (first + 8 * n >= rows.end) break;
-        const int64_t row = min(first + 8 * n + Lane() / 4, rows.end - 1);
-        const Pairs x = *reinterpret_cast<const Pairs*>(static_cast<const Bf16*>(call.x) +
-                                                        row * call.x_stride + column);
+        const Pairs x = *reinterpret_cast<const Pairs*>(InputOf<Bf16>(call, inputs[n]) + column);
 #pragma unroll
         for (int i = 0; i < 8; i += 2) {
 #pragma unroll
@@ -143,7 +154,7 @@ __global__ void __launch_bounds__(kWarp) SimpleProductKernel(ProductCall call) {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     float sum = 0;
     for (int column = Lane(); column < call.width; column += kWarp)
-      sum += weight(column) * Load<T, 1>(call.x, row * call.x_stride + column)[0];
+      sum += weight(column) * Load<T, 1>(InputOf<T>(call, InputRow(call, row)), column)[0];
     sum = WarpReduce(sum, Sum());
     if (Lane() == 0) StoreProduct<T>(call, row, blockIdx.x, sum);
   }

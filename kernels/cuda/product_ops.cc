@@ -9,18 +9,19 @@ namespace cohort::kernels {
 namespace {
 
 cuda::ProductCall ProductCall(const at::Tensor& x, const Experts& experts, const at::Tensor& ends,
-                              const at::Tensor& out) {
+                              const at::Tensor& out, const at::Tensor& rows = {}) {
   const QuantizedMatrix& matrix = experts.quantized;
   return {.is_bf16 = !IsFloat32(x),
           .bits = !experts.is_quantized() ? 0
                   : matrix.has_nibbles()  ? 4
                                           : 8,
-          .rows = Size(x, 0),
+          .rows = Size(out, 0),
           .outputs = static_cast<int>(experts.outputs()),
           .width = static_cast<int>(experts.inputs()),
           .group = matrix.group,
           .experts = experts.count,
           .ends = Data<int>(ends),
+          .x_rows = Data<int64_t>(rows),
           .x = x.data_ptr(),
           .weights = Data<void>(experts.is_quantized() ? matrix.codes : experts.values),
           .scales = Data(matrix.scales),
@@ -28,6 +29,11 @@ cuda::ProductCall ProductCall(const at::Tensor& x, const Experts& experts, const
           .out = out.data_ptr(),
           .x_stride = Stride(x),
           .out_stride = Stride(out)};
+}
+
+cuda::ExpertNumbers NumbersIn(const at::Tensor& matrix) {
+  if (!matrix.defined()) return {};
+  return {matrix.data_ptr(), static_cast<int>(matrix.element_size()), Stride(matrix)};
 }
 
 }  // namespace
@@ -55,22 +61,23 @@ at::Tensor CudaOps::LowRankByRow(const at::Tensor& x, const FactorTable& table,
   return out;
 }
 
-Routing CudaOps::Route(const at::Tensor& logits, const at::Tensor& given, int count,
-                       bool renormalize) const {
+Routing CudaOps::Route(const at::Tensor& logits, const RouteOptions& options) const {
+  const int count = options.count;
   const int64_t tokens = logits.size(0);
   const auto indexes = [&](at::IntArrayRef sizes) { return logits.new_empty(sizes, at::kLong); };
-  Routing routing = {.chosen = given.defined() ? given : indexes({tokens, count}),
+  Routing routing = {.chosen = indexes({tokens, count}),
                      .shares = logits.new_empty({tokens, count}),
                      .places = indexes({tokens, count}),
                      .pairs = indexes({tokens * count}),
                      .tokens = indexes({tokens * count}),
                      .ends = logits.new_empty({logits.size(1)}, at::kInt)};
-  Launch(cuda::RouteCall{.is_given = given.defined(),
-                         .renormalize = renormalize,
+  Launch(cuda::RouteCall{.renormalize = options.renormalize,
                          .tokens = Size(logits, 0),
                          .experts = Size(logits, 1),
                          .count = count,
                          .logits = Data(logits),
+                         .given = NumbersIn(options.given),
+                         .record = NumbersIn(options.record),
                          .chosen = Data<int64_t>(routing.chosen),
                          .places = Data<int64_t>(routing.places),
                          .pairs = Data<int64_t>(routing.pairs),
@@ -79,6 +86,25 @@ Routing CudaOps::Route(const at::Tensor& logits, const at::Tensor& given, int co
                          .ends = Data<int>(routing.ends)},
          logits.device());
   return routing;
+}
+
+at::Tensor CudaOps::RouteBackward(const PairInputs& pairs, const at::Tensor& logits,
+                                  const Routing& routing, const at::Tensor& weights,
+                                  bool renormalize) const {
+  at::Tensor grad = pairs.gate_up.new_empty(logits.sizes());
+  Launch(cuda::RouteBackwardCall{.gate = GateCall(pairs.gate_up, pairs.grad_gated, pairs.activation,
+                                                  grad),
+                                 .renormalize = renormalize,
+                                 .tokens = Size(logits, 0),
+                                 .experts = Size(logits, 1),
+                                 .count = Size(weights, 1),
+                                 .logits = Data(logits),
+                                 .shares = Data(routing.shares),
+                                 .weights = Data(weights),
+                                 .chosen = Data<int64_t>(routing.chosen),
+                                 .places = Data<int64_t>(routing.places)},
+         logits.device());
+  return grad;
 }
 
 at::Tensor CudaOps::CollectPairs(const at::Tensor& x, const at::Tensor& places,
@@ -97,24 +123,27 @@ at::Tensor CudaOps::CollectPairs(const at::Tensor& x, const at::Tensor& places,
 }
 
 at::Tensor CudaOps::ExpertProduct(const at::Tensor& x, const Experts& experts,
-                                  const at::Tensor& ends, ExpertPass pass) const {
+                                  const at::Tensor& ends, ExpertPass pass,
+                                  const at::Tensor& rows) const {
   const bool backward = pass == ExpertPass::kBackward;
   // Only on Hopper is LibTorch's grouped product more than the twin's loop.
   if (pass != ExpertPass::kDecode && !experts.is_quantized() && !IsFloat32(x) &&
       IsHopper(x.device()) && choices_.grouped_product &&
       (experts.inputs() | experts.outputs()) % 8 == 0) {
     const at::Tensor matrices = experts.values.unflatten(0, {experts.count, -1});
-    return at::_grouped_mm(x, backward ? matrices : matrices.mT(), ends);
+    return at::_grouped_mm(rows.defined() ? x.index_select(0, rows) : x,
+                           backward ? matrices : matrices.mT(), ends);
   }
-  at::Tensor out = x.new_empty({x.size(0), backward ? experts.inputs() : experts.outputs()});
-  const cuda::GroupedCall call = {ProductCall(x, experts, ends, out), backward};
+  at::Tensor out = x.new_empty(
+      {(rows.defined() ? rows : x).size(0), backward ? experts.inputs() : experts.outputs()});
+  const cuda::GroupedCall call = {ProductCall(x, experts, ends, out, rows), backward};
   if (pass == ExpertPass::kDecode) {
     Launch(call.product, x.device());
   } else if (call.FitsTensorCores()) {
     Launch(call, x.device());
   } else {
     out.reset();
-    return Ops::ExpertProduct(x, experts, ends, pass);
+    return Ops::ExpertProduct(x, experts, ends, pass, rows);
   }
   return out;
 }

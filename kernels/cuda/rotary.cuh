@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cuda/common.cuh"
+#include "kernels/cuda/kv_pages.cuh"
 #include "kernels/cuda/norm.cuh"
 
 // The split into q, k and v, with their norms, the rotation and the cache write. A few lanes share
@@ -22,25 +22,29 @@ struct Halves {
   Floats<N> low, high;
 };
 
-// One thread's share of one head of one token.
+// One thread's share of one head of one token. A thread whose head is -1, or past the last, gets no
+// columns, but stays for the shuffles.
 template <typename T, int N>
 struct HeadShare {
+  // For a grid over all tokens and heads.
   __device__ explicit HeadShare(const RotaryCall& call)
-      : call(call), half(call.shape.head_dim / 2) {
+      : HeadShare(
+            call, blockIdx.x,
+            (blockIdx.y * blockDim.x + threadIdx.x) / LanesPerHead(call.shape.head_dim / 2, N)) {}
+
+  __device__ HeadShare(const RotaryCall& call, int64_t token, int head)
+      : call(call), token(token), half(call.shape.head_dim / 2) {
     const auto [heads, kv_heads, head_dim] = call.shape;
     const int all_heads = heads + 2 * kv_heads;
     lanes = LanesPerHead(half, N);
-    const int thread = blockIdx.y * blockDim.x + threadIdx.x;
-    const int head = thread / lanes;
-    // Spare threads get no columns, but stay for the shuffles.
-    first = head < all_heads ? thread % lanes * N : half;
-    joined = (int64_t{blockIdx.x} * all_heads + head) * head_dim;
-    grad_joined = int64_t{blockIdx.x} * call.grad_joined_stride + head * head_dim;
+    first = head >= 0 && head < all_heads ? threadIdx.x % lanes * N : half;
+    joined = (token * all_heads + head) * head_dim;
+    grad_joined = token * call.grad_joined_stride + head * head_dim;
     is_query = head < heads;
     is_value = head >= heads + kv_heads;
     own_head = is_query ? head : head - heads - (is_value ? kv_heads : 0);
     part = is_query ? call.q : is_value ? call.v : call.k;
-    split = (int64_t{blockIdx.x} * (is_query ? heads : kv_heads) + own_head) * head_dim;
+    split = (token * (is_query ? heads : kv_heads) + own_head) * head_dim;
     norm = is_query ? call.q_norm : is_value ? NormWeights{} : call.k_norm;
   }
 
@@ -64,8 +68,8 @@ struct HeadShare {
 
   __device__ void Rotate(int column, float direction, Halves<N>& x) const {
     if (is_value) return;
-    const Floats<N> cos = Load<float, N>(call.cos, int64_t{blockIdx.x} * half + column);
-    const Floats<N> sin = Load<float, N>(call.sin, int64_t{blockIdx.x} * half + column);
+    const Floats<N> cos = Load<float, N>(call.cos, token * half + column);
+    const Floats<N> sin = Load<float, N>(call.sin, token * half + column);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const float low = x.low[i], high = x.high[i];
@@ -78,6 +82,7 @@ struct HeadShare {
   __device__ float Mean(float sum) const { return WarpReduce(sum, Sum(), lanes) / (2 * half); }
 
   const RotaryCall& call;
+  const int64_t token;
   int half, lanes, first, own_head;
   bool is_query, is_value;
   // Where the head starts in the joined matrix, in its gradient, and in `part`.
@@ -94,30 +99,37 @@ __device__ __forceinline__ float Dot(const Halves<N>& a, const Halves<N>& b) {
   return sum;
 }
 
-template <typename T, int N>
-__global__ void __launch_bounds__(kRotaryThreads) RotaryKernel(RotaryCall call) {
-  const HeadShare<T, N> share(call);
+// Calls write(column, values) for the thread's share of the result. The whole warp calls it.
+template <typename T, int N, typename Write>
+__device__ __forceinline__ void RotateHead(const HeadShare<T, N>& share, Write write) {
   const bool has_norm = share.norm.weight != nullptr;
   float squares = 0;
   for (int column = share.first; has_norm && column < share.half; column += share.lanes * N) {
-    const Halves<N> x = share.Read(call.joined, share.joined + column);
+    const Halves<N> x = share.Read(share.call.joined, share.joined + column);
     squares += Dot(x, x);
   }
   const float inverse = rsqrtf(share.Mean(squares) + share.norm.epsilon);
+  for (int column = share.first; column < share.half; column += share.lanes * N) {
+    Halves<N> x = share.Read(share.call.joined, share.joined + column);
+    if (has_norm) share.Scale(column, inverse, x);
+    share.Rotate(column, 1, x);
+    write(column, x.low);
+    write(column + share.half, x.high);
+  }
+}
 
+template <typename T, int N>
+__global__ void __launch_bounds__(kRotaryThreads) RotaryKernel(RotaryCall call) {
+  const HeadShare<T, N> share(call);
   void* const cache = share.is_query   ? nullptr
                       : share.is_value ? call.cached_values
                                        : call.cached_keys;
   const int64_t slot = cache != nullptr ? call.slots[blockIdx.x] : 0;
-  const int64_t page = slot / kPageTokens * call.shape.kv_heads + share.own_head;
-  const int64_t cached = (page * kPageTokens + slot % kPageTokens) * call.shape.head_dim;
-  for (int column = share.first; column < share.half; column += share.lanes * N) {
-    Halves<N> x = share.Read(call.joined, share.joined + column);
-    if (has_norm) share.Scale(column, inverse, x);
-    share.Rotate(column, 1, x);
-    share.Write(share.part, share.split + column, x);
-    if (cache != nullptr) share.Write(cache, cached + column, x);
-  }
+  const int64_t cached = HeadAt(slot, call.shape.kv_heads, share.own_head) * call.shape.head_dim;
+  RotateHead(share, [&](int column, const Floats<N>& x) {
+    Store<T, N>(share.part, share.split + column, x);
+    if (cache != nullptr) Store<T, N>(cache, cached + column, x);
+  });
 }
 
 template <typename T, int N>

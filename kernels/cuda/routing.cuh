@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kChooseWarps* kWarp) ChooseExpertsKernel(Route
   const float* const logits = call.logits + token * call.experts;
   int64_t* const chosen = call.chosen + token * call.count;
   uint64_t last = ~uint64_t{0};
-  for (int i = 0; i < call.count && !call.is_given; ++i) {
+  for (int i = 0; i < call.count && call.given.data == nullptr; ++i) {
     uint64_t best = 0;
     for (int expert = Lane(); expert < call.experts; expert += kWarp) {
       const uint64_t rank = RankOf(logits[expert], expert);
@@ -24,6 +24,16 @@ __global__ void __launch_bounds__(kChooseWarps* kWarp) ChooseExpertsKernel(Route
     }
     last = WarpReduce(best, Max());
     if (Lane() == 0) chosen[i] = ~static_cast<uint32_t>(last);
+  }
+  __syncwarp();
+  for (int i = Lane(); i < call.count; i += kWarp) {
+    if (const auto [data, bytes, stride] = call.given; data != nullptr) {
+      chosen[i] = bytes == 1 ? static_cast<const uint8_t*>(data)[token * stride + i]
+                             : static_cast<const int16_t*>(data)[token * stride + i];
+    }
+    const auto [data, bytes, stride] = call.record;
+    if (bytes == 1) static_cast<uint8_t*>(data)[token * stride + i] = chosen[i];
+    if (bytes == 2) static_cast<int16_t*>(data)[token * stride + i] = chosen[i];
   }
   __syncwarp();
   const int terms = call.renormalize ? call.count : call.experts;
@@ -82,6 +92,56 @@ __global__ void __launch_bounds__(kElementwiseThreads) CollectKernel(CollectCall
     for (int j = 0; j < N; ++j) sum[j] += weight * x[j];
   }
   Store<T, N>(call.out, int64_t{blockIdx.x} * call.width + column, sum);
+}
+
+constexpr int kRouteBackwardThreads = 256;
+
+// A block takes a token, and first a warp each of its pairs.
+template <typename T, int N>
+__global__ void __launch_bounds__(kRouteBackwardThreads)
+    RouteBackwardKernel(RouteBackwardCall call) {
+  const GateCall& gate = call.gate;
+  const int64_t first_pair = int64_t{blockIdx.x} * call.count;
+  float* const along = Shared<float>() + kReduceBytes / sizeof(float);
+  for (int i = threadIdx.x / kWarp; i < call.count; i += blockDim.x / kWarp) {
+    const int64_t row = call.places[first_pair + i] * gate.width;
+    float sum = 0;
+    for (int column = Lane() * N; column < gate.width; column += kWarp * N) {
+      const Floats<N> grad = Load<T, N>(gate.grad, row + column);
+      const Floats<N> gated =
+          Gated(Load<T, N>(gate.gate_up, 2 * row + column),
+                Load<T, N>(gate.gate_up, 2 * row + gate.width + column), gate.is_gelu);
+#pragma unroll
+      for (int j = 0; j < N; ++j) sum += grad[j] * gated[j];
+    }
+    sum = WarpReduce(sum, Sum());
+    if (Lane() == 0) along[i] = sum * call.weights[first_pair + i];
+  }
+  const float* const logits = call.logits + int64_t{blockIdx.x} * call.experts;
+  float top = -INFINITY, sum = 0, total = 0;
+  for (int e = threadIdx.x; e < call.experts; e += blockDim.x) top = fmaxf(top, logits[e]);
+  top = BlockMax(top);
+  for (int e = threadIdx.x; e < call.experts; e += blockDim.x) sum += expf(logits[e] - top);
+  sum = BlockSum(sum);
+  for (int i = 0; i < call.count; ++i) total += along[i];
+  for (int e = threadIdx.x; e < call.experts; e += blockDim.x) {
+    float own = 0, share = call.renormalize ? 0 : expf(logits[e] - top) / sum;
+    for (int i = 0; i < call.count; ++i) {
+      if (call.chosen[first_pair + i] != e) continue;
+      own += along[i];
+      if (call.renormalize) share += call.shares[first_pair + i];
+    }
+    Store<T, 1>(gate.out, int64_t{blockIdx.x} * call.experts + e, {{own - share * total}});
+  }
+}
+
+void Run(const RouteBackwardCall& call, Stream stream) {
+  const GateCall& gate = call.gate;
+  WithVectors(gate.is_bf16, gate.width, AreAligned(gate.gate_up, gate.grad),
+              [&]<typename T, int N>() {
+                Launch(RouteBackwardKernel<T, N>, call.tokens, kRouteBackwardThreads,
+                       kReduceBytes + call.count * sizeof(float), stream, call);
+              });
 }
 
 void Run(const RouteCall& call, Stream stream) {

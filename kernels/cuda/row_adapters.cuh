@@ -38,10 +38,30 @@ __device__ __forceinline__ void InnerProducts(const LowRankCall& call, const Fac
   }
 }
 
+__device__ __forceinline__ int OutputOf(int i) {
+  return (blockIdx.y * kLowRankOutputs + i) * kLowRankThreads + threadIdx.x;
+}
+
+// Adds those inner products times B, of which a thread reads N ranks at a time.
 template <typename T, int N>
-__global__ void __launch_bounds__(kLowRankThreads) LowRankKernel(LowRankCall call) {
+__device__ __forceinline__ void AddOutputs(const LowRankCall& call, const FactorAddress& factors,
+                                           int first, int count, const float* inner,
+                                           float (&sums)[kLowRankOutputs][kLowRankRows]) {
+  for (int rank = 0; rank < count; rank += N) {
+#pragma unroll
+    for (int i = 0; i < kLowRankOutputs; ++i) {
+      if (OutputOf(i) >= call.outputs) continue;
+      const Floats<N> b = Load<T, N>(factors.b, OutputOf(i) * factors.b_stride + first + rank);
+#pragma unroll
+      for (int j = 0; j < N * kLowRankRows; ++j)
+        sums[i][j % kLowRankRows] += b[j / kLowRankRows] * inner[rank * kLowRankRows + j];
+    }
+  }
+}
+
+template <typename T, int N>
+__global__ void __launch_bounds__(kLowRankThreads, 1) LowRankKernel(LowRankCall call) {
   float* const inner = Shared<float>();
-  const int first_output = blockIdx.y * kLowRankThreads * kLowRankOutputs + threadIdx.x;
   const int tile = blockIdx.x * kLowRankRows;
   const int last = min(tile + kLowRankRows, call.rows);
   for (int begin = tile, end = tile; begin < last; begin = end) {
@@ -54,22 +74,15 @@ __global__ void __launch_bounds__(kLowRankThreads) LowRankKernel(LowRankCall cal
       const int count = min(kLowRankChunk, ranks - first);
       InnerProducts<T, N>(call, factors, begin, end - begin, first, count, inner);
       __syncthreads();
-      for (int rank = 0; rank < count; ++rank) {
-#pragma unroll
-        for (int i = 0; i < kLowRankOutputs; ++i) {
-          const int output = first_output + i * kLowRankThreads;
-          if (output >= call.outputs) continue;
-          const float b = Load<T, 1>(factors.b, output * factors.b_stride + first + rank)[0];
-#pragma unroll
-          for (int row = 0; row < kLowRankRows; ++row)
-            sums[i][row] += b * inner[rank * kLowRankRows + row];
-        }
-      }
+      const bool is_wide =
+          (reinterpret_cast<uintptr_t>(factors.b) / sizeof(T) | factors.b_stride | ranks) % N == 0;
+      is_wide ? AddOutputs<T, N>(call, factors, first, count, inner, sums)
+              : AddOutputs<T, 1>(call, factors, first, count, inner, sums);
       __syncthreads();
     }
 #pragma unroll
     for (int i = 0; i < kLowRankOutputs; ++i) {
-      const int output = first_output + i * kLowRankThreads;
+      const int output = OutputOf(i);
 #pragma unroll
       for (int row = 0; row < kLowRankRows; ++row) {
         if (output < call.outputs && begin + row < end)

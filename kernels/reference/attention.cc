@@ -111,17 +111,24 @@ void AttendBackward(const QueryBlock& block, const at::Tensor& grad_out, const Q
   block.AddToKeys(grad.v, SumByKey(weights, upstream));
 }
 
-// The first `length` tokens of the listed pages, as [length, kv_heads, head_dim].
-at::Tensor Unpage(const at::Tensor& pages, const at::Tensor& table, int length) {
-  const at::Tensor used = table.narrow(0, 0, (length + kPageTokens - 1) / kPageTokens);
-  return pages.index_select(0, used).transpose(1, 2).flatten(0, 1).narrow(0, 0, length);
+// Those of the first `length` tokens of the listed pages.
+at::Tensor SlotsIn(const at::Tensor& table, int length) {
+  const at::Tensor places = at::arange(kPageTokens, table.options().dtype(at::kLong));
+  return places.add(table.unsqueeze(1), /*alpha=*/kPageTokens).flatten().narrow(0, 0, length);
 }
 
 }  // namespace
 
-at::Tensor Ops::DecodeAttention(const at::Tensor& q, const KvPages& cache,
+at::Tensor Ops::DecodeAttention(const NewTokens& tokens, const KvPages& cache,
                                 const DecodeLayout& layout, const AttentionOptions& options,
                                 Margins margins) const {
+  const Qkv qkv = SplitAndRotate(tokens.joined, tokens.heads, tokens.rotary,
+                                 tokens.heads.kv_heads > 0 ? &cache : nullptr, tokens.slots);
+  return AttendToCache(qkv.q, cache, layout, options, margins);
+}
+
+at::Tensor Ops::AttendToCache(const at::Tensor& q, const KvPages& cache, const DecodeLayout& layout,
+                              const AttentionOptions& options, Margins margins) const {
   const at::Tensor on_host[] = {layout.group_starts.cpu(), layout.prompt_lengths.cpu(),
                                 layout.own_lengths.cpu()};
   const int* const starts = on_host[0].const_data_ptr<int>();
@@ -131,23 +138,22 @@ at::Tensor Ops::DecodeAttention(const at::Tensor& q, const KvPages& cache,
   at::Tensor out = q.new_zeros(q.sizes());
   for (int group = 0; group < q.size(0); ++group) {
     for (int row = starts[group]; row < starts[group + 1]; ++row) {
-      const auto visible = [&](const at::Tensor& pages) {
-        return ByHead(at::cat({Unpage(pages, layout.prompt_pages[group], prompt_lengths[group]),
-                               Unpage(pages, layout.own_pages[row], own_lengths[row])}),
-                      kv_heads);
-      };
+      const Qkv seen =
+          cache.Read(at::cat({SlotsIn(layout.prompt_pages[group], prompt_lengths[group]),
+                              SlotsIn(layout.own_pages[row], own_lengths[row])}),
+                     q.scalar_type());
       const at::Tensor scores =
-          Scores(ByHead(q.narrow(0, row, 1), kv_heads), visible(cache.keys), options);
+          Scores(ByHead(q.narrow(0, row, 1), kv_heads), ByHead(seen.k, kv_heads), options);
       out.narrow(0, row, 1).copy_(
-          ByToken(Times(Masked(scores, options).softmax(-1), visible(cache.values))));
+          ByToken(Times(Masked(scores, options).softmax(-1), ByHead(seen.v, kv_heads))));
     }
   }
   return CopyWithMargins(out, margins);
 }
 
 AttentionOutput Ops::PackedAttention(const Qkv& qkv, const PackedPlan& plan,
-                                     const AttentionOptions& options) const {
-  AttentionOutput result = {.out = qkv.q.new_empty(qkv.q.sizes()),
+                                     const AttentionOptions& options, Margins margins) const {
+  AttentionOutput result = {.out = EmptyHeads(qkv.q, margins),
                             .lse = qkv.q.new_empty({qkv.q.size(1), plan.tokens}, at::kFloat)};
   for (const QueryBlock& block : Blocks(plan)) {
     const at::Tensor scores = Attend(block, qkv, options, result.out);
@@ -156,16 +162,23 @@ AttentionOutput Ops::PackedAttention(const Qkv& qkv, const PackedPlan& plan,
   return result;
 }
 
-at::Tensor Ops::AttendAfterCache(const at::Tensor& q, const KvPages& cache, const at::Tensor& slots,
+Qkv KeysAfterCache(const Qkv& qkv, const KvPages& cache, const at::Tensor& slots,
+                   const PackedPlan& plan) {
+  Qkv all = cache.Read(slots, qkv.q.scalar_type());
+  // A learner may take over a new prompt's products, so FP8's rounding must stay out of them.
+  if (cache.is_fp8()) {
+    all.k.index_copy_(0, plan.new_rows, qkv.k);
+    all.v.index_copy_(0, plan.new_rows, qkv.v);
+  }
+  return all;
+}
+
+at::Tensor Ops::AttendAfterCache(const Qkv& qkv, const KvPages& cache, const at::Tensor& slots,
                                  const PackedPlan& plan, const AttentionOptions& options) const {
-  const at::Tensor page = slots.floor_divide(kPageTokens), place = slots.remainder(kPageTokens);
-  const auto gather = [&](const at::Tensor& pages) {
-    return pages.transpose(1, 2).index({page, place}).contiguous();
-  };
+  const at::Tensor& q = qkv.q;
+  Qkv all = KeysAfterCache(qkv, cache, slots, plan);
   // The cached rows of the queries, and of the result, are never touched.
-  const Qkv all = {
-      q.new_empty({plan.tokens, q.size(1), q.size(2)}).index_copy_(0, plan.new_rows, q),
-      gather(cache.keys), gather(cache.values)};
+  all.q = q.new_empty({plan.tokens, q.size(1), q.size(2)}).index_copy_(0, plan.new_rows, q);
   const at::Tensor out = PackedAttention(all, plan, options).out;
   AttendWithinSpans(all, plan, options, out);
   return out.index_select(0, plan.new_rows);

@@ -45,15 +45,6 @@ Qkv Split(const at::Tensor& joined, const HeadLayout& layout) {
   return {parts[0], parts[1], parts[2]};
 }
 
-// pages: [pages, kv_heads, kPageTokens, head_dim]; rows: [tokens, kv_heads, head_dim].
-void Store(const at::Tensor& pages, const at::Tensor& slots, const at::Tensor& rows) {
-  const at::Tensor heads = at::arange(rows.size(1), slots.options());
-  const at::Tensor page = slots.floor_divide(kPageTokens).unsqueeze(1);
-  const at::Tensor place = slots.remainder(kPageTokens).unsqueeze(1);
-  const at::Tensor index = page.mul(rows.size(1)).add(heads).mul(kPageTokens).add(place);
-  pages.flatten(0, 2).index_copy_(0, index.flatten(), rows.flatten(0, 1));
-}
-
 at::Tensor Activate(const at::Tensor& gate, Activation activation) {
   return activation == Activation::kSilu ? at::silu(gate) : at::gelu(gate, "tanh");
 }
@@ -81,10 +72,7 @@ Qkv Ops::SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout, cons
   const Qkv parts = Split(joined, layout);
   Qkv result = {finish(parts.q, layout.q_norm), finish(parts.k, layout.k_norm),
                 parts.v.clone(at::MemoryFormat::Contiguous)};
-  if (cache != nullptr) {
-    Store(cache->keys, slots, result.k);
-    Store(cache->values, slots, result.v);
-  }
+  if (cache != nullptr) StoreInCache(result, *cache, slots);
   return result;
 }
 

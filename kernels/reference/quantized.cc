@@ -29,7 +29,8 @@ void Ops::AddQuantizedProduct(const at::Tensor& x, const QuantizedMatrix& matrix
 }
 
 at::Tensor Ops::ExpertProduct(const at::Tensor& x, const Experts& experts, const at::Tensor& ends,
-                              ExpertPass pass) const {
+                              ExpertPass pass, const at::Tensor& rows) const {
+  if (rows.defined()) return Ops::ExpertProduct(x.index_select(0, rows), experts, ends, pass);
   const bool backward = pass == ExpertPass::kBackward;
   const int64_t outputs = experts.outputs();
   const at::Tensor on_host = ends.cpu();

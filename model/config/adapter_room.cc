@@ -5,9 +5,8 @@ namespace cohort {
 AdapterRoom AdapterRoom::For(const ModelConfig& model, const LoraConfig& lora, bool learner,
                              bool sampler) {
   AdapterRoom room{.learner = learner, .sampler = sampler};
-  for (const LinearSite& site : LinearSites(model)) {
-    room.widths.push_back((lora.Ranks(site) + kAlignment - 1) / kAlignment * kAlignment);
-  }
+  for (const LinearSite& site : LinearSites(model))
+    room.widths.push_back(Aligned(lora.Ranks(site)));
   return room;
 }
 

@@ -18,6 +18,10 @@ struct AdapterRoom {
   // A multiple of this many bfloat16 values keeps rows aligned to the GPU's cache lines.
   static constexpr int kAlignment = 64;
 
+  static int Aligned(int ranks) { return (ranks + kAlignment - 1) / kAlignment * kAlignment; }
+  // Tensor cores take the inner dimension in steps of 16. Zeros fill the last step.
+  static int Used(int ranks) { return (ranks + 15) / 16 * 16; }
+
   static AdapterRoom For(const ModelConfig& model, const LoraConfig& lora, bool learner,
                          bool sampler);
 

@@ -6,9 +6,6 @@
 namespace cohort {
 namespace {
 
-// Tensor cores take the inner dimension in steps of this. Zeros fill the last step.
-constexpr int kInnerStep = 16;
-
 AdapterWeights::Factors FactorsInSlot(const AdapterSlot& slot, int index, const LinearSite& site,
                                       int ranks) {
   const at::Tensor& matrix = slot.matrices[index];
@@ -16,7 +13,7 @@ AdapterWeights::Factors FactorsInSlot(const AdapterSlot& slot, int index, const 
   const int first = slot.room.Before(index);
   TORCH_CHECK(ranks <= room, "the room is for a smaller adapter");
   // On the left all the room is used, so that the product starts at an aligned column.
-  const int used = slot.before ? room : (ranks + kInnerStep - 1) / kInnerStep * kInnerStep;
+  const int used = slot.before ? room : AdapterRoom::Used(ranks);
   const at::Tensor rows = matrix.narrow(0, 0, site.outputs());
   const at::Tensor columns = matrix.narrow(1, first, site.inputs);
   const at::Tensor b = rows.narrow(1, slot.before ? 0 : first + site.inputs, used);
@@ -40,6 +37,17 @@ AdapterWeights::Factors FactorsInSlot(const AdapterSlot& slot, int index, const 
   return factors;
 }
 
+AdapterWeights::Factors FactorsApart(const LinearSite& site, int ranks, bool folds,
+                                     at::TensorOptions options) {
+  const int used = folds ? AdapterRoom::Used(ranks) : ranks;
+  const at::Tensor a = at::zeros({used, site.inputs}, options);
+  const at::Tensor b = at::zeros({site.outputs(), used}, options);
+  if (!folds) return {a, b};
+  const kernels::Margins margins = {.after = AdapterRoom::Aligned(ranks)};
+  return {
+      a.narrow(0, 0, ranks), b.narrow(1, 0, ranks), {margins, a.t(), {}, b}, {margins, b, {}, a}};
+}
+
 }  // namespace
 
 AdapterWeights::AdapterWeights(const ModelConfig& model, const LoraConfig& lora,
@@ -52,12 +60,9 @@ AdapterWeights::AdapterWeights(const ModelConfig& model, const LoraConfig& lora,
     Factors& factors = factors_.emplace_back();
     if (ranks == 0) continue;
     const bool in_slot = index < std::ssize(slot.matrices);
-    if (in_slot) {
-      factors = FactorsInSlot(slot, index, site, ranks);
-    } else {
-      factors.a = at::zeros({ranks, site.inputs}, options);
-      factors.b = at::zeros({site.outputs(), ranks}, options);
-    }
+    const bool dequantizes = model.quantization && options.device().is_cuda() && site.group.empty();
+    factors = in_slot ? FactorsInSlot(slot, index, site, ranks)
+                      : FactorsApart(site, ranks, dequantizes, options);
     if (in_slot && slot.follows) continue;
     own_sites_.push_back(index);
   }

@@ -26,15 +26,16 @@ struct AdapterSlot {
 class AdapterWeights {
  public:
   // A product that includes the adapter: [x, x @ down] @ matrix, for an x that has `margins`.
+  // Quantised weights have no `matrix`: each product writes them out, with `up` beside them.
   struct Folded {
     kernels::Margins margins;
-    at::Tensor down, matrix;
+    at::Tensor down, matrix, up;
   };
 
   struct Factors {
     at::Tensor a;              // [modules * rank, inputs]. Undefined where no module is targeted.
     at::Tensor b;              // [all outputs, modules * rank]: block-diagonal, and already scaled.
-    Folded forward, backward;  // Without margins where there is no slot.
+    Folded forward, backward;  // Without margins where nothing is folded.
   };
 
   // Without a slot, the factors have memory and products of their own.

@@ -64,29 +64,18 @@ class Attention : public Part {
     const kernels::KvPages* const cache =
         input.cache.empty() ? nullptr : &input.cache[config_.kv_layer.value_or(layer_)].pages;
     const at::Tensor joined = Arrange(first().Forward(x, pass.lora, saved.first), saved);
-    if (heads_.q_norm.weight.defined()) saved.joined = joined;
-    saved.qkv = kernels::SplitAndRotate(joined, heads_, pass.state.rotaries.at(config_.rope),
-                                        config_.kv_layer ? nullptr : cache, input.slots);
-    if (pass.until == PartPass::Until::kCache) return {};
-    if (shares_) pass.state.shared[layer_] = {{}, saved.qkv.k, saved.qkv.v};
-    if (config_.kv_layer) {
-      const kernels::Qkv& shared = pass.state.shared.at(*config_.kv_layer);
-      saved.qkv = {saved.qkv.q, shared.k, shared.v};
-    }
-
-    const kernels::Margins margins = last().InputMargins(pass.lora);
+    const kernels::NewTokens tokens = {joined, heads_, pass.state.rotaries.at(config_.rope),
+                                       input.slots};
     if (input.decode != nullptr) {
       saved.attention.out =
-          kernels::DecodeAttention(saved.qkv.q, *cache, *input.decode, options_, margins);
-    } else if (input.packed_slots.defined()) {
-      saved.attention.out = kernels::AttendAfterCache(saved.qkv.q, *cache, input.packed_slots,
-                                                      *input.packed, options_);
-    } else {
-      saved.attention = kernels::PackedAttention(saved.qkv, *input.packed, options_);
+          kernels::DecodeAttention(tokens, *cache, *input.decode, options_, OutputMargins(pass));
+    } else if (!AttendPacked(tokens, cache, pass, saved)) {
+      return {};
     }
     at::Tensor out = saved.attention.out.flatten(1);
     if (saved.gates.defined()) {
-      at::Tensor gated = kernels::EmptyRows(out, out.size(0), out.size(1), margins);
+      at::Tensor gated =
+          kernels::EmptyRows(out, out.size(0), out.size(1), last().InputMargins(pass.lora));
       out = at::mul_out(gated, out, saved.gates);
     }
     return last().Forward(pass.Narrow(out), pass.output_lora, saved.last);
@@ -95,11 +84,14 @@ class Attention : public Part {
   at::Tensor Backward(const at::Tensor& grad, const PartPass& pass, const std::any& kept,
                       const at::Tensor& gradient, bool result) const override {
     const auto& saved = std::any_cast<const Saved&>(kept);
+    // cuDNN takes the output and its gradient in one layout.
+    const at::Tensor& out = saved.attention.out;
+    const kernels::Margins like_out = {.after = static_cast<int>(out.stride(0) - out[0].numel())};
     at::Tensor flow =
-        pass.Widen(last().Backward(grad, pass.output_lora, saved.last, gradient).contiguous());
+        pass.Widen(last().Backward(grad, pass.output_lora, saved.last, gradient, true, like_out));
     at::Tensor grad_gates;
     if (saved.gates.defined()) {
-      grad_gates = at::sigmoid_backward(flow.mul(saved.attention.out.flatten(1)), saved.gates);
+      grad_gates = at::sigmoid_backward(flow.mul(out.flatten(1)), saved.gates);
       flow.mul_(saved.gates);
     }
     kernels::Qkv grad_qkv = kernels::PackedAttentionBackward(
@@ -132,6 +124,35 @@ class Attention : public Part {
     kernels::Qkv qkv;
     kernels::AttentionOutput attention;
   };
+
+  // The output needs none if the last product reads a copy of it.
+  kernels::Margins OutputMargins(const PartPass& pass) const {
+    const bool is_copied = gate_columns_.defined() || pass.output_rows.defined();
+    return is_copied ? kernels::Margins() : last().InputMargins(pass.lora);
+  }
+
+  // Returns false if the pass asks only for the cache.
+  bool AttendPacked(const kernels::NewTokens& tokens, const kernels::KvPages* cache,
+                    const PartPass& pass, Saved& saved) const {
+    const DecoderInput& input = pass.input;
+    if (heads_.q_norm.weight.defined()) saved.joined = tokens.joined;
+    saved.qkv = kernels::SplitAndRotate(tokens.joined, heads_, tokens.rotary,
+                                        config_.kv_layer ? nullptr : cache, tokens.slots);
+    if (pass.until == PartPass::Until::kCache) return false;
+    if (shares_) pass.state.shared[layer_] = {{}, saved.qkv.k, saved.qkv.v};
+    if (config_.kv_layer) {
+      const kernels::Qkv& shared = pass.state.shared.at(*config_.kv_layer);
+      saved.qkv = {saved.qkv.q, shared.k, shared.v};
+    }
+    if (input.packed_slots.defined()) {
+      saved.attention.out =
+          kernels::AttendAfterCache(saved.qkv, *cache, input.packed_slots, *input.packed, options_);
+    } else {
+      saved.attention =
+          kernels::PackedAttention(saved.qkv, *input.packed, options_, OutputMargins(pass));
+    }
+    return true;
+  }
 
   // From the projection to what SplitAndRotate takes.
   at::Tensor Arrange(const at::Tensor& projected, Saved& saved) const {

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include "kernels/choices.h"
+#include "kernels/margins.h"
 #include "runtime/base/status.h"
 
 namespace cohort {
@@ -40,14 +41,21 @@ absl::StatusOr<BaseMatrix> BaseMatrix::Load(const ModelConfig& config, int index
   return matrix;
 }
 
+bool BaseMatrix::is_plain() const {
+  return modules_.size() == 1 && !std::get_if<kernels::QuantizedMatrix>(&modules_[0]);
+}
+
+bool BaseMatrix::Dequantizes(const at::Tensor& x, bool backward) const {
+  return !is_plain() && !x.is_cpu() &&
+         (backward || x.size(0) > kernels::GetChoices().quantized_rows);
+}
+
 void BaseMatrix::Product(const at::Tensor& x, const at::Tensor& out,
                          kernels::ProductOptions options) const {
-  const bool is_plain =
-      modules_.size() == 1 && !std::get_if<kernels::QuantizedMatrix>(&modules_[0]);
-  if (is_plain) return kernels::Product(x, modules_[0], out, options);
+  if (Dequantizes(x, options.backward)) return kernels::Product(x, Values(x), out, options);
+  if (is_plain() || (x.is_cpu() && modules_.size() == 1))
+    return kernels::Product(x, modules_[0], out, options);
   if (x.is_cpu()) return CpuProduct(x, out, options);
-  if (options.backward || x.size(0) > kernels::GetChoices().quantized_rows)
-    return kernels::Product(x, Values(x), out, options);
   if (options.low_rank.defined()) {
     kernels::Product(options.low_rank, options.factor, out, {.adds = options.adds});
   } else if (!options.adds) {
@@ -67,7 +75,6 @@ void BaseMatrix::Product(const at::Tensor& x, const at::Tensor& out,
 // A CPU multiplies any number of rows straight from the codes, one module at a time.
 void BaseMatrix::CpuProduct(const at::Tensor& x, const at::Tensor& out,
                             const kernels::ProductOptions& options) const {
-  if (modules_.size() == 1) return kernels::Product(x, modules_[0], out, options);
   // Backward, the modules' terms add up before they are rounded.
   const at::Tensor sum =
       options.backward && out.scalar_type() != at::kFloat
@@ -109,6 +116,21 @@ int64_t BaseMatrix::rows() const {
 at::Tensor BaseMatrix::Values(const at::Tensor& like) const {
   if (modules_.size() == 1) return kernels::ValuesOf(modules_[0], like.scalar_type());
   at::Tensor values = like.new_empty({rows(), columns()});
+  WriteValues(values);
+  return values;
+}
+
+at::Tensor BaseMatrix::Beside(const at::Tensor& factor, bool backward) const {
+  const int side = backward ? 0 : 1, ranks = kernels::Size(factor, side);
+  at::Tensor both = backward ? factor.new_empty({rows() + ranks, columns()})
+                             : kernels::EmptyRows(factor, rows(), columns() + ranks,
+                                                  {.after = AdapterRoom::Aligned(ranks) - ranks});
+  WriteValues(both.slice(side, 0, -ranks));
+  both.slice(side, -ranks).copy_(factor);
+  return both;
+}
+
+void BaseMatrix::WriteValues(const at::Tensor& values) const {
   int64_t first_row = 0;
   for (const Matrix& module : modules_) {
     const at::Tensor part = values.narrow(0, first_row, kernels::RowsOf(module));
@@ -116,10 +138,9 @@ at::Tensor BaseMatrix::Values(const at::Tensor& like) const {
     if (const auto* const codes = std::get_if<kernels::QuantizedMatrix>(&module)) {
       kernels::Dequantize(*codes, part);
     } else {
-      part.copy_(kernels::ValuesOf(module, like.scalar_type()));
+      part.copy_(kernels::ValuesOf(module, values.scalar_type()));
     }
   }
-  return values;
 }
 
 }  // namespace cohort

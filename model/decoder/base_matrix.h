@@ -20,6 +20,10 @@ class BaseMatrix {
 
   // As kernels::Product.
   void Product(const at::Tensor& x, const at::Tensor& out, kernels::ProductOptions options) const;
+  // Whether a product of that many rows, or a backward one, writes the values out first.
+  bool Dequantizes(const at::Tensor& x, bool backward) const;
+  // The values in new memory, with `factor` on their right or, for the backward pass, below them.
+  at::Tensor Beside(const at::Tensor& factor, bool backward) const;
   // For several products in a row. A GPU would dequantise for each.
   BaseMatrix ForSeveral(const at::Tensor& like) const;
   // In the type of `like`. Unless they are one tensor, they are written to new memory in each call.
@@ -32,6 +36,8 @@ class BaseMatrix {
  private:
   BaseMatrix() = default;
 
+  bool is_plain() const;
+  void WriteValues(const at::Tensor& values) const;
   void CpuProduct(const at::Tensor& x, const at::Tensor& out,
                   const kernels::ProductOptions& options) const;
 

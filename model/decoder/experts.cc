@@ -32,17 +32,15 @@ at::Tensor RoutedExperts::Forward(const at::Tensor& seen, const at::Tensor& x, c
                                   Saved& saved) const {
   const DecoderInput& input = pass.input;
   saved.logits = kernels::ProjectFloat(seen, router_);
-  at::Tensor given;
+  kernels::RouteOptions options = {config_.chosen, config_.renormalize};
   if (input.given_routing.defined())
-    given = pass.Select(input.given_routing.select(1, layer_)).to(at::kLong).contiguous();
-  const kernels::Routing& routing = saved.routing =
-      kernels::Route(saved.logits, given, config_.chosen, config_.renormalize);
-  if (input.routing.defined()) input.routing.select(1, layer_).copy_(routing.chosen);
+    options.given = pass.Select(input.given_routing.select(1, layer_));
+  if (input.routing.defined()) options.record = input.routing.select(1, layer_);
+  const kernels::Routing& routing = saved.routing = kernels::Route(saved.logits, options);
 
   const auto kind =
       input.decode != nullptr ? kernels::ExpertPass::kDecode : kernels::ExpertPass::kForward;
-  saved.gate_up =
-      kernels::ExpertProduct(x.index_select(0, routing.tokens), gate_up_, routing.ends, kind);
+  saved.gate_up = kernels::ExpertProduct(x, gate_up_, routing.ends, kind, routing.tokens);
   if (pass.until != PartPass::Until::kOutput) return {};
   const at::Tensor gated = kernels::GatedActivation(saved.gate_up, activation_);
   return kernels::CollectPairs(kernels::ExpertProduct(gated, down_, routing.ends, kind),
@@ -53,26 +51,15 @@ std::pair<at::Tensor, at::Tensor> RoutedExperts::Backward(const at::Tensor& grad
                                                           const Saved& saved) const {
   constexpr auto kBackward = kernels::ExpertPass::kBackward;
   const kernels::Routing& routing = saved.routing;
-  const at::Tensor &shares = routing.shares, weights = Scaled(shares, routing);
+  const at::Tensor weights = Scaled(routing.shares, routing);
   // All that follows is linear in a pair's gradient, so its weight can wait until the end.
-  at::Tensor flow =
-      kernels::ExpertProduct(grad.index_select(0, routing.tokens), down_, routing.ends, kBackward);
-  const at::Tensor grad_weights = kernels::GatedActivation(saved.gate_up, activation_)
-                                      .mul_(flow)
-                                      .sum(1, /*keepdim=*/false, at::kFloat);
+  at::Tensor flow = kernels::ExpertProduct(grad, down_, routing.ends, kBackward, routing.tokens);
+  const at::Tensor grad_logits = kernels::RouteBackward(
+      {saved.gate_up, activation_, flow}, saved.logits, routing, weights, config_.renormalize);
   flow = kernels::GatedActivationBackward(flow, saved.gate_up, activation_);
   flow = kernels::CollectPairs(kernels::ExpertProduct(flow, gate_up_, routing.ends, kBackward),
                                routing.places, weights);
-
-  // Renormalised shares are a softmax over the chosen experts alone.
-  const at::Tensor along = grad_weights.take(routing.places).mul_(weights);
-  const at::Tensor total = along.sum(1, /*keepdim=*/true);
-  const at::Tensor grad_logits =
-      config_.renormalize
-          ? saved.logits.new_zeros(saved.logits.sizes())
-                .scatter_add_(1, routing.chosen, along.addcmul(shares, total, -1))
-          : saved.logits.softmax(1).mul_(total.neg()).scatter_add_(1, routing.chosen, along);
-  return {kernels::Matmul(grad_logits.to(grad.scalar_type()), router_), flow};
+  return {kernels::Matmul(grad_logits, router_), flow};
 }
 
 }  // namespace cohort

@@ -23,13 +23,10 @@ at::Tensor Drop(const at::Tensor& x, const LoraPass& lora, const Module& module)
       .contiguous();
 }
 
-// Writes x @ down into the margins of x, and returns both together. Undefined without margins.
-at::Tensor Extend(const at::Tensor& x, const AdapterWeights::Folded& folded, at::Tensor& low_rank) {
+// x together with x @ down, which lies in its margins. Undefined if it has none.
+at::Tensor WithLowRank(const at::Tensor& x, const AdapterWeights::Folded& folded) {
   const at::Tensor whole = kernels::IncludingMargins(x, folded.margins);
-  if (!whole.defined()) return {};
-  low_rank = whole.narrow(1, folded.margins.before > 0 ? 0 : x.size(1), folded.down.size(1));
-  kernels::Product(x, folded.down, low_rank, {.backward = true});
-  return whole.narrow(1, 0, folded.matrix.size(0));
+  return whole.defined() ? whole.narrow(1, 0, x.size(1) + folded.down.size(1)) : whole;
 }
 
 // With dropout each module has a mask of its own, so nothing can be folded.
@@ -97,15 +94,6 @@ at::Tensor Linear::Product(const BaseMatrix& weight, const at::Tensor& x, const 
   return out;
 }
 
-at::Tensor Linear::InputGradient(const at::Tensor& grad, at::Tensor out,
-                                 kernels::ProductOptions options) const {
-  options.backward = true;
-  options.adds = out.defined();
-  if (!out.defined()) out = kernels::Empty(grad, {grad.size(0), weight_.columns()});
-  weight_.Product(grad, out, options);
-  return out;
-}
-
 at::Tensor Linear::Forward(const at::Tensor& x, const LoraPass& lora, Saved& saved,
                            bool result) const {
   if (lora.table != nullptr) {
@@ -126,50 +114,130 @@ at::Tensor Linear::Forward(const at::Tensor& x, const LoraPass& lora, Saved& sav
     for (size_t i = 0; i < parts.size(); ++i)
       parts[i] = kernels::Project(Drop(x, lora, modules[i]), parts[i]);
     saved.low_rank = at::cat(parts, 1);
-  } else if (const at::Tensor both = Extend(x, factors.forward, saved.low_rank); both.defined()) {
-    return result ? Product(BaseMatrix(factors.forward.matrix.t()), both, kept) : at::Tensor();
+  } else if (WithLowRank(x, factors.forward).defined()) {
+    saved.low_rank = kernels::InMargins(x, factors.forward.margins, factors.forward.down.size(1));
+    kernels::Product(x, factors.forward.down, saved.low_rank, {.backward = true});
   } else {
     saved.low_rank = kernels::Project(x, factors.a);
   }
-  return result ? Product(weight_, x, kept, saved.low_rank, factors.b) : at::Tensor();
+  return result ? Finish(lora, saved) : at::Tensor();
+}
+
+at::Tensor Linear::Forward(const Gate& gate, const LoraPass& lora, Saved& saved,
+                           bool result) const {
+  const kernels::Margins margins = InputMargins(lora);
+  if (margins.total() == 0)
+    return Forward(kernels::GatedActivation(gate.gate_up, gate.activation), lora, saved, result);
+  const AdapterWeights::Factors& factors = lora.weights->factors(site_);
+  const at::Tensor& down = factors.forward.down;
+  saved.input = kernels::GatedWithLowRank(gate.gate_up, gate.activation, down.t(),
+                                          kernels::Size(factors.a, 0), margins);
+  saved.low_rank = kernels::InMargins(saved.input, margins, down.size(1));
+  return result ? Finish(lora, saved) : at::Tensor();
+}
+
+at::Tensor Linear::Finish(const LoraPass& lora, const Saved& saved) const {
+  const AdapterWeights::Factors& factors = lora.weights->factors(site_);
+  const AdapterWeights::Folded& folded = factors.forward;
+  const KeptProducts* const kept = lora.kept.get();
+  const at::Tensor both = WithLowRank(saved.input, folded);
+  if (!both.defined()) return Product(weight_, saved.input, kept, saved.low_rank, factors.b);
+  if (folded.matrix.defined()) return Product(BaseMatrix(folded.matrix.t()), both, kept);
+  if (weight_.Dequantizes(both, /*backward=*/false))
+    return Product(BaseMatrix(weight_.Beside(folded.up, /*backward=*/false)), both, kept);
+  return Product(weight_, saved.input, kept, saved.low_rank, folded.up);
+}
+
+kernels::LowRankSite Linear::SiteOf(const LoraPass& lora, const Saved& saved,
+                                    const at::Tensor& gradient, bool folds) const {
+  const AdapterLayout& layout = lora.weights->layout();
+  const AdapterWeights::Factors& factors = lora.weights->factors(site_);
+  kernels::LowRankSite site = {.low_rank = saved.low_rank,
+                               .b = folds ? factors.backward.down : factors.b,
+                               .scale = static_cast<float>(layout.config().Scale())};
+  int first_rank = 0;
+  for (const Module& module : layout.modules(site_)) {
+    layout.ForOwnB(gradient, module, [&](const at::Tensor& sum, int64_t first) {
+      site.runs.push_back({static_cast<int>(first), first_rank, sum});
+    });
+    first_rank += layout.config().rank;
+  }
+  return site;
 }
 
 at::Tensor Linear::Backward(const at::Tensor& grad, const LoraPass& lora, const Saved& saved,
-                            const at::Tensor& gradient, bool result) const {
+                            const at::Tensor& gradient, bool result,
+                            kernels::Margins margins) const {
+  at::Tensor out;
+  if (result) out = kernels::EmptyRows(grad, grad.size(0), weight_.columns(), margins);
+  const AdapterWeights::Factors& factors = lora.weights->factors(site_);
+  if (!factors.a.defined()) {
+    if (result) weight_.Product(grad, out, {.backward = true});
+    return out;
+  }
+  const bool folds = WithLowRank(grad, factors.backward).defined();
+  const kernels::LowRankSite site = SiteOf(lora, saved, gradient, folds);
+  const at::Tensor grad_low_rank =
+      folds ? kernels::InMargins(grad, factors.backward.margins, site.b.size(1))
+            : kernels::Empty(grad, {grad.size(0), site.b.size(1)});
+  kernels::LowRankBackward(grad, site, grad_low_rank);
+  lora.dropout_keys.defined() ? BackwardWithDropout(grad, grad_low_rank, lora, saved, gradient, out)
+                              : FinishBackward(grad, grad_low_rank, lora, saved, gradient, out);
+  return out;
+}
+
+at::Tensor Linear::Backward(const at::Tensor& grad, const Gate& gate, const LoraPass& lora,
+                            const Saved& saved, const at::Tensor& gradient, bool result) const {
+  const kernels::Margins margins = GradientMargins(lora);
+  if (margins.total() == 0) {
+    return Backward(kernels::GatedActivationBackward(grad, gate.gate_up, gate.activation), lora,
+                    saved, gradient, result);
+  }
+  const kernels::LowRankSite site = SiteOf(lora, saved, gradient, /*folds=*/true);
+  const at::Tensor flow =
+      kernels::GatedLowRankBackward(grad, gate.gate_up, gate.activation, site, margins);
+  at::Tensor out;
+  if (result) out = kernels::Empty(grad, {grad.size(0), weight_.columns()});
+  FinishBackward(flow, kernels::InMargins(flow, margins, site.b.size(1)), lora, saved, gradient,
+                 out);
+  return out;
+}
+
+void Linear::FinishBackward(const at::Tensor& grad, const at::Tensor& grad_low_rank,
+                            const LoraPass& lora, const Saved& saved, const at::Tensor& gradient,
+                            const at::Tensor& out) const {
+  const AdapterLayout& layout = lora.weights->layout();
+  const AdapterWeights::Factors& factors = lora.weights->factors(site_);
+  const at::Tensor own = grad_low_rank.narrow(1, 0, factors.a.size(0));
+  kernels::AddMatmulFloat(layout.OwnA(gradient, layout.modules(site_)), own.t(), saved.input);
+  if (!out.defined()) return;
+  const AdapterWeights::Folded& folded = factors.backward;
+  const at::Tensor both = WithLowRank(grad, folded);
+  if (both.defined() && folded.matrix.defined()) {
+    kernels::Product(both, folded.matrix, out, {.backward = true});
+  } else if (both.defined() && weight_.Dequantizes(both, /*backward=*/true)) {
+    kernels::Product(both, weight_.Beside(folded.up, /*backward=*/true), out, {.backward = true});
+  } else {
+    weight_.Product(grad, out, {.backward = true, .low_rank = own, .factor = factors.a});
+  }
+}
+
+void Linear::BackwardWithDropout(const at::Tensor& grad, const at::Tensor& grad_low_rank,
+                                 const LoraPass& lora, const Saved& saved,
+                                 const at::Tensor& gradient, const at::Tensor& out) const {
   const AdapterLayout& layout = lora.weights->layout();
   const auto modules = layout.modules(site_);
-  if (modules.empty()) return result ? InputGradient(grad, {}, {}) : at::Tensor();
-  const AdapterWeights::Factors& factors = lora.weights->factors(site_);
   const int64_t rank = layout.config().rank;
-  for (int64_t i = 0; i < std::ssize(modules); ++i) {
-    layout.ForOwnB(gradient, modules[i], [&](const at::Tensor& b, int64_t first) {
-      kernels::AddMatmulFloat(b, grad.narrow(1, first, b.size(0)).t(),
-                              saved.low_rank.narrow(1, i * rank, rank), layout.config().Scale());
-    });
-  }
-
-  at::Tensor grad_low_rank;
-  const at::Tensor both = Extend(grad, factors.backward, grad_low_rank);
-  grad_low_rank = both.defined() ? grad_low_rank.narrow(1, 0, factors.a.size(0))
-                                 : kernels::Matmul(grad, factors.b);
-  if (!lora.dropout_keys.defined()) {
-    kernels::AddMatmulFloat(layout.OwnA(gradient, modules), grad_low_rank.t(), saved.input);
-    if (!result) return {};
-    return both.defined()
-               ? kernels::Matmul(both, factors.backward.matrix)
-               : InputGradient(grad, {}, {.low_rank = grad_low_rank, .factor = factors.a});
-  }
-  at::Tensor grad_input;
   for (int64_t i = 0; i < std::ssize(modules); ++i) {
     const at::Tensor part = grad_low_rank.narrow(1, i * rank, rank);
     kernels::AddMatmulFloat(layout.OwnA(gradient, modules.subspan(i, 1)), part.t(),
                             Drop(saved.input, lora, modules[i]));
-    if (!result) continue;
-    const at::Tensor through =
-        Drop(kernels::Matmul(part, factors.a.narrow(0, i * rank, rank)), lora, modules[i]);
-    grad_input = i == 0 ? through : grad_input.add_(through);
+    if (!out.defined()) continue;
+    const at::Tensor a = lora.weights->factors(site_).a.narrow(0, i * rank, rank);
+    const at::Tensor through = Drop(kernels::Matmul(part, a), lora, modules[i]);
+    i == 0 ? out.copy_(through) : out.add_(through);
   }
-  return result ? InputGradient(grad, grad_input, {}) : at::Tensor();
+  if (out.defined()) weight_.Product(grad, out, {.backward = true, .adds = true});
 }
 
 }  // namespace cohort

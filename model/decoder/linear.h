@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "kernels/low_rank.h"
 #include "model/decoder/adapter_table.h"
 #include "model/decoder/base_matrix.h"
 
@@ -43,6 +44,12 @@ class Linear {
     at::Tensor low_rank;  // [tokens, at least modules * rank]
   };
 
+  // A gated activation beside the product, which one kernel does together with the adapter's work.
+  struct Gate {
+    at::Tensor gate_up;
+    kernels::Activation activation;
+  };
+
   static absl::StatusOr<Linear> Load(const ModelConfig& config, int index, const LinearSite& site,
                                      const AdapterRoom& room, WeightSource& weights);
   // bias: [outputs], or undefined.
@@ -59,19 +66,32 @@ class Linear {
   // x: [tokens, inputs] gives [tokens, outputs]. Without `result` it only fills `saved`.
   at::Tensor Forward(const at::Tensor& x, const LoraPass& lora, Saved& saved,
                      bool result = true) const;
+  // The same for the gate's result.
+  at::Tensor Forward(const Gate& gate, const LoraPass& lora, Saved& saved, bool result) const;
 
   // Adds the adapter's gradient to the flat buffer `gradient`. With `result` it returns that of the
-  // input.
+  // input, which has `margins`.
   at::Tensor Backward(const at::Tensor& grad, const LoraPass& lora, const Saved& saved,
-                      const at::Tensor& gradient, bool result = true) const;
+                      const at::Tensor& gradient, bool result = true,
+                      kernels::Margins margins = {}) const;
+  // The same from the gradient of the gate's result, where this product gave its gate_up.
+  at::Tensor Backward(const at::Tensor& grad, const Gate& gate, const LoraPass& lora,
+                      const Saved& saved, const at::Tensor& gradient, bool result) const;
 
  private:
   // With the bias and the adapter's term, if `low_rank` is defined. Rows that are known are copied.
   at::Tensor Product(const BaseMatrix& weight, const at::Tensor& x, const KeptProducts* kept,
                      const at::Tensor& low_rank = {}, const at::Tensor& b = {}) const;
-  // The input's gradient. `out` is undefined unless it is added to.
-  at::Tensor InputGradient(const at::Tensor& grad, at::Tensor out,
-                           kernels::ProductOptions options) const;
+  // Forward's result, once `saved` is filled.
+  at::Tensor Finish(const LoraPass& lora, const Saved& saved) const;
+  kernels::LowRankSite SiteOf(const LoraPass& lora, const Saved& saved, const at::Tensor& gradient,
+                              bool folds) const;
+  // The rest of Backward, from grad @ B. Without `out` it gives no gradient of the input.
+  void FinishBackward(const at::Tensor& grad, const at::Tensor& grad_low_rank, const LoraPass& lora,
+                      const Saved& saved, const at::Tensor& gradient, const at::Tensor& out) const;
+  void BackwardWithDropout(const at::Tensor& grad, const at::Tensor& grad_low_rank,
+                           const LoraPass& lora, const Saved& saved, const at::Tensor& gradient,
+                           const at::Tensor& out) const;
 
   int site_;
   BaseMatrix weight_;

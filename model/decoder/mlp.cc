@@ -15,18 +15,22 @@ class Mlp : public Part {
   at::Tensor Forward(const at::Tensor& x, const PartPass& pass, std::any& kept) const override {
     Saved& saved = kept.emplace<Saved>();
     saved.gate_up = first().Forward(x, pass.lora, saved.first);
-    const at::Tensor gated =
-        kernels::GatedActivation(saved.gate_up, activation_, last().InputMargins(pass.lora));
-    return last().Forward(gated, pass.lora, saved.last, pass.until == PartPass::Until::kOutput);
+    // The kernel that does both has a block for 16 rows, so a decode step would not fill a card.
+    if (pass.input.decode != nullptr) {
+      const at::Tensor gated =
+          kernels::GatedActivation(saved.gate_up, activation_, last().InputMargins(pass.lora));
+      return last().Forward(gated, pass.lora, saved.last);
+    }
+    return last().Forward({saved.gate_up, activation_}, pass.lora, saved.last,
+                          pass.until == PartPass::Until::kOutput);
   }
 
   at::Tensor Backward(const at::Tensor& grad, const PartPass& pass, const std::any& kept,
                       const at::Tensor& gradient, bool result) const override {
     const auto& saved = std::any_cast<const Saved&>(kept);
-    at::Tensor flow = last().Backward(grad, pass.lora, saved.last, gradient).contiguous();
-    flow = kernels::GatedActivationBackward(flow, saved.gate_up, activation_,
-                                            first().GradientMargins(pass.lora));
-    return first().Backward(flow, pass.lora, saved.first, gradient, result);
+    const at::Tensor flow = last().Backward(grad, pass.lora, saved.last, gradient);
+    return first().Backward(flow, {saved.gate_up, activation_}, pass.lora, saved.first, gradient,
+                            result);
   }
 
  private:

@@ -141,7 +141,9 @@ DecodeRunner::Step& DecodeRunner::StepFor(std::span<const Row> rows, const Adapt
 
   if (!pad_ || steps_.size() == kMostDecodeGraphs) ForgetGraphs();
   const at::Tensor buffer = at::empty({Inputs::Bytes(shape)}, model_.options.dtype(at::kByte));
-  return *(steps_[shape] = std::make_unique<Step>(shape, Inputs(buffer, shape)));
+  Step& step = *(steps_[shape] = std::make_unique<Step>(shape, Inputs(buffer, shape)));
+  step.inputs.layout.arrivals = buffer.new_zeros({shape.rows, model_.config.num_heads}, at::kInt);
+  return step;
 }
 
 DecodeRunner::Result DecodeRunner::Compute(const Step& step) const {

@@ -45,10 +45,8 @@ bool KvCache::Acquire() {
           at::kFloat);
       add(states.tails, {states_ + 1, delta.history, delta.channels()}, at::kFloat);
     } else if (!config.layers[i].kv_layer) {
-      for (at::Tensor* half : {&pages.keys, &pages.values}) {
-        add(*half, {pages_ + 1, config.KvHeads(i), kernels::kPageTokens, config.HeadDim(i)},
-            model_.options.dtype().toScalarType());
-      }
+      pages.ForEachTensor(pages_ + 1, config.KvHeads(i), config.HeadDim(i),
+                          model_.options.dtype().toScalarType(), fp8_, add);
     }
   }
   const at::Tensor block = LazyZeros(bytes, model_.device());

@@ -12,8 +12,8 @@ namespace cohort {
 class KvCache {
  public:
   // `model` must outlive the cache, which has a spare page 0 and a state 0 besides these.
-  KvCache(const Model& model, int pages, int states)
-      : model_(model), pages_(pages), states_(states) {}
+  KvCache(const Model& model, int pages, int states, bool fp8 = false)
+      : model_(model), pages_(pages), states_(states), fp8_(fp8) {}
 
   // Takes the memory unless it is held. Returns true if it lies elsewhere than it last did.
   bool Acquire();
@@ -24,6 +24,7 @@ class KvCache {
  private:
   const Model& model_;
   const int pages_, states_;
+  const bool fp8_;
   const void* address_ = nullptr;
   std::vector<LayerCache> layers_;
 };

@@ -1,4 +1,6 @@
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/randperm.h>
 
 #include <cmath>
@@ -6,6 +8,7 @@
 #include "kernels/cuda/cuda_ops.h"
 #include "kernels/full_attention.h"
 #include "kernels/packed_plan.h"
+#include "kernels/synthetic.h"
 #include "tests/kernels/fixture.h"
 
 namespace cohort::kernels {
@@ -50,6 +53,36 @@ class AttentionTest : public OpsTest {
 
   void ExpectDecode(const Shape& shape, const std::vector<Group>& groups, int padding,
                     Margins margins = {}) {
+    ExpectDecodeFrom(/*fp8=*/false, shape, groups, padding, margins);
+    if (shape.head_dim % 16 == 0) ExpectDecodeFrom(/*fp8=*/true, shape, groups, padding, margins);
+  }
+
+  // It is full of random tokens.
+  KvPages RandomCache(int pages, const Shape& shape, bool fp8) {
+    KvPages cache;
+    cache.ForEachTensor(pages, shape.kv_heads, shape.head_dim, type(), fp8,
+                        [](at::Tensor& tensor, const std::vector<int64_t>& sizes,
+                           at::ScalarType kind) { tensor = at::empty(sizes, kind); });
+    const auto half = [&] {
+      return Random({pages * kPageTokens, shape.kv_heads, shape.head_dim}).to(type());
+    };
+    FusedOps(at::kCPU).StoreInCache({{}, half(), half()}, cache,
+                                    at::arange(pages * kPageTokens, at::kLong));
+    return {Put(cache.keys), Put(cache.values), Put(cache.scales), Put(cache.steps)};
+  }
+
+  // Every slot's key and value, side by side.
+  static at::Tensor Contents(const KvPages& cache, at::ScalarType type = at::kFloat) {
+    const auto host = [](const at::Tensor& x) { return x.defined() ? x.cpu() : x; };
+    const KvPages copy = {host(cache.keys), host(cache.values), host(cache.scales),
+                          host(cache.steps)};
+    const Qkv all = copy.Read(at::arange(cache.keys.size(0) * kPageTokens, at::kLong), type);
+    return Double(at::cat({all.k, all.v}, 2));
+  }
+
+  void ExpectDecodeFrom(bool fp8, const Shape& shape, const std::vector<Group>& groups, int padding,
+                        Margins margins) {
+    SCOPED_TRACE(fp8 ? "FP8" : "plain");
     SCOPED_TRACE(shape);
     int rows = padding, pages = 1, longest = 1, group_size = 1;
     const auto pages_for = [](int length) { return (length + kPageTokens - 1) / kPageTokens; };
@@ -63,12 +96,9 @@ class AttentionTest : public OpsTest {
         longest = std::max(longest, length);
       }
     }
-    const at::Tensor q = Random({rows, shape.heads, shape.head_dim});
-    const at::Tensor keys = Random({pages, shape.kv_heads, kPageTokens, shape.head_dim});
-    const at::Tensor values = Random(keys.sizes());
 
     // Entries that no length covers point far outside the cache.
-    const at::Tensor order = at::randperm(pages, generator_).to(at::kInt);
+    const at::Tensor order = at::randperm(pages - 1, generator_).to(at::kInt).add(1);
     DecodeLayout layout = {order.new_full({rows + 1}, rows - padding),
                            order.new_zeros({rows}),
                            order.new_full({rows, pages_for(longest) + 1}, 1 << 20),
@@ -80,30 +110,54 @@ class AttentionTest : public OpsTest {
       const at::Tensor ids = order.narrow(0, taken, pages_for(length));
       taken += ids.size(0);
       table.narrow(0, 0, ids.size(0)).copy_(ids);
-      const at::Tensor both = at::cat({keys.index_select(0, ids), values.index_select(0, ids)}, 3);
-      return both.transpose(1, 2).flatten(0, 1).narrow(0, 0, length);
+      const at::Tensor places = at::arange(kPageTokens, at::kLong);
+      return places.add(ids.unsqueeze(1), kPageTokens).flatten().narrow(0, 0, length);
     };
-    const at::Tensor expected = q.new_zeros(q.sizes());
+    std::vector<at::Tensor> seen;  // Each row's slots.
+    const at::Tensor slots = order.new_zeros({rows}, at::kLong);
     for (int g = 0, row = 0; g < groups.size(); ++g) {
       layout.group_starts[g].fill_(row);
       layout.prompt_lengths[g].fill_(groups[g].prompt);
       const at::Tensor prompt = take_pages(layout.prompt_pages[g], groups[g].prompt);
       for (const int length : groups[g].samples) {
         layout.own_lengths[row].fill_(length);
-        const auto kv = at::cat({prompt, take_pages(layout.own_pages[row], length)}).chunk(2, 2);
-        expected[row].copy_(Formula(q.narrow(0, row, 1), kv[0], kv[1], shape.Options())[0]);
-        ++row;
+        seen.push_back(at::cat({prompt, take_pages(layout.own_pages[row], length)}));
+        slots[row++].copy_(seen.back()[-1]);
       }
     }
+    layout = {Put(layout.group_starts),
+              Put(layout.prompt_lengths),
+              Put(layout.prompt_pages),
+              Put(layout.own_lengths),
+              Put(layout.own_pages),
+              group_size,
+              Put(order.new_zeros({rows, shape.heads}))};
 
-    layout = {Put(layout.group_starts), Put(layout.prompt_lengths), Put(layout.prompt_pages),
-              Put(layout.own_lengths),  Put(layout.own_pages),      group_size};
+    const int dim = shape.head_dim;
+    const at::Tensor angles = Put(Random({rows, dim / 2}).to(at::kFloat));
+    const Norm norm = {padding % 2 == 0 ? Put(Random({dim}, 0.2)) : at::Tensor(), 1e-6, 1};
+    const NewTokens tokens = {Put(Random({rows, (shape.heads + 2 * shape.kv_heads) * dim})),
+                              {shape.heads, shape.kv_heads, dim, norm, norm},
+                              {angles.cos(), angles.sin()},
+                              Put(slots)};
+    const KvPages cache = RandomCache(pages, shape, fp8);
+    const at::Tensor before = Contents(cache);
     const at::Tensor actual =
-        ops().DecodeAttention(Put(q), {Put(keys), Put(values)}, layout, shape.Options(), margins);
-    for (int row = 0; row < rows - padding; ++row) {
-      EXPECT_LT(RelativeError(actual[row], expected[row]), Tolerance()) << "row " << row;
-    }
+        ops().DecodeAttention(tokens, cache, layout, shape.Options(), margins);
+    EXPECT_EQ(layout.arrivals.count_nonzero().item<int>(), 0);
     EXPECT_EQ(actual.slice(0, rows - padding).count_nonzero().item<int>(), 0);
+
+    // The rotation has tests of its own.
+    const Qkv qkv = ops().SplitAndRotate(tokens.joined, tokens.heads, tokens.rotary, nullptr, {});
+    const at::Tensor after = Contents(cache), q = Double(qkv.q), own = at::cat({qkv.k, qkv.v}, 2);
+    for (int row = 0; row < rows - padding; ++row) {
+      const at::Tensor stored = after[slots[row].item<int64_t>()];
+      EXPECT_LT(RelativeError(stored, own[row]), fp8 ? 0x1p-4 : 2 * Rounding()) << "row " << row;
+      const auto kv = after.index_select(0, seen[row]).chunk(2, 2);
+      const at::Tensor expected = Formula(q.narrow(0, row, 1), kv[0], kv[1], shape.Options())[0];
+      EXPECT_LT(RelativeError(actual[row], expected), Tolerance()) << "row " << row;
+    }
+    EXPECT_EQ(after.sub(before).index_fill_(0, slots, 0).count_nonzero().item<int>(), 0);
   }
 
   // A group without a prompt stands for independent sequences.
@@ -138,8 +192,9 @@ class AttentionTest : public OpsTest {
 
     const auto plan = PlanPackedAttention(segments, device());
     const Qkv qkv = {Put(q), Put(k), Put(v)};
+    const Margins margins = {.after = shape.heads % 2 == 0 ? 64 : 0};
     const auto expect = [&](const Ops& forward, const Ops& backward) {
-      const AttentionOutput output = forward.PackedAttention(qkv, *plan, shape.Options());
+      const AttentionOutput output = forward.PackedAttention(qkv, *plan, shape.Options(), margins);
       EXPECT_LT(RelativeError(output.out, expected), Tolerance());
       const Qkv grad =
           backward.PackedAttentionBackward(Put(grad_out), qkv, output, *plan, shape.Options());
@@ -224,10 +279,12 @@ TEST_P(AttentionTest, PackedGivesNoGradientToKeysBehindTheWindow) {
   ExpectPacked({2, 2, 128, 0, 30}, {{300, {2, 70}}});
 }
 
-// On a GPU these leave flash attention, as a soft-cap does.
+// The libraries take these in two passes, unless a window cuts the prompt.
 TEST_P(AttentionTest, PackedHandlesPromptsFarLongerThanTheirSamples) {
-  const std::vector<Group> groups = {{67, {1, 9, 2, 17}}, {30, {3, 1, 1}}};
-  for (const Shape& shape : {Shape{3, 1, 32}, {4, 2, 64, 0, 20}, {2, 1, 128}, {1, 1, 256}}) {
+  const std::vector<Group> groups = {
+      {0, {3}}, {67, {1, 9, 2, 17}}, {5, {}}, {30, {3, 1, 1}}, {0, {2}}};
+  for (const Shape& shape :
+       {Shape{3, 1, 32}, {4, 2, 64, 0, 20}, {2, 1, 128, 0, 84}, {2, 1, 32, 0, 83}, {1, 1, 256}}) {
     ExpectPacked(shape, groups);
   }
 }
@@ -243,33 +300,82 @@ TEST_P(AttentionTest, RowsAfterTheCacheAttendToAllOfIt) {
                                          {370, 5, 0, 70, 4}, {375, 40, 0, 70, 0},
                                          {415, 33},          {448, 9, 415, 33, 2}};
   const auto plan = PlanPackedAttention(segments, device(), /*training=*/false);
-  for (const Shape& shape : {Shape{6, 2, 32}, {2, 1, 64, 3, 50}, {2, 2, 6}}) {
+  for (const auto& [shape, fp8] : {std::pair(Shape{6, 2, 32}, false),
+                                   {{2, 1, 64, 3, 50}, false},
+                                   {{2, 2, 6}, false},
+                                   {{6, 2, 32}, true}}) {
     SCOPED_TRACE(shape);
     constexpr int kPages = 20;
-    const at::Tensor keys = Random({kPages, shape.kv_heads, kPageTokens, shape.head_dim});
-    const at::Tensor values = Random(keys.sizes()),
-                     order = at::randperm(kPages, generator_, at::kLong);
+    const at::Tensor order = at::randperm(kPages, generator_, at::kLong);
     std::vector<int64_t> slots;
-    std::vector<at::Tensor> queries, expected;
     int page = -1;
     for (const Segment& s : segments) {
       for (int i = 0; i < s.length; ++i) {
         page += i % kPageTokens == 0;
         slots.push_back(order[page].item<int64_t>() * kPageTokens + i % kPageTokens);
       }
-      const auto sequence = [&](const at::Tensor& pages) {
-        const at::Tensor x = pages.transpose(1, 2).flatten(0, 1).index_select(0, at::tensor(slots));
-        return at::cat(
-            {x.narrow(0, s.prefix_begin, s.prefix_length), x.narrow(0, s.begin, s.length)});
-      };
-      queries.push_back(Random({s.length - s.cached, shape.heads, shape.head_dim}));
-      expected.push_back(
-          Formula(queries.back(), sequence(keys), sequence(values), shape.Options()));
     }
-    const at::Tensor out = ops().AttendAfterCache(Put(at::cat(queries)), {Put(keys), Put(values)},
-                                                  Put(at::tensor(slots)), *plan, shape.Options());
+    const at::Tensor rows = NewRows(*plan).cpu(), all_slots = at::tensor(slots);
+    const at::Tensor q = Random({rows.size(0), shape.heads, shape.head_dim});
+    const at::Tensor own = Random({rows.size(0), shape.kv_heads, 2 * shape.head_dim});
+    const Qkv qkv = {Put(q), Put(own.chunk(2, 2)[0]), Put(own.chunk(2, 2)[1])};
+    const KvPages cache = RandomCache(kPages, shape, fp8);
+    ops().StoreInCache(qkv, cache, Put(all_slots.take(rows)));
+    // New rows see each other as they are, and not as FP8 has rounded them.
+    const at::Tensor all =
+        Contents(cache, type()).index_select(0, all_slots).index_copy_(0, rows, own);
+    std::vector<at::Tensor> expected;
+    int done = 0;
+    for (const Segment& s : segments) {
+      const auto kv = at::cat({all.narrow(0, s.prefix_begin, s.prefix_length),
+                               all.narrow(0, s.begin, s.length)})
+                          .chunk(2, 2);
+      expected.push_back(
+          Formula(q.narrow(0, done, s.length - s.cached), kv[0], kv[1], shape.Options()));
+      done += s.length - s.cached;
+    }
+    const at::Tensor out =
+        ops().AttendAfterCache(qkv, cache, Put(all_slots), *plan, shape.Options());
     EXPECT_LT(RelativeError(out, at::cat(expected)), Tolerance());
   }
+}
+
+TEST_P(AttentionTest, AnFp8CacheRoundsAsATenDoesAndKeepsMoreOfAKey) {
+  for (const int dim : {16, 80, 512}) {
+    constexpr int kTokens = 2 * kPageTokens;
+    // Heads far above and below e4m3's range, values across all of it, and a head of zeros.
+    const at::Tensor x = Random({kTokens, 2, dim}).mul(Random({kTokens, 2, 1}, 8).round().exp2());
+    x.slice(0, 0, 8).mul_(Random({8, 2, dim}, 4).round().exp2());
+    x[9].zero_();
+    const KvPages cache = RandomCache(2, {2, 2, dim}, /*fp8=*/true);
+    ops().StoreInCache({{}, Put(x), Put(x)}, cache, Put(at::arange(kTokens, at::kLong)));
+    const auto kv = Contents(cache).chunk(2, 2);
+    const at::Tensor exact = x.to(at::kFloat), largest = exact.abs().amax(2, true).clamp_min(1e-20);
+    const at::Tensor scale = largest.div(448).to(at::kBFloat16);
+    const at::Tensor rounded = exact.div(scale).to(at::kFloat8_e4m3fn).to(at::kFloat).mul(scale);
+    EXPECT_EQ(MaxError(kv[1], rounded), 0);
+    const auto error = [&](const at::Tensor& y) {
+      return y.sub(x).div(largest).norm().item<double>();
+    };
+    EXPECT_LT(error(kv[0]), 0.65 * error(rounded));
+  }
+}
+
+TEST_P(AttentionTest, ATokenThatIsNotFiniteSpoilsItsOwnRowAndNoLaterOne) {
+  const SyntheticGroups groups = {1, 3, {5, 5}};
+  DecodeLayout layout = groups.Layout(2, device());
+  const KvPages cache = RandomCache(groups.Pages(), {2, 1, 32}, /*fp8=*/true);
+  const at::Tensor ones = Put(Random({2, 16}).to(at::kFloat).fill_(1)),
+                   joined = Put(Random({2, 128}));
+  const auto finite_rows = [&] {
+    const NewTokens tokens = {joined, {2, 1, 32}, {ones, ones}, LastSlots(layout)};
+    return ops().DecodeAttention(tokens, cache, layout, {0.1}).flatten(1).isfinite().all(1);
+  };
+  joined[0][-1].fill_(NAN);  // A value.
+  EXPECT_EQ(MaxError(finite_rows(), at::tensor({0, 1})), 0);
+  joined[0][-1].fill_(1);
+  layout.own_lengths.sub_(1);
+  EXPECT_EQ(MaxError(finite_rows(), at::tensor({1, 1})), 0);
 }
 
 TEST_P(AttentionTest, ATowersPatchesSeeTheirWholeWindow) {
@@ -291,6 +397,14 @@ TEST(PackedPlanTest, AGpuGetsBlocksOnlyForRowsThatAreNotCached) {
     EXPECT_EQ(plan->tables.blocks.size(0), 2);
     EXPECT_FALSE(plan->tables.suits_flash);
   }
+}
+
+TEST(PackedPlanTest, ALongPromptIsNotCopiedForItsSamples) {
+  const auto plan = PlanPackedAttention(SyntheticGroups{2, 100, {4, 5, 6}}.Segments(), at::kCPU);
+  ASSERT_EQ(plan->tables.passes.size(), 2);
+  for (const LibraryPass& pass : plan->tables.passes) EXPECT_FALSE(pass.key_rows.defined());
+  EXPECT_EQ(plan->tables.passes[1].queries, (std::vector{0, 100, 115, 215, 215, 230, 230}));
+  EXPECT_EQ(plan->tables.passes[1].keys, (std::vector{0, 0, 100, 100, 115, 215, 230}));
 }
 
 TEST(PackedPlanTest, RefusesSegmentsThatBreakTheContract) {

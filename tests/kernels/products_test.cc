@@ -1,7 +1,7 @@
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 
 #include <random>
-#include <ATen/ops/cat.h>
 
 #include "tests/kernels/fixture.h"
 
@@ -173,13 +173,15 @@ TEST_P(ProductsTest, AnExpertsRowsMaySpanSeveralTiles) {
     const auto [experts, values] = NewExperts(4, outputs, inputs, bits, 32);
     for (const ExpertPass pass : {ExpertPass::kForward, ExpertPass::kBackward}) {
       const bool forward = pass == ExpertPass::kForward;
-      const at::Tensor x = Random({290, forward ? inputs : outputs});
-      std::vector<at::Tensor> parts = x.split_with_sizes(counts);
+      const at::Tensor x = Random({50, forward ? inputs : outputs});
+      const at::Tensor rows = RandomIntegers(0, 50, {290});
+      std::vector<at::Tensor> parts = x.index_select(0, rows).split_with_sizes(counts);
       for (int expert = 0; expert < 4; ++expert) {
         const at::Tensor matrix = values.chunk(4)[expert];
         parts[expert] = parts[expert].mm(forward ? matrix.t() : matrix);
       }
-      EXPECT_LT(RelativeError(ops().ExpertProduct(Put(x), experts, ends, pass), at::cat(parts)),
+      EXPECT_LT(RelativeError(ops().ExpertProduct(Put(x), experts, ends, pass, Put(rows)),
+                              at::cat(parts)),
                 Rounding())
           << bits << " bits";
     }

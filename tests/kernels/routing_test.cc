@@ -1,3 +1,6 @@
+#include <ATen/ops/silu.h>
+#include <ATen/ops/stack.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -32,8 +35,12 @@ TEST_P(RoutingTest, TokensTakeTheirLikeliestExpertsOrTheGivenOnes) {
     for (const bool is_given : {false, true}) {
       for (const bool renormalize : {false, true}) {
         const at::Tensor chosen = ranked.narrow(1, is_given ? experts - count : 0, count);
-        const Routing routing =
-            ops().Route(Put(logits), is_given ? Put(chosen) : at::Tensor(), count, renormalize);
+        const at::ScalarType narrow = renormalize ? at::kByte : at::kShort;
+        const at::Tensor both = Put(at::stack({chosen, chosen.mul(0)}, 1).to(narrow));
+        const Routing routing = ops().Route(
+            Put(logits),
+            {count, renormalize, is_given ? both.select(1, 0) : at::Tensor(), both.select(1, 1)});
+        EXPECT_EQ(MaxError(both.select(1, 1), chosen), 0);
         EXPECT_EQ(MaxError(routing.chosen, chosen), 0);
         const at::Tensor shares = logits.softmax(1).gather(1, chosen);
         EXPECT_LT(
@@ -48,9 +55,29 @@ TEST_P(RoutingTest, TokensTakeTheirLikeliestExpertsOrTheGivenOnes) {
 TEST_P(RoutingTest, EqualOrBrokenLogitsStillGiveDifferentExperts) {
   for (const float logit : {0.F, -INFINITY, NAN, -NAN}) {
     const at::Tensor logits = Put(Random({2, 40}).to(at::kFloat).fill_(logit));
-    const Routing routing = ops().Route(logits, {}, 6, /*renormalize=*/true);
+    const Routing routing = ops().Route(logits, {6, /*renormalize=*/true});
     EXPECT_GT(std::get<0>(routing.chosen.cpu().sort(1)).diff().min().item<int64_t>(), 0);
     ExpectSortedByExpert(routing, 40);
+  }
+}
+
+TEST_P(RoutingTest, TheLogitsGradientMatchesAutograd) {
+  for (const auto& [experts, count, inner] : {std::tuple(300, 10, 264), {5, 2, 7}}) {
+    for (const bool renormalize : {false, true}) {
+      const at::Tensor logits = Double(Random({6, experts}).to(at::kFloat)).requires_grad_();
+      const at::Tensor given = Put(logits.to(at::kFloat)), scales = Random({6, count});
+      const Routing routing = ops().Route(given, {count, renormalize});
+      const at::Tensor gate_up = Random({6 * count, 2 * inner}), grad = Random({6 * count, inner});
+      at::Tensor shares = logits.softmax(1).gather(1, routing.chosen.cpu());
+      if (renormalize) shares = shares.div(shares.sum(1, true));
+      const at::Tensor gated = at::silu(gate_up.slice(1, 0, inner)).mul(gate_up.slice(1, inner));
+      gated.mul(grad).sum(1).take(routing.places.cpu()).mul(shares).mul(scales).sum().backward();
+      const at::Tensor actual =
+          ops().RouteBackward({Put(gate_up), Activation::kSilu, Put(grad)}, given, routing,
+                              routing.shares.mul(Put(scales)), renormalize);
+      // The twin rounds the activation, and its product with the gradient.
+      EXPECT_LT(RelativeError(actual, logits.grad()), 3 * Rounding());
+    }
   }
 }
 

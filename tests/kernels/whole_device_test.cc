@@ -84,18 +84,19 @@ TEST_P(GraphTest, ReplayedDecodeStepFollowsNewContents) {
   const c10::cuda::CUDAStreamGuard stream(c10::cuda::getStreamFromPool());
   const SyntheticGroups groups = {2, 70, {90, 100, 110}};
   const int rows = groups.Rows();
-  const DecodeLayout layout = groups.Layout(device());
+  const DecodeLayout layout = groups.Layout(4, device());
   const at::Tensor pages = Random({groups.Pages(), 2, kPageTokens, 128});
   const KvPages cache = {Put(pages), Put(pages.flip(0))};
   const at::Tensor x = Put(Random({rows, 1024})), weight = Put(Random({5000, 256}));
   const at::Tensor keys = Put(Keys(rows)), angles = Put(Random({rows, 64}).to(at::kFloat));
-  const at::Tensor slots = layout.own_pages.select(1, 0).mul(kPageTokens).to(at::kLong);
   const Norm norm = {Put(Random({1024})), 1e-6};
   const SamplingOptions sampling = UniformSampling{{}, 50, 0.9}.For(x);
   const auto step = [&] {
-    const Qkv qkv = SplitAndRotate(AddRmsNorm(x, x, norm).normed, {4, 2, 128},
-                                   {angles.cos(), angles.sin()}, &cache, slots);
-    const at::Tensor attended = DecodeAttention(qkv.q, cache, layout, {0.1}).flatten(1);
+    const NewTokens tokens = {AddRmsNorm(x, x, norm).normed,
+                              {4, 2, 128},
+                              {angles.cos(), angles.sin()},
+                              LastSlots(layout)};
+    const at::Tensor attended = DecodeAttention(tokens, cache, layout, {0.1}).flatten(1);
     const at::Tensor hidden = GatedActivation(attended, Activation::kSilu);
     return Sample(MatmulFloat(hidden, weight.t()), keys, sampling);
   };

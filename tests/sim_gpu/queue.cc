@@ -211,7 +211,8 @@ void OpScope::ReleaseWork() {
   const auto lock = Lock();
   for (const auto& work : held_work) work->is_held = false;
   for (const OpScope* scope = innermost_scope; scope != nullptr; scope = scope->outer_) {
-    if (scope->needs_twin_ && HasValues()) Fault("not simulated: an op that reads its own kernel's result");
+    if (scope->needs_twin_ && HasValues())
+      Fault("not simulated: an op that reads its own kernel's result");
   }
 }
 

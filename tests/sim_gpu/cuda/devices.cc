@@ -6,8 +6,8 @@
 #include <cstdio>
 #include <map>
 
-#include "tests/sim_gpu/machine.h"
 #include "tests/sim_gpu/effort/effort.h"
+#include "tests/sim_gpu/machine.h"
 
 namespace sim_gpu {
 namespace {

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "kernels/fp8.h"
 #include "tests/sim_gpu/effort/effort.h"
 
 namespace sim_gpu {
@@ -36,8 +37,13 @@ class Meter {
   void operator()(const cuda::RotaryCall& call) const {
     const double joined = Width(call.shape) + 2 * KeyWidth(call.shape);
     const double values = joined * (call.grad_joined && call.q_norm.weight ? 3 : 2) +
-                          (call.slots ? 2 * KeyWidth(call.shape) : 0);
+                          (call.cached_keys ? 2 * KeyWidth(call.shape) : 0);
     Other(call.tokens * (values * ValueBytes(call) + call.shape.head_dim * kFloat));
+  }
+
+  void operator()(const cuda::StoreFp8Call& call) const {
+    Other(1.0 * call.tokens * call.kv_heads *
+          (2 * call.head_dim * ValueBytes(call) + kernels::Fp8HeadBytes(call.head_dim)));
   }
 
   void operator()(const cuda::DequantizeCall& call) const {
@@ -58,6 +64,27 @@ class Meter {
 
   void operator()(const cuda::RouteCall& call) const {
     Other(call.tokens * (Is("Choose") ? kFloat * call.experts : 4.0 * 8 * call.count));
+  }
+
+  void operator()(const cuda::RouteBackwardCall& call) const { Rows(call.gate, 3); }
+
+  // The gate would move as much without LoRA, so that counts apart.
+  void operator()(const cuda::GatedLowRankCall& call) const {
+    (*this)(call.gate);
+    const double tokens = call.gate.tokens, a = 1.0 * call.ranks * call.gate.width;
+    AddEffort(stream_, "low rank", {2 * tokens * a, kBf16 * (a + tokens * call.columns)});
+  }
+
+  void operator()(const cuda::LowRankGradientCall& call) const {
+    double outputs = 0;
+    for (int i = 0; i < call.run_count; ++i) outputs += call.runs[i].outputs;
+    const double tokens = call.tokens, b = outputs * call.rank;
+    const double parts = kFloat * (tokens * call.blocks() * call.rank + call.bands() * b);
+    const double narrow = kBf16 * tokens * call.columns;
+    if (Is("Parts")) return AddEffort(stream_, "low rank", {0, parts + narrow + 2 * kFloat * b});
+    if (call.gate.grad) (*this)(call.gate);
+    const double wide = call.gate.grad ? 0 : kBf16 * tokens * outputs;
+    AddEffort(stream_, "low rank", {4 * tokens * b, wide + parts + narrow + kBf16 * b});
   }
 
   void operator()(const cuda::LowRankCall& call) const {
@@ -96,24 +123,12 @@ class Meter {
           call.logits.vocabulary);
   }
 
+  void operator()(const cuda::SimpleDecodeCall& call) const {
+    ReadCache(call.reader, ValueBytes(call));
+  }
   void operator()(const cuda::DecodeCall& call) const {
-    Other(2 * ValueBytes(call) * call.rows * Width(call.shape));
-    if (Is("Merge")) return;
-    AddEffort(stream_, "cache", [call] {
-      const int* const starts = Uploaded(call.group_starts);
-      const int *prompts = Uploaded(call.prompt.lengths), *own = Uploaded(call.own.lengths);
-      double tokens = 0;
-      for (int group = 0; group < call.rows && starts[group] < starts[group + 1]; ++group) {
-        int shortest = call.rule.window;
-        for (int row = starts[group]; row < starts[group + 1]; ++row) {
-          tokens += std::min(own[row], call.rule.window);
-          shortest = std::min(shortest, own[row]);
-        }
-        tokens += std::min(prompts[group], call.rule.window - shortest);
-      }
-      const double head = call.shape.head_dim * ValueBytes(call);
-      return Effort{0, tokens * 2 * call.shape.kv_heads * head};
-    });
+    Other(2 * kBf16 * call.reader.rows * 2 * KeyWidth(call.rotary.shape));
+    ReadCache(call.reader, kBf16);
   }
 
   void operator()(const cuda::PackedCall& call) const { Attend(call, /*backward=*/false); }
@@ -128,13 +143,47 @@ class Meter {
     Other(kBf16 * rows * call.width);
   }
 
+  void operator()(const cuda::JoinPassesCall& call) const {
+    Other(3 * kBf16 * SampleRows(call.token_table, call.tokens) * call.width);
+  }
+
+  void operator()(const cuda::AddPassCall& call) const {
+    const double samples = SampleRows(call.token_table, call.tokens);
+    Other(3 * kBf16 * (samples * call.width + (call.tokens - samples) * 2 * call.key_width));
+  }
+
  private:
+  static double SampleRows(const cuda::PackedToken* table, int tokens) {
+    return std::count_if(Uploaded(table), Uploaded(table) + tokens,
+                         [](const cuda::PackedToken& token) { return token.prefix_length > 0; });
+  }
+
   bool Is(const std::string& part) const { return name_.find(part) != std::string::npos; }
   void Other(double bytes) const { AddEffort(stream_, "other", {0, bytes}); }
 
   template <typename Call>
   void Rows(const Call& call, double matrices) const {
     Other(matrices * ValueBytes(call) * call.tokens * call.width);
+  }
+
+  void ReadCache(const cuda::CacheReader& call, double value_bytes) const {
+    Other(2 * value_bytes * call.rows * Width(call.shape));
+    const int dim = call.shape.head_dim;
+    const double head = call.cache.scales ? kernels::Fp8HeadBytes(dim) : 2 * dim * value_bytes;
+    AddEffort(stream_, "cache", [call, head] {
+      const int* const starts = Uploaded(call.group_starts);
+      const int *prompts = Uploaded(call.prompt.lengths), *own = Uploaded(call.own.lengths);
+      double tokens = 0;
+      for (int group = 0; group < call.rows && starts[group] < starts[group + 1]; ++group) {
+        int shortest = call.rule.window;
+        for (int row = starts[group]; row < starts[group + 1]; ++row) {
+          tokens += std::min(own[row], call.rule.window);
+          shortest = std::min(shortest, own[row]);
+        }
+        tokens += std::min(prompts[group], call.rule.window - shortest);
+      }
+      return Effort{0, tokens * call.shape.kv_heads * head};
+    });
   }
 
   void Attend(const cuda::PackedCall& call, bool backward) const {

@@ -4,19 +4,20 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "kernels/cuda/calls.h"
 #include "tests/sim_gpu/emulator/simt.h"
 #include "tests/sim_gpu/libraries/numbers.h"
 
 // What kernels/cuda/hardware.cuh and CUDA's own headers give a kernel, for the CPU. The layouts are
-// those of the PTX manual's "Matrix Fragments for mma.m16n8k16" and "ldmatrix".
+// those of the PTX manual's "Matrix Fragments for mma.m16n8k16", "ldmatrix" and "movmatrix".
 
 #define __device__
 // Each kernel must stay a function with a symbol.
 #define __global__ __attribute__((used, noinline))
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 namespace cohort::kernels::cuda {
 
@@ -44,10 +45,24 @@ inline float __fdividef(float a, float b) { return std::abs(b) > 0x1p126f ? a * 
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline void atomicAdd(uint32_t* sum, uint32_t amount) { *sum += amount; }
 
+inline uint32_t atomicInc(uint32_t* count, uint32_t most) {
+  return std::exchange(*count, *count >= most ? 0 : *count + 1);
+}
+inline void __threadfence() {}  // Blocks run one after another.
+
 inline float Exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
 inline uint32_t PackBf16(float low, float high) {
   return uint32_t{sim_gpu::ToBf16(high)} << 16 | sim_gpu::ToBf16(low);
+}
+
+inline uint32_t MultiplyBf16(uint32_t a, uint32_t b) {
+  // In float64 no factor is subnormal, which would be slow.
+  const auto value = [](uint32_t bits) -> double {
+    const uint32_t size = bits & 0x7FFF;
+    return (bits & 0x8000 ? -1 : 1) * (size < 0x80 ? size * 0x1p-133 : sim_gpu::FromBf16(size));
+  };
+  return PackBf16(value(a) * value(b), value(a >> 16) * value(b >> 16));
 }
 
 inline void __syncthreads() { emulator::SyncBlock(); }
@@ -76,6 +91,8 @@ inline uint32_t __ballot_sync(unsigned mask, bool vote) {
 }
 
 inline int __popc(uint32_t bits) { return std::popcount(bits); }
+
+inline int __ffs(uint32_t bits) { return bits == 0 ? 0 : std::countr_zero(bits) + 1; }
 
 inline void CopyAsync(void* shared, const void* global, bool is_wanted) {
   emulator::StartCopy(shared, is_wanted ? global : nullptr);
@@ -117,6 +134,13 @@ inline void LoadMatricesTransposed(uint32_t (&out)[4], const void* shared) {
     out[matrix] = Half(rows[row][column / 2], column) | Half(rows[row + 1][column / 2], column)
                                                             << 16;
   }
+}
+
+inline uint32_t TransposeMatrix(uint32_t pair) {
+  const emulator::Offers& pairs = emulator::Exchange(emulator::Collective::kShuffle, {pair});
+  const unsigned column = threadIdx.x % 32 / 4, row = threadIdx.x % 4 * 2;
+  return Half(pairs[4 * row + column / 2][0], column) |
+         Half(pairs[4 * row + 4 + column / 2][0], column) << 16;
 }
 
 // Lane 4g + t holds two pairs of each of A's rows g and g + 8 and of B's column g, and gets the

@@ -55,7 +55,8 @@ void CheckAddresses(Call call, const std::string& name) {
 
 // Empty unless the kernel takes a Call.
 template <typename Call>
-std::function<void()> EmulateWith(cudaStream_t stream, const Kernel& kernel, Geometry shape, const void* argument) {
+std::function<void()> EmulateWith(cudaStream_t stream, const Kernel& kernel, Geometry shape,
+                                  const void* argument) {
   static const auto* const parameters = new std::string("(" + Demangle(typeid(Call).name()) + ")");
   if (!kernel.name.ends_with(*parameters)) return nullptr;
   const auto function = reinterpret_cast<void (*)(Call)>(FindFunction(kernel.name));
@@ -74,7 +75,8 @@ std::function<void()> EmulateWith(cudaStream_t stream, const Kernel& kernel, Geo
 // Makes the compiler instantiate every kernel that Cohort can launch.
 void UseEveryKernel(const cuda::KernelCall& call) { cuda::RunAny(call, nullptr); }
 
-std::function<void()> Emulate(cudaStream_t stream, const Kernel& kernel, Geometry geometry, const void* argument) {
+std::function<void()> Emulate(cudaStream_t stream, const Kernel& kernel, Geometry geometry,
+                              const void* argument) {
   std::function<void()> compute;
   [&]<typename... Calls>(const std::variant<Calls...>*) {
     ((compute = EmulateWith<Calls>(stream, kernel, geometry, argument)) || ...);

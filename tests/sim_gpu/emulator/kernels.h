@@ -14,6 +14,7 @@ struct Geometry {
 
 // What a launch of one of Cohort's kernels computes, from a copy of its argument. It faults if that
 // holds an address of the host or of another device, and counts its effort.
-std::function<void()> Emulate(CUstream_st* stream, const Kernel& kernel, Geometry geometry, const void* argument);
+std::function<void()> Emulate(CUstream_st* stream, const Kernel& kernel, Geometry geometry,
+                              const void* argument);
 
 }  // namespace sim_gpu

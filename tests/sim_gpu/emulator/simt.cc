@@ -132,9 +132,11 @@ void RunGrid(Dim3 grid, int count, size_t shared_bytes, const std::function<void
   failure = nullptr;
   shared_size = shared_bytes;
   blockDim = count;
+  static bool is_reversed = false;
+  is_reversed = !is_reversed;
   for (unsigned y = 0; y < grid.y; ++y) {
     for (unsigned x = 0; x < grid.x; ++x) {
-      blockIdx = {x, y, 0};
+      blockIdx = is_reversed ? Dim3(grid.x - 1 - x, grid.y - 1 - y, 0) : Dim3(x, y, 0);
       is_downwards = (x + y) % 2 == 1;
       RunBlock(count);
     }

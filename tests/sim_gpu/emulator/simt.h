@@ -8,7 +8,8 @@
 // Runs a CUDA kernel's threads as coroutines on one CPU thread, a block at a time.
 //
 // The schedule is as unfair as CUDA allows: a lane runs until it must wait for its warp, and a warp
-// until it must wait for its block, upwards in one block and downwards in the next. Shared memory
+// until it must wait for its block, upwards in one block and downwards in the next. Blocks run
+// backwards in every other launch. Shared memory
 // starts as NaN, and so does the target of a copy until its thread waits for it. So a missing
 // barrier or wait gives a wrong result.
 namespace cohort::kernels::emulator {
