@@ -268,14 +268,18 @@ void MemoryPlanner::GrowMicroBatch(MemoryPlan& plan, double budget) const {
   // Recomputing costs about a third more. That is worse than small micro-batches, unless they are
   // too small for the products, or would spend as much on repeating their prompts.
   const int64_t kept = plan.most_kept_tokens;
-  const int64_t enough = std::min(
-      wanted, std::max<int64_t>(PlentyOfTokens(process_) / 8, std::ceil(3 * rows_.mean_prompt())));
+  const int64_t group = step_tokens_ / job_.prompts_per_step();
+  const int64_t repeats_little = std::min<int64_t>(group, std::ceil(3 * rows_.mean_prompt()));
+  const int64_t enough = std::min(wanted, std::max(PlentyOfTokens(process_) / 8, repeats_little));
   if (kept >= enough || (job_.has_gradient_checkpointing() && !job_.gradient_checkpointing())) {
     plan.micro_batch_tokens = std::min(kept, wanted);
-  } else {
-    // The smallest that is enough keeps the most layers, unless that is few in any case.
-    Grow(plan, &MemoryPlan::micro_batch_tokens, 4 * kept >= enough ? enough : wanted, budget, 1);
+    return;
   }
+  // The smallest that is enough keeps the most layers. A few layers do not pay for splitting
+  // groups, or for reading all experts more often.
+  const bool small_is_free = group <= enough && model_.mixture.experts == 0;
+  const bool keeps_layers = !job_.gradient_checkpointing() && (small_is_free || 4 * kept >= enough);
+  Grow(plan, &MemoryPlan::micro_batch_tokens, keeps_layers ? enough : wanted, budget, 1);
 }
 
 std::vector<int64_t> MemoryPlanner::PartlyKeptTokens(const MemoryPlan& plan) const {

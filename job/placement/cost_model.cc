@@ -123,7 +123,7 @@ CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1:
   bandwidth_ = ShardsOf(job) * card.bandwidth;
 
   head_ = 1.0 * model.hidden_size * model.vocab_size;
-  body_ = BodyWeights(model);
+  recomputed_ = body_ = BodyWeights(model);
   if (job.has_teacher()) {
     const ModelConfig& scorer = teacher.model ? *teacher.model : model;
     teacher_body_ = BodyWeights(scorer);
@@ -145,8 +145,12 @@ CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1:
     }
     state_bytes_ += 4 * part.state;
     pair_flops_ += part.pair_flops;
-    kept_values_ += 2 * model.hidden_size + part.kept;
+    // Nothing reads a layer's last product again, but for a norm.
+    if (part.type != model.layers[part.layer].feed_forward || model.output_norms) continue;
+    if (!part.sites.empty()) recomputed_ -= part.sites.back().weights();
+    if (!part.expert.empty()) recomputed_ -= model.mixture.chosen * part.expert.back().weights();
   }
+  if (efficiency.count_small_ops) small_ = CountSmallOps(model, ToLoraConfig(job.lora()));
   token_cache_bytes_ = ShardsOf(job) * footprint.CachedToken();
   adapter_ = static_cast<double>(footprint.adapter_values());
 
@@ -159,8 +163,15 @@ CostModel::CostModel(const ModelConfig& model, const v1::JobSpec& job, const v1:
 }
 
 // Each shard runs all of the tower.
-double CostModel::VisionFlops() const {
-  return model_.vision ? ShardsOf(job_) * model_.vision->Flops(lengths_.image) : 0;
+double CostModel::VisionSeconds() const {
+  if (!model_.vision) return 0;
+  const double attention = model_.vision->AttentionFlops(lengths_.image);
+  const double products = model_.vision->Flops(lengths_.image) - attention;
+  // A block moves about twice the bytes that it holds at once.
+  const double moved = 2.0 * model_.vision->tower().depth *
+                       model_.vision->WorkBytes(lengths_.image, value_bytes_, /*twins=*/false);
+  return ShardsOf(job_) * ((products + attention / efficiency_.attention) / flops_ +
+                           (efficiency_.count_small_ops ? StreamSeconds(moved) : 0));
 }
 
 std::optional<CostModel> CostModel::WithShards(int shards) const {
@@ -227,10 +238,10 @@ double CostModel::DecodeBytes(double rows) const {
 }
 
 double CostModel::RolloutSeconds(double groups, Split split) const {
-  const double prompt = lengths_.prompt, flops = flops_ * efficiency_.matmul;
-  const double bandwidth = bandwidth_ * efficiency_.streaming;
-  const double prefill = (2 * body_ * prompt + VisionFlops()) / flops +
-                         pair_flops_ * Square(prompt) / 2 / (flops_ * efficiency_.attention);
+  const double prompt = lengths_.prompt;
+  const double prefill = 2 * body_ * prompt / flops_ + VisionSeconds() +
+                         pair_flops_ * Square(prompt) / 2 / (flops_ * efficiency_.attention) +
+                         StreamSeconds(prompt * small_.forward * value_bytes_);
 
   // Groups that the cache or the batch cannot hold together take turns.
   const MemoryPlan& memory = PlanOf(WorkerOf(split));
@@ -240,18 +251,21 @@ double CostModel::RolloutSeconds(double groups, Split split) const {
                 groups * job_.num_generations() / std::max<int64_t>(memory.decode_rows, 1)});
   const double decode_steps =
       turns * (efficiency_.batch_stays_full ? tokens_ / job_.num_generations() : longest_);
+  const double sampled = groups * tokens_;
+  // Logits are written and read in float32.
+  const double logit_bytes = efficiency_.count_small_ops ? 4.0 * model_.vocab_size : 0;
   const double weights =
-      std::max(decode_steps * DecodeBytes(groups * tokens_ / decode_steps) / bandwidth,
-               2 * (body_ + head_) * groups * tokens_ / flops);
+      std::max(StreamSeconds(decode_steps * DecodeBytes(sampled / decode_steps) +
+                             sampled * (small_.products * value_bytes_ + logit_bytes)),
+               2 * (body_ + head_) * sampled / flops_);
   // A group reads its prompt's keys once for all its samples.
-  const double cache =
-      groups *
-      ((prompt * longest_ + own_pairs_) * token_cache_bytes_ + tokens_ * 2 * state_bytes_) /
-      bandwidth;
-  const double launches = decode_steps * model_.layers.size() * efficiency_.decode_layer_seconds;
+  const double cache = StreamSeconds(
+      groups * (prompt * longest_ + own_pairs_) * token_cache_bytes_ + sampled * 2 * state_bytes_);
+  const double rest = StreamSeconds(sampled * (small_.decode * value_bytes_ + logit_bytes)) +
+                      decode_steps * small_.decode_launches * efficiency_.launch_seconds;
   const double sums =
       SumSeconds(groups * prompt) + decode_steps * SumSeconds(groups * tokens_ / decode_steps);
-  return groups * prefill + weights + cache + launches + sums;
+  return groups * prefill + weights + cache + rest + sums;
 }
 
 double CostModel::LearnSeconds(Split split) const {
@@ -270,25 +284,37 @@ double CostModel::LearnSeconds(Split split) const {
   const double extra = iterations * recomputed + reference;
   const double passes = 2 * iterations + extra;
 
+  const double scored = completion * (2 * iterations + reference);
+  const double body = body_ * (2 * iterations + reference) + recomputed_ * iterations * recomputed;
+  const double towers = ToLoraConfig(job_.lora()).TargetsTower() ? 4 * iterations : 1;
+  // A learner that sampled a prompt itself has some of its work already.
+  const bool has_sampled = split.workers == 0 && (split.colocated || split.learners == 1);
+  const double saved = efficiency_.count_small_ops && has_sampled && MethodOf(job_).samples
+                           ? PromptSaving(model_, job_, rows_, memory)
+                           : 0;
   const double dense =
-      2 * body_ * tokens * passes + 2 * head_ * completion * (2 * iterations + reference) +
-      2 * (teacher_body_ * tokens + teacher_head_ * completion) +
-      prompts * VisionFlops() * (ToLoraConfig(job_.lora()).TargetsTower() ? 4 * iterations : 1);
+      (1 - saved) * prompts * (2 * body * prompt / flops_ + towers * VisionSeconds()) +
+      2 * ((body + teacher_head_) * completion + head_ * scored + teacher_body_ * tokens) / flops_;
   const double pairs = prompts * Square(prompt) / 2 + completion * prompt + groups * own_pairs_;
   const double attention = pair_flops_ * pairs * (kAttentionPasses * iterations + extra);
-  double seconds =
-      dense / (flops_ * efficiency_.matmul) + attention / (flops_ * efficiency_.attention);
-  seconds += (passes + job_.has_teacher()) * SumSeconds(tokens);
-  const double layers = model_.layers.size();
-  if (efficiency_.count_small_ops) {
-    // Each value is written once and read once in a pass.
-    seconds += passes * tokens * kept_values_ * 2 * value_bytes_ / bandwidth_;
-    const double micro_batches =
-        tokens / std::max<double>(std::min<double>(memory.micro_batch_tokens, tokens), 1);
-    seconds += passes * micro_batches * (dequantized_bytes_ + expert_bytes_) / bandwidth_;
-    seconds += 2 * adapter_ * tokens * (passes + iterations) / flops_;
-  }
-  return std::max(seconds, layers * efficiency_.learn_layer_seconds * passes / 2);
+  double seconds = dense + attention / (flops_ * efficiency_.attention) +
+                   (passes + job_.has_teacher()) * SumSeconds(tokens);
+  if (!efficiency_.count_small_ops) return seconds;
+
+  const double forwards = iterations + extra + job_.has_teacher();
+  const double micro_batches =
+      tokens / std::max<double>(std::min<double>(memory.micro_batch_tokens, tokens), 1);
+  const double launches =
+      micro_batches * (forwards * small_.forward_launches + iterations * small_.backward_launches);
+  // Small micro-batches wait for the experts' weights, and quantised ones are written out.
+  const double experts =
+      std::max(passes * micro_batches * StreamSeconds(expert_bytes_) - dense, 0.0);
+  seconds += experts + launches * efficiency_.launch_seconds +
+             StreamSeconds(tokens * (forwards * small_.forward + iterations * small_.backward) *
+                               value_bytes_ +
+                           scored / 2 * model_.vocab_size * (4 + value_bytes_) +
+                           passes * micro_batches * dequantized_bytes_);
+  return std::max(seconds, launches * efficiency_.host_seconds);
 }
 
 double CostModel::LinkBandwidth(int gpus) const {

@@ -9,6 +9,7 @@
 #include "cohort/v1/job.pb.h"
 #include "cohort/v1/machine.pb.h"
 #include "job/memory/memory_plan.h"
+#include "job/placement/small_ops.h"
 
 // A job's step time on GPUs, worked out from its arithmetic, its memory traffic and its memory
 // plan.
@@ -44,23 +45,23 @@ struct Lengths {
   std::vector<int> completions;
 };
 
-// How far real kernels fall short of the ceilings. The shares come from library kernels timed on an
-// H100, and the fixed costs are estimates.
+// How far real kernels fall short of the ceilings. The first three fit what cuBLAS and flash
+// attention took on an H100, where large products reach their ceiling. The rest are estimates.
 struct Efficiency {
-  double matmul = 0.9;
   double attention = 0.25;
-  double streaming = 0.85;  // Of weights and of the KV cache, while decoding.
-  double decode_layer_seconds = 30e-6;
-  double learn_layer_seconds = 400e-6;  // Launching one layer's forward and backward.
+  double streaming = 0.9;
+  double launch_seconds = 3.5e-6;  // That the card spends on a kernel besides its work.
+  double host_seconds = 8e-6;      // That the host needs to launch one outside a graph.
   double message_seconds = 200e-6;
-  double sum_seconds = 20e-6;   // The least for an all-reduce among shards.
-  bool count_small_ops = true;  // Norms, activations and the adapter's own products.
+  double sum_seconds = 20e-6;  // The least for an all-reduce among shards.
+  // Norms, activations, the adapter's own products, and what a learner keeps of a prompt.
+  bool count_small_ops = true;
   // As a floor assumes: a sample that ends is replaced at once, so the longest sets no pace.
   bool batch_stays_full = false;
 };
 
 // What a floor assumes: every product and copy at the card's ceiling, and nothing else to pay for.
-inline constexpr Efficiency kIdeal = {1, 1, 1, 0, 0, 0, 0, false, true};
+inline constexpr Efficiency kIdeal = {1, 1, 0, 0, 0, 0, false, true};
 
 // Each learner and each worker is one copy of the model, on `shards` GPUs. With no workers and
 // without `colocated`, the first learner also generates.
@@ -118,7 +119,9 @@ class CostModel {
   int64_t adapter_parameters() const { return static_cast<int64_t>(adapter_); }
 
  private:
-  double VisionFlops() const;
+  // For one prompt.
+  double VisionSeconds() const;
+  double StreamSeconds(double bytes) const { return bytes / (bandwidth_ * efficiency_.streaming); }
   // The last four both learn and generate. kBoth and kInTurn are the only process.
   enum Role { kLearner, kWorker, kBoth, kFirstOfMany, kInTurn, kColocated };
 
@@ -148,10 +151,11 @@ class CostModel {
   double value_bytes_;
   // Numbers of parameters.
   double body_ = 0, head_ = 0, adapter_ = 0, teacher_body_ = 0, teacher_head_ = 0;
+  double recomputed_ = 0;  // Those that a layer needs to compute its activations again.
   double pair_flops_ = 0;  // One query against one key, in every layer.
   double dense_bytes_ = 0, expert_bytes_ = 0, dequantized_bytes_ = 0;
   double token_cache_bytes_ = 0, state_bytes_ = 0;
-  double kept_values_ = 0;  // What the layers keep of one token for the backward pass.
+  SmallOps small_;
   // Of one group: its completions' tokens, their pairs with each other, and the longest.
   double tokens_ = 0, own_pairs_ = 0, longest_ = 0;
 };

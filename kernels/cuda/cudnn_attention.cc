@@ -50,8 +50,12 @@ class GraphBuilder {
         .set_compute_data_type(fe::DataType_t::FLOAT);
     const GraphTensor q = Queries(Input(), kQ), k = Keys(Input(), kK), v = Keys(Input(), kV);
     if (!shape_.backward) {
+      // Only this form takes every mask, so it serves both passes.
       const auto [out, lse] =
-          graph_.sdpa(q, k, v, Masked(fe::graph::SDPA_attributes()).set_generate_stats(true));
+          graph_.sdpa(q, k, v,
+                      Masked(fe::graph::SDPA_attributes())
+                          .set_generate_stats(true)
+                          .set_implementation(fe::AttentionImplementation_t::COMPOSITE));
       Outputs(out, kOut)->set_output(true);
       Lse(lse)->set_output(true);
       return;

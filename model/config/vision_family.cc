@@ -25,13 +25,17 @@ double VisionFamily::Weights() const {
          width * (patch + projector + 2.0 * tower_.num_position_embeddings);
 }
 
-double VisionFamily::Flops(double tokens) const {
+double VisionFamily::AttentionFlops(double tokens) const {
   const double patches = tokens * tower_.patches_per_token();
   const double full = tower_.window > 0 ? tower_.full_blocks.size() : tower_.depth;
   const double seen = full * patches + (tower_.depth - full) * tower_.window * tower_.window *
                                            tower_.patches_per_token();
-  return patches * (2 * SiteWeights("vision") + 4 * seen * tower_.hidden_size) +
-         tokens * 2 * SiteWeights("merger");
+  return 4 * patches * seen * tower_.hidden_size;
+}
+
+double VisionFamily::Flops(double tokens) const {
+  return AttentionFlops(tokens) +
+         2 * tokens * (tower_.patches_per_token() * SiteWeights("vision") + SiteWeights("merger"));
 }
 
 double VisionFamily::WorkBytes(double tokens, double value, bool twins) const {

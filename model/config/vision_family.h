@@ -98,6 +98,7 @@ class VisionFamily {
   // For one image. `value` is the bytes of an activation, and `twins` whether ops run as plain
   // ATen.
   double Flops(double tokens) const;
+  double AttentionFlops(double tokens) const;  // Its part of those.
   double WorkBytes(double tokens, double value, bool twins) const;
   double BackwardBytes(double tokens, double value) const;
 

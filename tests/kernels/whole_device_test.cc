@@ -53,7 +53,7 @@ TEST_P(SelfCheckTest, PassesSoundKernelsAtAModelsSizes) {
 class FaultyOps final : public Ops {
   at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation,
                              Margins margins) const override {
-    return Ops::GatedActivation(gate_up, activation, margins).mul(1.03);
+    return Ops::GatedActivation(gate_up, activation, margins).mul_(1.03);
   }
   at::Tensor Dropout(const at::Tensor& x, const at::Tensor&, uint64_t, float) const override {
     return x.mul(NAN);
@@ -69,11 +69,11 @@ TEST(SelfCheckFaultTest, NamesEachKernelThatIsWrongOrDoesNotRun) {
   for (const KernelCheck& check : CheckKernels(at::kCPU, {}, Provider::kOwn, &faulty)) {
     if (!check.passed()) failed.push_back(check.name + ":" + check.error);
   }
-  EXPECT_EQ(failed,
-            (std::vector<std::string>{"gated_activation:", "dropout:", "sample:no kernel image"}));
+  EXPECT_EQ(failed, (std::vector<std::string>{
+                        "gated_activation:", "dropout:", "low_rank:", "sample:no kernel image"}));
   const KernelShapes learner = {.dropout = false, .generates = false};
   const auto checks = CheckKernels(at::kCPU, learner, Provider::kOwn, &faulty);
-  EXPECT_EQ(std::ranges::count(checks, false, &KernelCheck::passed), 1);
+  EXPECT_EQ(std::ranges::count(checks, false, &KernelCheck::passed), 2);
 }
 
 using GraphTest = OpsTest;
