@@ -101,6 +101,18 @@ def test_an_adapted_tower(tmp_path, tiny, gpus, family, dtype):
     check_step(gpus(), tmp_path, tiny(family), dtype, adapter=adapter, **pictures)
 
 
+@pytest.mark.parametrize("dtype", BOUNDS)
+def test_an_fp8_cache(tmp_path, tiny, gpus, dtype):
+    """The cache is small, so samples give their pages up and are prefilled again."""
+    settings = {"kv_cache_dtype": "fp8", "kv_cache_tokens": 256}
+    check_step(gpus(), tmp_path, tiny(), dtype, sampler="bfloat16", **settings)
+
+
+@pytest.mark.parametrize("rank", [6, 32, 48])
+def test_ranks_on_both_sides_of_the_fused_ones(tmp_path, tiny, gpus, rank):
+    check_step(gpus(), tmp_path, tiny(), "bfloat16", adapter={"r": rank, "lora_alpha": rank})
+
+
 def test_the_twins(tmp_path, tiny, gpus):
     check_step(gpus(), tmp_path, tiny("gemma2"), "float32", "--kernels=reference")
 
@@ -112,7 +124,7 @@ def test_float32_is_not_rounded_where_the_environment_asks_for_tf32(tmp_path, ti
 
 @pytest.mark.parametrize("dtype", BOUNDS)
 def test_a_long_prompt_is_learned_from_the_samplers_products(tmp_path, gpus, dtype):
-    """It also has too many keys for each token to be copied for a library's attention."""
+    """It is also too long to be copied for each sample, so a library attends in two passes."""
     model = tiny_model("qwen2", tmp_path / "model", intermediate_size=1024)
     short = {"benchmark": {"completion_lengths": [1, 2, 3, 5] * 2}, "num_generations": 8}
     rows = [{"prompt": "~" * 530}]
@@ -199,6 +211,17 @@ def test_sampler_and_learner_agree_in_a_deep_model(tmp_path, gpus, family):
     for metrics in gpus().train(job, device="cuda").metrics:
         assert 0.5 < metrics["entropy"] < 1.5
         assert metrics["logprob_gap_exp"] < 1.05
+
+
+@pytest.mark.timeout(3600)
+def test_the_quickstart_with_an_fp8_cache(tmp_path, gpus):
+    changes = {"kv_cache_dtype": "fp8", "max_steps": 2, "output_dir": str(tmp_path / "out")}
+    flags = [f"--set={name}={value}" for name, value in (changes | {"eval.max_rows": 2}).items()]
+    published_model()
+    gpus().run("train", ROOT / "examples/quickstart/job.yaml", "--device=cuda", *flags)
+    gaps = [line["logprob_gap_exp"] for line in Run(tmp_path / "out").metrics]
+    print(gaps)
+    assert len(gaps) == 2 and max(gaps) < 1.05
 
 
 @pytest.mark.timeout(3600)

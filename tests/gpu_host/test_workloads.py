@@ -37,5 +37,5 @@ def test_a_profile_counts_each_kernel_of_one_step(tmp_path, flags):
     )
     calls = {entry["name"]: entry["calls"] for entry in result["profile"]}
     assert [count for name, count in calls.items() if name.startswith("SampleKernel")] == [32]
-    assert calls["DecodeKernel<64>"] == 32 * 30
+    assert calls["DecodeKernel<64, false>"] == 32 * 30
     assert sum(entry["seconds"] for entry in result["profile"]) < result["step_s"]
