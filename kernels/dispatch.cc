@@ -73,7 +73,7 @@ class Call {
   }
 
   void CheckCache(const KvPages& cache, int64_t kv_heads, int64_t head_dim) const {
-    TORCH_CHECK(!cache.is_fp8() || head_dim % kFp8ValuesPerStepByte == 0, op_,
+    TORCH_CHECK(!cache.is_fp8() || head_dim % kFp8HeadMultiple == 0, op_,
                 ": an FP8 cache cannot have heads of ", head_dim);
     KvPages given = cache;
     given.ForEachTensor(cache.keys.size(0), kv_heads, head_dim, first_.scalar_type(),

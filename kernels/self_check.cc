@@ -240,7 +240,7 @@ class Trial {
   // key and value they keep is compared.
   Results Fp8Store() {
     const KvPages cache = EmptyCache(3, /*fp8=*/true);
-    const Qkv qkv = RandomQkv(kProductRows, 1, shapes_.kv_heads, shapes_.head_dim);
+    const Qkv qkv = RandomQkv(kProductRows, shapes_.heads, shapes_.kv_heads, shapes_.head_dim);
     const at::Tensor slots = Counting(kProductRows, 2);
     ops_.StoreInCache(qkv, cache, slots);
     return {KeptShare(cache, slots, qkv)};
@@ -270,7 +270,7 @@ class Trial {
   }
 
   // The squared error of what the cache has at the slots, over the squares of what it should have,
-  // is about 0.0006 for FP8. This is 1 less ten times that.
+  // is about 0.0004 for FP8. This is 1 less ten times that.
   static at::Tensor KeptShare(const KvPages& cache, const at::Tensor& slots, const Qkv& wanted) {
     const Qkv read = cache.Read(slots, at::kFloat);
     const auto share = [](const at::Tensor& x, const at::Tensor& exact) {
@@ -300,8 +300,10 @@ class Trial {
       results.push_back(KeptShare(cache, tokens.slots, exact));
       tokens.heads.kv_heads = 0;
       tokens.joined = Random({rows, shapes_.heads * dim});
-      cache.scales.copy_(Floats(cache.scales.sizes()).abs().div(200));
-      cache.steps.copy_(at::randint(256, cache.steps.sizes(), generator_, at::kByte));
+      for (const at::Tensor& factors : {cache.key_factors, cache.value_factors}) {
+        factors.copy_(at::randint(256, factors.sizes(), generator_, at::kByte));
+        factors.select(3, 0).remainder_(3).add_(119);
+      }
     }
     for (const at::Tensor& half : {cache.keys, cache.values}) {
       const at::Tensor x = at::randn(half.sizes(), generator_);

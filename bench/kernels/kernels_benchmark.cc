@@ -231,7 +231,7 @@ class Suite {
     cache.ForEachTensor(
         groups.Pages(), kv_heads, dim, tokens.joined.scalar_type(), fp8,
         [&](at::Tensor& tensor, const std::vector<int64_t>& sizes, at::ScalarType type) {
-          tensor = Random(sizes).abs_().mul_(fp8 ? 16 : 1).to(type);
+          tensor = fp8 ? Random(sizes).clamp_(-1, 1).add_(112).to(type) : Random(sizes);
         });
     const double head = fp8 ? Fp8HeadBytes(dim) : 2 * dim * Element();
     TimeTraffic(state, head * groups.Tokens() * kv_heads,

@@ -40,8 +40,8 @@ kernels::KernelShapes ShapesOf(const ModelConfig& model, int layer, const v1::Jo
       .dropout = shared || job.lora().lora_dropout() > 0,
       .quantized = model.quantization || job.load_in_4bit(),
       .several_adapters = shared,
-      .fp8_cache = (shared || HasFp8Cache(job)) &&
-                   model.HeadDim(layer) % kernels::kFp8ValuesPerStepByte == 0,
+      .fp8_cache =
+          (shared || HasFp8Cache(job)) && model.HeadDim(layer) % kernels::kFp8HeadMultiple == 0,
       .rank = std::clamp(job.lora().r(), 2, kernels::kMostFusedRank) / 2 * 2,
       .learns = process.learns,
       .generates = process.generates};

@@ -400,11 +400,9 @@ std::string MemoryPlanner::Remedy(int64_t bytes) const {
 absl::Status MemoryPlanner::CheckFits(int64_t bytes) const {
   for (const PartShape& part : PartShapes(model_)) {
     const int dim = model_.HeadDim(part.layer);
-    if (!HasFp8Cache(job_) || part.cached == 0 || dim % kernels::kFp8ValuesPerStepByte == 0)
-      continue;
+    if (!HasFp8Cache(job_) || part.cached == 0 || dim % kernels::kFp8HeadMultiple == 0) continue;
     return InputError("kv_cache_dtype is fp8, which needs heads whose size is a multiple of ",
-                      kernels::kFp8ValuesPerStepByte, ", but this model's have ", dim,
-                      ". Remove it.");
+                      kernels::kFp8HeadMultiple, ", but this model's have ", dim, ". Remove it.");
   }
   const int least_pages = PagesFor(rows_.longest_prompt()) + PagesFor(longest_completion_);
   const bool cache_holds_one = !process_.generates || Least().cache_pages >= least_pages;

@@ -21,29 +21,41 @@ struct Fp8Head {
         index((slot / kPageTokens * cache.keys.size(1) + kv_head) * kPageTokens +
               slot % kPageTokens),
         codes(Data<uint8_t>(is_key ? cache.keys : cache.values) + index * dim),
-        steps(is_key ? Data<uint8_t>(cache.steps) + index * dim / kFp8ValuesPerStepByte : nullptr),
-        scale(Data<c10::BFloat16>(cache.scales) + 2 * index + !is_key) {}
+        factors(Data<uint8_t>(is_key ? cache.key_factors : cache.value_factors) +
+                index * Fp8FactorBytes(dim, is_key)),
+        is_key(is_key) {}
 
-  void Write(const float* x) const {
+  using Vector = float[kFp8Vector];
+
+  // It divides x by the head's power.
+  void Write(float* x, const float* weights) const {
     uint32_t largest = 0;
     for (int i = 0; i < dim; ++i) largest = std::max(largest, MagnitudeOf(x[i]));
-    *scale = Fp8Scale(largest);
-    for (int column = 0; column < dim; column += kFp8Block) {
-      float block[kFp8Block];
-      for (int i = 0; i < kFp8Block; ++i) block[i] = x[column + i] / static_cast<float>(*scale);
-      const int step = steps != nullptr ? BestFp8Step(block) : 0;
-      const uint64_t bytes = Fp8Codes(block, step);
-      std::memcpy(codes + column, &bytes, kFp8Block);
-      if (steps == nullptr) continue;
-      uint8_t& pair = steps[column / kFp8ValuesPerStepByte];
-      pair = column % kFp8ValuesPerStepByte == 0 ? step : pair | step << 4;
+    std::fill_n(factors, Fp8FactorBytes(dim, is_key), 0);
+    factors[0] = Fp8Exponent(largest);
+    Loops().Scale(x, dim, 1 / Fp8Power(factors[0]), x);
+    const auto* const vectors = reinterpret_cast<const Vector*>(x);
+    const int each = Fp8Block(is_key) / kFp8Vector;
+    for (int block = 0; block < dim / Fp8Block(is_key); ++block) {
+      const int first = block * each, end = first + each;
+      const int step = BestFp8Step([&](int tried) {
+        float error = 0;
+        for (int i = first; i < end; ++i)
+          error += Fp8Error(vectors[i], reinterpret_cast<const Vector*>(weights)[i], tried);
+        return error;
+      });
+      factors[1 + block / 2] |= step << block % 2 * 4;
+      for (int i = first; i < end; ++i) {
+        const uint64_t bytes = Fp8Codes(vectors[i], step);
+        std::memcpy(codes + i * kFp8Vector, &bytes, kFp8Vector);
+      }
     }
   }
 
   const int dim;
   const int64_t index;
-  uint8_t *const codes, *const steps;
-  c10::BFloat16* const scale;
+  uint8_t *const codes, *const factors;
+  const bool is_key;
 };
 
 // A product with a subnormal number is slow, so each code is worked out once.
@@ -77,11 +89,11 @@ KeyRows ReadFp8(const KvPages& cache, const int* pages, int kv_head, int length,
     const int64_t slot = int64_t{pages[token / kPageTokens]} * kPageTokens + token % kPageTokens;
     for (const bool is_key : {true, false}) {
       const Fp8Head head(cache, slot, kv_head, is_key);
-      for (int column = 0; column < dim; column += kFp8Block) {
-        const float factor = is_key ? Fp8FactorAt(head.steps, column) : 1;
-        for (int i = column; i < column + kFp8Block; ++i) x[i] = kFp8Values[head.codes[i]] * factor;
+      for (int column = 0; column < dim; column += kFp8Vector) {
+        const float scale = Fp8ScaleAt(head.factors, is_key, column);
+        for (int i = column; i < column + kFp8Vector; ++i) x[i] = kFp8Values[head.codes[i]] * scale;
       }
-      Loops().Scale(x, dim, *head.scale, (is_key ? rows.keys : rows.values)[token]);
+      Loops().Scale(x, dim, 1, (is_key ? rows.keys : rows.values)[token]);
     }
   }
   return rows;
@@ -105,10 +117,18 @@ void CpuOps::StoreInCache(const Qkv& qkv, const KvPages& cache, const at::Tensor
         cpu::Copy(v[t] + head * dim, dim, page.values[all[t] % kPageTokens]);
         continue;
       }
-      float* const x = cpu::HeadFloats(dim);
+      float *const x = cpu::HeadFloats(2 * dim), *const weights = x + dim;
+      const int sharing = Size(qkv.q, 1) / kv_heads;
+      std::fill_n(weights, dim, 0);
+      for (int64_t i = head * sharing; i < (head + 1) * sharing; ++i) {
+        const cpu::Row q = cpu::RowsIn(qkv.q)[t] + i * dim;
+        cpu::Loops().Multiply(q, q, dim, x);
+        cpu::Loops().Add(weights, x, dim, weights);
+      }
       for (const bool is_key : {true, false}) {
+        if (!is_key) std::fill_n(weights, dim, 1);
         cpu::Loops().Scale((is_key ? k : v)[t] + head * dim, dim, 1, x);
-        cpu::Fp8Head(cache, all[t], head, is_key).Write(x);
+        cpu::Fp8Head(cache, all[t], head, is_key).Write(x, weights);
       }
     }
   });

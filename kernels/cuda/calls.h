@@ -53,14 +53,15 @@ struct HeadShape {
 
 // KvPages.
 struct Pages {
-  void *keys, *values, *scales;
-  uint8_t* steps;
+  void *keys, *values;
+  uint8_t *key_factors, *value_factors;
 };
 
 struct StoreFp8Call {
   bool is_bf16;
-  int tokens, kv_heads, head_dim;
-  const void *k, *v;
+  int tokens;
+  HeadShape shape;
+  const void *q, *k, *v;
   Pages cache;
   const int64_t* slots;
 };

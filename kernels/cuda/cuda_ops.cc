@@ -35,8 +35,8 @@ cuda::Logits Describe(const at::Tensor& logits, const LogitOptions& options) {
 }  // namespace
 
 cuda::Pages PagesOf(const KvPages& cache) {
-  return {cache.keys.data_ptr(), cache.values.data_ptr(), Data<void>(cache.scales),
-          Data<uint8_t>(cache.steps)};
+  return {cache.keys.data_ptr(), cache.values.data_ptr(), Data<uint8_t>(cache.key_factors),
+          Data<uint8_t>(cache.value_factors)};
 }
 
 cuda::RotaryCall RotaryCall(const at::Tensor& joined, const HeadLayout& layout,

@@ -70,9 +70,9 @@ __device__ __forceinline__ void PrepareHeads(const DecodeCall& call, const Decod
   __syncwarp();
   if (!stores) return;
   const int64_t head = HeadAt(call.rotary.slots[task.first_row], shape.kv_heads, task.kv_head);
-#pragma unroll 1
-  for (int part = 0; part < 2; ++part)
-    Page::Write(call.reader.cache, head, part == 0, shared.start.token[part]);
+  // Several tiles of one sample all store it, so they must not go by their own queries.
+  Page::Write(call.reader.cache, head, shared.start.token[0], shared.start.token[1],
+              call.grid.own_tiles == 1 ? queries : 0, shared.start.q);
   __syncwarp();
 }
 
@@ -218,7 +218,7 @@ __device__ __forceinline__ void Attend(const DecodeCall& call, const DecodeTask&
     const int later_id = page_id(page + 2);
     Page& keys = Memory::kStages == 3 ? advance(true, page + 1, next_id) : advance(false, page, id);
     PageScores scores = {};
-    const auto scales = keys.Score(scores, [&](uint32_t (&a)[4], int step) {
+    keys.Score(scores, [&](uint32_t (&a)[4], int step) {
       if constexpr (Memory::kKeepsQueries) {
         Page::LoadQuery(a, shared.start.q, step);
       } else {
@@ -232,7 +232,7 @@ __device__ __forceinline__ void Attend(const DecodeCall& call, const DecodeTask&
       if (key < (row < 8 ? first_key[0] : first_key[1]) || key >= length) score = -INFINITY;
     });
     running.Weigh(scores);
-    advance(Memory::kStages == 2, page + 1, next_id).AddValues(running.out, scores, scales);
+    advance(Memory::kStages == 2, page + 1, next_id).AddValues(running.out, scores);
     id = next_id;
     next_id = later_id;
   }
@@ -294,7 +294,7 @@ __global__ void __launch_bounds__(kWarp, D > 64 ? 8 : 12) DecodeKernel(DecodeCal
 }
 
 void Run(const DecodeCall& call, Stream stream) {
-  const bool is_fp8 = call.reader.cache.scales != nullptr;
+  const bool is_fp8 = call.reader.cache.key_factors != nullptr;
   WithHeadDim(call.reader.shape.head_dim, [&]<int D>() {
     Launch(is_fp8 ? DecodeKernel<D, true> : DecodeKernel<D, false>,
            call.grid.prompt_blocks + call.grid.own_blocks, kWarp,

@@ -57,8 +57,8 @@ at::Tensor CudaOps::DecodeAttention(const NewTokens& tokens, const KvPages& cach
   const cuda::Pages pages = PagesOf(cache);
   if (IsFloat32(joined) || !FitsTensorCores(dim) || (margins.before | margins.after) % 8 != 0 ||
       !cuda::AreAligned(rotary.joined, rotary.cos, rotary.sin, rotary.q_norm.weight,
-                        rotary.k_norm.weight, pages.keys, pages.values, pages.scales,
-                        pages.steps)) {
+                        rotary.k_norm.weight, pages.keys, pages.values, pages.key_factors,
+                        pages.value_factors)) {
     return Ops::DecodeAttention(tokens, cache, layout, options, margins);
   }
   rotary.slots = Data<int64_t>(tokens.slots);
@@ -78,8 +78,8 @@ void CudaOps::StoreInCache(const Qkv& qkv, const KvPages& cache, const at::Tenso
   if (!cache.is_fp8()) return Ops::StoreInCache(qkv, cache, slots);
   Launch(cuda::StoreFp8Call{.is_bf16 = !IsFloat32(qkv.k),
                             .tokens = Size(qkv.k, 0),
-                            .kv_heads = Size(qkv.k, 1),
-                            .head_dim = Size(qkv.k, 2),
+                            .shape = {Size(qkv.q, 1), Size(qkv.k, 1), Size(qkv.k, 2)},
+                            .q = qkv.q.data_ptr(),
                             .k = qkv.k.data_ptr(),
                             .v = qkv.v.data_ptr(),
                             .cache = PagesOf(cache),

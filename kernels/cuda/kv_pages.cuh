@@ -12,31 +12,58 @@ __device__ __forceinline__ int64_t HeadAt(int64_t slot, int kv_heads, int kv_hea
   return (slot / kPageTokens * kv_heads + kv_head) * kPageTokens + slot % kPageTokens;
 }
 
-// A whole warp stores one token's key or value of one head.
-template <typename T>
-__device__ __forceinline__ void StoreFp8(const Pages& cache, int64_t head, bool is_key,
-                                         const void* source, int dim) {
-  uint32_t largest = 0;
-  for (int column = Lane() * kFp8Block; column < dim; column += kWarp * kFp8Block) {
-    const Floats<kFp8Block> x = Load<T, kFp8Block>(source, column);
+__device__ __forceinline__ uint8_t* FactorsAt(const Pages& cache, int64_t head, bool is_key,
+                                              int dim) {
+  return (is_key ? cache.key_factors : cache.value_factors) + head * Fp8FactorBytes(dim, is_key);
+}
+
+// A whole warp stores one token's key and value of one head. query(i, column) points into one of
+// the `queries` heads that weigh the key's errors. Without any, they count alike.
+template <typename T, typename Query>
+__device__ __forceinline__ void StoreFp8(const Pages& cache, int64_t head, const T* key,
+                                         const T* value, int dim, int queries, Query query) {
+  uint32_t largest[2] = {};
+  for (int column = Lane() * kFp8Vector; column < dim; column += kWarp * kFp8Vector) {
+    const Floats<kFp8Vector> k = Load<T, kFp8Vector>(key, column),
+                             v = Load<T, kFp8Vector>(value, column);
 #pragma unroll
-    for (int i = 0; i < kFp8Block; ++i) largest = max(largest, MagnitudeOf(x[i]));
+    for (int i = 0; i < kFp8Vector; ++i) {
+      largest[0] = max(largest[0], MagnitudeOf(k[i]));
+      largest[1] = max(largest[1], MagnitudeOf(v[i]));
+    }
   }
-  largest = WarpReduce(largest, [](uint32_t a, uint32_t b) { return max(a, b); });
-  const float scale = Rounded<Bf16>(Fp8Scale(largest));
-  if (Lane() == 0) Store<Bf16, 1>(cache.scales, 2 * head + !is_key, {{scale}});
-  auto* const codes = static_cast<uint64_t*>(is_key ? cache.keys : cache.values);
-  for (int first = 0; first < dim; first += kWarp * kFp8Block) {
-    const int column = first + Lane() * kFp8Block;
-    Floats<kFp8Block> x = Load<T, kFp8Block>(source, min(column, dim - kFp8Block));
 #pragma unroll
-    for (int i = 0; i < kFp8Block; ++i) x[i] /= scale;
-    const int step = is_key ? BestFp8Step(x.values) : 0;
-    const int pair = step | __shfl_xor_sync(kAllLanes, step, 1) << 4;
-    if (column >= dim) continue;
-    codes[(head * dim + column) / kFp8Block] = Fp8Codes(x.values, step);
-    if (is_key && Lane() % 2 == 0)
-      cache.steps[(head * dim + column) / kFp8ValuesPerStepByte] = pair;
+  for (uint32_t& x : largest) x = WarpReduce(x, [](uint32_t a, uint32_t b) { return max(a, b); });
+
+  // The lanes run through the key's vectors and on through the value's.
+  for (int first = 0; first < 2 * dim; first += kWarp * kFp8Vector) {
+    const int place = first + Lane() * kFp8Vector, column = place % dim;
+    const bool is_key = place < dim;
+    const uint32_t exponent = Fp8Exponent(is_key ? largest[0] : largest[1]);
+    Floats<kFp8Vector> x = Load<T, kFp8Vector>(is_key ? key : value, column), weights;
+#pragma unroll
+    for (int i = 0; i < kFp8Vector; ++i) {
+      x[i] *= 1 / Fp8Power(exponent);
+      weights[i] = is_key && queries > 0 ? 0 : 1;
+    }
+    for (int i = 0; i < queries && is_key; ++i) {
+      const Floats<kFp8Vector> q = Load<T, kFp8Vector>(query(i, column), 0);
+#pragma unroll
+      for (int j = 0; j < kFp8Vector; ++j) weights[j] += q[j] * q[j];
+    }
+    // Two lanes share a value's block.
+    const int step = BestFp8Step([&](int tried) {
+      const float error = Fp8Error(x.values, weights.values, tried);
+      const float other = __shfl_xor_sync(kAllLanes, error, 1);
+      return is_key ? error : error + other;
+    });
+    const int pair = step | __shfl_sync(kAllLanes, step, Lane() + (is_key ? 1 : 2)) << 4;
+    if (place >= 2 * dim) continue;
+    static_cast<uint64_t*>(is_key ? cache.keys : cache.values)[(head * dim + column) / kFp8Vector] =
+        Fp8Codes(x.values, step);
+    uint8_t* const factors = FactorsAt(cache, head, is_key, dim);
+    if (column == 0) factors[0] = exponent;
+    if (column % (2 * Fp8Block(is_key)) == 0) factors[1 + column / (2 * Fp8Block(is_key))] = pair;
   }
 }
 
@@ -44,25 +71,25 @@ template <typename T>
 __device__ __forceinline__ float ReadCached(const Pages& cache, int64_t head, bool is_key, int dim,
                                             int column) {
   const void* const data = is_key ? cache.keys : cache.values;
-  if (cache.scales == nullptr) return Load<T, 1>(data, head * dim + column)[0];
-  const float factor =
-      is_key ? Fp8FactorAt(cache.steps + head * dim / kFp8ValuesPerStepByte, column) : 1;
-  return Fp8Value(static_cast<const uint8_t*>(data)[head * dim + column]) * factor *
-         Load<Bf16, 1>(cache.scales, 2 * head + !is_key)[0];
+  if (cache.key_factors == nullptr) return Load<T, 1>(data, head * dim + column)[0];
+  return Fp8Value(static_cast<const uint8_t*>(data)[head * dim + column]) *
+         Fp8ScaleAt(FactorsAt(cache, head, is_key, dim), is_key, column);
 }
 
-// A block is two warps, for one token's key and value of one head.
 template <typename T>
-__global__ void __launch_bounds__(2 * kWarp) StoreFp8Kernel(StoreFp8Call call) {
-  const bool is_key = threadIdx.x < kWarp;
-  const int64_t source = (int64_t{blockIdx.x} * call.kv_heads + blockIdx.y) * call.head_dim;
-  StoreFp8<T>(call.cache, HeadAt(call.slots[blockIdx.x], call.kv_heads, blockIdx.y), is_key,
-              static_cast<const T*>(is_key ? call.k : call.v) + source, call.head_dim);
+__global__ void __launch_bounds__(kWarp) StoreFp8Kernel(StoreFp8Call call) {
+  const int kv_heads = call.shape.kv_heads, dim = call.shape.head_dim;
+  const int sharing = call.shape.heads / kv_heads;
+  const int64_t source = (int64_t{blockIdx.x} * kv_heads + blockIdx.y) * dim;
+  const T* const q = static_cast<const T*>(call.q) + source * sharing;
+  StoreFp8(call.cache, HeadAt(call.slots[blockIdx.x], kv_heads, blockIdx.y),
+           static_cast<const T*>(call.k) + source, static_cast<const T*>(call.v) + source, dim,
+           sharing, [&](int i, int column) { return q + i * dim + column; });
 }
 
 void Run(const StoreFp8Call& call, Stream stream) {
   Launch(call.is_bf16 ? StoreFp8Kernel<Bf16> : StoreFp8Kernel<float>,
-         dim3(call.tokens, call.kv_heads), 2 * kWarp, 0, stream, call);
+         dim3(call.tokens, call.shape.kv_heads), kWarp, 0, stream, call);
 }
 
 using PageScores = float[kPageTokens / 8][4];
@@ -72,13 +99,15 @@ using PageScores = float[kPageTokens / 8][4];
 template <int D>
 struct PlainPage {
   static constexpr int kDim = D;
-  struct Scales {};
 
-  __device__ static void Write(const Pages& cache, int64_t head, bool is_key, const Bf16* source) {
+  // The arguments are StoreFp8's.
+  __device__ static void Write(const Pages& cache, int64_t head, const Bf16* key, const Bf16* value,
+                               int /*queries*/, Tile<kTileQueries, D>& /*q*/) {
     using Bytes = Vector<uint32_t, 4>;
     if (Lane() >= D / 8) return;
-    static_cast<Bytes*>(is_key ? cache.keys : cache.values)[head * D / 8 + Lane()] =
-        reinterpret_cast<const Bytes*>(source)[Lane()];
+    const int64_t index = head * D / 8 + Lane();
+    static_cast<Bytes*>(cache.keys)[index] = reinterpret_cast<const Bytes*>(key)[Lane()];
+    static_cast<Bytes*>(cache.values)[index] = reinterpret_cast<const Bytes*>(value)[Lane()];
   }
 
   __device__ static void LoadQuery(uint32_t (&a)[4], Tile<kTileQueries, D>& q, int step) {
@@ -99,12 +128,11 @@ struct PlainPage {
   }
 
   template <typename LoadOperand>
-  __device__ Scales Score(PageScores& scores, LoadOperand q) {
+  __device__ void Score(PageScores& scores, LoadOperand q) {
     AddDotProducts<(D > 128 ? 2 : 8)>(scores, tile, q);
-    return {};
   }
 
-  __device__ void AddValues(float (&out)[D / 8][4], PageScores& weights, Scales) {
+  __device__ void AddValues(float (&out)[D / 8][4], PageScores& weights) {
     AddWeightedRows(out, tile, Operand(weights));
   }
 
@@ -118,18 +146,19 @@ template <int D>
 struct Fp8Page {
   static constexpr int kDim = D;
   // With its bits moved, a code is a bfloat16 of 2^-120 times its value. This is two of 2^120.
-  static constexpr uint32_t kUnit = 0x7B807B80, kUnitStep = 0x00080008;
-  using Scales = Vector<uint32_t, kPageTokens / 4>;  // Those of the lane's columns of the scores.
+  static constexpr uint32_t kUnit = 0x7B807B80;
+  static constexpr int kKeyBytes = Fp8FactorBytes(D, true), kValueBytes = Fp8FactorBytes(D, false);
 
-  __device__ static uint32_t Odd(uint32_t codes, uint32_t unit = kUnit) {
-    return MultiplyBf16((codes & 0x80008000) | (codes >> 4 & 0x07F007F0), unit);
+  // `steps` has one in each half. A step is worth eight of bfloat16's.
+  __device__ static uint32_t Odd(uint32_t codes, uint32_t steps) {
+    return MultiplyBf16((codes & 0x80008000) | (codes >> 4 & 0x07F007F0), kUnit + 8 * steps);
   }
-  __device__ static uint32_t Even(uint32_t codes, uint32_t unit = kUnit) {
-    return Odd(codes << 8, unit);
-  }
+  __device__ static uint32_t Even(uint32_t codes, uint32_t steps) { return Odd(codes << 8, steps); }
 
-  __device__ static void Write(const Pages& cache, int64_t head, bool is_key, const Bf16* source) {
-    StoreFp8<Bf16>(cache, head, is_key, source, D);
+  __device__ static void Write(const Pages& cache, int64_t head, const Bf16* key, const Bf16* value,
+                               int queries, Tile<kTileQueries, D>& q) {
+    StoreFp8(cache, head, key, value, D, queries,
+             [&](int i, int column) { return q.At(i, column / 8); });
   }
 
   __device__ static void LoadQuery(uint32_t (&a)[4], Tile<kTileQueries, D>& q, int step) {
@@ -152,16 +181,16 @@ struct Fp8Page {
   __device__ void Fetch(const Pages& cache, int64_t head, bool is_key, int tokens) {
     const Bf16* const source = static_cast<const Bf16*>(is_key ? cache.keys : cache.values);
     tile.FillFrom(source + head * (D / 2), tokens);
-    if (!is_key) return;
-    if (Lane() < sizeof(scales) / 16)
-      CopyAsync(&scales[4 * Lane()], static_cast<uint32_t*>(cache.scales) + head + 4 * Lane(),
-                true);
-    if (Lane() < sizeof(steps) / 16)
-      CopyAsync(&steps[16 * Lane()], cache.steps + head * kStepBytes + 16 * Lane(), true);
+    const int bytes = kPageTokens * Fp8FactorBytes(D, is_key);
+#pragma unroll
+    for (int first = 0; first < bytes; first += 16 * kWarp) {
+      const int own = first + 16 * Lane();
+      if (own < bytes) CopyAsync(factors + own, FactorsAt(cache, head, is_key, D) + own, true);
+    }
   }
 
   template <typename LoadOperand>
-  __device__ Scales Score(PageScores& scores, LoadOperand q) {
+  __device__ void Score(PageScores& scores, LoadOperand q) {
 #pragma unroll
     for (int step = 0; step < D / 32; ++step) {
       uint32_t a[2][4], b[4];
@@ -173,29 +202,20 @@ struct Fp8Page {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int group = 2 * n + i / 2, key = 8 * group + Lane() / 4;
-          const uint32_t pair = steps[key * kStepBytes + 2 * step + i % 2];
-          const uint32_t unit = kUnit + (pair >> Lane() % 4 / 2 * 4 & 15) * kUnitStep;
-          Mma(scores[group], a[i % 2], Even(b[i], unit), Odd(b[i], unit));
+          const uint32_t pair = factors[key * kKeyBytes + 1 + 2 * step + i % 2];
+          const uint32_t steps = (pair >> Lane() % 4 / 2 * 4 & 15) * 0x00010001;
+          Mma(scores[group], a[i % 2], Even(b[i], steps), Odd(b[i], steps));
         }
       }
     }
-    Scales own;
-#pragma unroll
-    for (int i = 0; i < kPageTokens / 4; ++i) {
-      own[i] = scales[FragmentColumn(i / 2) + i % 2];
-      scores[i / 2][i % 2] *= Unpack(own[i])[0];
-      scores[i / 2][2 + i % 2] *= Unpack(own[i])[0];
-    }
-    return own;
+    ForEachValue(scores, [&](float& x, int, int key) { x *= Fp8Power(factors[key * kKeyBytes]); });
   }
 
-  __device__ void AddValues(float (&out)[D / 8][4], PageScores& weights, const Scales& own) {
-#pragma unroll
-    for (int i = 0; i < kPageTokens / 2; ++i) {
-      // A slot past the end may keep the scale of a job whose values were not finite.
-      float& weight = weights[i / 4][i % 4];
-      weight = weight == 0 ? 0 : weight * Unpack(own[i / 4 * 2 + i % 2])[1];
-    }
+  __device__ void AddValues(float (&out)[D / 8][4], PageScores& weights) {
+    // A slot past the end may keep the power of a job whose values were not finite.
+    ForEachValue(weights, [&](float& x, int, int key) {
+      x = x == 0 ? 0 : x * Fp8Power(factors[key * kValueBytes]);
+    });
 #pragma unroll
     for (int step = 0; step < kPageTokens / 16; ++step) {
       uint32_t a[4], b[4];
@@ -203,20 +223,26 @@ struct Fp8Page {
 #pragma unroll
       for (int n = 0; n < D / 32; ++n) {
         tile.LoadColumns(b, n, step);
+        uint32_t pairs[2];  // Each has the bytes of two keys.
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const uint8_t* const own =
+              factors + FragmentColumn(2 * step + half) * kValueBytes + 1 + n;
+          pairs[half] = own[0] | own[kValueBytes] << 16;
+        }
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {
-          Mma(out[4 * n + i], a, Even(b[i]), Even(b[i + 1]));
-          Mma(out[4 * n + i + 1], a, Odd(b[i]), Odd(b[i + 1]));
+          const uint32_t low = pairs[0] >> 2 * i & 0x000F000F,
+                         high = pairs[1] >> 2 * i & 0x000F000F;
+          Mma(out[4 * n + i], a, Even(b[i], low), Even(b[i + 1], high));
+          Mma(out[4 * n + i + 1], a, Odd(b[i], low), Odd(b[i + 1], high));
         }
       }
     }
   }
 
-  static constexpr int kStepBytes = D / kFp8ValuesPerStepByte;
-
   Tile<kPageTokens, D / 2> tile;
-  uint32_t scales[kPageTokens];  // These come with the keys.
-  uint8_t steps[kPageTokens * kStepBytes];
+  uint8_t factors[kPageTokens * kKeyBytes];
 };
 
 }  // namespace

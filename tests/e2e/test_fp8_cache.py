@@ -3,7 +3,7 @@
 import json
 
 import pytest
-import torch
+from support.fp8_cache import check_sampler
 from support.gpu_parity import write_step
 from support.parity import published_model
 from support.reference import Step, relative_error, saved_gradient
@@ -11,6 +11,11 @@ from support.tiny_models import tiny_model
 from support.training import train, write_job
 
 FP8 = {"kv_cache_dtype": "fp8"}
+
+
+def test_the_sampler_reads_what_torch_rounds(tmp_path, tiny):
+    job, policy = write_step(tmp_path, tiny(), "float32", **FP8)
+    check_sampler(policy, train(job).completions())
 
 
 @pytest.mark.parametrize(
@@ -22,8 +27,7 @@ def test_the_gradient_is_pefts_for_what_the_sampler_drew(tmp_path, tiny, family,
     run = train(job)
     samples = run.completions()
     exact = [policy.logprobs(sample) for sample in samples]
-    drawn = torch.tensor([x for sample in samples for x in sample["logprobs"]])
-    assert 1e-4 < (drawn - torch.cat(exact)).abs().mean() < 0.02
+    assert 1.001 < run.metrics[0]["logprob_gap_exp"] < 1.05
     theirs = policy.gradient(Step(samples, json.loads(job.read_text()), exact).loss())
     assert relative_error(saved_gradient(run.checkpoint(1)), theirs) < 1e-4
 
@@ -40,7 +44,7 @@ def test_what_it_cannot_do_is_refused_by_name(tmp_path, tiny):
     job = write_job(tmp_path / "type", tiny(), kv_cache_dtype="fp8_e5m2")
     assert "kv_cache_dtype" in train(job, code=2).log
     model = tiny_model("qwen3", tmp_path / "model", head_dim=24)
-    assert "multiple of 16" in train(write_job(tmp_path / "heads", model, **FP8), code=2).log
+    assert "multiple of 32" in train(write_job(tmp_path / "heads", model, **FP8), code=2).log
 
 
 def test_smollm2_stays_close_to_its_learner(tmp_path, native_bfloat16):

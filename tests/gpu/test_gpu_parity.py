@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.answers import CONVERSATIONS, encode, mean_loss
 from support.episodes import LOOK, policy_gradient, write_episode_job
+from support.fp8_cache import check_sampler
 from support.gpu_parity import BOUNDS, check_step, write_step
 from support.parity import picture_rows, published_model
 from support.paths import ROOT
@@ -101,11 +102,15 @@ def test_an_adapted_tower(tmp_path, tiny, gpus, family, dtype):
     check_step(gpus(), tmp_path, tiny(family), dtype, adapter=adapter, **pictures)
 
 
-@pytest.mark.parametrize("dtype", BOUNDS)
-def test_an_fp8_cache(tmp_path, tiny, gpus, dtype):
+def test_an_fp8_cache_rounds_as_torch_does(tmp_path, tiny, gpus):
+    job, policy = write_step(tmp_path, tiny(), "float32", kv_cache_dtype="fp8")
+    check_sampler(policy, gpus().train(job, device="cuda").completions())
+
+
+def test_an_fp8_cache_on_tensor_cores(tmp_path, tiny, gpus):
     """The cache is small, so samples give their pages up and are prefilled again."""
-    settings = {"kv_cache_dtype": "fp8", "kv_cache_tokens": 256}
-    check_step(gpus(), tmp_path, tiny(), dtype, sampler="bfloat16", **settings)
+    job, _ = write_step(tmp_path, tiny(), "bfloat16", kv_cache_dtype="fp8", kv_cache_tokens=256)
+    assert 1 < gpus().train(job, device="cuda").metrics[0]["logprob_gap_exp"] < 1.05
 
 
 @pytest.mark.parametrize("rank", [6, 32, 48])

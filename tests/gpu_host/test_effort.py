@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import subprocess
 
 import pytest
@@ -44,7 +45,9 @@ def seconds(counts, card):
     total = 3.5e-6 * counts["launches"] + counts["attention flops"] / (0.25 * flops)
     for kind in ("products", "low rank", "cache", "other"):
         for name in (kind, f"decoding {kind}"):
-            total += max(counts[f"{name} flops"] / flops, counts[f"{name} bytes"] / (0.9 * bandwidth))
+            total += max(
+                counts[f"{name} flops"] / flops, counts[f"{name} bytes"] / (0.9 * bandwidth)
+            )
     return total
 
 
@@ -90,7 +93,9 @@ def test_a_small_card_keeps_the_layers_that_fit(step):
 
     def rotations(*flags):
         counts = step(RTX_4090, "forms", *flags)
-        return sum(calls for name, calls in counts.items() if "RotaryKernel<Bf16, 8>" in name)
+        return sum(
+            calls for name, calls in counts.items() if re.search("RotaryKernel<.*, 8>", name)
+        )
 
     every_layer = rotations("--set=micro_batch_tokens=2048", "--set=gradient_checkpointing=true")
     assert 6 <= (every_layer - rotations()) / 8 < 36

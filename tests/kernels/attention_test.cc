@@ -54,7 +54,7 @@ class AttentionTest : public OpsTest {
   void ExpectDecode(const Shape& shape, const std::vector<Group>& groups, int padding,
                     Margins margins = {}) {
     ExpectDecodeFrom(/*fp8=*/false, shape, groups, padding, margins);
-    if (shape.head_dim % 16 == 0) ExpectDecodeFrom(/*fp8=*/true, shape, groups, padding, margins);
+    if (shape.head_dim % 32 == 0) ExpectDecodeFrom(/*fp8=*/true, shape, groups, padding, margins);
   }
 
   // It is full of random tokens.
@@ -66,16 +66,16 @@ class AttentionTest : public OpsTest {
     const auto half = [&] {
       return Random({pages * kPageTokens, shape.kv_heads, shape.head_dim}).to(type());
     };
-    FusedOps(at::kCPU).StoreInCache({{}, half(), half()}, cache,
+    FusedOps(at::kCPU).StoreInCache({half(), half(), half()}, cache,
                                     at::arange(pages * kPageTokens, at::kLong));
-    return {Put(cache.keys), Put(cache.values), Put(cache.scales), Put(cache.steps)};
+    return {Put(cache.keys), Put(cache.values), Put(cache.key_factors), Put(cache.value_factors)};
   }
 
   // Every slot's key and value, side by side.
   static at::Tensor Contents(const KvPages& cache, at::ScalarType type = at::kFloat) {
     const auto host = [](const at::Tensor& x) { return x.defined() ? x.cpu() : x; };
-    const KvPages copy = {host(cache.keys), host(cache.values), host(cache.scales),
-                          host(cache.steps)};
+    const KvPages copy = {host(cache.keys), host(cache.values), host(cache.key_factors),
+                          host(cache.value_factors)};
     const Qkv all = copy.Read(at::arange(cache.keys.size(0) * kPageTokens, at::kLong), type);
     return Double(at::cat({all.k, all.v}, 2));
   }
@@ -340,24 +340,31 @@ TEST_P(AttentionTest, RowsAfterTheCacheAttendToAllOfIt) {
   }
 }
 
-TEST_P(AttentionTest, AnFp8CacheRoundsAsATenDoesAndKeepsMoreOfAKey) {
-  for (const int dim : {16, 80, 512}) {
+TEST_P(AttentionTest, AnFp8CacheGivesEachBlockTheStepThatRoundsItBest) {
+  for (const int dim : {32, 96, 512}) {
     constexpr int kTokens = 2 * kPageTokens;
-    // Heads far above and below e4m3's range, values across all of it, and a head of zeros.
+    // Heads far above and below e4m3's range, one at its edge, and one of zeros.
     const at::Tensor x = Random({kTokens, 2, dim}).mul(Random({kTokens, 2, 1}, 8).round().exp2());
-    x.slice(0, 0, 8).mul_(Random({8, 2, dim}, 4).round().exp2());
+    x[8].fill_(448);
     x[9].zero_();
+    const at::Tensor q = Random({kTokens, 6, dim});
     const KvPages cache = RandomCache(2, {2, 2, dim}, /*fp8=*/true);
-    ops().StoreInCache({{}, Put(x), Put(x)}, cache, Put(at::arange(kTokens, at::kLong)));
-    const auto kv = Contents(cache).chunk(2, 2);
-    const at::Tensor exact = x.to(at::kFloat), largest = exact.abs().amax(2, true).clamp_min(1e-20);
-    const at::Tensor scale = largest.div(448).to(at::kBFloat16);
-    const at::Tensor rounded = exact.div(scale).to(at::kFloat8_e4m3fn).to(at::kFloat).mul(scale);
-    EXPECT_EQ(MaxError(kv[1], rounded), 0);
-    const auto error = [&](const at::Tensor& y) {
-      return y.sub(x).div(largest).norm().item<double>();
-    };
-    EXPECT_LT(error(kv[0]), 0.65 * error(rounded));
+    ops().StoreInCache({Put(q), Put(x), Put(x)}, cache, Put(at::arange(kTokens, at::kLong)));
+    const at::Tensor power = x.abs().amax(2, true).clamp_min(1e-20).div(448).log2().ceil().exp2();
+    const at::Tensor scaled = x.div(power);
+    for (const bool is_key : {true, false}) {
+      const at::Tensor weights = is_key ? q.square().unflatten(1, {2, 3}).sum(2) : q.new_ones({});
+      const auto errors = [&](const at::Tensor& y) {
+        return y.sub(scaled).square().mul(weights).unflatten(2, {-1, is_key ? 8 : 16}).sum(3);
+      };
+      at::Tensor least = errors(scaled.add(1e3));
+      for (int step = 16; step < 32; ++step) {
+        const at::Tensor codes = scaled.mul(16).div(step).to(at::kFloat8_e4m3fn);
+        least = least.minimum(errors(Double(codes).mul(step).div(16)));
+      }
+      const at::Tensor actual = errors(Contents(cache).chunk(2, 2)[!is_key].div(power));
+      EXPECT_LT(actual.sub(least).abs().div(least.add(0.1)).max().item<double>(), 1e-3);
+    }
   }
 }
 

@@ -34,14 +34,13 @@ def _results(policy, samples, settings, pixels):
     return torch.cat(logprobs).float(), policy.gradient(Step(samples, settings, logprobs).loss())
 
 
-def check_step(cards, folder, model, dtype, *flags, pixels=None, sampler=None, **settings):
-    """`sampler` is the type whose bound the log-probs get, if the sampler rounds more."""
+def check_step(cards, folder, model, dtype, *flags, pixels=None, **settings):
     job, policy = write_step(folder, model, dtype, **settings)
     run = cards.train(job, *flags, device="cuda")
     samples, settings = run.completions(), json.loads(job.read_text())
     exact, gradient = _results(policy, samples, settings, pixels)
     gaps = torch.tensor([x for sample in samples for x in sample["logprobs"]]) - exact
-    gap, most_gap, most_error = gaps.abs().max(), BOUNDS[sampler or dtype][0], BOUNDS[dtype][1]
+    gap, (most_gap, most_error) = gaps.abs().max(), BOUNDS[dtype]
     if dtype == "bfloat16" and "qwen3_5" in policy.model.config.model_type:
         # With random weights a long-lived state magnifies every rounding, and a few tokens' most.
         # So Cohort's must be no worse than transformers' own, over all tokens.

@@ -42,8 +42,8 @@ class Meter {
   }
 
   void operator()(const cuda::StoreFp8Call& call) const {
-    Other(1.0 * call.tokens * call.kv_heads *
-          (2 * call.head_dim * ValueBytes(call) + kernels::Fp8HeadBytes(call.head_dim)));
+    const double read = (Width(call.shape) + 2 * KeyWidth(call.shape)) * ValueBytes(call);
+    Other(call.tokens * (read + call.shape.kv_heads * kernels::Fp8HeadBytes(call.shape.head_dim)));
   }
 
   void operator()(const cuda::DequantizeCall& call) const {
@@ -169,7 +169,7 @@ class Meter {
   void ReadCache(const cuda::CacheReader& call, double value_bytes) const {
     Other(2 * value_bytes * call.rows * Width(call.shape));
     const int dim = call.shape.head_dim;
-    const double head = call.cache.scales ? kernels::Fp8HeadBytes(dim) : 2 * dim * value_bytes;
+    const double head = call.cache.key_factors ? kernels::Fp8HeadBytes(dim) : 2 * dim * value_bytes;
     AddEffort(stream_, "cache", [call, head] {
       const int* const starts = Uploaded(call.group_starts);
       const int *prompts = Uploaded(call.prompt.lengths), *own = Uploaded(call.own.lengths);
