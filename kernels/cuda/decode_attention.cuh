@@ -94,7 +94,7 @@ __device__ __forceinline__ void Merge(const DecodeCall& call, int query) {
   Floats<4> out[D / 4 / kLanes] = {};
   for (int first = 0; first < splits; first += kLanes) {
     const float own = query >= 0 && first + lane < splits ? Exp2(lse(first + lane) - top) : 0;
-#pragma unroll
+#pragma unroll(D > 128 ? 4 : 8)
     for (int i = 0; i < kLanes; ++i) {
       const float weight = __shfl_sync(kAllLanes, own, Lane() - lane + i);
       sum += weight;

@@ -54,5 +54,5 @@ def test_smollm2_stays_close_to_its_learner(tmp_path, native_bfloat16):
     settings = {"prompts_per_step": 2, "num_generations": 8, "max_completion_length": 200}
     settings |= {"dtype": "bfloat16", "max_steps": 2, "max_staleness": 0, "learning_rate": 1e-5}
     for line in train(write_job(tmp_path, published_model(), rows, **settings, **FP8)).metrics:
-        print(line["logprob_gap_exp"], line["entropy"])
+        print(line["logprob_gap_exp"])
         assert 1 < line["logprob_gap_exp"] < 1.05

@@ -6,7 +6,7 @@ import re
 import subprocess
 
 import pytest
-from support.paths import COHORT
+from support.paths import BUILD, COHORT, ROOT
 from support.sim_gpu import GIB, DryGpus
 
 # A card, with its ceilings for a product and for a copy.
@@ -40,7 +40,7 @@ def outside_graphs(counts):
 
 
 def seconds(counts, card):
-    """At the rates that cuBLAS and flash attention reached on an H100, as shares of its ceilings."""
+    """At the shares of its ceilings that cuBLAS and flash attention reached on an H100."""
     flops, bandwidth = CEILINGS[card]
     total = 3.5e-6 * counts["launches"] + counts["attention flops"] / (0.25 * flops)
     for kind in ("products", "low rank", "cache", "other"):
@@ -61,6 +61,17 @@ def predicted(folder, card, workload, *flags):
     command = [COHORT, "doctor", folder / "job.yaml", "--readings", folder / "card.json", "--json"]
     report = subprocess.run([*command, *flags], capture_output=True)
     return json.loads(report.stdout)["prediction"]["placements"][0]["step_s"]
+
+
+def test_no_kernel_spills_its_registers():
+    """But for the sampler's kernel for a vocabulary that is no multiple of 4."""
+    program = ROOT / ".deps/site/triton/backends/nvidia/bin/cuobjdump"
+    usage = subprocess.check_output(
+        [program, "-res-usage", BUILD / "lib/cohort/libcohort_kernels.so"], text=True
+    )
+    stacks = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", usage)
+    assert len(stacks) > 100
+    assert [name for name, size in stacks if size != "0" and "SampleKernelILi1E" not in name] == []
 
 
 def test_math_has_a_small_graph_and_lora_moves_little(step):
