@@ -1,161 +1,18 @@
 // The public ops. Each checks its arguments, because kernels trust raw pointers, and then calls the
 // implementation that the backend and the device select.
 
-#include <ATen/record_function.h>
-
 #include <algorithm>
 #include <atomic>
 
-#include "kernels/backend.h"
+#include "kernels/checked_call.h"
 #include "kernels/cpu/cpu_ops.h"
 #include "kernels/cuda/cuda_ops.h"
-#include "kernels/fp8.h"
-#include "kernels/ops.h"
-#include "kernels/packed_plan.h"
 #include "kernels/pointers.h"
 
 namespace cohort::kernels {
 namespace {
 
 std::atomic<Backend> chosen_backend = Backend::kFused;
-
-// Checks an op's tensors against its first one, whose device and type the others share.
-class Call {
- public:
-  enum Strides { kContiguous, kRowsApart, kAny };
-
-  Call(const char* op, const at::Tensor& first, int dims, Strides strides = kContiguous)
-      : op_(op), first_(first) {
-    if (profiled_.isActive()) profiled_.before(op);
-    TORCH_CHECK(first.defined() && first.dim() == dims, op, " needs an input with ", dims,
-                " dimensions");
-    TORCH_CHECK(first.scalar_type() == at::kFloat || first.scalar_type() == at::kBFloat16, op,
-                " takes float32 or bfloat16, not ", first.scalar_type());
-    if (strides == kContiguous) Check("the input", first, first.sizes());
-    if (strides == kRowsApart) CheckRows("the input", first);
-  }
-
-  void Check(const char* name, const at::Tensor& tensor, at::IntArrayRef sizes,
-             at::ScalarType type) const {
-    CheckKind(name, tensor, sizes, type);
-    TORCH_CHECK(tensor.is_contiguous(), op_, ": ", name, " must be contiguous");
-  }
-
-  // A matrix like the first, whose rows may lie apart.
-  void CheckRows(const char* name, const at::Tensor& tensor) const {
-    CheckKind(name, tensor, first_.sizes(), first_.scalar_type());
-    TORCH_CHECK(tensor.stride(1) == 1, op_, ": each row of ", name, " must be contiguous");
-  }
-
-  void CheckKind(const char* name, const at::Tensor& tensor, at::IntArrayRef sizes,
-                 at::ScalarType type) const {
-    TORCH_CHECK(tensor.defined(), op_, " needs ", name);
-    TORCH_CHECK(tensor.sizes() == sizes && tensor.scalar_type() == type &&
-                    tensor.device() == first_.device(),
-                op_, ": ", name, " must be ", type, sizes, " on ", first_.device(), ", but is ",
-                tensor.scalar_type(), tensor.sizes(), " on ", tensor.device());
-  }
-
-  void Check(const char* name, const at::Tensor& tensor, at::IntArrayRef sizes) const {
-    Check(name, tensor, sizes, first_.scalar_type());
-  }
-
-  void CheckIfGiven(const char* name, const at::Tensor& tensor, at::IntArrayRef sizes) const {
-    if (tensor.defined()) Check(name, tensor, sizes);
-  }
-
-  void CheckHeads(const HeadLayout& layout, const Rotary& rotary) const {
-    TORCH_CHECK(layout.head_dim % 2 == 0, op_, " needs an even head_dim");
-    CheckIfGiven("q_norm", layout.q_norm.weight, {layout.head_dim});
-    CheckIfGiven("k_norm", layout.k_norm.weight, {layout.head_dim});
-    Check("cos", rotary.cos, {first_.size(0), layout.head_dim / 2}, at::kFloat);
-    Check("sin", rotary.sin, {first_.size(0), layout.head_dim / 2}, at::kFloat);
-  }
-
-  void CheckCache(const KvPages& cache, int64_t kv_heads, int64_t head_dim) const {
-    TORCH_CHECK(!cache.is_fp8() || head_dim % kFp8HeadMultiple == 0, op_,
-                ": an FP8 cache cannot have heads of ", head_dim);
-    KvPages given = cache;
-    given.ForEachTensor(cache.keys.size(0), kv_heads, head_dim, first_.scalar_type(),
-                        cache.is_fp8(),
-                        [&](const at::Tensor& tensor, const std::vector<int64_t>& sizes,
-                            at::ScalarType type) { Check("the cache", tensor, sizes, type); });
-  }
-
-  // Its rows may lie apart.
-  void CheckApart(const char* name, const at::Tensor& tensor, at::IntArrayRef sizes,
-                  at::ScalarType type) const {
-    CheckKind(name, tensor, sizes, type);
-    TORCH_CHECK(tensor.size(0) == 0 || tensor[0].is_contiguous(), op_, ": each row of ", name,
-                " must be contiguous");
-  }
-
-  void CheckSite(const LowRankSite& site, int64_t outputs) const {
-    const at::ScalarType type = first_.scalar_type();
-    CheckApart("low_rank", site.low_rank, {first_.size(0), site.low_rank.size(1)}, type);
-    CheckApart("b", site.b, {outputs, site.b.size(1)}, type);
-    TORCH_CHECK(!site.runs.empty(), op_, " needs a run of outputs");
-    for (const auto& [first_output, first_rank, sum] : site.runs) {
-      Check("a run's sum", sum, {sum.size(0), site.runs[0].sum.size(1)}, at::kFloat);
-      TORCH_CHECK(first_output + sum.size(0) <= outputs &&
-                      first_rank + sum.size(1) <= std::min(site.low_rank.size(1), site.b.size(1)),
-                  op_, ": a run lies outside the site");
-    }
-  }
-
-  void CheckRoom(Margins margins, int64_t columns) const {
-    TORCH_CHECK(columns <= (margins.before > 0 ? margins.before : margins.after), op_,
-                ": the margins are too narrow");
-  }
-
-  void CheckQuantized(const QuantizedMatrix& matrix, int64_t rows, int64_t columns) const {
-    const int64_t per_byte = matrix.has_nibbles() ? 2 : 1;
-    TORCH_CHECK(matrix.group > 0 && columns % per_byte == 0, op_, " needs whole bytes and groups");
-    Check("table", matrix.table, {per_byte == 2 ? 16 : 256}, at::kFloat);
-    Check("codes", matrix.codes, {rows, columns / per_byte}, at::kByte);
-    Check("scales", matrix.scales, {rows, (columns + matrix.group - 1) / matrix.group}, at::kFloat);
-  }
-
-  void CheckMatrix(const char* name, const Matrix& matrix, int64_t rows, int64_t columns) const {
-    const at::ScalarType type = first_.scalar_type();
-    if (const auto* const plain = std::get_if<at::Tensor>(&matrix))
-      return CheckKind(name, *plain, {rows, columns}, type);
-    if (const auto* const codes = std::get_if<QuantizedMatrix>(&matrix))
-      return CheckQuantized(*codes, rows, columns);
-    const auto& packed = std::get<PackedMatrix>(matrix);
-    CheckKind(name, packed.panels, packed.panels.sizes(), packed.is_quantized() ? at::kByte : type);
-    TORCH_CHECK(packed.rows == rows && packed.columns == columns, op_, ": ", name, " must be ",
-                rows, " by ", columns);
-  }
-
-  void CheckPacked(const Qkv& qkv, const PackedPlan& plan) const {
-    Check("q", qkv.q, {plan.tokens, qkv.q.size(1), qkv.q.size(2)});
-    Check("k", qkv.k, {plan.tokens, qkv.k.size(1), qkv.q.size(2)});
-    Check("v", qkv.v, qkv.k.sizes());
-    TORCH_CHECK(plan.cached == 0, op_, ": the plan has cached rows");
-    CheckPlan(plan, qkv.k.size(1));
-  }
-
-  void CheckPlan(const PackedPlan& plan, int64_t kv_heads) const {
-    TORCH_CHECK(first_.size(2) % 2 == 0, op_, " needs an even head_dim");
-    TORCH_CHECK(plan.tables.tokens.device() == first_.device(), op_,
-                ": the plan was made for another device");
-    TORCH_CHECK(first_.size(1) % kv_heads == 0, op_, ": kv_heads must divide heads");
-  }
-
-  void CheckBanned(const LogitOptions& options, int64_t vocabulary) const {
-    if (options.banned.defined()) Check("banned", options.banned, {vocabulary}, at::kBool);
-  }
-
-  const Ops& ops() const {
-    return GetBackend() == Backend::kFused ? FusedOps(first_.device()) : ReferenceOps();
-  }
-
- private:
-  const char* op_;
-  const at::Tensor& first_;
-  at::RecordFunction profiled_{at::RecordScope::USER_SCOPE};
-};
 
 int64_t JoinedWidth(const HeadLayout& layout) {
   return int64_t{layout.heads + 2 * layout.kv_heads} * layout.head_dim;
@@ -180,7 +37,7 @@ const Ops& FusedOps(at::Device device) {
 
 NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual, const Norm& norm,
                       Margins margins) {
-  const Call call(__func__, x, 2);
+  const CheckedCall call(__func__, x, 2);
   call.CheckIfGiven("residual", residual, x.sizes());
   call.Check("the weight", norm.weight, {x.size(1)});
   return call.ops().AddRmsNorm(x, residual, norm, margins);
@@ -188,7 +45,7 @@ NormOutput AddRmsNorm(const at::Tensor& x, const at::Tensor& residual, const Nor
 
 at::Tensor AddRmsNormBackward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
                               const at::Tensor& sum, const Norm& norm, Margins margins) {
-  const Call call(__func__, sum, 2);
+  const CheckedCall call(__func__, sum, 2);
   call.CheckRows("grad_normed", grad_normed);
   if (grad_sum.defined()) call.CheckRows("grad_sum", grad_sum);
   call.Check("the weight", norm.weight, {sum.size(1)});
@@ -197,7 +54,7 @@ at::Tensor AddRmsNormBackward(const at::Tensor& grad_normed, const at::Tensor& g
 
 Qkv SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout, const Rotary& rotary,
                    const KvPages* cache, const at::Tensor& slots) {
-  const Call call(__func__, joined, 2);
+  const CheckedCall call(__func__, joined, 2);
   call.Check("joined", joined, {joined.size(0), JoinedWidth(layout)});
   call.CheckHeads(layout, rotary);
   if (cache != nullptr) {
@@ -209,7 +66,7 @@ Qkv SplitAndRotate(const at::Tensor& joined, const HeadLayout& layout, const Rot
 
 at::Tensor SplitAndRotateBackward(const Qkv& grad, const at::Tensor& joined,
                                   const HeadLayout& layout, const Rotary& rotary, Margins margins) {
-  const Call call(__func__, grad.q, 3);
+  const CheckedCall call(__func__, grad.q, 3);
   const int64_t tokens = grad.q.size(0);
   call.Check("q", grad.q, {tokens, layout.heads, layout.head_dim});
   call.Check("k", grad.k, {tokens, layout.kv_heads, layout.head_dim});
@@ -222,20 +79,20 @@ at::Tensor SplitAndRotateBackward(const Qkv& grad, const at::Tensor& joined,
 }
 
 at::Tensor GatedActivation(const at::Tensor& gate_up, Activation activation, Margins margins) {
-  const Call call(__func__, gate_up, 2);
+  const CheckedCall call(__func__, gate_up, 2);
   TORCH_CHECK(gate_up.size(1) % 2 == 0, "gate_up must have two halves of one width");
   return call.ops().GatedActivation(gate_up, activation, margins);
 }
 
 at::Tensor GatedActivationBackward(const at::Tensor& grad, const at::Tensor& gate_up,
                                    Activation activation, Margins margins) {
-  const Call call(__func__, grad, 2);
+  const CheckedCall call(__func__, grad, 2);
   call.Check("gate_up", gate_up, {grad.size(0), 2 * grad.size(1)});
   return call.ops().GatedActivationBackward(grad, gate_up, activation, margins);
 }
 
 at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt, float probability) {
-  const Call call(__func__, x, 2);
+  const CheckedCall call(__func__, x, 2);
   call.Check("keys", keys, {x.size(0)}, at::kLong);
   TORCH_CHECK(probability >= 0 && probability < 1, "Dropout needs a probability in [0, 1)");
   return call.ops().Dropout(x, keys, salt, probability);
@@ -243,7 +100,7 @@ at::Tensor Dropout(const at::Tensor& x, const at::Tensor& keys, uint64_t salt, f
 
 void Product(const at::Tensor& x, const Matrix& matrix, const at::Tensor& out,
              const ProductOptions& options) {
-  const Call call(__func__, x, 2, Call::kAny);
+  const CheckedCall call(__func__, x, 2, CheckedCall::kAny);
   const int64_t outputs = options.backward ? ColumnsOf(matrix) : RowsOf(matrix);
   const auto check_side = [&](const char* name, const Matrix& side, int64_t depth) {
     options.backward ? call.CheckMatrix(name, side, depth, outputs)
@@ -261,14 +118,14 @@ void Product(const at::Tensor& x, const Matrix& matrix, const at::Tensor& out,
 }
 
 void Dequantize(const QuantizedMatrix& matrix, const at::Tensor& out) {
-  const Call call(__func__, out, 2, Call::kRowsApart);
+  const CheckedCall call(__func__, out, 2, CheckedCall::kRowsApart);
   call.CheckQuantized(matrix, out.size(0), out.size(1));
   call.ops().Dequantize(matrix, out);
 }
 
 at::Tensor GatedWithLowRank(const at::Tensor& gate_up, Activation activation, const at::Tensor& a,
                             int ranks, Margins margins) {
-  const Call call(__func__, gate_up, 2);
+  const CheckedCall call(__func__, gate_up, 2);
   call.CheckApart("a", a, {std::max<int64_t>(a.size(0), ranks), gate_up.size(1) / 2},
                   gate_up.scalar_type());
   call.CheckRoom(margins, a.size(0));
@@ -276,7 +133,7 @@ at::Tensor GatedWithLowRank(const at::Tensor& gate_up, Activation activation, co
 }
 
 void LowRankBackward(const at::Tensor& grad, const LowRankSite& site, const at::Tensor& out) {
-  const Call call(__func__, grad, 2, Call::kRowsApart);
+  const CheckedCall call(__func__, grad, 2, CheckedCall::kRowsApart);
   call.CheckSite(site, grad.size(1));
   call.CheckApart("out", out, {grad.size(0), site.b.size(1)}, grad.scalar_type());
   call.ops().LowRankBackward(grad, site, out);
@@ -284,7 +141,7 @@ void LowRankBackward(const at::Tensor& grad, const LowRankSite& site, const at::
 
 at::Tensor GatedLowRankBackward(const at::Tensor& grad, const at::Tensor& gate_up,
                                 Activation activation, const LowRankSite& site, Margins margins) {
-  const Call call(__func__, grad, 2);
+  const CheckedCall call(__func__, grad, 2);
   call.Check("gate_up", gate_up, {grad.size(0), 2 * grad.size(1)});
   call.CheckSite(site, gate_up.size(1));
   call.CheckRoom(margins, site.b.size(1));
@@ -293,7 +150,7 @@ at::Tensor GatedLowRankBackward(const at::Tensor& grad, const at::Tensor& gate_u
 
 at::Tensor LowRankByRow(const at::Tensor& x, const FactorTable& table, const at::Tensor& adapters,
                         int64_t outputs) {
-  const Call call(__func__, x, 2, Call::kRowsApart);
+  const CheckedCall call(__func__, x, 2, CheckedCall::kRowsApart);
   call.Check("adapters", adapters, {x.size(0)}, at::kInt);
   call.Check("addresses", table.addresses, {std::ssize(table.factors), 5}, at::kLong);
   for (const auto& [a, b] : table.factors) {
@@ -307,7 +164,7 @@ at::Tensor LowRankByRow(const at::Tensor& x, const FactorTable& table, const at:
 
 void AddQuantizedProduct(const at::Tensor& x, const QuantizedMatrix& matrix,
                          const at::Tensor& sum) {
-  const Call call(__func__, x, 2, Call::kRowsApart);
+  const CheckedCall call(__func__, x, 2, CheckedCall::kRowsApart);
   call.CheckQuantized(matrix, matrix.rows(), x.size(1));
   call.CheckKind("sum", sum, {x.size(0), matrix.rows()}, x.scalar_type());
   TORCH_CHECK(sum.stride(1) == 1, "AddQuantizedProduct: each row of sum must be contiguous");
@@ -316,9 +173,10 @@ void AddQuantizedProduct(const at::Tensor& x, const QuantizedMatrix& matrix,
 
 at::Tensor ExpertProduct(const at::Tensor& x, const Experts& experts, const at::Tensor& ends,
                          ExpertPass pass, const at::Tensor& rows) {
-  const Call call(__func__, x, 2);
+  const CheckedCall call(__func__, x, 2, CheckedCall::kRowsApart);
   const int64_t outputs = experts.count * experts.outputs(), inputs = experts.inputs();
-  call.Check("x", x, {x.size(0), pass == ExpertPass::kBackward ? experts.outputs() : inputs});
+  call.CheckKind("x", x, {x.size(0), pass == ExpertPass::kBackward ? experts.outputs() : inputs},
+                 x.scalar_type());
   if (rows.defined()) call.Check("rows", rows, {rows.size(0)}, at::kLong);
   call.Check("ends", ends, {experts.count}, at::kInt);
   experts.packed.empty() ? call.CheckMatrix("the experts", experts.All(), outputs, inputs)
@@ -327,7 +185,7 @@ at::Tensor ExpertProduct(const at::Tensor& x, const Experts& experts, const at::
 }
 
 Routing Route(const at::Tensor& logits, const RouteOptions& options) {
-  const Call call(__func__, logits, 2);
+  const CheckedCall call(__func__, logits, 2);
   call.Check("logits", logits, logits.sizes(), at::kFloat);
   const int count = options.count;
   TORCH_CHECK(count > 0 && count <= logits.size(1), "Route cannot choose ", count, " experts");
@@ -341,7 +199,7 @@ Routing Route(const at::Tensor& logits, const RouteOptions& options) {
 
 at::Tensor RouteBackward(const PairInputs& pairs, const at::Tensor& logits, const Routing& routing,
                          const at::Tensor& weights, bool renormalize) {
-  const Call call(__func__, pairs.grad_gated, 2);
+  const CheckedCall call(__func__, pairs.grad_gated, 2);
   call.Check("gate_up", pairs.gate_up, {routing.places.numel(), 2 * pairs.grad_gated.size(1)});
   call.Check("grad_gated", pairs.grad_gated, {pairs.gate_up.size(0), pairs.grad_gated.size(1)});
   call.Check("logits", logits, {routing.places.size(0), logits.size(1)}, at::kFloat);
@@ -350,7 +208,7 @@ at::Tensor RouteBackward(const PairInputs& pairs, const at::Tensor& logits, cons
 }
 
 at::Tensor CollectPairs(const at::Tensor& x, const at::Tensor& places, const at::Tensor& weights) {
-  const Call call(__func__, x, 2);
+  const CheckedCall call(__func__, x, 2);
   call.Check("places", places, {x.size(0) / places.size(1), places.size(1)}, at::kLong);
   call.Check("weights", weights, places.sizes(), at::kFloat);
   return call.ops().CollectPairs(x, places, weights);
@@ -359,7 +217,7 @@ at::Tensor CollectPairs(const at::Tensor& x, const at::Tensor& places, const at:
 at::Tensor DeltaNetStep(const at::Tensor& joined, const DeltaNetWeights& weights,
                         const DeltaStates& states, const at::Tensor& sources,
                         const at::Tensor& targets, Margins margins) {
-  const Call call(__func__, joined, 2);
+  const CheckedCall call(__func__, joined, 2);
   const int64_t rows = joined.size(0), slots = states.matrices.size(0), heads = weights.value_heads;
   TORCH_CHECK(heads % weights.key_heads == 0, "key_heads must divide value_heads");
   call.Check("joined", joined, {rows, weights.columns()});
@@ -377,7 +235,7 @@ at::Tensor DeltaNetStep(const at::Tensor& joined, const DeltaNetWeights& weights
 }
 
 Samples Sample(const at::Tensor& logits, const at::Tensor& keys, const SamplingOptions& options) {
-  const Call call(__func__, logits, 2);
+  const CheckedCall call(__func__, logits, 2);
   call.Check("logits", logits, logits.sizes(), at::kFloat);
   call.Check("keys", keys, {logits.size(0)}, at::kLong);
   call.Check("rows", options.rows, {logits.size(0), 3}, at::kFloat);
@@ -388,7 +246,7 @@ Samples Sample(const at::Tensor& logits, const at::Tensor& keys, const SamplingO
 TokenLogProbs FusedLogProbs(const at::Tensor& hidden, const Matrix& weight,
                             const at::Tensor& targets, const LogitOptions& options,
                             bool with_grad) {
-  const Call call(__func__, hidden, 2);
+  const CheckedCall call(__func__, hidden, 2);
   call.CheckMatrix("the weight", weight, RowsOf(weight), hidden.size(1));
   call.Check("targets", targets, {hidden.size(0)}, at::kLong);
   call.CheckBanned(options, RowsOf(weight));
@@ -407,7 +265,7 @@ int64_t LogitChunkRows(int64_t vocabulary, int bytes_per_logit, at::Device devic
 at::Tensor DecodeAttention(const NewTokens& tokens, const KvPages& cache,
                            const DecodeLayout& layout, const AttentionOptions& options,
                            Margins margins) {
-  const Call call(__func__, tokens.joined, 2);
+  const CheckedCall call(__func__, tokens.joined, 2);
   const HeadLayout& heads = tokens.heads;
   const int64_t rows = tokens.joined.size(0);
   call.Check("joined", tokens.joined, {rows, JoinedWidth(heads)});
@@ -427,7 +285,7 @@ at::Tensor DecodeAttention(const NewTokens& tokens, const KvPages& cache,
 
 AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
                                 const AttentionOptions& options, Margins margins) {
-  const Call call(__func__, qkv.q, 3);
+  const CheckedCall call(__func__, qkv.q, 3);
   call.CheckPacked(qkv, plan);
   AttentionOutput output = call.ops().PackedAttention(qkv, plan, options, margins);
   AttendWithinSpans(qkv, plan, options, output.out);
@@ -437,7 +295,7 @@ AttentionOutput PackedAttention(const Qkv& qkv, const PackedPlan& plan,
 at::Tensor AttendAfterCache(const Qkv& qkv, const KvPages& cache, const at::Tensor& slots,
                             const PackedPlan& plan, const AttentionOptions& options) {
   const at::Tensor& q = qkv.q;
-  const Call call(__func__, q, 3);
+  const CheckedCall call(__func__, q, 3);
   call.Check("q", q, {plan.tokens - plan.cached, q.size(1), q.size(2)});
   call.Check("k", qkv.k, {q.size(0), cache.keys.size(1), q.size(2)});
   call.Check("v", qkv.v, qkv.k.sizes());
@@ -451,7 +309,7 @@ at::Tensor AttendAfterCache(const Qkv& qkv, const KvPages& cache, const at::Tens
 Qkv PackedAttentionBackward(const at::Tensor& grad_out, const Qkv& qkv,
                             const AttentionOutput& output, const PackedPlan& plan,
                             const AttentionOptions& options) {
-  const Call call(__func__, qkv.q, 3);
+  const CheckedCall call(__func__, qkv.q, 3);
   call.CheckPacked(qkv, plan);
   call.CheckApart("grad_out", grad_out, qkv.q.sizes(), qkv.q.scalar_type());
   call.CheckApart("out", output.out, qkv.q.sizes(), qkv.q.scalar_type());

@@ -21,16 +21,26 @@ inline at::Tensor EmptyRows(const at::Tensor& like, int64_t rows, int64_t width,
   return margins.total() == 0 ? whole : whole.narrow(1, margins.before, width);
 }
 
-// The same with the sizes of like: [rows, heads, head_dim].
+// A view with other sizes for each row. ATen's own would lose the margins of a single row.
+inline at::Tensor ViewRows(const at::Tensor& x, at::IntArrayRef sizes) {
+  at::Tensor view = x.view(sizes);
+  if (view.stride(0) == x.stride(0)) return view;
+  at::DimVector strides(view.strides());
+  strides[0] = x.stride(0);
+  return view.as_strided(view.sizes(), strides);
+}
+
+// EmptyRows with the sizes of like: [rows, heads, head_dim].
 inline at::Tensor EmptyHeads(const at::Tensor& like, Margins margins) {
-  return EmptyRows(like, like.size(0), like.size(1) * like.size(2), margins).view(like.sizes());
+  return ViewRows(EmptyRows(like, like.size(0), like.size(1) * like.size(2), margins),
+                  like.sizes());
 }
 
 // `x` itself if no margins are wanted, or else a copy that has them. A row is all of x[i].
 inline at::Tensor CopyWithMargins(const at::Tensor& x, Margins margins) {
   if (margins.total() == 0) return x;
   const at::Tensor rows = x.flatten(1);
-  return EmptyRows(x, rows.size(0), rows.size(1), margins).copy_(rows).view(x.sizes());
+  return ViewRows(EmptyRows(x, rows.size(0), rows.size(1), margins).copy_(rows), x.sizes());
 }
 
 // The first columns of the margin of x that LoRA uses: the one before it, if it has one.

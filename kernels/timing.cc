@@ -15,6 +15,7 @@ namespace {
 
 constexpr double kClearWin = 0.95;
 constexpr int kTimedRuns = 3;
+constexpr Margins kUsualMargins = {.after = 64};  // So that a step can use cuDNN's plans again.
 constexpr int kFewestRowsFromCodes = 8, kMostRowsFromCodes = 256;
 
 class Stopwatch {
@@ -63,7 +64,8 @@ Provider FastestAttention(c10::Device gpu, const KernelShapes& shapes, const Syn
                                     shapes.attention_softcap};
   std::vector<Provider> suited;
   for (const Provider provider : candidates) {
-    const LibraryAttention attention(provider, qkv, *plan, options, Stride(qkv.q));
+    const LibraryAttention attention(provider, qkv, *plan, options,
+                                     Stride(qkv.q) + kUsualMargins.total());
     if (attention.Suits(/*backward=*/false) && (!training || attention.Suits(/*backward=*/true)))
       suited.push_back(provider);
   }
@@ -75,8 +77,8 @@ Provider FastestAttention(c10::Device gpu, const KernelShapes& shapes, const Syn
     const Choices choices = Choices::Only(provider);
     const CudaOps ops(choices);
     const double time = stopwatch.Milliseconds([&] {
-      const AttentionOutput output = ops.PackedAttention(qkv, *plan, options, {});
-      if (training) ops.PackedAttentionBackward(qkv.q, qkv, output, *plan, options);
+      const AttentionOutput output = ops.PackedAttention(qkv, *plan, options, kUsualMargins);
+      if (training) ops.PackedAttentionBackward(output.out, qkv, output, *plan, options);
     });
     if (time >= to_beat) continue;
     fastest = provider;

@@ -62,7 +62,7 @@ at::Tensor CudaOps::DecodeAttention(const NewTokens& tokens, const KvPages& cach
     return Ops::DecodeAttention(tokens, cache, layout, options, margins);
   }
   rotary.slots = Data<int64_t>(tokens.slots);
-  at::Tensor out = EmptyRows(joined, rows, heads * dim, margins).view({rows, heads, dim});
+  at::Tensor out = ViewRows(EmptyRows(joined, rows, heads * dim, margins), {rows, heads, dim});
   cuda::CacheReader reader = ReaderOf(cache, layout, options, out);
   ChooseSplits(GpuAttribute(cudaDevAttrMultiProcessorCount, out.device()), reader);
   const int splits = reader.prompt.splits + reader.own.splits;

@@ -72,7 +72,7 @@ class Attention : public Part {
     } else if (!AttendPacked(tokens, cache, pass, saved)) {
       return {};
     }
-    at::Tensor out = saved.attention.out.flatten(1);
+    at::Tensor out = kernels::ViewRows(saved.attention.out, {-1, heads_.heads * heads_.head_dim});
     if (saved.gates.defined()) {
       at::Tensor gated =
           kernels::EmptyRows(out, out.size(0), out.size(1), last().InputMargins(pass.lora));
@@ -125,10 +125,9 @@ class Attention : public Part {
     kernels::AttentionOutput attention;
   };
 
-  // The output needs none if the last product reads a copy of it.
+  // With gates, the last product reads a copy of the output.
   kernels::Margins OutputMargins(const PartPass& pass) const {
-    const bool is_copied = gate_columns_.defined() || pass.output_rows.defined();
-    return is_copied ? kernels::Margins() : last().InputMargins(pass.lora);
+    return gate_columns_.defined() ? kernels::Margins() : last().InputMargins(pass.lora);
   }
 
   // Returns false if the pass asks only for the cache.

@@ -19,11 +19,15 @@ def test_the_sampler_reads_what_torch_rounds(tmp_path, tiny):
 
 
 @pytest.mark.parametrize(
-    ("family", "settings"),
-    [("qwen3", {"kv_cache_tokens": 256}), ("gemma4", {"kv_cache_dtype": "fp8_e4m3"})],
+    ("family", "shape", "settings"),
+    [
+        ("qwen3", {}, {"kv_cache_tokens": 256}),
+        ("gemma4", {"global_head_dim": 64}, {"kv_cache_dtype": "fp8_e4m3"}),
+    ],
 )
-def test_the_gradient_is_pefts_for_what_the_sampler_drew(tmp_path, tiny, family, settings):
-    job, policy = write_step(tmp_path, tiny(family), "float32", **FP8 | settings)
+def test_the_gradient_is_pefts_for_what_the_sampler_drew(tmp_path, family, shape, settings):
+    model = tiny_model(family, tmp_path / "model", **shape)
+    job, policy = write_step(tmp_path, model, "float32", **FP8 | settings)
     run = train(job)
     samples = run.completions()
     exact = [policy.logprobs(sample) for sample in samples]

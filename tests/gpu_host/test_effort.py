@@ -66,9 +66,8 @@ def predicted(folder, card, workload, *flags):
 def test_no_kernel_spills_its_registers():
     """But for the sampler's kernel for a vocabulary that is no multiple of 4."""
     program = ROOT / ".deps/site/triton/backends/nvidia/bin/cuobjdump"
-    usage = subprocess.check_output(
-        [program, "-res-usage", BUILD / "lib/cohort/libcohort_kernels.so"], text=True
-    )
+    library = BUILD / "lib/cohort/libcohort_kernels.so"
+    usage = subprocess.check_output([program, "-res-usage", library], text=True)
     stacks = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", usage)
     assert len(stacks) > 100
     assert [name for name, size in stacks if size != "0" and "SampleKernelILi1E" not in name] == []

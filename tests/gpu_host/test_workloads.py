@@ -15,9 +15,9 @@ def test_on_an_h100_all_of_training_attends_with_cudnn(tmp_path, workload):
     assert "(Simulated 90), training: cuDNN" in log
     assert log.count("cuDNN") == 1, log
     # The others run only in the contest, once to load and three times against the clock.
-    assert (
-        cards.launches_of("flash_bwd_dq_dk_dv") <= 4 and cards.launches_of("StatisticsKernel") <= 4
-    )
+    passes = 2 if workload == "forms" else 1
+    assert cards.launches_of("flash_bwd_dq_dk_dv") <= 4 * passes
+    assert cards.launches_of("StatisticsKernel") <= 4
     assert cards.counts["cuDNN"] > 2 * 4 + 2 * 8
     if workload == "forms":
         others = "prefill: flash attention; decoding: Cohort's kernel; the tower: flash attention"

@@ -49,12 +49,13 @@ COHORT_TEST_EACH_SUBJECT(LowRankTest, at::kFloat, at::kBFloat16);
 
 TEST_P(LowRankTest, AnActivationLeavesItsProductInItsMargins) {
   for (const auto& [tokens, width, ranks] :
-       {std::tuple(37, 808, 16), {3, 8, 3}, {16, 264, 32}, {5, 64, 40}, {5, 13, 8}}) {
+       {std::tuple(37, 808, 16), {3, 8, 3}, {16, 264, 32}, {5, 64, 40}, {5, 13, 8}, {1, 64, 4}}) {
     for (const Margins margins : {Margins{.before = 48}, {.after = 64}}) {
       const at::Tensor gate_up = Put(Random({tokens, 2 * width})), a = Random({48, width});
       a.slice(0, ranks).zero_();
       const at::Tensor gated =
           ops().GatedWithLowRank(gate_up, Activation::kSilu, Put(a), ranks, margins);
+      EXPECT_TRUE(IncludingMargins(gated, margins).defined());
       EXPECT_LT(RelativeError(gated, ops().GatedActivation(gate_up, Activation::kSilu)),
                 2 * Rounding());
       EXPECT_LT(RelativeError(InMargins(gated, margins, 48), Double(gated).mm(a.t())), Rounding());
