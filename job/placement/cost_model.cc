@@ -189,19 +189,23 @@ CostModel::Role CostModel::LearnerOf(Split split) {
   return split.workers > 0 ? kLearner : alone ? kBoth : kFirstOfMany;
 }
 
-MemoryPlanner CostModel::Planner(Role role) const {
+MemoryPlanner CostModel::Planner(Role role, int learners) const {
   const ProcessKind process = {.learns = role != kWorker,
                                .generates = role != kLearner,
                                .colocated = role == kInTurn || role == kColocated,
                                .networked = role != kBoth && role != kInTurn,
-                               .hopper = card_.hopper};
+                               .hopper = card_.hopper,
+                               .learners = learners};
   return {model_, job_, rows_, process, teacher_};
 }
 
-const MemoryPlan& CostModel::PlanOf(Role role) const {
-  if (!plans_.contains(role))
-    plans_[role] = Planner(role).Fit(card_.memory_bytes).value_or(MemoryPlan());
-  return plans_[role];
+const MemoryPlan& CostModel::PlanOf(Role role, Split split) const {
+  // Their number only decides how many prompts a colocated learner keeps.
+  const int learners = role == kColocated ? split.learners : 1;
+  const auto [entry, is_new] = plans_.try_emplace({role, learners});
+  if (is_new)
+    entry->second = Planner(role, learners).Fit(card_.memory_bytes).value_or(MemoryPlan());
+  return entry->second;
 }
 
 MemoryNeed CostModel::memory() const {
@@ -244,7 +248,7 @@ double CostModel::RolloutSeconds(double groups, Split split) const {
                          StreamSeconds(prompt * small_.forward * value_bytes_);
 
   // Groups that the cache or the batch cannot hold together take turns.
-  const MemoryPlan& memory = PlanOf(WorkerOf(split));
+  const MemoryPlan& memory = PlanOf(WorkerOf(split), split);
   const double cache_tokens = std::max<int64_t>(memory.cache_pages, 1) * kernels::kPageTokens;
   const double turns =
       std::max({1.0, groups * (prompt + tokens_) / cache_tokens,
@@ -275,7 +279,7 @@ double CostModel::LearnSeconds(Split split) const {
   const double prompts = std::ceil(groups), completion = groups * tokens_;
   const double tokens = prompts * prompt + completion;
 
-  const MemoryPlan& memory = PlanOf(LearnerOf(split));
+  const MemoryPlan& memory = PlanOf(LearnerOf(split), split);
   const double recomputed = RecomputedShare(
       model_, memory, std::min(memory.micro_batch_tokens, static_cast<int64_t>(tokens)));
   // Frozen weights need no gradient, so the backward pass costs one forward pass.

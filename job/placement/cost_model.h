@@ -128,9 +128,9 @@ class CostModel {
   // Those of a split's first learner, and of a process that generates.
   static Role LearnerOf(Split split);
   static Role WorkerOf(Split split) { return split.workers > 0 ? kWorker : LearnerOf(split); }
-  MemoryPlanner Planner(Role role) const;
+  MemoryPlanner Planner(Role role, int learners = 1) const;
   // Empty where the process does not fit.
-  const MemoryPlan& PlanOf(Role role) const;
+  const MemoryPlan& PlanOf(Role role, Split split) const;
   // The weights that one decode step moves.
   double DecodeBytes(double rows) const;
   // The shards' sums in one pass over so many tokens.
@@ -145,7 +145,7 @@ class CostModel {
   Efficiency efficiency_;
   TeacherShape teacher_;
   double samples_;  // For each prompt.
-  mutable std::map<Role, MemoryPlan> plans_;
+  mutable std::map<std::pair<Role, int>, MemoryPlan> plans_;
   double flops_, bandwidth_;  // Of all shards together.
 
   double value_bytes_;

@@ -71,7 +71,7 @@ def test_a_step_comes_with_its_floor_its_profile_and_its_warnings(checks, tmp_pa
     result = checks("--seconds", "600", "host", "steps:small", **cards.env)
     assert verdicts(result) == [["host", "passed"], ["steps:small", "passed"]], result.stdout
     assert "no expandable segments" in result.stdout and "floor " in result.stdout
-    assert "DecodeKernel<64>" in logs_of(tmp_path)["steps-small.log"]
+    assert "DecodeKernel<64, false>" in logs_of(tmp_path)["steps-small.log"]
 
 
 @pytest.mark.parametrize("name", ["step", "jobs:math", "steps:math;id"])
