@@ -134,6 +134,7 @@ __device__ __forceinline__ T WarpReduce(T x, Op op, int lanes = kWarp) {
 
 // A kernel that calls BlockReduce leaves it this much at the start of shared memory.
 constexpr size_t kReduceBytes = kMostThreads / kWarp * sizeof(uint64_t);
+constexpr int kReduceWords = kReduceBytes / sizeof(uint32_t);
 
 // Every thread gets the same result, and it is the same in every run. It is also a barrier.
 template <typename T, typename Op>

@@ -7,8 +7,6 @@
 namespace cohort::kernels::cuda {
 namespace {
 
-constexpr int kReduceFloats = kReduceBytes / sizeof(float);
-
 __device__ __forceinline__ float Logistic(float x) { return 1 / (1 + expf(-x)); }
 __device__ __forceinline__ float Softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
@@ -56,7 +54,7 @@ __global__ void __launch_bounds__(kUsual ? kFusedDeltaDim : kMostThreads)
   }
   const auto old = [&](int i) { return kUsual ? held[kUsual ? i : 0] : state[i * values]; };
 
-  float* const q = Shared<float>() + kReduceFloats;
+  float* const q = Shared<float>() + kReduceWords;
   float* const k = q + keys;
   const float* const mixed = call.mixed + row * call.channels;
   const int key_head = head / (call.value_heads / call.key_heads);

@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kMostThreads) PlacePairsKernel(RouteCall call)
     lower += call.chosen[pair] < expert;
     own += call.chosen[pair] == expert;
   }
-  int* const by_warp = Shared<int>() + kReduceBytes / sizeof(int);
+  int* const by_warp = Shared<int>() + kReduceWords;
   own = WarpReduce(own, Sum());
   if (Lane() == 0) by_warp[warp] = own;
   int place = BlockReduce(lower, Sum(), 0);
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kRouteBackwardThreads)
     RouteBackwardKernel(RouteBackwardCall call) {
   const GateCall& gate = call.gate;
   const int64_t first_pair = int64_t{blockIdx.x} * call.count;
-  float* const along = Shared<float>() + kReduceBytes / sizeof(float);
+  float* const along = Shared<float>() + kReduceWords;
   for (int i = threadIdx.x / kWarp; i < call.count; i += blockDim.x / kWarp) {
     const int64_t row = call.places[first_pair + i] * gate.width;
     float sum = 0;

@@ -8,7 +8,7 @@ add_custom_command(TARGET sim_gpu POST_BUILD VERBATIM WORKING_DIRECTORY "${PROJE
 # A misaligned vector or an index outside its array, either of which a GPU would punish, traps.
 set(traps -fsanitize=alignment,bounds,signed-integer-overflow -fsanitize-undefined-trap-on-error)
 set_source_files_properties(emulator/kernels.cc PROPERTIES
-  COMPILE_OPTIONS "-O2;${traps};-fno-strict-aliasing;-fno-ipa-icf;-Wno-unknown-pragmas")
+  COMPILE_OPTIONS "-O2;${traps};-fno-strict-aliasing;-Wno-unknown-pragmas")
 # The fortified longjmp refuses to change stacks.
 set_source_files_properties(emulator/simt.cc PROPERTIES COMPILE_OPTIONS "-O2;-U_FORTIFY_SOURCE")
 

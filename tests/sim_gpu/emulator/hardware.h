@@ -13,7 +13,8 @@
 // What kernels/cuda/hardware.cuh and CUDA's own headers give a kernel, for the CPU. The layouts are
 // those of the PTX manual's "Matrix Fragments for mma.m16n8k16", "ldmatrix" and "movmatrix".
 
-#define __device__
+// GCC would merge the members of vectors of different sizes, and then warn about their bounds.
+#define __device__ __attribute__((no_icf))
 // Each kernel must stay a function with a symbol.
 #define __global__ __attribute__((used, noinline))
 #define __forceinline__ inline
