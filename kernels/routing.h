@@ -13,8 +13,8 @@ struct Routing {
   at::Tensor chosen;  // [tokens, count]: experts, the likeliest first unless they were given.
   at::Tensor shares;  // [tokens, count] float32
   at::Tensor places;  // [tokens, count]
-  at::Tensor pairs, tokens;  // Of each place.
-  at::Tensor ends;           // As ExpertProduct takes them.
+  at::Tensor tokens;  // Of each place.
+  at::Tensor ends;    // As ExpertProduct takes them.
 };
 
 struct RouteOptions {

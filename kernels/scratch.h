@@ -12,6 +12,11 @@ namespace cohort::kernels {
 
 inline constexpr int kPageTokens = 32;
 
+// Counts a cache's heads of single tokens.
+COHORT_HOST_DEVICE constexpr int64_t HeadAt(int64_t slot, int kv_heads, int kv_head) {
+  return (slot / kPageTokens * kv_heads + kv_head) * kPageTokens + slot % kPageTokens;
+}
+
 // FusedLogProbs, whatever the number of tokens.
 constexpr int64_t LogitScratchBytes(int64_t vocabulary, bool gpu) {
   constexpr int64_t kMostBytesPerLogit = 32;  // One row always fits.

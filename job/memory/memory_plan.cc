@@ -88,6 +88,16 @@ int64_t StepTokens(const v1::JobSpec& job, const v1::RowSizes& rows) {
              : tokens;
 }
 
+absl::Status CheckFp8Heads(const ModelConfig& model) {
+  for (const PartShape& part : PartShapes(model)) {
+    const int dim = model.HeadDim(part.layer);
+    if (part.cached == 0 || dim % kernels::kFp8HeadMultiple == 0) continue;
+    return InputError("kv_cache_dtype is fp8, which needs heads whose size is a multiple of ",
+                      kernels::kFp8HeadMultiple, ", but this model's have ", dim, ". Remove it.");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 int64_t BytesBesideTensors(const ProcessKind& process, int shards) {
@@ -398,12 +408,7 @@ std::string MemoryPlanner::Remedy(int64_t bytes) const {
 }
 
 absl::Status MemoryPlanner::CheckFits(int64_t bytes) const {
-  for (const PartShape& part : PartShapes(model_)) {
-    const int dim = model_.HeadDim(part.layer);
-    if (!HasFp8Cache(job_) || part.cached == 0 || dim % kernels::kFp8HeadMultiple == 0) continue;
-    return InputError("kv_cache_dtype is fp8, which needs heads whose size is a multiple of ",
-                      kernels::kFp8HeadMultiple, ", but this model's have ", dim, ". Remove it.");
-  }
+  if (HasFp8Cache(job_)) RETURN_IF_ERROR(CheckFp8Heads(model_));
   const int least_pages = PagesFor(rows_.longest_prompt()) + PagesFor(longest_completion_);
   const bool cache_holds_one = !process_.generates || Least().cache_pages >= least_pages;
   if (!sharing_.others.empty() && (LeastBytes() > bytes || !cache_holds_one))

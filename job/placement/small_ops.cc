@@ -5,74 +5,59 @@
 namespace cohort {
 namespace {
 
-void AddNorm(double values, SmallOps& ops) {
-  ops.decode += values;
-  ops.forward += values;
-  ops.backward += values;
-  ++ops.decode_launches;
-  ++ops.forward_launches;
-  ++ops.backward_launches;
+// Each is in a decode step, in a forward pass and in a backward pass.
+struct ByPass {
+  double decode, forward, backward;
+};
+
+void Add(ByPass values, ByPass launches, SmallOps& ops) {
+  ops.decode += values.decode;
+  ops.forward += values.forward;
+  ops.backward += values.backward;
+  ops.decode_launches += launches.decode;
+  ops.forward_launches += launches.forward;
+  ops.backward_launches += launches.backward;
 }
+
+void AddNorm(double values, SmallOps& ops) { Add({values, values, values}, {1, 1, 1}, ops); }
 
 void AddSites(const PartShape& part, const LoraConfig& lora, bool is_gated, SmallOps& ops) {
   constexpr double kParts = 0.2;  // Of the sums over a gradient, for each of its values.
   for (const LinearSite& site : part.sites) {
-    const bool is_adapted = lora.Ranks(site) > 0, is_first = &site == &part.sites.front();
-    ops.products += site.inputs + site.outputs();
-    ops.decode_launches += 1 + is_adapted;
-    ops.forward_launches += 1 + is_adapted;
-    ops.backward_launches += is_adapted ? 4 : 1;
-    if (!is_adapted) continue;
-    ops.decode += site.inputs;
+    const bool is_first = &site == &part.sites.front();
+    const double inputs = site.inputs, outputs = site.outputs();
+    ops.products += inputs + outputs;
+    Add({}, {1, 1, 1}, ops);
+    if (lora.Ranks(site) == 0) continue;
     // An activation's kernel does the adapter's work on what it writes.
-    ops.forward += is_gated && !is_first ? 0 : site.inputs;
-    ops.backward += site.inputs + site.outputs() * (kParts + (is_gated && is_first ? 0 : 1));
+    const double forward = is_gated && !is_first ? 0 : inputs;
+    const double backward = inputs + outputs * (kParts + (is_gated && is_first ? 0 : 1));
+    Add({inputs, forward, backward}, {1, 1, 3}, ops);
   }
   if (!is_gated || part.sites.empty()) return;
-  ops.decode += 3 * part.sites.back().inputs;
-  ops.forward += 3 * part.sites.back().inputs;
-  ops.backward += 5 * part.sites.back().inputs;
-  ++ops.decode_launches;
+  const double inner = part.sites.back().inputs;
+  Add({3 * inner, 3 * inner, 5 * inner}, {1, 0, 0}, ops);
 }
 
 void AddAttention(const ModelConfig& model, const PartShape& part, SmallOps& ops) {
   // The rotation, and the copies of a prompt's keys or the second pass over it.
   const double joined = part.sites.front().outputs();
-  ops.decode += 2 * joined;
-  ops.forward += 2 * joined + 3 * part.cached;
-  ops.backward += 3 * joined + 5 * part.cached;
-  ++ops.decode_launches;
-  ops.forward_launches += 5;
-  ops.backward_launches += 7;
-  if (!model.attention_gate && !model.value_norm) return;
-  ops.decode += 4 * joined;  // Plain ATen rearranges these.
-  ops.forward += 4 * joined;
-  ops.backward += 7 * joined;
-  ops.decode_launches += 4;
-  ops.forward_launches += 4;
-  ops.backward_launches += 6;
+  Add({2 * joined, 2 * joined + 3 * part.cached, 3 * joined + 5 * part.cached}, {1, 5, 7}, ops);
+  // Plain ATen rearranges these.
+  if (model.attention_gate || model.value_norm)
+    Add({4 * joined, 4 * joined, 7 * joined}, {4, 4, 6}, ops);
 }
 
 void AddDeltaNet(const PartShape& part, SmallOps& ops) {
   const double values = part.sites.back().inputs;
-  ops.decode += 8 * values;
-  ops.forward += 12 * values;
-  ops.backward += 40 * values;
-  ops.decode_launches += 2;
-  ops.forward_launches += 15;
-  ops.backward_launches += 30;
+  Add({8 * values, 12 * values, 40 * values}, {2, 15, 30}, ops);
 }
 
 void AddExperts(const ModelConfig& model, SmallOps& ops) {
   const double hidden = model.hidden_size, chosen = model.mixture.chosen;
-  const double inner = chosen * model.mixture.inner;
+  const double inner = chosen * model.mixture.inner, forward = (chosen + 1) * hidden + 3 * inner;
   ops.products += 2 * chosen * hidden + 3 * inner;
-  ops.decode += (chosen + 1) * hidden + 3 * inner;
-  ops.forward += (chosen + 1) * hidden + 3 * inner;
-  ops.backward += (chosen + 5) * hidden + 8 * inner;
-  ops.decode_launches += 7;
-  ops.forward_launches += 9;
-  ops.backward_launches += 9;
+  Add({forward, forward, (chosen + 5) * hidden + 8 * inner}, {7, 9, 9}, ops);
 }
 
 }  // namespace

@@ -18,8 +18,7 @@ namespace {
 struct Fp8Head {
   Fp8Head(const KvPages& cache, int64_t slot, int kv_head, bool is_key)
       : dim(Size(cache.keys, 3)),
-        index((slot / kPageTokens * cache.keys.size(1) + kv_head) * kPageTokens +
-              slot % kPageTokens),
+        index(HeadAt(slot, Size(cache.keys, 1), kv_head)),
         codes(Data<uint8_t>(is_key ? cache.keys : cache.values) + index * dim),
         factors(Data<uint8_t>(is_key ? cache.key_factors : cache.value_factors) +
                 index * Fp8FactorBytes(dim, is_key)),

@@ -151,7 +151,7 @@ struct RouteCall {
   int tokens, experts, count;
   const float* logits;
   ExpertNumbers given, record;
-  int64_t *chosen, *places, *pairs, *place_tokens;
+  int64_t *chosen, *places, *place_tokens;
   float* shares;
   int* ends;
 };

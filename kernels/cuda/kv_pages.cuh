@@ -7,11 +7,6 @@
 namespace cohort::kernels::cuda {
 namespace {
 
-// Counts a cache's heads of single tokens.
-__device__ __forceinline__ int64_t HeadAt(int64_t slot, int kv_heads, int kv_head) {
-  return (slot / kPageTokens * kv_heads + kv_head) * kPageTokens + slot % kPageTokens;
-}
-
 __device__ __forceinline__ uint8_t* FactorsAt(const Pages& cache, int64_t head, bool is_key,
                                               int dim) {
   return (is_key ? cache.key_factors : cache.value_factors) + head * Fp8FactorBytes(dim, is_key);

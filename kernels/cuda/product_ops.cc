@@ -68,7 +68,6 @@ Routing CudaOps::Route(const at::Tensor& logits, const RouteOptions& options) co
   Routing routing = {.chosen = indexes({tokens, count}),
                      .shares = logits.new_empty({tokens, count}),
                      .places = indexes({tokens, count}),
-                     .pairs = indexes({tokens * count}),
                      .tokens = indexes({tokens * count}),
                      .ends = logits.new_empty({logits.size(1)}, at::kInt)};
   Launch(cuda::RouteCall{.renormalize = options.renormalize,
@@ -80,7 +79,6 @@ Routing CudaOps::Route(const at::Tensor& logits, const RouteOptions& options) co
                          .record = NumbersIn(options.record),
                          .chosen = Data<int64_t>(routing.chosen),
                          .places = Data<int64_t>(routing.places),
-                         .pairs = Data<int64_t>(routing.pairs),
                          .place_tokens = Data<int64_t>(routing.tokens),
                          .shares = Data(routing.shares),
                          .ends = Data<int>(routing.ends)},

@@ -71,7 +71,6 @@ __global__ void __launch_bounds__(kMostThreads) PlacePairsKernel(RouteCall call)
     if (is_own) {
       const int own_place = place + __popc(lanes & ((1u << Lane()) - 1));
       call.places[pair] = own_place;
-      call.pairs[own_place] = pair;
       call.place_tokens[own_place] = pair / call.count;
     }
     place += __popc(lanes);

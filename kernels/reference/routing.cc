@@ -16,7 +16,6 @@ Routing Ops::Route(const at::Tensor& logits, const RouteOptions& options) const 
           .shares = renormalize ? logits.gather(1, chosen).softmax(1)
                                 : logits.softmax(1).gather(1, chosen),
           .places = pairs.scatter(0, pairs, counting(pairs.size(0))).view(chosen.sizes()),
-          .pairs = pairs,
           .tokens = pairs.floor_divide(count),
           .ends = at::searchsorted(sorted, counting(logits.size(1)), /*out_int32=*/true,
                                    /*right=*/true)};

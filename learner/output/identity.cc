@@ -26,10 +26,9 @@ constexpr const char* kFree =
     "model model_revision dtype eval output_dir max_steps num_train_epochs micro_batch_tokens "
     "gradient_checkpointing kv_cache_tokens kv_cache_dtype max_decode_batch save_steps "
     "save_total_limit load_best_model_at_end log_completions on_bad_row name timeout_seconds "
-    "max_retries "
-    "max_concurrency processes tls tls_certificate token_env token run_name allow_changes "
-    "max_prompt_length chat_template chat_template_text metric_for_best_model tool_schemas "
-    "revision report_to tensor_parallel_size allow_other_base";
+    "max_retries max_concurrency processes tls tls_certificate token_env token run_name "
+    "allow_changes max_prompt_length chat_template chat_template_text metric_for_best_model "
+    "tool_schemas revision report_to tensor_parallel_size allow_other_base";
 
 std::string FileName(const std::string& path) { return std::filesystem::path(path).filename(); }
 

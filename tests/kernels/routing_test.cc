@@ -19,7 +19,7 @@ void ExpectSortedByExpert(const Routing& routing, int experts) {
   std::iota(pairs.begin(), pairs.end(), 0);
   std::ranges::stable_sort(pairs, {}, [&](int64_t pair) { return expert_of[pair]; });
   const at::Tensor expected = at::tensor(pairs);
-  EXPECT_EQ(MaxError(routing.pairs, expected), 0);
+  EXPECT_EQ(MaxError(routing.places.cpu().flatten().argsort(), expected), 0);
   EXPECT_EQ(MaxError(routing.places.flatten(), expected.argsort()), 0);
   EXPECT_EQ(MaxError(routing.tokens, expected.floor_divide(routing.chosen.size(1))), 0);
   EXPECT_EQ(MaxError(routing.ends, chosen.bincount({}, experts).cumsum(0)), 0);

@@ -63,7 +63,7 @@ class Meter {
   void operator()(const cuda::GroupedCall& call) const { (*this)(call.product); }
 
   void operator()(const cuda::RouteCall& call) const {
-    Other(call.tokens * (Is("Choose") ? kFloat * call.experts : 4.0 * 8 * call.count));
+    Other(call.tokens * (Is("Choose") ? kFloat * call.experts : 3.0 * 8 * call.count));
   }
 
   void operator()(const cuda::RouteBackwardCall& call) const { Rows(call.gate, 3); }
